@@ -1,0 +1,56 @@
+// The fixed limits of the protocol. docs/limits.md lists them for users, and each refusal names
+// one.
+
+#ifndef TOWLINE_COMMON_LIMITS_H_
+#define TOWLINE_COMMON_LIMITS_H_
+
+#include <cstddef>
+#include <cstdint>
+
+namespace towline {
+
+inline constexpr size_t kKiB = 1024;
+inline constexpr size_t kMiB = 1024 * kKiB;
+
+// Sizes of packets are encoded sizes. One input, a shared packet and a batch's other fields fit
+// together in the 4 MiB that a stock gRPC client accepts.
+inline constexpr size_t kMaxPacketBytes = 3 * kMiB;
+inline constexpr size_t kMaxSharedBytes = 512 * kKiB;
+inline constexpr size_t kMaxMetadataBytes = 64 * kKiB;
+inline constexpr size_t kMaxResponseBytes = 4 * kMiB;
+inline constexpr size_t kMaxRequestBytes = 16 * kMiB;
+
+// A sender stops adding to a message at this size. Larger ones are no faster, and delay the rest.
+inline constexpr size_t kBatchBytes = 1 * kMiB;
+
+// Group names, handlers, worker names, labels, resources, packet types and request ids.
+inline constexpr size_t kMaxNameBytes = 256;
+inline constexpr size_t kMaxNamespaceBytes = 64;
+inline constexpr size_t kMaxKeyBytes = 4 * kKiB;
+inline constexpr size_t kMaxFailureMessageBytes = 16 * kKiB;
+inline constexpr size_t kMaxStackTraceBytes = 64 * kKiB;
+
+inline constexpr size_t kMaxTasksPerCall = 65536;
+inline constexpr size_t kMaxDependencies = 16384;
+inline constexpr size_t kMaxLabels = 32;  // Also the limit on names of resources.
+inline constexpr size_t kMaxNestingDepth = 64;
+
+inline constexpr size_t kMaxHandlers = 1024;
+inline constexpr size_t kMaxSlots = 16384;
+inline constexpr size_t kMaxClaims = 262144;
+
+// How much of a WaitAll in a session may be unacknowledged, and how many a session may have open.
+inline constexpr size_t kWaitWindowBytes = 8 * kMiB;
+inline constexpr size_t kMaxWaitsPerSession = 16384;
+
+// How far WorkResponse.acknowledged may lag behind the outcomes that are durable.
+inline constexpr size_t kMaxAckLagOutcomes = 4096;
+inline constexpr size_t kMaxAckLagBytes = 4 * kMiB;
+
+inline constexpr uint64_t kMaxBlobBytes = uint64_t{64} * 1024 * kMiB;
+inline constexpr size_t kBlobPieceBytes = 2 * kMiB;
+inline constexpr size_t kMaxUploads = 256;
+
+}  // namespace towline
+
+#endif  // TOWLINE_COMMON_LIMITS_H_

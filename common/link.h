@@ -1,0 +1,87 @@
+#ifndef TOWLINE_COMMON_LINK_H_
+#define TOWLINE_COMMON_LINK_H_
+
+#include <memory>
+#include <string>
+#include <thread>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "common/channel.h"
+#include "google/protobuf/message_lite.h"
+
+namespace towline {
+
+// A bidirectional stream to the coordinator that is opened again when it breaks, with the thread
+// that reads it. Clients and workers are built on it. Thread-safe.
+class Link {
+ public:
+  // What speaks over the link. No lock of the link is held during these calls.
+  class Peer {
+   public:
+    using Parser = absl::FunctionRef<absl::Status(google::protobuf::MessageLite&)>;
+
+    virtual ~Peer() = default;
+
+    // A new stream is open, though nobody may have accepted it yet. Whatever was sent on the last
+    // one may be lost. Called on the link's thread, and followed by NextMessage.
+    virtual void OnConnect() = 0;
+
+    // A message has come, which `parse` decodes. An error ends the stream. Called on the link's
+    // thread, and followed by NextMessage.
+    virtual absl::Status OnMessage(Parser parse) = 0;
+
+    // Returns what to send next, or null. The message must stay as it is until NextMessage or
+    // OnDisconnect is called next, or a reply to it comes. Called between OnConnect and
+    // OnDisconnect, on any thread that calls Flush, but never twice at once.
+    virtual const google::protobuf::MessageLite* NextMessage() = 0;
+
+    // The stream ended with `status`, or could not be opened. Returns whether to try again, which
+    // happens after a pause that grows from 10 ms to 1 s. Called on the link's thread.
+    virtual bool OnDisconnect(const absl::Status& status) = 0;
+  };
+
+  // `method` is a path such as "/towline.v1.WorkerService/Work". `peer` must outlive the link.
+  Link(std::shared_ptr<Channel> channel, std::string method, Peer& peer);
+  ~Link() { Stop(); }
+
+  // Starts the thread, which connects. Call it once.
+  void Start();
+
+  // Says that the peer may have something to send. If no write is in flight, the calling thread
+  // asks for the message and writes it, which saves a thread switch; so hold no lock that
+  // NextMessage takes. Otherwise this returns at once, and the peer is asked when the write ends.
+  void Flush() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Breaks the stream and joins the thread. Not from a call of the peer, nor from two threads at
+  // once. The peer is not called after this returns.
+  void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  struct Connection;
+
+  // Who has the turn to write.
+  enum class Writer { kNobody, kAskingPeer, kGrpc };
+
+  void Run();
+  absl::Status RunConnection(bool& heard);
+  void OnWritten(bool ok);
+
+  const std::shared_ptr<Channel> channel_;
+  const std::string method_;
+  Peer& peer_;
+  std::thread thread_;
+
+  absl::Mutex mutex_;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+  Connection* connection_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  bool may_write_ ABSL_GUARDED_BY(mutex_) = false;
+  Writer writer_ ABSL_GUARDED_BY(mutex_) = Writer::kNobody;
+  bool ask_again_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+}  // namespace towline
+
+#endif  // TOWLINE_COMMON_LINK_H_

@@ -1,0 +1,27 @@
+#include "common/program.h"
+
+#include <glog/logging.h>
+#include <malloc.h>
+
+#include "absl/debugging/symbolize.h"
+#include "absl/synchronization/mutex.h"
+#include "common/limits.h"
+
+namespace towline {
+
+void InitProgram(const char* program_name) {
+  FLAGS_logtostderr = true;
+  google::InitGoogleLogging(program_name);
+  absl::InitializeSymbolizer(program_name);
+
+  // Debian's Abseil is a debug build, in which every lock, gRPC's too, updates a global graph.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+
+  // By default malloc hands each large batch back to the kernel, and faults the next one in again.
+  // NOLINTBEGIN(concurrency-mt-unsafe): there is one thread yet.
+  mallopt(M_MMAP_THRESHOLD, 8 * kMiB);
+  mallopt(M_TRIM_THRESHOLD, 32 * kMiB);
+  // NOLINTEND(concurrency-mt-unsafe)
+}
+
+}  // namespace towline

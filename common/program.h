@@ -1,0 +1,13 @@
+#ifndef TOWLINE_COMMON_PROGRAM_H_
+#define TOWLINE_COMMON_PROGRAM_H_
+
+namespace towline {
+
+// Sets up what belongs to a whole process: logging to stderr, names in stack traces, and the
+// settings of Abseil and malloc that suit large batches. Call it first in `main`, and never from a
+// library. A program that does not call it still works.
+void InitProgram(const char* program_name);
+
+}  // namespace towline
+
+#endif  // TOWLINE_COMMON_PROGRAM_H_

@@ -1,0 +1,32 @@
+#ifndef TOWLINE_COMMON_SHA256_H_
+#define TOWLINE_COMMON_SHA256_H_
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "absl/strings/string_view.h"
+
+struct evp_md_ctx_st;
+
+namespace towline {
+
+// The digest that names a blob, computed piece by piece.
+class Sha256 {
+ public:
+  static constexpr size_t kDigestBytes = 32;
+
+  Sha256();
+
+  void Add(absl::string_view data);
+
+  // Returns the raw digest of all that was added. Call it once.
+  std::string Finish();
+
+ private:
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+};
+
+}  // namespace towline
+
+#endif  // TOWLINE_COMMON_SHA256_H_

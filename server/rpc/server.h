@@ -1,0 +1,66 @@
+#ifndef TOWLINE_SERVER_RPC_SERVER_H_
+#define TOWLINE_SERVER_RPC_SERVER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/endpoint.h"
+
+namespace towline {
+
+struct ServerOptions {
+  // "HOST:PORT", where port 0 picks a free one, or "unix:PATH".
+  std::string listen = kDefaultAddress;
+
+  // Allows a listener that other machines can reach, though its traffic is not encrypted.
+  bool plaintext = false;
+
+  // Where the state lives. It is created if it is missing.
+  std::string data_folder;
+
+  // With false, commits do not wait for the disk: for a folder that dies with the process.
+  bool sync = true;
+
+  // Delete the groups that have a damaged record, instead of refusing to start.
+  bool drop_damaged = false;
+
+  // The bearer token that callers must present. Empty lets everyone in.
+  std::string token;
+
+  // Limits, past which a call gets RESOURCE_EXHAUSTED. Tasks count until they are released.
+  uint64_t max_tasks = 50'000'000;
+  uint64_t max_groups = 1'000'000;
+  size_t max_streams = 20'000;
+
+  // How much memory inputs and results may take. The rest is read from the store when needed.
+  size_t cache_bytes = size_t{64} << 20;
+
+  // How long a blob is kept though no task names it.
+  absl::Duration blob_grace = absl::Minutes(5);
+};
+
+// A running coordinator. Destroying it stops it: open calls end with UNAVAILABLE.
+class Server {
+ public:
+  // Opens the store, recovers its state and listens. Fails with FAILED_PRECONDITION if another
+  // coordinator is using the folder, its format is newer than this program, or the address is
+  // taken, and with DATA_LOSS if a record is damaged. Each message says what to do.
+  static absl::StatusOr<std::unique_ptr<Server>> Start(const ServerOptions& options);
+
+  virtual ~Server() = default;
+
+  // What to connect to: `listen`, with the port that was picked.
+  virtual const std::string& address() const = 0;
+};
+
+// Returns the token in the file at `path`. If there is no such file, it is created first, with a
+// random token, for its owner alone.
+absl::StatusOr<std::string> EnsureTokenFile(const std::string& path);
+
+}  // namespace towline
+
+#endif  // TOWLINE_SERVER_RPC_SERVER_H_

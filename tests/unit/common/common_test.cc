@@ -1,0 +1,90 @@
+#include <fcntl.h>
+
+#include <filesystem>
+#include <string>
+
+#include "absl/strings/escaping.h"
+#include "common/channel.h"
+#include "common/endpoint.h"
+#include "common/file.h"
+#include "common/sha256.h"
+#include "common/text.h"
+#include "common/time.h"
+#include "tests/support/status_matchers.h"
+
+namespace towline::testing {
+namespace {
+
+using enum absl::StatusCode;
+
+std::string WriteTemporaryFile(const std::string& name, absl::string_view content) {
+  std::string path = ::testing::TempDir() + name;
+  const absl::StatusOr<FileDescriptor> file = OpenFile(path, O_WRONLY | O_CREAT | O_TRUNC);
+  EXPECT_OK(WriteAll(file.value().get(), content));
+  return path;
+}
+
+TEST(Text, RecognisesUtf8) {
+  EXPECT_TRUE(IsUtf8("aé€😀"));
+  for (const char* bad : {"\xFF", "\xC3", "\xC0\x80", "\xE0\x80\x80", "\xED\xA0\x80",
+                          "\xF4\x90\x80\x80", "\xE2\x28\xA1"}) {
+    EXPECT_FALSE(IsUtf8(bad)) << absl::CHexEscape(bad);
+  }
+}
+
+TEST(Text, ReplacesBadBytesAndCutsBetweenCharacters) {
+  EXPECT_EQ(ToUtf8("a\xFFz", 10), "a?z");
+  EXPECT_EQ(ToUtf8("€€€", 9), "€€€");
+  EXPECT_EQ(ToUtf8("€€€", 8), "€...");
+}
+
+TEST(Time, DurationsRoundTripAndInfinityStaysValid) {
+  google::protobuf::Duration proto;
+  ToProto(absl::Milliseconds(-1500), &proto);
+  EXPECT_EQ(FromProto(proto), absl::Milliseconds(-1500));
+  ToProto(absl::InfiniteDuration(), &proto);
+  EXPECT_EQ(FromProto(proto), kLongestDuration);
+}
+
+TEST(Sha256, MatchesTheStandardsExampleInPieces) {
+  Sha256 hash;
+  hash.Add("a");
+  hash.Add("bc");
+  EXPECT_EQ(absl::BytesToHexString(hash.Finish()),
+            "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+}
+
+TEST(File, CreatesNestedFoldersButNotThroughAFile) {
+  const std::string folder = ::testing::TempDir() + "a/b/c/";
+  ASSERT_OK(CreateFolder(folder));
+  EXPECT_TRUE(std::filesystem::is_directory(folder));
+  EXPECT_OK(CreateFolder(folder));
+  EXPECT_THAT(CreateFolder(WriteTemporaryFile("plain", "") + "/d"),
+              FailsWith(kFailedPrecondition, "Not a directory"));
+}
+
+TEST(Endpoint, RefusesMalformedAddressesAndNamespaces) {
+  EXPECT_OK(ResolveEndpoint({.address = "a:1, [::1]:2,unix:/s"}));
+  for (const char* bad : {"host", "host:", ":80", "host:99999", "http://host:80", "a:1,"}) {
+    EXPECT_THAT(ResolveEndpoint({.address = bad}), FailsWith(kInvalidArgument, "HOST:PORT")) << bad;
+  }
+  EXPECT_THAT(ResolveEndpoint({.name_space = "a b"}), FailsWith(kInvalidArgument, "namespace"));
+}
+
+TEST(Endpoint, ReadsATokenFileAsEditorsSaveIt) {
+  EXPECT_EQ(ReadTokenFile(WriteTemporaryFile("token", "\xEF\xBB\xBFsecret\r\n")).value(), "secret");
+  EXPECT_THAT(ReadTokenFile(WriteTemporaryFile("token", "two\nlines")),
+              FailsWith(kInvalidArgument, "one token"));
+  EXPECT_THAT(FindToken({.token_file = "/no/such"}), FailsWith(kNotFound, "/no/such"));
+}
+
+TEST(Channel, NamesTheAddressAtWhichNobodyListens) {
+  const std::string address = "unix:/no/such.sock";
+  ASSERT_OK_AND_ASSIGN(const auto channel, Channel::Create({.address = address, .token = "t"}));
+  google::protobuf::Duration message;
+  EXPECT_THAT(channel->Call("/a/b", message, message, absl::InfiniteFuture()),
+              FailsWith(kUnavailable, "no coordinator at " + address));
+}
+
+}  // namespace
+}  // namespace towline::testing
