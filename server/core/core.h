@@ -1,0 +1,98 @@
+#ifndef TOWLINE_SERVER_CORE_CORE_H_
+#define TOWLINE_SERVER_CORE_CORE_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/core/effects.h"
+#include "server/core/options.h"
+#include "server/core/row.h"
+#include "towline/v1/coordinator.pb.h"
+#include "towline/v1/worker.pb.h"
+
+namespace towline::core {
+
+// All of a coordinator's decisions, with no thread, clock or I/O: the same inputs in the same order
+// give the same effects. The server and the simulator both drive it, in a loop:
+//
+//   core->SetTime(now);
+//   core->On...(...);                  // Whatever has happened, any number of times.
+//   Effects effects = core->Flush();   // Then carry these out.
+//
+// If a commit fails, or its fate is unknown, destroy the core and recover another from the store.
+//
+// Nothing that a peer sends can make it crash. Calls for a peer that it has closed are ignored.
+// Not thread-safe.
+class Core {
+ public:
+  // Calls its argument for every committed row, in the order of ids and without pages.
+  using RowVisitor = absl::FunctionRef<absl::Status(const Row&)>;
+  using Scan = absl::FunctionRef<absl::Status(RowVisitor)>;
+
+  // Rebuilds the state from a store, which may be empty, and from the blobs that exist. Fails with
+  // DATA_LOSS if the rows make no sense. The first Flush has a transaction, and no peer may be
+  // opened until that is committed.
+  static absl::StatusOr<std::unique_ptr<Core>> Recover(const Options& options, absl::Time now,
+                                                       Scan scan,
+                                                       const std::vector<v1::BlobRef>& blobs);
+
+  Core(const Core&) = delete;
+  Core& operator=(const Core&) = delete;
+  ~Core();
+
+  // Time never goes back: an earlier `now` is ignored.
+  void SetTime(absl::Time now);
+
+  // A client's stream. It starts out writable. Without `acknowledges` its waits do not pause for
+  // Acknowledge, which suits a driver that turns one plain RPC into a session.
+  void OpenSession(PeerId peer, std::string name_space, bool acknowledges);
+  void OnCall(PeerId peer, const v1::Call& call);
+
+  // The client sends no more. The core closes the stream after the last reply.
+  void OnSessionHalfClosed(PeerId peer);
+
+  // A worker's stream. It starts out writable.
+  void OpenWorker(PeerId peer, std::string name_space);
+  void OnWorkRequest(PeerId peer, const v1::WorkRequest& request);
+
+  // The last message to `peer` has been written.
+  void OnWritable(PeerId peer);
+
+  // The stream is broken, or a worker has half-closed it.
+  void OnClosed(PeerId peer);
+
+  // Whether to read more from `peer`. False while the store, or the peer itself, lags too far
+  // behind; ask again after each Flush.
+  bool WantsInput(PeerId peer) const;
+
+  // The transaction of Effects is durable.
+  void OnCommitted();
+
+  // Answers one of Effects::loads. An error means that the page is damaged or, if the row was erased
+  // meanwhile, gone.
+  void OnPageLoaded(RowId row, absl::StatusOr<std::string> page);
+
+  // A blob is durable, and may be named by packets.
+  void OnBlobWritten(const v1::BlobRef& blob);
+
+  // Starts a blob's grace period anew. False if there is no such blob.
+  bool KeepBlob(const v1::BlobRef& blob);
+
+  Effects Flush();
+
+ private:
+  struct Parts;
+
+  explicit Core(std::unique_ptr<Parts> parts);
+
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_CORE_H_

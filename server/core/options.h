@@ -1,0 +1,30 @@
+#ifndef TOWLINE_SERVER_CORE_OPTIONS_H_
+#define TOWLINE_SERVER_CORE_OPTIONS_H_
+
+#include <cstddef>
+#include <cstdint>
+
+#include "absl/time/time.h"
+#include "common/limits.h"
+
+namespace towline::core {
+
+struct Options {
+  // Limits, past which a call gets RESOURCE_EXHAUSTED. A task counts until it is released, or until
+  // its anonymous group has forgotten it.
+  uint64_t max_tasks = 50'000'000;
+  uint64_t max_groups = 1'000'000;
+
+  // How much memory inputs and results may take. The rest is read from the store when needed.
+  size_t cache_bytes = 64 * kMiB;
+
+  // How long a blob is kept though no task names it.
+  absl::Duration blob_grace = absl::Minutes(5);
+
+  // A worker with this many parked attempts is given only tasks that are nested deeper.
+  size_t max_parked = 256;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_OPTIONS_H_
