@@ -1,0 +1,72 @@
+#include "client/codec.h"
+
+#include "absl/strings/escaping.h"
+
+namespace towline {
+
+void MovePacket(Packet& from, Packet& to) {
+  std::string data = std::move(*from.mutable_data());
+  from.clear_data();
+  to = std::move(from);
+  to.set_data(std::move(data));
+}
+
+size_t Input::size_bytes() const {
+  constexpr size_t kTagAndLengthBytes = 6;
+  return is_plain() ? bytes_.size() + kTagAndLengthBytes : packet_->ByteSizeLong();
+}
+
+Packet& Input::packet() {
+  if (is_plain()) packet_ = std::make_unique<Packet>(ToPacket(std::move(bytes_)));
+  return *packet_;
+}
+
+void Input::MoveTo(Packet& out) && {
+  if (is_plain()) {
+    out.set_data(std::move(bytes_));
+  } else {
+    MovePacket(*packet_, out);
+  }
+}
+
+namespace codec_internal {
+
+void WriteMessage(const google::protobuf::MessageLite& message, Packet& out) {
+  out.set_type(absl::StrCat("type.googleapis.com/", message.GetTypeName()));
+  message.SerializePartialToString(out.mutable_data());
+}
+
+absl::Status ReadMessage(const Packet& packet, google::protobuf::MessageLite& message) {
+  TOWLINE_RETURN_IF_ERROR(CheckInline(packet));
+  const absl::string_view type = packet.type();
+  // A type URL can have any host. Only its last part names the message.
+  if (!type.empty() && type.substr(type.rfind('/') + 1) != message.GetTypeName()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("expected a ", message.GetTypeName(), ", but the packet's type is ", type));
+  }
+  if (message.ParseFromString(packet.data())) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the packet's bytes are not a valid ", message.GetTypeName()));
+}
+
+absl::Status CheckInline(const Packet& packet) {
+  if (!packet.has_blob()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "the packet's bytes are in a blob; take it as a Packet and read the blob");
+}
+
+absl::Status NotAnInteger(const Packet& packet) {
+  constexpr size_t kShownBytes = 40;
+  return absl::InvalidArgumentError(
+      absl::StrCat("expected a decimal integer in range, but the packet holds \"",
+                   absl::CHexEscape(packet.data().substr(0, kShownBytes)), "\""));
+}
+
+absl::Status CheckCount(const v1::Arguments& arguments, size_t expected) {
+  if (static_cast<size_t>(arguments.positional_size()) == expected) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("expected ", expected, " arguments, but got ", arguments.positional_size()));
+}
+
+}  // namespace codec_internal
+}  // namespace towline

@@ -1,0 +1,200 @@
+// Conversion between C++ values and packets, for clients and handlers alike.
+
+#ifndef TOWLINE_CLIENT_CODEC_H_
+#define TOWLINE_CLIENT_CODEC_H_
+
+#include <concepts>
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
+#include "common/status.h"
+#include "google/protobuf/message_lite.h"
+#include "towline/v1/packet.pb.h"
+
+namespace towline {
+
+using Packet = v1::Packet;
+
+// How a T travels. It is defined for Packet, std::string (the bytes, with no type), integers
+// (decimal text) and protobuf messages (with their type URL). Specialise it for a type of yours:
+//
+//   static void Write(T value, Packet& out);         // `out` is empty.
+//   static absl::StatusOr<T> Read(Packet& packet);   // May take the packet's contents.
+template <typename T>
+struct Codec;
+
+// Moves the contents of `from` into the empty `to`. Unlike assignment, it does not copy the bytes
+// when the two are on different arenas.
+void MovePacket(Packet& from, Packet& to);
+
+namespace codec_internal {
+
+void WriteMessage(const google::protobuf::MessageLite& message, Packet& out);
+absl::Status ReadMessage(const Packet& packet, google::protobuf::MessageLite& message);
+absl::Status CheckInline(const Packet& packet);
+absl::Status NotAnInteger(const Packet& packet);
+absl::Status CheckCount(const v1::Arguments& arguments, size_t expected);
+
+template <typename T>
+concept Text = std::is_convertible_v<T, absl::string_view>;
+
+// The type whose codec writes a T: every kind of text is written as a std::string.
+template <typename T>
+using Stored = std::conditional_t<Text<T>, std::string, std::remove_cvref_t<T>>;
+
+}  // namespace codec_internal
+
+template <typename T>
+concept Encodable = requires { sizeof(Codec<codec_internal::Stored<T>>); };
+
+template <>
+struct Codec<Packet> {
+  static void Write(Packet value, Packet& out) { MovePacket(value, out); }
+  static absl::StatusOr<Packet> Read(Packet& packet) {
+    Packet value;
+    MovePacket(packet, value);
+    return value;
+  }
+};
+
+template <>
+struct Codec<std::string> {
+  static void Write(std::string value, Packet& out) { out.set_data(std::move(value)); }
+  static absl::StatusOr<std::string> Read(Packet& packet) {
+    if (packet.has_blob()) return codec_internal::CheckInline(packet);
+    return std::move(*packet.mutable_data());
+  }
+};
+
+template <std::integral T>
+  requires(sizeof(T) >= 4)
+struct Codec<T> {
+  static void Write(T value, Packet& out) { out.set_data(absl::StrCat(value)); }
+  static absl::StatusOr<T> Read(Packet& packet) {
+    T value = 0;
+    if (!absl::SimpleAtoi(packet.data(), &value)) return codec_internal::NotAnInteger(packet);
+    return value;
+  }
+};
+
+// A packet without a type is taken on trust, so that any client can send one.
+template <std::derived_from<google::protobuf::MessageLite> T>
+struct Codec<T> {
+  static void Write(const T& value, Packet& out) { codec_internal::WriteMessage(value, out); }
+  static absl::StatusOr<T> Read(Packet& packet) {
+    T value;
+    TOWLINE_RETURN_IF_ERROR(codec_internal::ReadMessage(packet, value));
+    return value;
+  }
+};
+
+// Writes `value` into the empty `out`.
+template <Encodable T>
+void ToPacket(T&& value, Packet& out) {
+  if constexpr (codec_internal::Text<T>) {
+    out.set_data(std::string(std::forward<T>(value)));
+  } else {
+    Codec<std::remove_cvref_t<T>>::Write(std::forward<T>(value), out);
+  }
+}
+
+template <Encodable T>
+Packet ToPacket(T&& value) {
+  Packet packet;
+  ToPacket(std::forward<T>(value), packet);
+  return packet;
+}
+
+// INVALID_ARGUMENT if the packet does not hold a T. This form takes the packet's contents.
+template <typename T>
+absl::StatusOr<T> FromPacket(Packet&& packet) {
+  return Codec<T>::Read(packet);
+}
+
+template <typename T>
+absl::StatusOr<T> FromPacket(const Packet& packet) {
+  if constexpr (std::derived_from<T, google::protobuf::MessageLite> && !std::same_as<T, Packet>) {
+    T value;
+    TOWLINE_RETURN_IF_ERROR(codec_internal::ReadMessage(packet, value));
+    return value;
+  } else {
+    return FromPacket<T>(Packet(packet));
+  }
+}
+
+// Several arguments are a tuple, which travels as the positional packets of one `Arguments`.
+template <typename... Ts>
+struct Codec<std::tuple<Ts...>> {
+  static void Write(const std::tuple<Ts...>& values, Packet& out) {
+    v1::Arguments arguments;
+    std::apply([&](const auto&... value) { (ToPacket(value, *arguments.add_positional()), ...); },
+               values);
+    codec_internal::WriteMessage(arguments, out);
+  }
+
+  static absl::StatusOr<std::tuple<Ts...>> Read(Packet& packet) {
+    v1::Arguments arguments;
+    TOWLINE_RETURN_IF_ERROR(codec_internal::ReadMessage(packet, arguments));
+    TOWLINE_RETURN_IF_ERROR(codec_internal::CheckCount(arguments, sizeof...(Ts)));
+    int next = 0;
+    std::tuple<absl::StatusOr<Ts>...> parts{
+        Codec<Ts>::Read(*arguments.mutable_positional(next++))...};
+    return std::apply(
+        [](auto&... part) -> absl::StatusOr<std::tuple<Ts...>> {
+          absl::Status status;
+          (status.Update(part.status()), ...);
+          if (!status.ok()) return status;
+          return std::tuple<Ts...>(*std::move(part)...);
+        },
+        parts);
+  }
+};
+
+// One packet of several arguments. FromPacket<std::tuple<A, B>> takes it apart.
+template <Encodable... Ts>
+Packet PackArguments(const Ts&... values) {
+  return ToPacket(std::tie(values...));
+}
+
+// A task's input, made implicitly from any value that has a codec. Text stays a plain string until
+// it is put into a batch, because a Packet of its own would cost more than the rest of a Submit.
+class Input {
+ public:
+  template <Encodable T>
+  Input(T&& value) {  // NOLINT(google-explicit-constructor,bugprone-forwarding-reference-overload)
+    if constexpr (codec_internal::Text<T>) {
+      bytes_ = std::string(std::forward<T>(value));
+    } else {
+      packet_ = std::make_unique<Packet>();
+      ToPacket(std::forward<T>(value), *packet_);
+    }
+  }
+
+  // Whether it is only bytes, with no type, metadata or blob.
+  bool is_plain() const { return packet_ == nullptr; }
+
+  // At least the size of the encoded packet.
+  size_t size_bytes() const;
+
+  // The input as a packet, which it is from then on.
+  Packet& packet();
+
+  void MoveTo(Packet& out) &&;
+
+ private:
+  std::string bytes_;
+  std::unique_ptr<Packet> packet_;
+};
+
+}  // namespace towline
+
+#endif  // TOWLINE_CLIENT_CODEC_H_
