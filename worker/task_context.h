@@ -66,8 +66,8 @@ class TaskContext {
   // returns replaces it.
   virtual Packet& output() = 0;
 
-  // These give the bytes of output() in bounded memory. Use one or the other. WriteOutput appends,
-  // through a file in $TMPDIR. UploadOutput sends what is on disk already.
+  // Either of these gives the output's bytes in bounded memory, in place of its `data`. WriteOutput
+  // appends, through a file in $TMPDIR. UploadOutput sends what is on disk already.
   virtual absl::Status WriteOutput(absl::string_view piece) = 0;
   virtual absl::Status UploadOutput(Blobs::Reader reader) = 0;
 
@@ -120,6 +120,16 @@ class TaskContext {
   // Gives up the slot, or waits for one. Calls nest.
   virtual void SetBlocked(bool blocked) = 0;
 
+  // Waits for a result that `stream` is known to have, but not past cancellation.
+  template <typename T>
+  Result<T> NextResult(ResultStream<T>& stream, absl::Time deadline) const {
+    const auto stop = OnCancel([&stream] { stream.Cancel(); });
+    absl::StatusOr<std::optional<Result<T>>> next = stream.Next(deadline);
+    if (!next.ok()) return Result<T>(next.status());
+    if (!next->has_value()) return Result<T>(absl::InternalError("a task's result is missing"));
+    return **std::move(next);
+  }
+
  private:
   template <typename T>
   friend class Child;
@@ -160,10 +170,7 @@ class Child {
     // Unlike a future, a stream can be told to stop waiting.
     ResultStream<T> stream = context_->client().template Results<T>(
         GroupRef::Id(task->group_id()), {.indices = {task->index()}, .leave_blobs = leave_blobs_});
-    const auto stop = context_->OnCancel([&stream] { stream.Cancel(); });
-    absl::StatusOr<std::optional<Result<T>>> next = stream.Next(deadline);
-    if (!next.ok()) return Result<T>(next.status());
-    return std::move(*next).value_or(Result<T>(absl::InternalError("a child has no result")));
+    return context_->NextResult(stream, deadline);
   }
 
   // For SubmitOptions::dependencies and Client::Cancel.

@@ -51,7 +51,8 @@ struct WorkerOptions {
   // The grace of a drain that the coordinator asks for.
   absl::Duration drain_grace = absl::InfiniteDuration();
 
-  // How much memory shared packets that came as blobs may take while no task uses them.
+  // Bounds the cache of shared packets that came as blobs. The latest is kept whatever its size,
+  // and none for more than a minute after its last use.
   uint64_t shared_cache_bytes = uint64_t{256} << 20;
 };
 
@@ -118,9 +119,9 @@ class Worker {
 
   struct State;
 
-  // As HandleRaw, but it accepts reserved names.
+  // As HandleRaw. With `reserved` the name may begin with "towline.".
   absl::Status Register(absl::string_view name, Handler handler, HandlerOptions options,
-                        std::source_location site);
+                        std::source_location site, bool reserved);
 
   const std::unique_ptr<State> state_;
 };

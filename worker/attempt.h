@@ -1,0 +1,133 @@
+#ifndef TOWLINE_WORKER_ATTEMPT_H_
+#define TOWLINE_WORKER_ATTEMPT_H_
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "client/client.h"
+#include "worker/backlog.h"
+#include "worker/outbox.h"
+#include "worker/shared_cache.h"
+#include "worker/spool.h"
+#include "worker/task_context.h"
+
+namespace towline::internal {
+
+// The time since some fixed moment. Setting the system's clock does not change it.
+inline absl::Duration MonotonicNow() {
+  return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
+}
+
+// What the attempts of one worker use together. Thread-safe.
+struct Services {
+  Services(const std::shared_ptr<Channel>& channel, uint64_t shared_cache_bytes);
+
+  Blobs blobs;
+  SharedCache shared_cache;
+  Client client;
+};
+
+// Why an attempt was told to stop.
+enum class Interruption : uint8_t { kNone, kCancelled, kTimedOut, kWorkerLeaves };
+
+// Runs one attempt after another on one thread, from a Task to an outcome. It is used again so
+// that a small task allocates nothing.
+//
+// The calls come in the order Begin, Run, Report. All but Run need the scheduler's lock.
+class Attempt : public TaskContext {
+ public:
+  void Begin(Task task, uint32_t slot);
+  void Run();
+
+  // Adds the outcome and returns true, unless the attempt was cut short by the worker's leaving.
+  bool Report(Outbox& outbox);
+
+  // From any thread, between Begin and Report. The first cause holds. The caller is to call
+  // `request_stop` on the result once it holds no lock, as that runs the handler's callbacks.
+  std::stop_source Interrupt(Interruption cause);
+
+  const Claim& claim() const { return claim_; }
+
+  v1::TaskRef task() const final;
+  uint64_t index() const final { return claim_.index; }
+  uint32_t attempt() const final { return claim_.earlier_attempts + 1; }
+  uint32_t generation() const final { return claim_.generation; }
+  uint32_t slot() const final { return slot_; }
+  const google::protobuf::Map<std::string, uint32_t>& resources() const final {
+    return batch().resources();
+  }
+  Packet& input() final { return *task_.assignment->mutable_input(); }
+  const Packet& shared() const final { return *shared_; }
+  absl::Status ReadInput(Blobs::Sink sink) final;
+  size_t dependency_count() const final { return batch().dependencies_size(); }
+  Packet& output() final { return output_; }
+  absl::Status WriteOutput(absl::string_view piece) final;
+  absl::Status UploadOutput(Blobs::Reader reader) final;
+  std::stop_token stop_token() const final { return stop_.get_token(); }
+  Client& client() final { return services_.client; }
+
+ protected:
+  // `services` must outlive the attempt.
+  explicit Attempt(Services& services) : services_(services) {}
+  ~Attempt() = default;
+
+  // The scheduler's part. Unpark waits for a slot, and returns its number.
+  virtual void Park() = 0;
+  virtual uint32_t Unpark() = 0;
+
+ private:
+  friend struct Services;
+
+  void SetBlocked(bool blocked) final;
+  absl::StatusOr<Packet> FetchDependency(size_t position) final;
+  void NumberChildren(size_t count, SubmitOptions& options) final;
+
+  const v1::Batch& batch() const { return *task_.delivery->batch; }
+
+  // False once the outcome would be thrown away. That of a time-out is still read.
+  bool output_wanted() const {
+    const Interruption cause = interruption_.load();
+    return cause == Interruption::kNone || cause == Interruption::kTimedOut;
+  }
+
+  absl::Status CallHandler();
+  absl::Status PackOutput();
+  void Fail(v1::FailureReason reason, const absl::Status& status, std::string stack_trace);
+  void Conclude();
+
+  Services& services_;
+
+  Claim claim_;
+  uint32_t slot_ = 0;
+  std::atomic<Interruption> interruption_ = Interruption::kNone;
+  std::stop_source stop_;
+
+  // Needed only during Run, which lets go of them.
+  Task task_;
+  const Packet* shared_ = nullptr;
+  std::shared_ptr<const Packet> shared_blob_;
+  std::optional<Spool> written_;
+  std::optional<v1::BlobRef> uploaded_;
+  int blocked_depth_ = 0;
+  uint64_t numbered_children_ = 0;
+  bool has_keyed_children_ = false;
+
+  // From Run to Report.
+  Packet output_;
+  size_t output_bytes_ = 0;
+  std::optional<v1::Failure> failure_;
+  absl::Duration run_time_;
+  bool abandoned_ = false;
+};
+
+}  // namespace towline::internal
+
+#endif  // TOWLINE_WORKER_ATTEMPT_H_

@@ -1,0 +1,79 @@
+// What a worker and its guardians say to each other over a socket. Both are the same program, so
+// the messages are plain structs.
+
+#ifndef TOWLINE_WORKER_GUARDIAN_PROTOCOL_H_
+#define TOWLINE_WORKER_GUARDIAN_PROTOCOL_H_
+
+#include <sys/types.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "common/file.h"
+
+namespace towline::internal {
+
+// A program that starts with this variable becomes a guardian instead of reaching `main`. It is
+// defined beside the code that sees to that, so that whoever starts a guardian links it.
+extern const char* const kGuardianVariable;
+
+// The guardian's name in `ps`. It leaves out "towline", so that killing workers by name spares it.
+inline constexpr char kGuardianName[] = "task-guardian";
+
+// The guardian's end of the socket.
+inline constexpr int kGuardianSocket = 3;
+
+// With kRun come PassedFiles, and then `text_bytes` of strings that each end with NUL: the scratch
+// folder or "", the arguments, and the environment. A kStop between two runs is ignored.
+struct GuardianOrder {
+  enum class Kind : uint64_t { kRun, kStop };
+
+  Kind kind = Kind::kStop;
+  uint64_t argument_count = 0;
+  uint64_t text_bytes = 0;
+};
+
+// The working folder, stdout and stderr.
+using PassedFiles = std::array<int, 3>;
+using ReceivedFiles = std::array<FileDescriptor, 3>;
+
+// A run is answered by kNotStarted, or by kStarted and then one of the last two.
+struct GuardianReport {
+  enum class Kind : int {
+    kNotStarted,  // `value` is the errno.
+    kStarted,     // `value` is the process id, which is also that of its group.
+    kEnded,       // `value` is the wait status. No process is left.
+    kGaveUp,      // The same, but some process could not be killed. The guardian exits.
+  };
+
+  Kind kind = Kind::kNotStarted;
+  int value = 0;
+};
+
+// These move exactly `size` bytes, and return false if the other end is gone.
+bool SendBytes(int socket, const void* data, size_t size, const PassedFiles* files = nullptr);
+bool ReceiveBytes(int socket, void* data, size_t size, ReceivedFiles* files = nullptr);
+
+struct SpawnOptions {
+  // Pairs of an open descriptor and the number that the child has it under, applied in order. The
+  // child has none above the highest of these numbers.
+  std::vector<std::array<int, 2>> files;
+
+  int folder = -1;  // An open folder to run in, or -1 for the caller's.
+  bool block_signals = false;
+};
+
+// Starts `program`, which is looked up in the caller's PATH, in a process group of its own and with
+// default signal dispositions. Returns 0 or an errno.
+int Spawn(const char* program, char* const* argv, char* const* environment,
+          const SpawnOptions& options, pid_t& pid);
+
+// Removes a folder with all that is in it, read-only or not, as far as it can.
+void RemoveTree(const std::string& folder);
+
+}  // namespace towline::internal
+
+#endif  // TOWLINE_WORKER_GUARDIAN_PROTOCOL_H_

@@ -1,0 +1,209 @@
+#include "worker/scheduler.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/status.h"
+#include "common/time.h"
+
+namespace towline::internal {
+namespace {
+
+// How often unused shared packets and the threads of surplus runners are let go of.
+constexpr absl::Duration kTidyPeriod = absl::Seconds(30);
+
+// How long a leaving worker waits for its cancelled handlers.
+constexpr absl::Duration kHandlerPatience = absl::Seconds(2);
+
+// How long it waits for acknowledgements. Between these bounds the grace of the drain decides.
+constexpr absl::Duration kLeastAckPatience = absl::Seconds(2);
+constexpr absl::Duration kMostAckPatience = absl::Seconds(10);
+
+// How long it waits for the answer to a goodbye that it said without them.
+constexpr absl::Duration kGoodbyePatience = absl::Seconds(1);
+
+v1::Hello MakeHello(const WorkerOptions& options, const Registry& registry) {
+  v1::Hello hello;
+  hello.set_name(options.name);
+  for (const auto& [name, handler] : registry) hello.add_handlers(name);
+  std::sort(hello.mutable_handlers()->begin(), hello.mutable_handlers()->end());
+  hello.set_slots(options.slots);
+  hello.mutable_labels()->insert(options.labels.begin(), options.labels.end());
+  hello.mutable_resources()->insert(options.resources.begin(), options.resources.end());
+  hello.set_incarnation(
+      absl::Uniform<uint64_t>(absl::BitGen(), 1, std::numeric_limits<uint64_t>::max()));
+
+  v1::Capabilities& capabilities = *hello.mutable_capabilities();
+  capabilities.set_prefetch(true);
+  capabilities.set_blobs(true);
+  capabilities.set_shared_cache(true);
+  ToProto(options.adoption_grace, capabilities.mutable_adoption_grace());
+  return hello;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const WorkerOptions& options, Registry registry,
+                     const std::shared_ptr<Channel>& channel)
+    : registry_(std::move(registry)),
+      hello_(MakeHello(options, registry_)),
+      drain_grace_(options.drain_grace),
+      services_(channel, options.shared_cache_bytes),
+      link_(channel, "/towline.v1.WorkerService/Work", *this) {
+  for (uint32_t slot = options.slots; slot > 0; --slot) free_slots_.push_back(slot - 1);
+}
+
+absl::Status Scheduler::Run() {
+  link_.Start();
+  const absl::MutexLock lock(&mutex_);
+  Supervise();
+  StopAttempts();
+  if (refusal_.ok()) SayGoodbye();
+
+  phase_ = Phase::kEnded;
+  work_waits_.SignalAll();
+  changed_.SignalAll();
+  {
+    const Unlocked unlocked(mutex_);
+    link_.Stop();
+  }
+  JoinRunners([](const Runner& runner) { return !runner.busy; });
+  for (Runner& runner : runners_) {
+    LOG(WARNING) << "worker " << hello_.name() << " leaves a handler behind that ignores its "
+                 << "cancellation: task " << runner.index() << " of group "
+                 << runner.claim().group_id;
+    runner.thread.detach();
+  }
+  return refusal_;
+}
+
+absl::Status Scheduler::WaitUntilConnected(absl::Duration deadline) {
+  const absl::MutexLock lock(&mutex_);
+  AwaitChange([this] { return stream_.accepted || phase_ == Phase::kEnded; }, deadline);
+  TOWLINE_RETURN_IF_ERROR(refusal_);
+  if (phase_ == Phase::kEnded) return absl::CancelledError("the worker has ended");
+  if (stream_.accepted) return absl::OkStatus();
+  return absl::DeadlineExceededError(
+      absl::StrCat("the worker is not connected: ",
+                   last_disconnection_.ok() ? "no answer yet" : last_disconnection_.message()));
+}
+
+void Scheduler::Drain(absl::Duration grace) {
+  const absl::MutexLock lock(&mutex_);
+  BeginDrain(grace);
+  Flush();
+}
+
+void Scheduler::BeginDrain(absl::Duration grace) {
+  phase_ = std::max(phase_, Phase::kDraining);
+  drain_deadline_ = std::min(drain_deadline_, MonotonicNow() + grace);
+  ReturnBacklog();
+  changed_.SignalAll();
+}
+
+void Scheduler::ReturnBacklog() {
+  backlog_.Remove([](uint64_t /*attempt_id*/) { return true; }, outbox_.returned());
+}
+
+void Scheduler::Supervise() {
+  absl::Duration next_tidying = MonotonicNow() + kTidyPeriod;
+  while (phase_ == Phase::kWorking || busy_runners_ > 0) {
+    const absl::Duration now = MonotonicNow();
+    if (now >= drain_deadline_) return;
+    if (now >= next_timeout_) {
+      EnforceTimeouts(now);
+    } else if (now >= next_tidying) {
+      next_tidying = now + kTidyPeriod;
+      JoinRunners([](const Runner& runner) { return runner.exited; });
+      WakeRunner();  // In case the system had no thread to spare when one was needed.
+      const Unlocked unlocked(mutex_);
+      services_.shared_cache.DropUnused();
+    } else {
+      changed_.WaitWithTimeout(&mutex_,
+                               std::min({drain_deadline_, next_timeout_, next_tidying}) - now);
+    }
+  }
+}
+
+void Scheduler::EnforceTimeouts(absl::Duration now) {
+  next_timeout_ = absl::InfiniteDuration();
+  for (const Runner& runner : runners_) {
+    if (runner.busy && runner.deadline > now) {
+      next_timeout_ = std::min(next_timeout_, runner.deadline);
+    }
+  }
+  Interrupt(Interruption::kTimedOut,
+            [now](const Runner& runner) { return runner.deadline <= now; });
+}
+
+// The goodbye lets the tasks run elsewhere, so they are given a moment to end here first.
+void Scheduler::StopAttempts() {
+  Interrupt(Interruption::kWorkerLeaves, [](const Runner& /*runner*/) { return true; });
+  {
+    const Unlocked unlocked(mutex_);
+    services_.blobs.Stop();
+    // What a handler submitted without waiting for it, and then returned, should still arrive.
+    const absl::Status closed = services_.client.Close(absl::Now() + kGoodbyePatience);
+    LOG_IF(WARNING, !closed.ok()) << "worker " << hello_.name() << ": " << closed.message();
+  }
+  AwaitChange([this] { return busy_runners_ == 0; }, MonotonicNow() + kHandlerPatience);
+}
+
+void Scheduler::SayGoodbye() {
+  phase_ = Phase::kLeaving;
+  Flush();
+  const absl::Duration start = MonotonicNow();
+  while (stream_.open || !outbox_.all_acknowledged() || !abandoned_.empty() || busy_runners_ > 0) {
+    if (phase_ == Phase::kEnded) return;
+    const absl::Duration earliest = stream_.open ? start + kLeastAckPatience : start;
+    const absl::Duration left =
+        std::clamp(drain_deadline_, earliest, start + kMostAckPatience) - MonotonicNow();
+    if (left <= absl::ZeroDuration()) break;
+    changed_.WaitWithTimeout(&mutex_, left);
+  }
+  if (phase_ == Phase::kEnded) return;
+  phase_ = Phase::kGoodbye;
+  Flush();
+  AwaitChange([this] { return !stream_.open; }, MonotonicNow() + kGoodbyePatience);
+}
+
+void Scheduler::JoinRunners(absl::FunctionRef<bool(const Runner&)> which) {
+  std::list<Runner> chosen;
+  for (auto runner = runners_.begin(); runner != runners_.end();) {
+    const auto candidate = runner++;
+    if (which(*candidate)) chosen.splice(chosen.end(), runners_, candidate);
+  }
+  const Unlocked unlocked(mutex_);
+  for (Runner& runner : chosen) runner.thread.join();
+}
+
+void Scheduler::Interrupt(Interruption cause, absl::FunctionRef<bool(const Runner&)> which) {
+  std::vector<std::stop_source> sources;
+  for (Runner& runner : runners_) {
+    if (runner.busy && which(runner)) sources.push_back(runner.Interrupt(cause));
+  }
+  const Unlocked unlocked(mutex_);
+  for (const std::stop_source& source : sources) source.request_stop();
+}
+
+void Scheduler::Flush() {
+  if (!std::exchange(stream_.idle, false)) return;
+  const Unlocked unlocked(mutex_);
+  link_.Flush();
+}
+
+void Scheduler::AwaitChange(absl::FunctionRef<bool()> done, absl::Duration deadline) {
+  while (!done()) {
+    const absl::Duration left = deadline - MonotonicNow();
+    if (left <= absl::ZeroDuration()) return;
+    changed_.WaitWithTimeout(&mutex_, left);
+  }
+}
+
+}  // namespace towline::internal

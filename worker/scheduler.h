@@ -1,0 +1,183 @@
+#ifndef TOWLINE_WORKER_SCHEDULER_H_
+#define TOWLINE_WORKER_SCHEDULER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <stop_token>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/status.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "common/channel.h"
+#include "common/link.h"
+#include "towline/v1/worker.pb.h"
+#include "worker/attempt.h"
+#include "worker/backlog.h"
+#include "worker/outbox.h"
+#include "worker/worker.h"
+
+namespace towline::internal {
+
+// A started worker. Three kinds of thread meet here, under one lock that a task takes once:
+//
+//   The link's thread puts what the coordinator sends into the backlog.  (scheduler_link.cc)
+//   Runners take tasks from it, run them, and send the outcomes.         (scheduler_runners.cc)
+//   The thread that calls Run watches time-outs and leads the way out.   (scheduler.cc)
+//
+// A slot is the right to run a handler. Runners are made as needed: one for each slot in use, and
+// one for each parked attempt. They share the ownership of the scheduler, because one whose handler
+// never returns outlives the Worker. Thread-safe.
+class Scheduler final : public std::enable_shared_from_this<Scheduler>, private Link::Peer {
+ public:
+  // `options` are valid, with the defaults filled in.
+  Scheduler(const WorkerOptions& options, Registry registry,
+            const std::shared_ptr<Channel>& channel);
+
+  // Connects, works, and returns what Worker::Wait does. Call it once.
+  absl::Status Run() ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // As those of Worker. `deadline` is by MonotonicNow.
+  absl::Status WaitUntilConnected(absl::Duration deadline) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Drain(absl::Duration grace) ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  // A thread, and the attempt that it is running. Its fields are guarded by `mutex_`.
+  struct Runner final : Attempt {
+    explicit Runner(Scheduler& owner) : Attempt(owner.services_), scheduler(owner) {}
+
+    void Park() override { scheduler.Park(*this); }
+    uint32_t Unpark() override { return scheduler.Unpark(*this); }
+
+    Scheduler& scheduler;
+    std::thread thread;
+    bool busy = false;    // It has an attempt.
+    bool parked = false;  // The attempt waits for other tasks.
+    bool exited = false;
+    absl::Duration deadline;  // The attempt's, by MonotonicNow.
+  };
+
+  enum class Phase : uint8_t {
+    kWorking,
+    kDraining,  // Running attempts may finish.
+    kLeaving,   // The goodbye waits for acknowledgements.
+    kGoodbye,   // The goodbye waits for nothing.
+    kEnded,
+  };
+
+  // What has happened on the present stream.
+  struct StreamState {
+    bool open = false;
+    bool said_hello = false;
+    bool accepted = false;
+    bool said_draining = false;
+    bool said_goodbye = false;
+
+    // NextMessage last had nothing, so it is not called again without a Flush.
+    bool idle = false;
+  };
+
+  // Releases `mutex_` for as long as it lives.
+  class Unlocked {
+   public:
+    explicit Unlocked(absl::Mutex& mutex) ABSL_NO_THREAD_SAFETY_ANALYSIS : mutex_(mutex) {
+      mutex_.Unlock();
+    }
+    Unlocked(const Unlocked&) = delete;
+    Unlocked& operator=(const Unlocked&) = delete;
+    ~Unlocked() ABSL_NO_THREAD_SAFETY_ANALYSIS { mutex_.Lock(); }
+
+   private:
+    absl::Mutex& mutex_;
+  };
+
+  // The link's side.
+  void OnConnect() override;
+  absl::Status OnMessage(Parser parse) override;
+  const google::protobuf::MessageLite* NextMessage() override;
+  bool OnDisconnect(const absl::Status& status) override;
+  absl::StatusOr<std::shared_ptr<const Delivery>> Unpack(
+      const std::shared_ptr<const Boxed<v1::WorkResponse>>& message, v1::Batch& batch);
+  void Withdraw(const v1::WorkResponse& response) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WriteHello(v1::Hello& hello) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // The runners' side.
+  void RunTasks(Runner& runner) ABSL_LOCKS_EXCLUDED(mutex_);
+  bool AwaitWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // False if the runner is to exit.
+  void Begin(Runner& runner) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Finish(Runner& runner) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Park(Runner& runner) ABSL_LOCKS_EXCLUDED(mutex_);
+  uint32_t Unpark(Runner& runner) ABSL_LOCKS_EXCLUDED(mutex_);
+  bool CanBegin() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WakeRunner() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FreeSlot(uint32_t slot) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Run's side. These release the lock at times.
+  void Supervise() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EnforceTimeouts(absl::Duration now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StopAttempts() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void SayGoodbye() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void JoinRunners(absl::FunctionRef<bool(const Runner&)> which)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Tells the running attempts that `which` picks to stop. It releases the lock at times.
+  void Interrupt(Interruption cause, absl::FunctionRef<bool(const Runner&)> which)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Sends what there is to send, unless the link is going to ask anyway. It releases the lock at
+  // times.
+  void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // Waits on `changed_` for `done`, until `deadline` by MonotonicNow.
+  void AwaitChange(absl::FunctionRef<bool()> done, absl::Duration deadline)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  void BeginDrain(absl::Duration grace) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReturnBacklog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const Registry registry_;
+  const v1::Hello hello_;  // Without claims.
+  const absl::Duration drain_grace_;
+  Services services_;
+  Link link_;
+
+  std::shared_ptr<const Packet> last_shared_;  // For the link's thread alone.
+  Outbox::Message in_flight_;                  // For NextMessage, and the link's thread.
+
+  // Condition variables, not absl::Conditions, which every unlock would evaluate.
+  absl::Mutex mutex_;
+  absl::CondVar work_waits_;  // For idle runners.
+  absl::CondVar slot_freed_;  // For attempts that resume.
+  absl::CondVar changed_;     // For Run and WaitUntilConnected.
+
+  Backlog backlog_ ABSL_GUARDED_BY(mutex_);
+  Outbox outbox_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Claim> abandoned_ ABSL_GUARDED_BY(mutex_);  // Left for the goodbye to free.
+
+  std::list<Runner> runners_ ABSL_GUARDED_BY(mutex_);
+  std::vector<uint32_t> free_slots_ ABSL_GUARDED_BY(mutex_);
+  size_t busy_runners_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t idle_runners_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t resuming_ ABSL_GUARDED_BY(mutex_) = 0;  // Attempts that wait for a slot.
+  bool waking_ ABSL_GUARDED_BY(mutex_) = false;  // A runner is about to look at the backlog.
+
+  Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kWorking;
+  StreamState stream_ ABSL_GUARDED_BY(mutex_);
+  absl::Status last_disconnection_ ABSL_GUARDED_BY(mutex_);
+  absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // Why the worker must not connect again.
+
+  // By MonotonicNow.
+  absl::Duration next_timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+  absl::Duration drain_deadline_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+};
+
+}  // namespace towline::internal
+
+#endif  // TOWLINE_WORKER_SCHEDULER_H_

@@ -1,0 +1,151 @@
+// The worker's side of towline/v1/worker.proto.
+
+#include <glog/logging.h>
+
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "common/status.h"
+#include "common/time.h"
+#include "worker/scheduler.h"
+
+namespace towline::internal {
+
+void Scheduler::OnConnect() {
+  const absl::MutexLock lock(&mutex_);
+  stream_ = {.open = true};
+}
+
+absl::Status Scheduler::OnMessage(Parser parse) {
+  const auto message = std::make_shared<const Boxed<v1::WorkResponse>>();
+  v1::WorkResponse& response = **message;
+  // INVALID_ARGUMENT would be taken for the coordinator's refusal of this worker.
+  if (!parse(response).ok()) return absl::InternalError("the coordinator sent a malformed message");
+  std::vector<std::shared_ptr<const Delivery>> deliveries;
+  for (v1::Batch& batch : *response.mutable_batches()) {
+    TOWLINE_ASSIGN_OR_RETURN(deliveries.emplace_back(), Unpack(message, batch));
+  }
+
+  std::vector<Outbox::Message> acknowledged;
+  const absl::MutexLock lock(&mutex_);
+  if (!std::exchange(stream_.accepted, true)) {
+    LOG_IF(INFO, !last_disconnection_.ok()) << "worker " << hello_.name() << " is connected";
+    last_disconnection_ = absl::OkStatus();
+    changed_.SignalAll();
+  }
+  for (const std::shared_ptr<const Delivery>& delivery : deliveries) backlog_.Add(delivery);
+  if (response.drain()) BeginDrain(drain_grace_);
+  if (phase_ != Phase::kWorking) ReturnBacklog();
+  if (!response.retract().empty() || !response.cancel().empty()) Withdraw(response);
+  acknowledged = outbox_.Acknowledge(response.acknowledged());
+  WakeRunner();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<const Delivery>> Scheduler::Unpack(
+    const std::shared_ptr<const Boxed<v1::WorkResponse>>& message, v1::Batch& batch) {
+  Delivery delivery = {.message = message, .batch = &batch};
+  if (const auto found = registry_.find(batch.handler()); found != registry_.end()) {
+    delivery.handler = &found->second;
+  }
+  if (const absl::Duration timeout = FromProto(batch.timeout()); timeout > absl::ZeroDuration()) {
+    delivery.timeout = timeout;
+  }
+  if (batch.has_shared()) {
+    // On the heap, so that remembering it does not keep the whole message.
+    auto shared = std::make_shared<Packet>();
+    MovePacket(*batch.mutable_shared(), *shared);
+    last_shared_ = std::move(shared);
+  }
+  if (batch.has_shared() || batch.same_shared()) {
+    if (last_shared_ == nullptr) {
+      return absl::InternalError("the coordinator referred to a shared packet that it never sent");
+    }
+    delivery.shared = last_shared_;
+  }
+  return std::make_shared<const Delivery>(std::move(delivery));
+}
+
+// Attempts are indexed by nothing, which is free per task and costs one pass for each message here.
+void Scheduler::Withdraw(const v1::WorkResponse& response) {
+  const absl::flat_hash_set<uint64_t> retract(response.retract().begin(), response.retract().end());
+  const absl::flat_hash_set<uint64_t> cancel(response.cancel().begin(), response.cancel().end());
+  backlog_.Remove([&](uint64_t id) { return retract.contains(id) || cancel.contains(id); },
+                  outbox_.returned());
+  Interrupt(Interruption::kCancelled,
+            [&](const Runner& runner) { return cancel.contains(runner.claim().attempt_id); });
+}
+
+const google::protobuf::MessageLite* Scheduler::NextMessage() {
+  in_flight_.reset();
+  const absl::MutexLock lock(&mutex_);
+  stream_.idle = false;
+  const auto blank = [this]() -> v1::WorkRequest& {
+    in_flight_ = std::make_shared<Boxed<v1::WorkRequest>>();
+    return **in_flight_;
+  };
+  const bool may_leave =
+      phase_ == Phase::kGoodbye || (phase_ == Phase::kLeaving && outbox_.all_acknowledged());
+
+  if (!std::exchange(stream_.said_hello, true)) {
+    v1::WorkRequest& request = blank();
+    WriteHello(*request.mutable_hello());
+    stream_.said_draining = phase_ != Phase::kWorking;
+    request.set_draining(stream_.said_draining);
+  } else if (phase_ != Phase::kWorking && !std::exchange(stream_.said_draining, true)) {
+    blank().set_draining(true);
+  } else if (!stream_.accepted || stream_.said_goodbye) {
+    // Kept outcomes wait for the hello's acceptance, or every refused stream would carry them all.
+    stream_.idle = true;
+  } else if (outbox_.has_news()) {
+    in_flight_ = outbox_.Next();
+  } else if (may_leave) {
+    blank().set_goodbye(true);
+    stream_.said_goodbye = true;
+  } else {
+    stream_.idle = true;
+  }
+  return stream_.idle ? nullptr : &**in_flight_;
+}
+
+void Scheduler::WriteHello(v1::Hello& hello) {
+  hello = hello_;
+  outbox_.Rewind();
+  outbox_.AddClaims(hello);
+  backlog_.AddClaims(hello);
+  for (const Claim& claim : abandoned_) claim.AddTo(hello);
+  for (const Runner& runner : runners_) {
+    if (runner.busy) runner.claim().AddTo(hello);
+    if (runner.parked) {
+      outbox_.SetParked(runner.claim().attempt_id, true);
+      ReturnBacklog();
+    }
+  }
+}
+
+bool Scheduler::OnDisconnect(const absl::Status& status) {
+  last_shared_.reset();
+  in_flight_.reset();
+  const absl::MutexLock lock(&mutex_);
+  const StreamState ended = std::exchange(stream_, {});
+  changed_.SignalAll();
+  if (ended.said_goodbye) {
+    phase_ = Phase::kEnded;
+    return false;
+  }
+  // Without a stream, the error is of this side, such as a token file that is being written.
+  if (ended.open && (absl::IsAborted(status) || absl::IsInvalidArgument(status))) {
+    refusal_ = WithContext(status, "worker " + hello_.name());
+    BeginDrain(absl::ZeroDuration());
+    if (phase_ >= Phase::kLeaving) phase_ = Phase::kEnded;
+    return false;
+  }
+
+  absl::Status cause = status.ok() ? absl::UnavailableError("the coordinator hung up") : status;
+  LOG_IF(WARNING, cause != last_disconnection_ && phase_ < Phase::kLeaving)
+      << "worker " << hello_.name() << " keeps trying to connect: " << cause.message();
+  last_disconnection_ = std::move(cause);
+  return true;
+}
+
+}  // namespace towline::internal

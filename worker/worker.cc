@@ -1,0 +1,238 @@
+#include "worker/worker.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <climits>
+#include <optional>
+#include <thread>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
+#include "common/channel.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "worker/cpus.h"
+#include "worker/exceptions.h"
+#include "worker/scheduler.h"
+
+namespace towline {
+namespace {
+
+constexpr absl::Duration kMaxAdoptionGrace = absl::Hours(1);
+
+absl::Status ValidateName(absl::string_view kind, absl::string_view name) {
+  if (!name.empty() && name.size() <= kMaxNameBytes && IsUtf8(name)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(kind, " `", ToUtf8(name, kMaxNameBytes),
+                                                 "` must be UTF-8 of 1 to ", kMaxNameBytes,
+                                                 " bytes"));
+}
+
+std::string DefaultName() {
+  static std::atomic<uint64_t> workers = 0;
+  std::array<char, HOST_NAME_MAX + 1> host = {};
+  gethostname(host.data(), host.size() - 1);
+  std::string name = absl::StrCat(ToUtf8(host.data(), host.size()), "-", getpid());
+  if (const uint64_t number = ++workers; number > 1) absl::StrAppend(&name, "-", number);
+  return name;
+}
+
+// Fills in the defaults, and checks all but the endpoint.
+absl::Status Resolve(WorkerOptions& options) {
+  if (options.name.empty()) options.name = DefaultName();
+  if (options.slots == 0) options.slots = std::min<uint32_t>(UsableCpus(), kMaxSlots);
+  TOWLINE_RETURN_IF_ERROR(ValidateName("the worker name", options.name));
+  if (options.slots > kMaxSlots) {
+    return absl::InvalidArgumentError(absl::StrCat("a worker has at most ", kMaxSlots, " slots"));
+  }
+  if (options.labels.size() > kMaxLabels || options.resources.size() > kMaxLabels) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("a worker has at most ", kMaxLabels, " labels, and as many resources"));
+  }
+  for (const auto& [label, value] : options.labels) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName("the label", label));
+    if (!value.empty()) TOWLINE_RETURN_IF_ERROR(ValidateName("the label value", value));
+  }
+  for (const auto& [resource, units] : options.resources) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName("the resource", resource));
+  }
+  if (options.adoption_grace <= absl::ZeroDuration() ||
+      options.adoption_grace > kMaxAdoptionGrace) {
+    return absl::InvalidArgumentError(absl::StrCat("adoption_grace must be over 0, and at most ",
+                                                   absl::FormatDuration(kMaxAdoptionGrace)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Initialize(const std::function<absl::Status()>& initializer) {
+  if (initializer == nullptr) return absl::OkStatus();
+  std::string stack_trace;
+  const absl::Status status = internal::CatchExceptions(initializer, stack_trace);
+  if (status.ok()) return status;
+  return {status.code(), absl::StrCat("the worker's initialiser failed: ", status.message(),
+                                      stack_trace.empty() ? "" : "\n", stack_trace)};
+}
+
+// An input that is a blob is passed on by its name.
+absl::Status Echo(TaskContext& context) {
+  MovePacket(context.input(), context.output());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+struct Worker::State {
+  explicit State(WorkerOptions worker_options) : options(std::move(worker_options)) {}
+
+  absl::Status Add(absl::string_view name, internal::RegisteredHandler handler, bool reserved)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+  absl::Status Launch() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex);
+
+  absl::Mutex mutex;
+  WorkerOptions options ABSL_GUARDED_BY(mutex);
+  internal::Registry registry ABSL_GUARDED_BY(mutex);
+  absl::Status first_refusal ABSL_GUARDED_BY(mutex);  // Of a handler.
+  bool started ABSL_GUARDED_BY(mutex) = false;
+  bool drained ABSL_GUARDED_BY(mutex) = false;
+  std::shared_ptr<internal::Scheduler> scheduler ABSL_GUARDED_BY(mutex);
+  std::optional<absl::Status> end ABSL_GUARDED_BY(mutex);
+  std::thread thread;  // Runs the scheduler.
+};
+
+absl::Status Worker::State::Add(absl::string_view name, internal::RegisteredHandler handler,
+                                bool reserved) {
+  TOWLINE_RETURN_IF_ERROR(ValidateName("the handler name", name));
+  const std::string subject = absl::StrCat("the handler `", name, "`");
+  if (started) return absl::FailedPreconditionError(subject + " must be added before Start");
+  if (!reserved && absl::StartsWith(name, "towline.")) {
+    return absl::InvalidArgumentError(subject +
+                                      " needs a name that does not begin with `towline.`");
+  }
+  if (handler.function == nullptr) return absl::InvalidArgumentError(subject + " is null");
+  if (name == kEchoHandler || registry.contains(name)) {
+    return absl::AlreadyExistsError(subject + " is there already");
+  }
+  if (registry.size() + 1 >= kMaxHandlers) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat(subject, " is over the limit of ", kMaxHandlers, " handlers"));
+  }
+  registry.emplace(name, std::move(handler));
+  return absl::OkStatus();
+}
+
+absl::Status Worker::State::Launch() {
+  TOWLINE_RETURN_IF_ERROR(first_refusal);
+  TOWLINE_RETURN_IF_ERROR(Resolve(options));
+  TOWLINE_ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel,
+                           Channel::Create(options.endpoint));
+  if (!drained) {
+    const std::function<absl::Status()> initializer = std::move(options.initializer);
+    mutex.Unlock();
+    const absl::Status initialized = Initialize(initializer);
+    mutex.Lock();
+    TOWLINE_RETURN_IF_ERROR(initialized);
+  }
+  if (drained) {
+    end = absl::OkStatus();
+    return absl::OkStatus();
+  }
+
+  registry[kEchoHandler] = {Echo, {.stream_input = true}, std::source_location::current()};
+  scheduler = std::make_shared<internal::Scheduler>(options, std::move(registry), channel);
+  thread = std::thread([this, running = scheduler] {
+    absl::Status status = running->Run();
+    const absl::MutexLock lock(&mutex);
+    end = std::move(status);
+  });
+  return absl::OkStatus();
+}
+
+Worker::Worker(WorkerOptions options) : state_(std::make_unique<State>(std::move(options))) {}
+
+Worker::~Worker() {
+  Stop();
+  if (state_->thread.joinable()) state_->thread.join();
+}
+
+absl::Status Worker::HandleRaw(absl::string_view name, Handler handler, HandlerOptions options,
+                               std::source_location site) {
+  return Register(name, std::move(handler), options, site, /*reserved=*/false);
+}
+
+absl::Status Worker::Register(absl::string_view name, Handler handler, HandlerOptions options,
+                              std::source_location site, bool reserved) {
+  const absl::MutexLock lock(&state_->mutex);
+  absl::Status status = state_->Add(name, {std::move(handler), options, site}, reserved);
+  state_->first_refusal.Update(status);
+  return status;
+}
+
+absl::Status Worker::Start() {
+  const absl::MutexLock lock(&state_->mutex);
+  if (std::exchange(state_->started, true)) {
+    return absl::FailedPreconditionError("a worker starts only once");
+  }
+  absl::Status status = state_->Launch();
+  if (!status.ok()) state_->end = status;
+  return status;
+}
+
+absl::Status Worker::WaitUntilConnected(absl::Duration timeout) {
+  const absl::Duration deadline = internal::MonotonicNow() + timeout;
+  const auto launched = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex) {
+    return state_->scheduler != nullptr || state_->end.has_value();
+  };
+  absl::ReleasableMutexLock lock(&state_->mutex);
+  if (!state_->mutex.AwaitWithTimeout(absl::Condition(&launched), timeout)) {
+    return absl::DeadlineExceededError("the worker has not started, or is still initialising");
+  }
+  if (state_->end.has_value()) {
+    return state_->end->ok() ? absl::CancelledError("the worker has ended") : *state_->end;
+  }
+  const std::shared_ptr<internal::Scheduler> scheduler = state_->scheduler;
+  lock.Release();
+  return scheduler->WaitUntilConnected(deadline);
+}
+
+absl::Status Worker::Wait() {
+  const auto ended = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex) {
+    return state_->end.has_value() || (state_->drained && !state_->started);
+  };
+  const absl::MutexLock lock(&state_->mutex, absl::Condition(&ended));
+  return state_->end.value_or(absl::OkStatus());
+}
+
+absl::Status Worker::Run() {
+  TOWLINE_RETURN_IF_ERROR(Start());
+  return Wait();
+}
+
+void Worker::Drain(absl::Duration grace) {
+  absl::ReleasableMutexLock lock(&state_->mutex);
+  state_->drained = true;
+  const std::shared_ptr<internal::Scheduler> scheduler = state_->scheduler;
+  lock.Release();
+  if (scheduler != nullptr) scheduler->Drain(grace);
+}
+
+void Worker::Stop() {
+  Drain(absl::ZeroDuration());
+  Wait().IgnoreError();
+}
+
+std::string Worker::name() const {
+  const absl::MutexLock lock(&state_->mutex);
+  return state_->options.name;
+}
+
+uint32_t Worker::slots() const {
+  const absl::MutexLock lock(&state_->mutex);
+  return state_->options.slots;
+}
+
+}  // namespace towline
