@@ -9,6 +9,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <iterator>
 #include <memory>
@@ -47,7 +48,7 @@ struct Inputs {
 };
 
 template <typename List>
-auto Reader(const List& list) {
+auto Cursor(const List& list) {
   return [next = std::begin(list)]() mutable { return Input(*next++); };
 }
 
@@ -82,10 +83,11 @@ class Client {
   // Runs one task and waits for it. At the deadline the task is cancelled.
   template <typename T = Packet>
   Result<T> Launch(absl::string_view handler, Input input, const SubmitOptions& options = {}) {
-    const Future<T> future = Submit<T>(GroupRef::Anonymous(), handler, std::move(input), options);
-    Result<T> result = future.Wait(options.deadline);
-    if (!result.ok()) Abandon(future);
-    return result;
+    const AnyFuture future = SubmitOne(GroupRef::Anonymous(), handler, std::move(input), options);
+    const absl::StatusOr<client_internal::RawResult> raw = future.Await(options.deadline);
+    if (raw.ok()) return Result<T>(*raw);
+    Abandon(future);
+    return Result<T>(raw.status());
   }
 
   // Runs a task for each input, and returns their results in the order of the inputs. An error
@@ -93,7 +95,7 @@ class Client {
   template <typename T = Packet, typename List = std::initializer_list<absl::string_view>>
   absl::StatusOr<std::vector<Result<T>>> Map(absl::string_view handler, const List& inputs,
                                              const SubmitOptions& options = {}) {
-    auto next = client_internal::Reader(inputs);
+    auto next = client_internal::Cursor(inputs);
     return MapAll<T>(handler, {std::size(inputs), std::ref(next)}, options);
   }
 
@@ -118,7 +120,7 @@ class Client {
   template <typename T = Packet>
   MapStream<T> StartMap(absl::string_view handler, const SubmitOptions& options = {},
                         const MapOptions& map_options = {}) {
-    return MapStream<T>(OpenPipe(handler, options, map_options));
+    return MapStream<T>(OpenMap(handler, options, map_options));
   }
 
   // Adds a task to a group, which is created if need be, and returns without waiting for the
@@ -135,7 +137,7 @@ class Client {
   template <typename T = Packet, typename List = std::initializer_list<absl::string_view>>
   std::vector<Future<T>> SubmitMany(const GroupRef& group, absl::string_view handler,
                                     const List& inputs, const SubmitOptions& options = {}) {
-    auto next = client_internal::Reader(inputs);
+    auto next = client_internal::Cursor(inputs);
     std::vector<AnyFuture> futures =
         SubmitAll(group, handler, {std::size(inputs), std::ref(next)}, options);
     return {std::make_move_iterator(futures.begin()), std::make_move_iterator(futures.end())};
@@ -147,7 +149,7 @@ class Client {
   absl::StatusOr<std::vector<v1::TaskRef>> Enqueue(const GroupRef& group, absl::string_view handler,
                                                    const List& inputs,
                                                    const SubmitOptions& options = {}) {
-    auto next = client_internal::Reader(inputs);
+    auto next = client_internal::Cursor(inputs);
     return EnqueueAll(group, handler, {std::size(inputs), std::ref(next)}, options);
   }
 
@@ -162,7 +164,7 @@ class Client {
   absl::StatusOr<std::vector<Result<T>>> WaitAll(const GroupRef& group,
                                                  const WaitOptions& options = {}) {
     absl::StatusOr<std::vector<Result<T>>> results = Results<T>(group, options).Collect();
-    TOWLINE_RETURN_IF_ERROR(TakeRefusal(group));
+    TOWLINE_RETURN_IF_ERROR(TakeUntoldError(group));
     return results;
   }
 
@@ -186,7 +188,8 @@ class Client {
     return WaitGroups<T>(groups(), {.deadline = deadline});
   }
 
-  // Waits until every future of this client is ready, dropped ones included.
+  // Waits until every future of this client is ready, dropped ones included. Returns the error of
+  // a Submit that was refused or lost, if nothing has told it yet.
   absl::Status Drain(absl::Time deadline = absl::InfiniteFuture());
 
   // The named groups that this client has added to and not released, in the order of first use.
@@ -239,9 +242,8 @@ class Client {
   absl::Status MapInto(absl::string_view handler, client_internal::Inputs inputs,
                        const SubmitOptions& options,
                        absl::FunctionRef<void(const client_internal::RawResult&)> sink);
-  std::unique_ptr<client_internal::Pipe> OpenPipe(absl::string_view handler,
-                                                  const SubmitOptions& options,
-                                                  const MapOptions& map_options);
+  client_internal::MapEnds OpenMap(absl::string_view handler, const SubmitOptions& options,
+                                   const MapOptions& map_options);
   std::unique_ptr<client_internal::Source> OpenSource(const GroupRef& group,
                                                       const WaitOptions& options);
   AnyFuture SubmitOne(const GroupRef& group, absl::string_view handler, Input input,
@@ -253,7 +255,7 @@ class Client {
                                                       client_internal::Inputs inputs,
                                                       const SubmitOptions& options);
   void Abandon(const AnyFuture& future);
-  absl::Status TakeRefusal(const GroupRef& group);
+  absl::Status TakeUntoldError(const GroupRef& group);
 
   std::shared_ptr<client_internal::Submitter> submitter_;
 };

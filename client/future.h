@@ -33,10 +33,11 @@ class AnyFuture {
   bool ready() const;
 
  protected:
-  // Waits, and copies the task's result into `storage`.
-  absl::StatusOr<client_internal::RawResult> Await(absl::Time deadline, v1::Result& storage) const;
+  // Waits for the task's result, which all copies of this future share.
+  absl::StatusOr<client_internal::RawResult> Await(absl::Time deadline) const;
 
  private:
+  friend class Client;
   friend class Dependency;
 
   std::shared_ptr<client_internal::Promises> promises_;
@@ -50,9 +51,10 @@ class Future : public AnyFuture {
 
   // Waits for the task's result. After DEADLINE_EXCEEDED the task goes on, and so can the wait.
   Result<T> Wait(absl::Time deadline = absl::InfiniteFuture()) const {
-    v1::Result storage;
-    const absl::StatusOr<client_internal::RawResult> raw = Await(deadline, storage);
-    return raw.ok() ? Result<T>(*raw) : Result<T>(raw.status());
+    const absl::StatusOr<client_internal::RawResult> raw = Await(deadline);
+    if (!raw.ok()) return Result<T>(raw.status());
+    v1::Result copy = *raw->message;
+    return Result<T>(client_internal::RawResult{&copy, raw->group_id, raw->index});
   }
 };
 

@@ -30,13 +30,20 @@ class Source {
   virtual void Cancel() = 0;
 };
 
-// What is behind a MapStream.
-class Pipe : public Source {
+// What is behind the inputs of a MapStream.
+class Inlet {
  public:
+  virtual ~Inlet() = default;
+
   // With `more`, another Push or Finish follows at once, so this input need not be sent alone.
   virtual absl::Status Push(Input input, const std::string* key, bool more) = 0;
   virtual bool Full() = 0;
   virtual void Finish() = 0;
+};
+
+struct MapEnds {
+  Inlet* inputs;  // Lives as long as `results`.
+  std::unique_ptr<Source> results;
 };
 
 }  // namespace client_internal
@@ -73,9 +80,6 @@ class ResultStream {
   // on, unless they are those of an anonymous Map. Destroying the stream does the same.
   void Cancel() { source_->Cancel(); }
 
- protected:
-  client_internal::Source& source() { return *source_; }
-
  private:
   std::unique_ptr<client_internal::Source> source_;
 };
@@ -85,25 +89,25 @@ class ResultStream {
 template <typename T = Packet>
 class MapStream : public ResultStream<T> {
  public:
-  explicit MapStream(std::unique_ptr<client_internal::Pipe> pipe)
-      : ResultStream<T>(std::move(pipe)) {}
+  explicit MapStream(client_internal::MapEnds ends)
+      : ResultStream<T>(std::move(ends.results)), inlet_(ends.inputs) {}
 
   // Adds a task, after waiting while the stream is full. Its deadline is that of the Map's options.
-  absl::Status Push(Input input) { return pipe().Push(std::move(input), nullptr, false); }
+  absl::Status Push(Input input) { return inlet_->Push(std::move(input), nullptr, false); }
 
   // The same, unless the group has a task with this key: then that one's result is delivered.
   absl::Status Push(Input input, const std::string& key) {
-    return pipe().Push(std::move(input), &key, false);
+    return inlet_->Push(std::move(input), &key, false);
   }
 
   // Whether Push would wait for a result to be read.
-  bool full() { return pipe().Full(); }
+  bool full() { return inlet_->Full(); }
 
   // Says that there are no more inputs, so that Next can end.
-  void Finish() { pipe().Finish(); }
+  void Finish() { inlet_->Finish(); }
 
  private:
-  client_internal::Pipe& pipe() { return static_cast<client_internal::Pipe&>(this->source()); }
+  client_internal::Inlet* inlet_;
 };
 
 }  // namespace towline

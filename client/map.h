@@ -1,0 +1,19 @@
+#ifndef TOWLINE_CLIENT_MAP_H_
+#define TOWLINE_CLIENT_MAP_H_
+
+#include <memory>
+
+#include "absl/strings/string_view.h"
+#include "client/options.h"
+#include "client/streams.h"
+#include "client/submitter.h"
+
+namespace towline::client_internal {
+
+// See Client::StartMap. Needs no lock.
+MapEnds StartMap(std::shared_ptr<Submitter> submitter, absl::string_view handler,
+                 const SubmitOptions& options, const MapOptions& map_options);
+
+}  // namespace towline::client_internal
+
+#endif  // TOWLINE_CLIENT_MAP_H_

@@ -1,0 +1,158 @@
+// The way from an accepted batch to its futures. The session's lock guards all that is here.
+
+#ifndef TOWLINE_CLIENT_PROMISES_H_
+#define TOWLINE_CLIENT_PROMISES_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
+#include "client/backend.h"
+#include "client/options.h"
+#include "client/result.h"
+#include "client/session.h"
+
+namespace towline::client_internal {
+
+// The index that a Submit gave to its input number `slot`.
+inline uint64_t IndexOf(const v1::SubmitResponse& receipt, size_t slot) {
+  return receipt.indices().empty() ? receipt.first_index() + slot
+                                   : receipt.indices(static_cast<int>(slot));
+}
+
+// What the futures of one batch share, so that a task costs one pointer. Each task has a slot.
+class Promises {
+ public:
+  Promises(std::shared_ptr<Backend> backend, GroupRef group, bool leave_blobs)
+      : backend_(std::move(backend)), group_(std::move(group)), leave_blobs_(leave_blobs) {}
+
+  // These take the lock themselves.
+  absl::StatusOr<v1::TaskRef> AwaitTask(size_t slot, absl::Time deadline);
+  absl::StatusOr<RawResult> AwaitResult(size_t slot, absl::Time deadline);
+  bool Ready(size_t slot);
+
+  void Accept(const v1::SubmitResponse& receipt, size_t count);
+  void Refuse(absl::Status status);
+
+  // Each slot gets one of these, once. `owner` keeps `result` alive.
+  void Fulfil(size_t slot, v1::Result& result, const std::shared_ptr<const void>& owner);
+  void Break(size_t slot, absl::Status status);
+
+  // Cancels the slot's task if it is unfinished, now or once it is accepted.
+  void Abandon(size_t slot);
+
+  const GroupRef& group() const { return group_; }
+  bool leave_blobs() const { return leave_blobs_; }
+
+  // Whether a caller has been given an error of this batch.
+  bool error_told() const { return error_told_; }
+
+ private:
+  bool Accepted() const { return !results_.empty(); }
+  bool Settled(size_t slot) const;
+
+  const std::shared_ptr<Backend> backend_;
+  const GroupRef group_;
+  const bool leave_blobs_;
+
+  absl::CondVar answered_;  // Accepted or refused.
+  absl::CondVar settled_;   // A slot has its result or error.
+  v1::SubmitResponse receipt_;
+  absl::Status refusal_;
+  std::vector<v1::Result*> results_;
+  std::vector<std::shared_ptr<const void>> owners_;
+  absl::flat_hash_map<size_t, absl::Status> errors_;
+  std::vector<size_t> abandoned_;
+  bool error_told_ = false;
+};
+
+class Router;
+
+// Fetches the results that a client's futures wait for, and knows which are outstanding.
+class Tracker {
+ public:
+  // The WaitAll that follows one group. Its submitter keeps it from batch to batch.
+  class Following {
+   public:
+    // Whether no future waits for it.
+    bool idle() const;
+
+    // Whether it has ended with an error, such as the loss of its group.
+    bool broken() const;
+
+    // Needs idle().
+    void HangUp(Session& session);
+
+    // Says that the caller has released the group, so its loss is no error to tell.
+    void Excuse();
+
+   private:
+    friend class Tracker;
+    std::shared_ptr<Router> router_;
+  };
+
+  explicit Tracker(Backend& backend) : backend_(backend) {}
+
+  // Counts a task whose batch is not yet answered.
+  void Expect() { ++outstanding_; }
+
+  // The answer to a batch of `count` expected tasks.
+  void Watch(const std::shared_ptr<Promises>& promises, size_t count,
+             const v1::SubmitResponse& receipt, Following& following);
+  void Refuse(const std::shared_ptr<Promises>& promises, size_t count, const absl::Status& status);
+
+  absl::Status AwaitAll(Session::Lock& lock, absl::Time deadline);
+  bool idle() const { return outstanding_ == 0; }
+
+  // Returns, and forgets, why tasks of `group` (null: of any group) were refused or lost, if no
+  // future has told a caller.
+  absl::Status TakeUntoldError(const GroupRef* group);
+
+  // Ends the thread that downloads. Call it after the session is closed, without its lock.
+  void Stop();
+
+ private:
+  friend class Router;
+
+  struct Untold {
+    GroupRef group;
+    absl::Status status;
+    std::shared_ptr<Promises> promises;  // Null if the futures were gone already.
+  };
+
+  // An output that is a blob. The link's thread must not wait for it.
+  struct Download {
+    std::shared_ptr<Router> router;
+    std::shared_ptr<Promises> promises;
+    size_t slot;
+    std::shared_ptr<v1::Result> result;
+  };
+
+  void Settle(size_t count);
+  void Remember(const GroupRef& group, const absl::Status& status,
+                std::shared_ptr<Promises> promises);
+  void StartDownload(Download download);
+  void RunDownloads();
+
+  Backend& backend_;
+  size_t outstanding_ = 0;
+  absl::CondVar drained_;
+  std::vector<Untold> untold_;
+
+  std::deque<Download> downloads_;
+  absl::CondVar download_added_;
+  std::thread downloader_;  // Started for the first blob.
+};
+
+}  // namespace towline::client_internal
+
+#endif  // TOWLINE_CLIENT_PROMISES_H_

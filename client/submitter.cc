@@ -1,0 +1,327 @@
+#include "client/submitter.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/time/clock.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace towline::client_internal {
+namespace {
+
+// What a batch and an input take in memory besides their encoded bytes.
+constexpr size_t kBatchOverheadBytes = 2 * kKiB;
+constexpr size_t kInputOverheadBytes = sizeof(Packet) + sizeof(std::string);
+
+// Lanes that nothing waits for are kept, with their WaitAll, until there are this many.
+constexpr size_t kIdleLanes = 64;
+
+// How long Close waits for its releases. An anonymous group that it misses expires.
+constexpr absl::Duration kReleaseTimeout = absl::Seconds(5);
+
+bool IsAnonymous(const GroupRef& group) { return group.kind() == GroupRef::Kind::kAnonymous; }
+
+bool IsIdle(const Lane& lane) { return lane.unanswered == 0 && lane.following.idle(); }
+
+void WriteAddress(const Lane& lane, bool by_id, v1::GroupRef& out) {
+  if (by_id && lane.group_id != 0) {
+    out.set_id(lane.group_id);
+  } else if (IsAnonymous(lane.group)) {
+    out.set_token(lane.token);
+  } else {
+    CHECK(WriteGroup(lane.group, out).ok()) << "MakeRecipe has checked the group";
+  }
+}
+
+}  // namespace
+
+// One Submit call.
+class Batch final : public Call, public std::enable_shared_from_this<Batch> {
+ public:
+  Batch(Submitter& submitter, const Submission& first)
+      : Call(Kind::kBatch),
+        submitter_(submitter),
+        recipe_(first.recipe),
+        company_(first.company),
+        keyed_(first.key != nullptr),
+        wants_results_(first.wants_result),
+        encoded_bytes_(recipe_.header.size()) {
+    CHECK(request().ParseFromString(recipe_.header));
+    if (first.index.has_value()) request().set_first_index(*first.index);
+  }
+
+  bool Suits(const Submission& next) const {
+    return growing() && company_ == next.company && keyed_ == (next.key != nullptr) &&
+           wants_results_ == next.wants_result && recipe_ == next.recipe;
+  }
+
+  void Add(const Submission& submission) {
+    if (submission.seal) request().set_seal(true);
+    if (submission.input == nullptr) return;
+    ++count_;
+    encoded_bytes_ += submission.input->size_bytes();
+    std::move(*submission.input).MoveTo(*request().add_inputs());
+    if (keyed_) {
+      encoded_bytes_ += submission.key->size();
+      request().add_keys(*submission.key);
+    }
+  }
+
+  v1::SubmitRequest& request() { return *message().mutable_submit(); }
+  const Recipe& recipe() const { return recipe_; }
+  size_t count() const { return count_; }
+  bool wants_results() const { return wants_results_; }
+  size_t memory_bytes() const {
+    return kBatchOverheadBytes + encoded_bytes_ + count_ * kInputOverheadBytes;
+  }
+
+  std::shared_ptr<Lane> lane;
+  uint64_t first_place = 0;
+  std::shared_ptr<Promises> promises;  // Null for a Map.
+
+ private:
+  bool growing() const override {
+    return lane->newest == this && count_ < kMaxTasksPerCall &&
+           encoded_bytes_ - recipe_.header.size() < kBatchBytes;
+  }
+
+  size_t OnSend() override {
+    // A repeat must not make a new group where the one that it may have reached is gone.
+    WriteAddress(*lane, lane->pinned || transmissions() > 0, *request().mutable_group());
+    if (lane->first_index.has_value()) request().set_first_index(*lane->first_index + first_place);
+    if (!keyed_ && !request().has_first_index() && request().request_id().empty()) {
+      request().set_request_id(RandomId());
+    }
+    return encoded_bytes_;
+  }
+
+  bool OnReply(v1::Reply& reply, const Envelope& /*envelope*/) override {
+    const size_t indices = reply.submit().indices_size();
+    if (reply.has_submit() && indices == (keyed_ ? count_ : 0)) {
+      submitter_.OnAccepted(*this, reply.submit());
+    } else {
+      OnError(absl::InternalError("the coordinator's answer does not match the Submit"));
+    }
+    return true;
+  }
+
+  void OnError(absl::Status status) override { submitter_.OnRefused(shared_from_this(), status); }
+
+  Submitter& submitter_;
+  const Recipe recipe_;
+  const uint64_t company_;
+  const bool keyed_;
+  const bool wants_results_;
+  size_t count_ = 0;
+  size_t encoded_bytes_;
+};
+
+Lane::Lane(GroupRef group_ref)
+    : group(std::move(group_ref)), token(IsAnonymous(group) ? RandomId() : "") {
+  if (IsAnonymous(group)) {
+    pinned = true;
+    first_index = 0;
+  }
+}
+
+Submitter::Submitter(std::shared_ptr<Backend> backend)
+    : backend_(std::move(backend)), tracker_(*backend_) {}
+
+absl::Status Submitter::AwaitRoom(Session::Lock& lock, absl::Time deadline, const Lane* map) {
+  const auto room = [this, map] {
+    return unaccepted_bytes_ <= backend_->options.max_unaccepted_bytes || closing_ ||
+           (map != nullptr && map->listener == nullptr);
+  };
+  if (!room()) {
+    TOWLINE_RETURN_IF_ERROR(
+        lock.Await(batch_answered_, room, deadline, "earlier tasks to be accepted"));
+  }
+  return CheckOpen();
+}
+
+AnyFuture Submitter::Add(const GroupRef& group, const Submission& submission) {
+  if (submission.wants_result) tracker_.Expect();
+  const Batch& batch = Add(SharedLane(group, submission.recipe.durable), submission);
+  return {batch.promises, std::max<size_t>(batch.count(), 1) - 1};
+}
+
+Batch& Submitter::Add(const std::shared_ptr<Lane>& lane, const Submission& submission) {
+  Batch* batch = lane->newest;
+  if (batch == nullptr || !session().MayAmend(*batch) || !batch->Suits(submission)) {
+    const auto fresh = std::make_shared<Batch>(*this, submission);
+    if (!lane->for_map) {
+      fresh->promises =
+          std::make_shared<Promises>(backend_, lane->group, submission.recipe.leave_blobs);
+    }
+    if (lane->group.kind() == GroupRef::Kind::kName) {
+      made_.try_emplace(lane->group.name(), Made{.order = ++last_made_});
+    }
+    Send(fresh, lane);  // The session holds it: it is open, since Close has not begun.
+    batch = fresh.get();
+  }
+  const size_t bytes_before = batch->memory_bytes();
+  batch->Add(submission);
+  unaccepted_bytes_ += batch->memory_bytes() - bytes_before;
+  lane->size = batch->first_place + batch->count();
+  return *batch;
+}
+
+void Submitter::Send(const std::shared_ptr<Batch>& batch, const std::shared_ptr<Lane>& lane) {
+  batch->lane = lane;
+  batch->first_place = lane->size;
+  lane->size += batch->count();
+  lane->newest = batch.get();
+  ++lane->unanswered;
+  unaccepted_bytes_ += batch->memory_bytes();
+  session().Open(batch);
+}
+
+void Submitter::OnAnswered(Batch& batch) {
+  Lane& lane = *batch.lane;
+  if (lane.newest == &batch) lane.newest = nullptr;
+  --lane.unanswered;
+  unaccepted_bytes_ -= batch.memory_bytes();
+  batch_answered_.SignalAll();
+}
+
+void Submitter::OnAccepted(Batch& batch, const v1::SubmitResponse& receipt) {
+  OnAnswered(batch);
+  Lane& lane = *batch.lane;
+  if (lane.pinned && lane.group_id != 0 && lane.group_id != receipt.group_id() &&
+      lane.listener != nullptr) {
+    return lane.listener->OnRefused(absl::NotFoundError("the group was released during the Map"));
+  }
+  lane.group_id = receipt.group_id();
+  if (lane.group.kind() == GroupRef::Kind::kName) {
+    const auto made = made_.try_emplace(lane.group.name(), Made{.order = ++last_made_}).first;
+    made->second.group_id = receipt.group_id();
+  }
+  if (lane.listener != nullptr)
+    lane.listener->OnAccepted(batch.first_place, batch.count(), receipt);
+  if (batch.promises == nullptr) return;
+  const std::shared_ptr<Promises> promises = std::move(batch.promises);
+  promises->Accept(receipt, batch.count());
+  if (batch.wants_results()) tracker_.Watch(promises, batch.count(), receipt, lane.following);
+}
+
+void Submitter::OnRefused(const std::shared_ptr<Batch>& batch, const absl::Status& status) {
+  OnAnswered(*batch);
+  const std::shared_ptr<Lane> lane = batch->lane;
+  if (const auto made = made_.find(lane->group.name());
+      made != made_.end() && made->second.group_id == 0 && lane->unanswered == 0) {
+    made_.erase(made);
+  }
+  if (lane->listener != nullptr) lane->listener->OnRefused(status);
+  if (batch->promises == nullptr) return;
+
+  if (IsAnonymous(lane->group)) {
+    // The numbering of this group has a gap now, or the group is lost, so later tasks need another.
+    // So does this batch, if it surely was not accepted and that is not its own fault.
+    std::shared_ptr<Lane>& current = anonymous_[batch->recipe().durable ? 1 : 0];
+    if (current == lane) current = nullptr;
+    const bool behind_gap = absl::IsOutOfRange(status) && batch->first_place > 0;
+    const bool group_lost = absl::IsNotFound(status) && batch->request().group().has_id() &&
+                            batch->transmissions() == 1;
+    if (behind_gap || group_lost) {
+      return Send(batch, SharedLane(lane->group, batch->recipe().durable));
+    }
+  }
+  batch->promises->Refuse(status);
+  if (batch->wants_results()) tracker_.Refuse(batch->promises, batch->count(), status);
+}
+
+const std::shared_ptr<Lane>& Submitter::SharedLane(const GroupRef& group, bool durable) {
+  if (IsAnonymous(group)) {
+    std::shared_ptr<Lane>& lane = anonymous_[durable ? 1 : 0];
+    if (lane == nullptr || lane->following.broken()) {
+      lane = OpenLane(group);
+      Sweep();
+    }
+    return lane;
+  }
+  if (const auto found = lanes_.find(group); found != lanes_.end()) return found->second;
+  if (lanes_.size() >= sweep_size_) Sweep();
+  return lanes_.emplace(group, OpenLane(group)).first->second;
+}
+
+void Submitter::Sweep() {
+  absl::erase_if(lanes_, [this](const auto& entry) {
+    if (!IsIdle(*entry.second)) return false;
+    entry.second->following.HangUp(session());
+    return true;
+  });
+  sweep_size_ = std::max(kIdleLanes, 2 * lanes_.size());
+
+  std::vector<std::shared_ptr<Lane>> retired;
+  for (const std::shared_ptr<Lane>& lane : to_release_) {
+    const bool current = lane->for_map || std::ranges::find(anonymous_, lane) != anonymous_.end();
+    if (!current && IsIdle(*lane)) retired.push_back(lane);
+  }
+  for (const std::shared_ptr<Lane>& lane : retired) CloseLane(lane);
+}
+
+std::shared_ptr<Lane> Submitter::OpenLane(const GroupRef& group) {
+  auto lane = std::make_shared<Lane>(group);
+  if (IsAnonymous(group)) to_release_.insert(lane);
+  return lane;
+}
+
+void Submitter::CloseLane(const std::shared_ptr<Lane>& lane) {
+  lane->listener = nullptr;
+  batch_answered_.SignalAll();
+  lane->following.HangUp(session());
+  if (to_release_.erase(lane) == 0 || lane->size == 0) return;
+  v1::Call call;
+  WriteAddress(*lane, true, *call.mutable_release()->mutable_group());
+  session().Post(call);
+}
+
+std::vector<std::string> Submitter::groups() const {
+  std::vector<std::string> names;
+  names.reserve(made_.size());
+  for (const auto& [name, made] : made_) names.push_back(name);
+  std::ranges::sort(names, {}, [this](const std::string& name) { return made_.at(name).order; });
+  return names;
+}
+
+void Submitter::ForgetGroup(const GroupRef& group) {
+  if (group.kind() == GroupRef::Kind::kId) {
+    absl::erase_if(made_,
+                   [&group](const auto& made) { return made.second.group_id == group.id(); });
+  }
+  made_.erase(group.name());
+  if (const auto found = lanes_.find(group); found != lanes_.end()) {
+    // Its futures end with NOT_FOUND, as the caller meant them to.
+    found->second->group_id = 0;
+    found->second->following.Excuse();
+  }
+  tracker_.TakeUntoldError(&group).IgnoreError();
+}
+
+absl::Status Submitter::Close(absl::Time deadline) {
+  const absl::MutexLock one_at_a_time(&close_mutex_);
+  absl::Status status;
+  {
+    Session::Lock lock(session());
+    if (std::exchange(closing_, true)) return absl::OkStatus();
+    batch_answered_.SignalAll();
+    const auto accepted = [this] { return unaccepted_bytes_ == 0; };
+    status = lock.Await(batch_answered_, accepted, deadline, "the last tasks to be accepted");
+    status.Update(tracker_.TakeUntoldError(nullptr));
+    session().EndStreams();
+    for (const std::shared_ptr<Lane>& lane : std::vector(to_release_.begin(), to_release_.end())) {
+      CloseLane(lane);
+    }
+  }
+  session().Close(std::min(deadline, absl::Now() + kReleaseTimeout));
+  tracker_.Stop();
+  const Session::Lock lock(session());
+  tracker_.TakeUntoldError(nullptr).IgnoreError();  // What closing cut short is in `status`.
+  return status;
+}
+
+}  // namespace towline::client_internal
