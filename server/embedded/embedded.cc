@@ -93,7 +93,9 @@ absl::Status Embedded::Open(EmbeddedOptions options) {
   };
   TOWLINE_ASSIGN_OR_RETURN(server_, Server::Start(server_options));
   // The coordinator takes any token. Naming one keeps a cluster's from being looked for.
-  endpoint_ = {.address = server_->address(), .token = "none"};
+  endpoint_ = {.address = server_->address(),
+               .token = "none",
+               .name_space = options.worker.endpoint.name_space};
 
   if (options.run_worker) {
     options.worker.endpoint = endpoint_;

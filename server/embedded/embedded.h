@@ -35,7 +35,8 @@ struct EmbeddedOptions {
   // With false there is no worker, so nothing runs: for looking into a data folder.
   bool run_worker = true;
 
-  // Its `endpoint` is ignored. Its `slots` default to the usable CPUs.
+  // Of its `endpoint` only the namespace counts, which is the client's too. Its `slots` default to
+  // the usable CPUs.
   WorkerOptions worker;
 
   // Registers the handlers. Called once, on the calling thread, before the worker starts.
