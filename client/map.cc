@@ -81,6 +81,11 @@ class StreamingMap final : public Reader, public Inlet, private MapListener {
     if (Exhausted()) changed_.SignalAll();
   }
 
+  std::optional<uint64_t> GroupId() override {
+    const Session::Lock lock(session());
+    return lane_->group_id == 0 ? std::nullopt : std::optional(lane_->group_id);
+  }
+
  private:
   bool anonymous() const { return map_.group.kind() == GroupRef::Kind::kAnonymous; }
 

@@ -3,6 +3,7 @@
 #ifndef TOWLINE_CLIENT_STREAMS_H_
 #define TOWLINE_CLIENT_STREAMS_H_
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -39,6 +40,7 @@ class Inlet {
   virtual absl::Status Push(Input input, const std::string* key, bool more) = 0;
   virtual bool Full() = 0;
   virtual void Finish() = 0;
+  virtual std::optional<uint64_t> GroupId() = 0;
 };
 
 struct MapEnds {
@@ -105,6 +107,9 @@ class MapStream : public ResultStream<T> {
 
   // Says that there are no more inputs, so that Next can end.
   void Finish() { inlet_->Finish(); }
+
+  // The Map's group, for GetGroup and Cancel. Nothing until its first input is accepted.
+  std::optional<uint64_t> group_id() { return inlet_->GroupId(); }
 
  private:
   client_internal::Inlet* inlet_;
