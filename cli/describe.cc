@@ -1,0 +1,124 @@
+#include "cli/describe.h"
+
+#include <map>
+#include <nlohmann/json.hpp>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/strip.h"
+#include "common/text.h"
+#include "common/time.h"
+
+namespace towline::cli {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+// `name` is empty for a value from a newer coordinator.
+std::string EnumName(absl::string_view name, absl::string_view prefix) {
+  return name.empty() ? "unknown" : absl::AsciiStrToLower(absl::StripPrefix(name, prefix));
+}
+
+void SetBytes(Json& object, const std::string& name, const std::string& bytes) {
+  if (IsUtf8(bytes)) {
+    object[name] = bytes;
+  } else {
+    object[name + "_base64"] = absl::Base64Escape(bytes);
+  }
+}
+
+std::string Time(const google::protobuf::Timestamp& time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", FromProto(time), absl::UTCTimeZone());
+}
+
+Json List(const google::protobuf::RepeatedPtrField<std::string>& list) {
+  return std::vector<std::string>(list.begin(), list.end());
+}
+
+template <typename T>
+Json Sorted(const google::protobuf::Map<std::string, T>& map) {
+  return std::map<std::string, T>(map.begin(), map.end());
+}
+
+std::string Line(const Json& object) {
+  return object.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace
+
+std::string ReasonName(v1::FailureReason reason) {
+  return EnumName(v1::FailureReason_Name(reason), "FAILURE_REASON_");
+}
+
+std::string StateName(v1::WorkerState state) {
+  return EnumName(v1::WorkerState_Name(state), "WORKER_STATE_");
+}
+
+std::string StateName(const v1::TaskCounts& counts) {
+  if (counts.running() > 0) return "running";
+  if (counts.waiting() > 0) return "waiting";
+  if (counts.failed() > 0) return "failed";
+  return counts.cancelled() > 0 ? "cancelled" : "succeeded";
+}
+
+std::string ToJson(const TaskRecord& task) {
+  Json object;
+  object["index"] = task.index;
+  if (task.item != nullptr) SetBytes(object, "item", *task.item);
+  object["ok"] = task.failure == nullptr;
+  if (task.command.has_value()) {
+    object["exit_code"] = task.command->exit_code();
+    object["signal"] = task.command->signal();
+    SetBytes(object, "stdout", task.command->stdout_data());
+    SetBytes(object, "stderr", task.command->stderr_data());
+  }
+  if (task.output.has_value()) SetBytes(object, "output", *task.output);
+  if (task.failure != nullptr) {
+    object["reason"] = ReasonName(task.failure->reason());
+    object["message"] = task.failure->message();
+    object["stack_trace"] = task.failure->stack_trace();
+  }
+  if (task.execution != nullptr) {
+    object["worker"] = task.execution->worker();
+    object["attempts"] = task.execution->attempts();
+    object["run_seconds"] = absl::ToDoubleSeconds(FromProto(task.execution->run_time()));
+  }
+  return Line(object);
+}
+
+std::string ToJson(const v1::GroupInfo& group) {
+  Json object;
+  object["name"] = group.name();
+  object["id"] = group.id();
+  object["state"] = StateName(group.counts());
+  object["total"] = group.counts().total();
+  object["waiting"] = group.counts().waiting();
+  object["running"] = group.counts().running();
+  object["succeeded"] = group.counts().succeeded();
+  object["failed"] = group.counts().failed();
+  object["cancelled"] = group.counts().cancelled();
+  object["waiting_reasons"] = List(group.waiting_reasons());
+  object["durable"] = group.durable();
+  object["create_time"] = Time(group.create_time());
+  if (group.has_finish_time()) object["finish_time"] = Time(group.finish_time());
+  return Line(object);
+}
+
+std::string ToJson(const v1::WorkerInfo& worker) {
+  Json object;
+  object["name"] = worker.name();
+  object["state"] = StateName(worker.state());
+  object["state_detail"] = worker.state_detail();
+  object["slots"] = worker.slots();
+  object["held"] = worker.held();
+  object["succeeded"] = worker.succeeded();
+  object["failed"] = worker.failed();
+  object["handlers"] = List(worker.handlers());
+  object["labels"] = Sorted(worker.labels());
+  object["resources"] = Sorted(worker.resources());
+  object["join_time"] = Time(worker.join_time());
+  return Line(object);
+}
+
+}  // namespace towline::cli

@@ -1,0 +1,41 @@
+// Groups, workers and results as text. JSON is one object on one line, in ASCII.
+
+#ifndef TOWLINE_CLI_DESCRIBE_H_
+#define TOWLINE_CLI_DESCRIBE_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "towline/v1/command.pb.h"
+#include "towline/v1/coordinator.pb.h"
+
+namespace towline::cli {
+
+// What is known about a finished task. The pointers are not owned.
+struct TaskRecord {
+  uint64_t index = 0;
+  const std::string* item = nullptr;
+  const v1::Failure* failure = nullptr;
+  const v1::Execution* execution = nullptr;
+
+  // At most one of these.
+  std::optional<v1::CommandResult> command;
+  std::optional<std::string> output;
+};
+
+// "timed_out", "draining".
+std::string ReasonName(v1::FailureReason reason);
+std::string StateName(v1::WorkerState state);
+
+// "running" or "waiting" while tasks are unfinished, then "failed", "cancelled" or "succeeded".
+std::string StateName(const v1::TaskCounts& counts);
+
+// Bytes that are not UTF-8 are in base64, under the field's name with "_base64" added.
+std::string ToJson(const TaskRecord& task);
+std::string ToJson(const v1::GroupInfo& group);
+std::string ToJson(const v1::WorkerInfo& worker);
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_DESCRIBE_H_

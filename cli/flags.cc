@@ -1,0 +1,113 @@
+#include "cli/flags.h"
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+
+namespace towline::cli {
+
+absl::Status ParseValue(const std::string& text, std::string& value) {
+  if (text.empty()) return absl::InvalidArgumentError("the value is empty");
+  value = text;
+  return absl::OkStatus();
+}
+
+absl::Status ParseValue(const std::string& text, absl::Duration& value) {
+  absl::string_view days = text;
+  bool parsed = false;
+  if (absl::ConsumeSuffix(&days, "d")) {
+    double count = 0;
+    parsed = absl::SimpleAtod(days, &count);
+    value = absl::Hours(24) * count;
+  } else {
+    double seconds = 0;
+    parsed = absl::ParseDuration(absl::SimpleAtod(text, &seconds) ? text + "s" : text, &value);
+  }
+  if (parsed && value > absl::ZeroDuration() && value < absl::InfiniteDuration()) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError("expected a time above zero, such as 500ms, 30s, 1h30m or 7d");
+}
+
+absl::StatusOr<std::pair<std::string, std::string>> SplitAssignment(const std::string& text) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string::npos) {
+    return absl::InvalidArgumentError("expected NAME=VALUE");
+  }
+  return std::pair(text.substr(0, equals), text.substr(equals + 1));
+}
+
+void Flags::Switch(std::string names, bool& value, std::string help, bool when_given) {
+  flags_.push_back({Kind::kSwitch, std::move(names), "", std::move(help),
+                    [&value, when_given](const std::string&) {
+                      value = when_given;
+                      return absl::OkStatus();
+                    }});
+}
+
+void Flags::Required(std::string name, std::string& value, std::string help) {
+  Optional(std::move(name), value, std::move(help));
+  flags_.back().kind = Kind::kRequired;
+}
+
+void Flags::Optional(std::string name, std::string& value, std::string help) {
+  Value(std::move(name), "", value, std::move(help));
+  flags_.back().kind = Kind::kOptional;
+}
+
+absl::StatusOr<std::optional<std::string>> Flags::Parse(std::vector<std::string> arguments) const {
+  // The parser gives meanings to words such as "[a,b]", so it must not see a command's.
+  std::vector<std::string> tail;
+  if (rest_ != nullptr) {
+    const auto dashes = std::ranges::find(arguments, "--");
+    tail.assign(dashes, arguments.end());
+    arguments.erase(dashes, arguments.end());
+  }
+
+  CLI::App parser;
+  parser.prefix_command(rest_ != nullptr);
+  std::vector<const CLI::Option*> options;
+  std::string help;
+  for (const Flag& flag : flags_) {
+    CLI::Option* option = flag.kind == Kind::kSwitch
+                              ? parser.add_flag(flag.names)->disable_flag_override()
+                              : parser.add_option(flag.names);
+    if (flag.kind == Kind::kValue) option->take_all();
+    options.push_back(option->required(flag.kind == Kind::kRequired));
+    const std::string names = absl::StrReplaceAll(flag.names, {{",", ", "}});
+    absl::StrAppendFormat(&help, "  %-23s %s\n", names + " " + flag.value_name, flag.help);
+  }
+
+  try {
+    std::ranges::reverse(arguments);
+    parser.parse(arguments);
+  } catch (const CLI::CallForHelp&) {
+    return help;
+  } catch (const CLI::Error& error) {
+    return absl::InvalidArgumentError(error.what());
+  }
+
+  if (rest_ != nullptr) {
+    *rest_ = parser.remaining();
+    if (!rest_->empty() && absl::StartsWith(rest_->front(), "-")) {
+      return absl::InvalidArgumentError(absl::StrCat("there is no flag ", rest_->front()));
+    }
+    // A "--" after the command's first word is the command's own.
+    rest_->insert(rest_->end(), tail.begin() + (rest_->empty() && !tail.empty()), tail.end());
+  }
+  for (size_t i = 0; i < flags_.size(); ++i) {
+    for (const std::string& text : options[i]->results()) {
+      TOWLINE_RETURN_IF_ERROR(
+          WithContext(flags_[i].set(text), absl::StrCat(options[i]->get_name(), " `", text, "`")));
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace towline::cli

@@ -1,0 +1,85 @@
+// Turning the input of `towline map` into items.
+
+#ifndef TOWLINE_CLI_ITEMS_H_
+#define TOWLINE_CLI_ITEMS_H_
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "cli/signals.h"
+#include "common/limits.h"
+
+namespace towline::cli {
+
+inline constexpr size_t kMaxItemBytes = 16 * kMiB;
+
+enum class Separator : uint8_t {
+  // LF, CRLF or CR. Empty lines and byte-order marks are dropped, and UTF-16 that begins with its
+  // mark becomes UTF-8. All other bytes stay as they are.
+  kLine,
+
+  // NUL. No byte is touched, and an item can be empty.
+  kNul,
+};
+
+// Splits a stream, cut anywhere into pieces, into items. Each is handed on as soon as it is whole.
+//
+// Errors are the sink's, or INVALID_ARGUMENT with the number of the line: an item over
+// kMaxItemBytes, NUL in a line, broken UTF-16. After one, make no further call.
+class ItemSplitter {
+ public:
+  using Sink = std::function<absl::Status(std::string item)>;
+
+  ItemSplitter(Separator separator, Sink sink);
+
+  absl::Status Add(absl::string_view piece);
+
+  // Ends the stream. The last item needs no separator.
+  absl::Status Finish();
+
+ private:
+  enum class Encoding : uint8_t { kUnknown, kBytes, kUtf16Little, kUtf16Big };
+
+  absl::Status DecodeUtf16();
+  absl::Status Split(absl::string_view text);
+  absl::Status EndItem();
+  absl::Status Error(absl::string_view problem) const;
+
+  const Separator separator_;
+  const Sink sink_;
+  Encoding encoding_;
+  std::string undecoded_;
+  std::string item_;
+  uint64_t number_ = 1;  // Of the line or item that is being read.
+  bool after_cr_ = false;
+};
+
+// Reads stdin to its end, and hands each piece to `sink`. CANCELLED once `stop` is set.
+absl::Status ReadStdin(const Latch& stop,
+                       const std::function<absl::Status(absl::string_view)>& sink);
+
+// The same, item by item.
+absl::Status ReadItems(Separator separator, const Latch& stop, ItemSplitter::Sink sink);
+
+// Makes the keys by which a named group knows its items. A key depends on the item's content, and
+// on how often that came before, so an item that is listed twice is two tasks.
+class ItemKeys {
+ public:
+  std::string Next(absl::string_view item);
+
+ private:
+  // 160 bits of SHA-256. A stored group is found by these, so they must never change.
+  using Digest = std::array<char, 20>;
+
+  absl::flat_hash_map<Digest, uint32_t> seen_;
+};
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_ITEMS_H_

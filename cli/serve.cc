@@ -1,0 +1,117 @@
+#include <sys/resource.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "cli/signals.h"
+#include "cli/subcommand.h"
+#include "cli/terminal.h"
+#include "common/endpoint.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "server/rpc/server.h"
+
+namespace towline::cli {
+namespace {
+
+absl::StatusOr<std::string> DefaultDataFolder() {
+  if (const std::string state = GetEnv("XDG_STATE_HOME"); !state.empty()) return state + "/towline";
+  if (const std::string home = GetEnv("HOME"); !home.empty()) return home + "/.local/state/towline";
+  return absl::InvalidArgumentError("$HOME is not set, so give --data DIR");
+}
+
+// Every client and worker takes a descriptor, and the usual soft limit is 1,024.
+void RaiseOpenFileLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+class Serve final : public Subcommand {
+ public:
+  Help help() const override {
+    return {"serve", "Run a coordinator", "",
+            "It prints `listening on HOST:PORT` when it is ready. Whoever has the token can run\n"
+            "anything on the workers. SIGTERM or Ctrl-C stops it, and loses nothing.\n\n"
+            "Example:\n"
+            "  towline serve --listen 127.0.0.1:7420 --data /var/lib/towline\n"};
+  }
+
+  void Declare(Flags& flags) override {
+    flags.Value("--listen", "HOST:PORT", options_.listen,
+                "Or unix:PATH; port 0 picks a free one (127.0.0.1:7420)");
+    flags.Value("--data", "DIR", options_.data_folder, "The state (~/.local/state/towline)");
+    flags.Value("--token-file", "PATH", token_file_,
+                "The token, made if missing (~/.config/towline/token)");
+    flags.Switch("--no-auth", auth_, "Let everyone in, with no token", false);
+    flags.Switch("--plaintext", options_.plaintext, "Let other machines connect, unencrypted");
+    flags.Switch("--no-sync", options_.sync, "Do not wait for the disk: power loss can lose work",
+                 false);
+    flags.Switch("--drop-damaged", options_.drop_damaged,
+                 "Delete groups with a damaged record, instead of refusing to start");
+    flags.Value("--max-tasks", "N", options_.max_tasks,
+                absl::StrCat("Refuse more unreleased tasks (", options_.max_tasks, ")"));
+    flags.Value("--max-groups", "N", options_.max_groups,
+                absl::StrCat("Refuse more groups (", options_.max_groups, ")"));
+    flags.Value("--max-streams", "N", options_.max_streams,
+                absl::StrCat("Refuse more open calls and workers (", options_.max_streams, ")"));
+    flags.Value("--cache-mib", "N", cache_mib_,
+                absl::StrCat("Memory for inputs and results (", options_.cache_bytes / kMiB, ")"));
+    flags.Value("--blob-grace", "TIME", options_.blob_grace,
+                absl::StrCat("Keep a blob that no task names this long (",
+                             absl::FormatDuration(options_.blob_grace), ")"));
+  }
+
+  absl::StatusOr<int> Run() override {
+    if (cache_mib_.has_value()) options_.cache_bytes = *cache_mib_ * kMiB;
+    if (options_.data_folder.empty()) {
+      TOWLINE_ASSIGN_OR_RETURN(options_.data_folder, DefaultDataFolder());
+    }
+    if (auth_) {
+      TOWLINE_ASSIGN_OR_RETURN(options_.token, FindOrMakeToken());
+    } else if (!token_file_.empty()) {
+      return absl::InvalidArgumentError("give --token-file or --no-auth, not both");
+    }
+    RaiseOpenFileLimit();
+    CatchSignals(1);
+    TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(options_));
+    Note(absl::StrCat("data in ", options_.data_folder, ", ",
+                      !auth_                ? "no token needed"
+                      : token_file_.empty() ? "token from $TOWLINE_TOKEN"
+                                            : "token in " + token_file_));
+    // A coordinator whose stdout nobody reads is still of use.
+    Print(absl::StrCat("listening on ", server->address(), "\n")).IgnoreError();
+    Latch().AwaitSignal();
+    return kExitOk;
+  }
+
+ private:
+  // Looks where clients do, in the same order, and leaves the file's path in `token_file_`.
+  absl::StatusOr<std::string> FindOrMakeToken() {
+    TOWLINE_ASSIGN_OR_RETURN(const Endpoint endpoint,
+                             ResolveEndpoint({.address = kDefaultAddress,
+                                              .token_file = token_file_,
+                                              .name_space = kDefaultNamespace}));
+    if (!endpoint.token.empty()) return FindToken(endpoint);
+    token_file_ = endpoint.token_file.empty() ? DefaultTokenFile() : endpoint.token_file;
+    if (token_file_.empty()) {
+      return absl::InvalidArgumentError("$HOME is not set, so give --token-file PATH");
+    }
+    return EnsureTokenFile(token_file_);
+  }
+
+  ServerOptions options_;
+  std::string token_file_;
+  bool auth_ = true;
+  std::optional<uint32_t> cache_mib_;
+};
+
+}  // namespace
+
+std::unique_ptr<Subcommand> ServeSubcommand() { return std::make_unique<Serve>(); }
+
+}  // namespace towline::cli

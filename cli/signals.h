@@ -1,0 +1,41 @@
+// Signals, and waits that they or another thread can end. Nothing here blocks or ignores a signal,
+// because commands would inherit that.
+
+#ifndef TOWLINE_CLI_SIGNALS_H_
+#define TOWLINE_CLI_SIGNALS_H_
+
+#include "common/file.h"
+
+namespace towline::cli {
+
+// Makes a write to a closed pipe, or past the limit on file size, an error instead of death.
+void SurviveFailedWrites();
+
+// Catches the first `count` of SIGINT, SIGTERM and SIGHUP (unless that is ignored, as under nohup).
+// The next one kills the process. Signals within 20 ms count as one, since `timeout` and the like
+// send theirs twice. A blocked system call of the main thread ends with EINTR. Call it once.
+void CatchSignals(int count);
+
+// The first signal that was caught, or 0.
+int CaughtSignal();
+
+// Ends another thread's wait. Once set, it stays so. Thread-safe.
+class Latch {
+ public:
+  Latch();
+
+  void Set();
+
+  // Waits until `fd` can be read and returns true, or returns false once the latch is set.
+  bool AwaitReadable(int fd) const;
+
+  // Likewise for a caught signal that no earlier call has returned for. Needs CatchSignals.
+  bool AwaitSignal() const;
+
+ private:
+  FileDescriptor event_;
+};
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_SIGNALS_H_

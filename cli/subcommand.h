@@ -1,0 +1,54 @@
+#ifndef TOWLINE_CLI_SUBCOMMAND_H_
+#define TOWLINE_CLI_SUBCOMMAND_H_
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "cli/flags.h"
+
+namespace towline::cli {
+
+// Exit statuses. A signal that ends a subcommand gives kExitSignal plus its number.
+inline constexpr int kExitOk = 0;
+inline constexpr int kExitTasksFailed = 1;
+inline constexpr int kExitUsage = 2;
+inline constexpr int kExitRefused = 3;
+inline constexpr int kExitSignal = 128;
+
+struct Help {
+  const char* name;
+  const char* summary;
+  const char* arguments;  // What follows "towline NAME [FLAGS]".
+  const char* details;    // Whole lines, with an example.
+};
+
+// One `towline NAME`. main.cc lists them all.
+class Subcommand {
+ public:
+  virtual ~Subcommand() = default;
+
+  virtual Help help() const = 0;
+
+  virtual void Declare(Flags& flags) = 0;
+
+  // Called once the flags are parsed. Returns the exit status, or an error for `main` to print:
+  // INVALID_ARGUMENT becomes kExitUsage, and any other kExitRefused.
+  virtual absl::StatusOr<int> Run() = 0;
+};
+
+std::unique_ptr<Subcommand> MapSubcommand();
+std::unique_ptr<Subcommand> SubmitSubcommand();
+std::unique_ptr<Subcommand> WaitSubcommand();
+std::unique_ptr<Subcommand> StatusSubcommand();
+std::unique_ptr<Subcommand> CancelSubcommand();
+std::unique_ptr<Subcommand> RetrySubcommand();
+std::unique_ptr<Subcommand> ReleaseSubcommand();
+std::unique_ptr<Subcommand> ServeSubcommand();
+std::unique_ptr<Subcommand> WorkerSubcommand();
+std::unique_ptr<Subcommand> WorkersSubcommand();
+std::unique_ptr<Subcommand> DrainSubcommand();
+std::unique_ptr<Subcommand> BenchSubcommand();
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_SUBCOMMAND_H_

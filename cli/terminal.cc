@@ -1,0 +1,178 @@
+#include "cli/terminal.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "cli/signals.h"
+#include "common/endpoint.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace towline::cli {
+namespace {
+
+constexpr char kEraseLine[] = "\r\x1b[K";
+
+// The state of the process's standard streams.
+bool printed = false;
+bool progress_shown = false;
+bool mid_line = false;  // Stderr, or a terminal on stdout, has a line that is not ended.
+
+bool IsContinuation(char byte) { return (byte & 0xC0) == 0x80; }
+
+// `character` is one character of UTF-8. Byte order is the order of code points.
+bool IsControl(absl::string_view character) {
+  // NOLINTBEGIN(misc-misleading-bidirectional): these are the marks to keep out.
+  return character < " " || (character >= "\x7F" && character <= "\xC2\x9F") ||
+         (character >= "\xE2\x80\xA8" && character <= "\xE2\x80\xAE") ||
+         (character >= "\xE2\x81\xA6" && character <= "\xE2\x81\xA9");
+  // NOLINTEND(misc-misleading-bidirectional)
+}
+
+size_t Width(absl::string_view text) {
+  return text.size() - static_cast<size_t>(std::ranges::count_if(text, IsContinuation));
+}
+
+absl::Status ClosedPipe() { return absl::CancelledError("the reader of the output has gone"); }
+
+absl::Status Write(int fd, absl::string_view bytes) {
+  while (!bytes.empty()) {
+    pollfd writable = {fd, POLLOUT, 0};
+    const bool interrupted = CaughtSignal() != 0;
+    if (interrupted && poll(&writable, 1, 0) <= 0) return absl::CancelledError("interrupted");
+    // A pipe that has room takes PIPE_BUF bytes without blocking.
+    const ssize_t written = write(
+        fd, bytes.data(), interrupted ? std::min<size_t>(bytes.size(), PIPE_BUF) : bytes.size());
+    if (written >= 0) {
+      bytes.remove_prefix(static_cast<size_t>(written));
+    } else if (errno == EAGAIN) {
+      poll(&writable, 1, -1);
+    } else if (errno == EPIPE) {
+      return ClosedPipe();
+    } else if (errno != EINTR) {
+      return absl::UnavailableError(SystemError(errno, "cannot write the output").message());
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::string Printable(absl::string_view text) {
+  std::string out;
+  while (!text.empty()) {
+    size_t length = 1;
+    while (length <= 4 && !IsUtf8(text.substr(0, length))) ++length;
+    const absl::string_view character = text.substr(0, length <= 4 ? length : 1);
+    text.remove_prefix(character.size());
+    if (length <= 4 && !IsControl(character)) {
+      absl::StrAppend(&out, character);
+    } else if (character == "\n" || character == "\t") {
+      out += character == "\n" ? "\\n" : "\\t";
+    } else {
+      for (const unsigned char byte : character) absl::StrAppendFormat(&out, "\\x%02x", byte);
+    }
+  }
+  return out;
+}
+
+std::string Count(uint64_t number, absl::string_view noun) {
+  return absl::StrCat(number, " ", noun, number == 1 ? "" : "s");
+}
+
+std::string ShortDuration(absl::Duration duration) {
+  const int64_t seconds = std::max<int64_t>(0, absl::ToInt64Seconds(duration));
+  const int64_t minutes = seconds / 60;
+  const int64_t hours = minutes / 60;
+  if (minutes == 0) return absl::StrFormat("%ds", seconds);
+  if (hours == 0) return absl::StrFormat("%dm%02ds", minutes, seconds % 60);
+  if (hours < 24) return absl::StrFormat("%dh%02dm", hours, minutes % 60);
+  return absl::StrFormat("%dd%02dh", hours / 24, hours % 24);
+}
+
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows) {
+  std::vector<size_t> widths;
+  for (const std::vector<std::string>& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (size_t i = 0; i < row.size(); ++i) {
+      widths[i] = std::max(widths[i], Width(Printable(row[i])));
+    }
+  }
+  std::string out;
+  for (const std::vector<std::string>& row : rows) {
+    size_t padding = 0;
+    for (size_t i = 0; i < row.size(); ++i) {
+      const std::string cell = Printable(row[i]);
+      if (!cell.empty()) out.append(std::exchange(padding, 0), ' ').append(cell);
+      padding += widths[i] - Width(cell) + 2;
+    }
+    out += '\n';
+  }
+  return out;
+}
+
+void ReserveStandardStreams() {
+  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    // It gets the lowest free number. Opened the wrong way, it fails as the closed stream would.
+    if (fcntl(fd, F_GETFD) < 0) open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+  }
+}
+
+absl::Status Print(absl::string_view bytes) {
+  static const bool is_terminal = isatty(STDOUT_FILENO) != 0;
+  if (bytes.empty()) return absl::OkStatus();
+  EraseProgress();
+  printed = true;
+  if (is_terminal) mid_line = !absl::EndsWith(bytes, "\n");
+  return Write(STDOUT_FILENO, bytes);
+}
+
+absl::Status CheckReader() {
+  pollfd out = {STDOUT_FILENO, 0, 0};
+  return printed && poll(&out, 1, 0) > 0 ? ClosedPipe() : absl::OkStatus();
+}
+
+bool IsClosedPipe(const absl::Status& status) { return status == ClosedPipe(); }
+
+void WriteStderr(absl::string_view bytes) {
+  if (bytes.empty()) return;
+  EraseProgress();
+  mid_line = !absl::EndsWith(bytes, "\n");
+  Write(STDERR_FILENO, bytes).IgnoreError();
+}
+
+void Note(absl::string_view message) {
+  WriteStderr(absl::StrCat(mid_line ? "\n" : "", "towline: ", Printable(message), "\n"));
+}
+
+void NoteIfStdinIsTerminal() {
+  if (isatty(STDIN_FILENO) != 0) Note("reading the input from the terminal; Ctrl-D ends it");
+}
+
+bool CanShowProgress() { return isatty(STDERR_FILENO) != 0 && GetEnv("TERM") != "dumb"; }
+
+void ShowProgress(absl::string_view line) {
+  if (mid_line) return;  // It would erase a task's output.
+  winsize size = {};
+  if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0) {
+    line = line.substr(0, size.ws_col - 1);
+  }
+  progress_shown = true;
+  Write(STDERR_FILENO, absl::StrCat(kEraseLine, line)).IgnoreError();
+}
+
+void EraseProgress() {
+  if (std::exchange(progress_shown, false)) Write(STDERR_FILENO, kEraseLine).IgnoreError();
+}
+
+}  // namespace towline::cli

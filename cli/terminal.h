@@ -1,0 +1,59 @@
+// Writing to stdout and stderr. Not thread-safe, apart from the functions that only make text.
+
+#ifndef TOWLINE_CLI_TERMINAL_H_
+#define TOWLINE_CLI_TERMINAL_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+
+namespace towline::cli {
+
+// Returns `text` as one line that cannot command a terminal: control characters, marks that reverse
+// the direction of writing, and bytes that are not UTF-8 become escapes such as "\x1b".
+std::string Printable(absl::string_view text);
+
+// "1 task", "2 tasks".
+std::string Count(uint64_t number, absl::string_view noun);
+
+// The two largest units: "45s", "3m05s", "2h10m", "6d01h".
+std::string ShortDuration(absl::Duration duration);
+
+// Returns the rows in aligned columns, with every cell made printable.
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows);
+
+// Makes sure that no file or socket can be taken for a standard stream that the caller has closed.
+void ReserveStandardStreams();
+
+// Writes to stdout. It gives up with CANCELLED if it would block after a signal was caught.
+absl::Status Print(absl::string_view bytes);
+
+// Returns an error if Print has written something, and whoever read it has gone.
+absl::Status CheckReader();
+
+// Whether an error of Print or CheckReader means only that the reader has gone.
+bool IsClosedPipe(const absl::Status& status);
+
+// Writes to stderr. There is nobody to tell if that fails.
+void WriteStderr(absl::string_view bytes);
+
+// Writes "towline: MESSAGE" to stderr, made printable and on a line of its own.
+void Note(absl::string_view message);
+
+// Tells a user who may have forgotten the input why nothing happens.
+void NoteIfStdinIsTerminal();
+
+// Whether stderr is a terminal on which a line can be redrawn.
+bool CanShowProgress();
+
+// Draws an ASCII line at the bottom of that terminal. Whatever is written next erases it.
+void ShowProgress(absl::string_view line);
+void EraseProgress();
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_TERMINAL_H_

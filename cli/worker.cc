@@ -1,0 +1,80 @@
+#include "worker/worker.h"
+
+#include <memory>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "cli/connection.h"
+#include "cli/signals.h"
+#include "cli/subcommand.h"
+#include "cli/terminal.h"
+#include "common/status.h"
+#include "worker/command.h"
+
+namespace towline::cli {
+namespace {
+
+class RunWorker final : public Subcommand {
+ public:
+  Help help() const override {
+    return {"worker", "Run a worker", "",
+            "It keeps trying until the coordinator is there. SIGTERM or Ctrl-C drains it, and a\n"
+            "second signal stops it at once. Neither costs a task a retry.\n\n"
+            "Example:\n"
+            "  towline worker --exec --slots 8 --label gpu=a100 --resource licence=2\n"};
+  }
+
+  void Declare(Flags& flags) override {
+    flags.Switch("--exec", exec_, "Run commands: any client can then run anything as this user");
+    flags.Value("--slots", "N", options_.slots, "Run N tasks at once (the usable CPUs)");
+    flags.Value("--name", "NAME", options_.name, "Replaces any worker of this name (HOST-PID)");
+    flags.Value("--label", "LABEL=VALUE", options_.labels, "What tasks can --require; repeatable");
+    flags.Value("--resource", "NAME=N", options_.resources, "Units for tasks to hold; repeatable");
+    flags.Value("--grace", "TIME", grace_,
+                "How long a drain lets tasks finish (signal: 25s, else no limit)");
+    flags.Value("--adoption-grace", "TIME", options_.adoption_grace,
+                "How long its tasks stay its own when it is cut off (10s)");
+    DeclareEndpoint(flags, options_.endpoint);
+  }
+
+  absl::StatusOr<int> Run() override {
+    CatchSignals(2);
+    options_.drain_grace = grace_.value_or(absl::InfiniteDuration());
+    Worker worker(options_);
+    if (exec_) TOWLINE_RETURN_IF_ERROR(HandleCommands(worker));
+    TOWLINE_RETURN_IF_ERROR(worker.Start());
+    Note(absl::StrCat("worker ", worker.name(), " has ", Count(worker.slots(), "slot"),
+                      exec_ ? ", and runs commands" : "; it runs commands only with --exec"));
+
+    Latch ended;
+    std::thread signals([&] {
+      if (!ended.AwaitSignal()) return;
+      const absl::Duration grace = grace_.value_or(kSignalGrace);
+      worker.Drain(grace);
+      Note(absl::StrCat("draining for up to ", absl::FormatDuration(grace),
+                        "; a second signal stops at once"));
+      if (!ended.AwaitSignal()) return;
+      Note("stopping");
+      worker.Drain(absl::ZeroDuration());
+    });
+    const absl::Status status = worker.Wait();
+    ended.Set();
+    signals.join();
+    TOWLINE_RETURN_IF_ERROR(status);
+    return kExitOk;
+  }
+
+ private:
+  // Less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
+  static constexpr absl::Duration kSignalGrace = absl::Seconds(25);
+
+  WorkerOptions options_;
+  bool exec_ = false;
+  std::optional<absl::Duration> grace_;
+};
+
+}  // namespace
+
+std::unique_ptr<Subcommand> WorkerSubcommand() { return std::make_unique<RunWorker>(); }
+
+}  // namespace towline::cli
