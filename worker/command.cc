@@ -83,9 +83,12 @@ absl::StatusOr<FileDescriptor> OpenFolder(const std::string& path) {
 absl::Status ChooseFolder(const v1::Command& command, Program& program) {
   if (!command.folder().empty()) {
     absl::StatusOr<FileDescriptor> folder = OpenFolder(command.folder());
-    if (folder.ok()) program.folder = *std::move(folder);
+    if (folder.ok()) {
+      program.folder = *std::move(folder);
+      return absl::OkStatus();
+    }
     // A worker that is out of descriptors may well have the folder.
-    if (folder.ok() || command.strict_folder() || absl::IsResourceExhausted(folder.status())) {
+    if (command.strict_folder() || absl::IsResourceExhausted(folder.status())) {
       return folder.status();
     }
   }

@@ -90,7 +90,6 @@ struct ThrowProbe {
 struct ThrowProbeType : std::type_info {
   ThrowProbeType() noexcept : std::type_info("N7towline8internal10ThrowProbeE") {}
 
-  // NOLINTNEXTLINE(bugprone-reserved-identifier): libstdc++ chose the name.
   bool __do_catch(const std::type_info* /*thrown_type*/, void** /*thrown*/,
                   unsigned /*pointer_depth*/) const override {
     RecordStack();

@@ -150,7 +150,8 @@ void Scheduler::StopAttempts() {
     services_.blobs.Stop();
     // What a handler submitted without waiting for it, and then returned, should still arrive.
     const absl::Status closed = services_.client.Close(absl::Now() + kGoodbyePatience);
-    LOG_IF(WARNING, !closed.ok()) << "worker " << hello_.name() << ": " << closed.message();
+    LOG_IF(WARNING, absl::IsDeadlineExceeded(closed))
+        << "worker " << hello_.name() << ": " << closed.message();
   }
   AwaitChange([this] { return busy_runners_ == 0; }, MonotonicNow() + kHandlerPatience);
 }

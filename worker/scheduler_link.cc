@@ -79,11 +79,12 @@ void Scheduler::Withdraw(const v1::WorkResponse& response) {
 const google::protobuf::MessageLite* Scheduler::NextMessage() {
   in_flight_.reset();
   const absl::MutexLock lock(&mutex_);
-  stream_.idle = false;
   const auto blank = [this]() -> v1::WorkRequest& {
     in_flight_ = std::make_shared<Boxed<v1::WorkRequest>>();
     return **in_flight_;
   };
+  // Kept outcomes wait for the hello's acceptance, or every refused stream would carry them all.
+  const bool may_report = stream_.accepted && !stream_.said_goodbye;
   const bool may_leave =
       phase_ == Phase::kGoodbye || (phase_ == Phase::kLeaving && outbox_.all_acknowledged());
 
@@ -94,17 +95,13 @@ const google::protobuf::MessageLite* Scheduler::NextMessage() {
     request.set_draining(stream_.said_draining);
   } else if (phase_ != Phase::kWorking && !std::exchange(stream_.said_draining, true)) {
     blank().set_draining(true);
-  } else if (!stream_.accepted || stream_.said_goodbye) {
-    // Kept outcomes wait for the hello's acceptance, or every refused stream would carry them all.
-    stream_.idle = true;
-  } else if (outbox_.has_news()) {
+  } else if (may_report && outbox_.has_news()) {
     in_flight_ = outbox_.Next();
-  } else if (may_leave) {
+  } else if (may_report && may_leave) {
     blank().set_goodbye(true);
     stream_.said_goodbye = true;
-  } else {
-    stream_.idle = true;
   }
+  stream_.idle = in_flight_ == nullptr;
   return stream_.idle ? nullptr : &**in_flight_;
 }
 

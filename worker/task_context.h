@@ -86,12 +86,13 @@ class TaskContext {
     return std::stop_callback<Callback>(stop_token(), std::move(callback));
   }
 
-  // Launch, Map and Submit are the Client's, for children of this task. While it waits for them the
-  // task gives up its slot, and the wait ends with CANCELLED once it is cancelled().
+  // Launch, Map and Submit are like the Client's, for children of this task. While it waits for
+  // them the task gives up its slot, and the wait ends with CANCELLED once it is cancelled().
   //
-  // A later attempt finds the children of an earlier one, instead of running them again, if it
-  // makes the same calls in the same order or gives them `options.keys`. Children that are
-  // unfinished when this task gets its result are cancelled.
+  // Children are numbered in the order of the calls, unless they have `options.keys`. So a later
+  // attempt finds those of an earlier one, instead of running them again. A call that is refused
+  // leaves a gap in the numbers, after which only children with keys are accepted. Children that
+  // are unfinished when this task gets its result are cancelled, and none is before.
   template <typename T = Packet>
   Result<T> Launch(absl::string_view handler, Input input, SubmitOptions options = {}) {
     const absl::Time deadline = options.deadline;

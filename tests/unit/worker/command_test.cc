@@ -72,7 +72,7 @@ TEST(QuoteCommandTest, QuotesWhatAShellWouldTouch) {
 }
 
 TEST(CommandResultReaderTest, ReadsWhatProtobufWroteHoweverItIsCut) {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): a test must repeat.
+  std::mt19937 random(1);
   for (int round = 0; round < 200; ++round) {
     v1::CommandResult written;
     written.set_exit_code(static_cast<int>(random() % 300) - 1);

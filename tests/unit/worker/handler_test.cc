@@ -98,7 +98,7 @@ ABSL_ATTRIBUTE_NOINLINE void ThrowAndCatchHere() {
 
 ABSL_ATTRIBUTE_NOINLINE std::string ThrowFromHere(const std::string& kind) {
   if (kind == "standard") throw std::invalid_argument("boom");
-  if (kind == "odd") throw 42;  // NOLINT(hicpp-exception-baseclass)
+  if (kind == "odd") throw 42;
   return kind.substr(100) + "!";
 }
 
