@@ -17,6 +17,8 @@
 
 namespace towline::core {
 
+struct Parts;
+
 // All of a coordinator's decisions, with no thread, clock or I/O: the same inputs in the same order
 // give the same effects. The server and the simulator both drive it, in a loop:
 //
@@ -73,8 +75,8 @@ class Core {
   // The transaction of Effects is durable.
   void OnCommitted();
 
-  // Answers one of Effects::loads. An error means that the page is damaged or, if the row was erased
-  // meanwhile, gone.
+  // Answers one of Effects::loads. An error means that the page is damaged or, if the row was
+  // erased meanwhile, gone.
   void OnPageLoaded(RowId row, absl::StatusOr<std::string> page);
 
   // A blob is durable, and may be named by packets.
@@ -86,8 +88,6 @@ class Core {
   Effects Flush();
 
  private:
-  struct Parts;
-
   explicit Core(std::unique_ptr<Parts> parts);
 
   std::unique_ptr<Parts> parts_;

@@ -1,0 +1,72 @@
+#ifndef TOWLINE_SERVER_CORE_CONTEXT_H_
+#define TOWLINE_SERVER_CORE_CONTEXT_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/btree_set.h"
+#include "absl/time/time.h"
+#include "server/core/blob_table.h"
+#include "server/core/effects.h"
+#include "server/core/group.h"
+#include "server/core/group_table.h"
+#include "server/core/journal.h"
+#include "server/core/options.h"
+#include "server/core/page_cache.h"
+#include "server/core/timers.h"
+#include "server/core/worker_table.h"
+
+namespace towline::core {
+
+// Consequences that one part of the core leaves for a part above it, and that Core::Flush works
+// off. So no part calls upwards, and a chain of failures or releases of any length needs no stack.
+struct Agenda {
+  struct Abandoned {
+    WorkerNumber worker;
+    AttemptId attempt;
+  };
+
+  // Attempts whose task no longer needs them.
+  std::vector<Abandoned> abandoned;
+
+  // Tasks that others wait for, and whose fate is now known.
+  std::vector<TaskKey> decided;
+
+  // A task of each chunk that has dependencies and may no longer need them.
+  std::vector<TaskKey> finished_chunks;
+
+  // A task of each chunk that has been consumed or has lost its last pin.
+  std::vector<TaskKey> spent_chunks;
+
+  // Groups whose parent task has ended.
+  std::vector<GroupId> orphans;
+
+  // Groups with news for their readers.
+  absl::btree_set<GroupId> changed;
+
+  // Workers that may be able to take tasks, or have something to be told.
+  absl::btree_set<WorkerNumber> stirred;
+};
+
+// What every part of the core works on.
+struct Context {
+  Context(const Options& options, absl::Time now) : options(options), now(now) {}
+
+  const Options options;
+  absl::Time now;
+
+  Timers timers;
+  Journal journal;
+  PageCache pages{options.cache_bytes, journal};
+  BlobTable blobs{journal, timers};
+  GroupTable groups;
+  WorkerTable workers;
+  uint64_t kept_tasks = 0;  // In all chunks.
+
+  Agenda agenda;
+  Effects effects;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_CONTEXT_H_

@@ -1,0 +1,221 @@
+#include "server/core/dispatcher.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
+
+namespace towline::core {
+namespace {
+
+// Topping up in smaller steps would cost more messages than it saves time.
+constexpr Weight kSmallestTopUp = kSlotWeight / 4;
+
+// A task heavier than this runs for so long that a round trip no longer matters.
+constexpr Weight kHeaviestPrefetch = kSlotWeight - kSmallestTopUp;
+
+// Keeps the claims of a worker with many slots within one message.
+constexpr size_t kMaxPrefetched = 32768;
+
+// A worker that fails this often in a row may be broken, and should not have thousands at hand.
+constexpr uint32_t kFailuresBeforeDoubt = 3;
+
+// Prefetched tasks that have waited for this many horizons are retracted even if no slot is idle,
+// so that they keep no task of a higher priority or another group waiting.
+constexpr int kHorizonsUntilOverdue = 8;
+
+// Returns the weight of a task of `line`, or nothing if it must not be prefetched.
+std::optional<Weight> PrefetchWeight(const Worker& worker, const Line& line) {
+  if (line.lane->needs->isolation != Isolation::kNone || line.parks) return std::nullopt;
+  const double run = static_cast<double>(line.run_nanos);
+  const double share = run / (run + absl::ToDoubleNanoseconds(worker.horizon()));
+  // The estimate is trusted only as far as it has been borne out.
+  const Weight weight =
+      std::max(1 + static_cast<Weight>(kSlotWeight * share), kSlotWeight / (1 + 4 * line.samples));
+  return weight <= kHeaviestPrefetch ? std::optional(weight) : std::nullopt;
+}
+
+Weight SpareWeight(const Worker& worker) {
+  return static_cast<Weight>(worker.slots) * kSlotWeight - worker.load;
+}
+
+bool CanPrefetch(const Worker& worker) {
+  return worker.prefetches && !worker.backed_up && worker.succeeded > 0 &&
+         worker.quick_failures < kFailuresBeforeDoubt && SpareWeight(worker) >= kSmallestTopUp &&
+         worker.attempts.size() < kMaxPrefetched;
+}
+
+bool HasFree(const Worker& worker, const std::string& resource, uint32_t units) {
+  const auto in_use = worker.resources_in_use.find(resource);
+  const uint64_t used = in_use == worker.resources_in_use.end() ? 0 : in_use->second;
+  return used + units <= worker.resources.at(resource);
+}
+
+}  // namespace
+
+bool Dispatcher::Run() {
+  scheduler_.Refresh();
+  absl::btree_set<WorkerNumber>& stirred = context_.agenda.stirred;
+  stirred.merge(stalled_);
+  stalled_.clear();
+
+  std::vector<Worker*> workers;
+  ++runs_;
+  const auto list = [&](Worker* worker) {
+    if (worker != nullptr && std::exchange(worker->last_run, runs_) != runs_)
+      workers.push_back(worker);
+  };
+  for (Worker* worker : scheduler_.TakeWokenWorkers()) list(worker);
+  for (const WorkerNumber number : stirred) list(context_.workers.Find(number));
+
+  const bool filled = RunPhase(workers, Phase::kIdleSlots);
+  const bool topped_up = RunPhase(workers, Phase::kPrefetch);
+  for (Worker* worker : workers) {
+    Scheduler::CountIdle(*worker);
+    WatchSurplus(*worker);
+  }
+  return filled || topped_up;
+}
+
+// Goes round the workers, one batch each, until none takes any more.
+bool Dispatcher::RunPhase(std::vector<Worker*> workers, Phase phase) {
+  std::erase_if(workers, [phase](const Worker* worker) {
+    return phase == Phase::kIdleSlots ? !worker->has_idle_slot() : !CanPrefetch(*worker);
+  });
+  bool any = false;
+  while (!workers.empty()) {
+    size_t takers = 0;
+    for (size_t i = 0; i < workers.size(); ++i) {
+      if (Offer(*workers[i], phase, workers.size() - i)) workers[takers++] = workers[i];
+    }
+    workers.resize(takers);
+    any = any || takers > 0;
+  }
+  return any;
+}
+
+bool Dispatcher::Offer(Worker& worker, Phase phase, size_t workers_left) {
+  const bool has_room = phase == Phase::kIdleSlots ? worker.has_idle_slot() : CanPrefetch(worker);
+  if (!has_room || !worker.available() || worker.running_alone > 0 ||
+      !worker.connection->outbox.has_room()) {
+    return false;
+  }
+  FindCandidates(worker);
+  if (candidates_.empty()) return false;
+
+  if (const Candidate* choice = Choose(worker)) {
+    Line& line = *choice->line;
+    const std::optional<Weight> weight = PrefetchWeight(worker, line);
+    // The workers still to be asked in this round get their part.
+    BatchMaker::Portion portion{.tasks = (line.queued + workers_left - 1) / workers_left,
+                                .weight = std::min(SpareWeight(worker), kSlotWeight),
+                                .weight_per_task = weight.value_or(kSlotWeight)};
+    if (phase == Phase::kIdleSlots) {
+      const Needs& needs = *line.lane->needs;
+      const bool one_by_one = candidates_.size() > 1 || line.lane->turns.size() > 1 ||
+                              !needs.resources.empty() || needs.isolation == Isolation::kAlone;
+      portion.tasks = std::min(portion.tasks, one_by_one ? 1 : worker.slots - worker.active());
+      portion.weight = static_cast<Weight>(portion.tasks) * kSlotWeight;
+    }
+    // If the task whose turn it is needs an idle slot, prefetching others would keep it from one.
+    if ((phase == Phase::kIdleSlots || weight.has_value()) &&
+        batches_.Send(worker, line, choice->task, portion)) {
+      context_.agenda.stirred.insert(worker.number);
+      return true;
+    }
+  }
+  // Any other is busy, and gets its next offer with its next outcome.
+  if (worker.has_idle_slot()) stalled_.insert(worker.number);
+  return false;
+}
+
+void Dispatcher::FindCandidates(const Worker& worker) {
+  // At its bound of parked tasks, a worker takes only what can help the deepest of them to end.
+  const bool crowded =
+      worker.parked_depths.size() >= std::max<size_t>(context_.options.max_parked, 1);
+  const uint32_t min_depth = crowded ? *worker.parked_depths.rbegin() + 1 : 0;
+  // Peek drops tasks that have left their line, which can change the order.
+  do {
+    scheduler_.Refresh();
+    candidates_.clear();
+    for (const Lane* lane : worker.lanes) {
+      for (const auto& [turn, line] : lane->turns) {
+        if (const TaskHandle task = scheduler_.Peek(*line, min_depth)) {
+          candidates_.push_back({line, task});
+          break;
+        }
+      }
+    }
+  } while (scheduler_.needs_refresh());
+  absl::c_sort(candidates_,
+               [](const Candidate& a, const Candidate& b) { return a.line->turn < b.line->turn; });
+}
+
+// Returns the first candidate that the worker can take without starving one before it, or null.
+const Dispatcher::Candidate* Dispatcher::Choose(Worker& worker) {
+  absl::flat_hash_set<absl::string_view> contested;
+  for (const Candidate& candidate : candidates_) {
+    Lane& lane = *candidate.line->lane;
+    const Resources& resources = lane.needs->resources;
+    const bool has_resources = absl::c_all_of(resources, [&](const auto& resource) {
+      return !contested.contains(resource.first) &&
+             HasFree(worker, resource.first, resource.second);
+    });
+    if (!has_resources) {
+      // What a parked task holds is freed only after its children have run, so nothing waits for
+      // it.
+      if (!worker.parked_depths.empty()) continue;
+      for (const auto& resource : resources) contested.insert(resource.first);
+      continue;
+    }
+    if (lane.needs->isolation != Isolation::kAlone) return &candidate;
+    if (worker.active() == 0) {
+      lane.reserved = nullptr;
+      return &candidate;
+    }
+    if (lane.reserved == nullptr || !lane.reserved->available()) lane.reserved = &worker;
+    if (lane.reserved == &worker) return nullptr;
+  }
+  return nullptr;
+}
+
+void Dispatcher::WatchSurplus(Worker& worker) {
+  if (!worker.connection.has_value() || !worker.prefetches || worker.active() <= worker.slots) {
+    return worker.retraction_timer.Cancel();
+  }
+  if (worker.retraction_timer.pending()) return;
+  // Within a round trip the tasks may well have run, and moving them would gain nothing.
+  const absl::Duration patience = absl::Milliseconds(1) + worker.round_trip;
+  worker.retraction_timer =
+      context_.timers.At(context_.now + patience, [this, &worker] { Retract(worker); });
+}
+
+void Dispatcher::Retract(Worker& worker) {
+  if (worker.active() <= worker.slots) return;
+  const size_t surplus = worker.active() - worker.slots;
+  const absl::Duration wait = context_.now - worker.attempts.rbegin()->second.send_time;
+  const bool overdue = wait > kHorizonsUntilOverdue * worker.horizon();
+  const auto has_thief = [](const Lane* lane) { return lane->idle_workers > 0; };
+
+  // Attempts start in order, so the newest are those that wait. As in work stealing, take half.
+  size_t wanted = overdue                                   ? surplus
+                  : absl::c_any_of(worker.lanes, has_thief) ? (surplus + 1) / 2
+                                                            : 0;
+  size_t unseen = surplus;
+  for (auto entry = worker.attempts.rbegin(); wanted > 0 && unseen > 0; ++entry) {
+    Attempt& attempt = entry->second;
+    if (attempt.parked) continue;
+    --unseen;
+    if (attempt.abandoned || !(overdue || has_thief(attempt.line->lane))) continue;
+    --wanted;
+    if (std::exchange(attempt.retracted, true)) continue;
+    worker.connection->outbox.Retract(entry->first);
+    worker.backed_up = true;
+    context_.agenda.stirred.insert(worker.number);
+  }
+  if (!overdue) WatchSurplus(worker);
+}
+
+}  // namespace towline::core

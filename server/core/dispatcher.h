@@ -1,0 +1,60 @@
+#ifndef TOWLINE_SERVER_CORE_DISPATCHER_H_
+#define TOWLINE_SERVER_CORE_DISPATCHER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/btree_set.h"
+#include "server/core/batch_maker.h"
+#include "server/core/context.h"
+#include "server/core/scheduler.h"
+#include "server/core/worker.h"
+
+namespace towline::core {
+
+// Decides which worker gets which tasks, and how many.
+//
+// Idle slots are filled first, across all workers. Then workers that prefetch are topped up to one
+// Worker::horizon of work per slot, by the measured run time of each line: thousands of microsecond
+// tasks, and none of the long ones. Where that estimate was wrong, the tasks are retracted.
+class Dispatcher {
+ public:
+  Dispatcher(Context& context, Scheduler& scheduler, BatchMaker& batches)
+      : context_(context), scheduler_(scheduler), batches_(batches) {}
+
+  // Makes offers to all workers for which something has changed, and leaves them stirred. Returns
+  // whether any tasks were taken.
+  bool Run();
+
+ private:
+  enum class Phase : uint8_t { kIdleSlots, kPrefetch };
+
+  struct Candidate {
+    Line* line;
+    TaskHandle task;
+  };
+
+  bool RunPhase(std::vector<Worker*> workers, Phase phase);
+  bool Offer(Worker& worker, Phase phase, size_t workers_left);
+  void FindCandidates(const Worker& worker);
+  const Candidate* Choose(Worker& worker);
+  void WatchSurplus(Worker& worker);
+  void Retract(Worker& worker);
+
+  Context& context_;
+  Scheduler& scheduler_;
+  BatchMaker& batches_;
+  uint64_t runs_ = 0;
+
+  // For the worker at hand, the next line of each of its lanes, in the order of their turns.
+  std::vector<Candidate> candidates_;
+
+  // Workers that have an idle slot but took none of the tasks that wait, for a cause that can pass
+  // without news from them. They get an offer in every run.
+  absl::btree_set<WorkerNumber> stalled_;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_DISPATCHER_H_

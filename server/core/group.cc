@@ -1,0 +1,56 @@
+#include "server/core/group.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace towline::core {
+
+std::string Group::Describe() const {
+  if (record.ref().has_name()) return absl::StrCat("group `", record.ref().name(), "`");
+  return absl::StrCat("group ", id);
+}
+
+Chunk* Group::ChunkFrom(uint64_t index) {
+  const auto found = chunks.upper_bound(index);
+  return found == chunks.end() ? nullptr : &found->second;
+}
+
+ResultHandle Group::ResultFrom(uint64_t position) const {
+  const auto found = log.upper_bound(position);
+  const Update* update = found == log.end() ? open_update.get() : found->second;
+  if (update == nullptr || position >= results || update->record.indices().empty()) return {};
+  const uint64_t first = update->record.first_position();
+  return {update, static_cast<int>(std::max(position, first) - first)};
+}
+
+const records::History& Group::HistoryOf(uint64_t index) const {
+  if (histories.empty()) return records::History::default_instance();
+  const auto found = histories.find(index);
+  return found == histories.end() ? records::History::default_instance() : found->second;
+}
+
+uint64_t Group::unfinished() const {
+  using enum Task::State;
+  return count(kDelayed) + count(kBlocked) + count(kReady) + count(kRunning);
+}
+
+void Group::SetState(const TaskHandle& task, Task::State state) {
+  --task.group->counts[static_cast<size_t>(task->state)];
+  ++task.group->counts[static_cast<size_t>(state)];
+  if (!task->finished()) --task.chunk->unfinished;
+  task->state = state;
+  if (!task->finished()) ++task.chunk->unfinished;
+}
+
+void CountEnding(v1::FailureReason reason, int amount, v1::TaskCounts& counts) {
+  if (reason == v1::FAILURE_REASON_UNSPECIFIED) {
+    counts.set_succeeded(counts.succeeded() + amount);
+  } else if (reason == v1::FAILURE_REASON_CANCELLED) {
+    counts.set_cancelled(counts.cancelled() + amount);
+  } else {
+    counts.set_failed(counts.failed() + amount);
+  }
+}
+
+}  // namespace towline::core

@@ -1,0 +1,38 @@
+#ifndef TOWLINE_SERVER_CORE_INSPECTOR_H_
+#define TOWLINE_SERVER_CORE_INSPECTOR_H_
+
+#include <string>
+
+#include "absl/status/status.h"
+#include "server/core/context.h"
+#include "server/core/roster.h"
+#include "server/core/scheduler.h"
+#include "towline/v1/coordinator.pb.h"
+
+namespace towline::core {
+
+// Describes groups and workers to people, and says why tasks wait.
+class Inspector {
+ public:
+  Inspector(Context& context, Scheduler& scheduler, const Roster& roster)
+      : context_(context), scheduler_(scheduler), roster_(roster) {}
+
+  void Describe(const Group& group, v1::GroupInfo& info);
+
+  absl::Status ListGroups(const std::string& name_space, const v1::ListGroupsRequest& request,
+                          v1::ListGroupsResponse& response);
+  void ListWorkers(const std::string& name_space, const v1::ListWorkersRequest& request,
+                   v1::ListWorkersResponse& response) const;
+
+ private:
+  std::string WhyWaiting(const Lane& lane) const;
+  std::string WhyNoWorker(const Needs& needs) const;
+
+  Context& context_;
+  Scheduler& scheduler_;
+  const Roster& roster_;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_INSPECTOR_H_

@@ -1,0 +1,265 @@
+#include "server/core/intake.h"
+
+#include <numeric>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/time.h"
+#include "server/core/hash.h"
+#include "server/core/validate.h"
+
+namespace towline::core {
+namespace {
+
+constexpr absl::Duration kKeepNamed = absl::Hours(7 * 24);
+constexpr absl::Duration kKeepAnonymous = absl::Minutes(10);
+
+// Streams stop being read long before this. It bounds the calls that arrive all at once.
+constexpr size_t kMaxUncommittedBytes = 256 * kMiB;
+
+absl::Status Conflict(const Group* group, absl::string_view what) {
+  return absl::AlreadyExistsError(absl::StrCat(group == nullptr ? "the request" : group->Describe(),
+                                               " already has ", what,
+                                               " with another handler, input or shared packet"));
+}
+
+}  // namespace
+
+// What a request comes to, worked out before anything changes.
+struct Intake::Plan {
+  explicit Plan(const v1::SubmitRequest& request);
+
+  // These sort the inputs into known and new ones, and fill in the response.
+  absl::Status MatchIndices(Group* group, v1::SubmitResponse& response);
+  absl::Status MatchKeys(Group* group, v1::SubmitResponse& response);
+
+  const v1::SubmitRequest& request;
+  uint64_t shared_hash;
+  uint64_t content_hash;
+  std::vector<uint32_t> fingerprints;  // One for each input.
+  std::vector<absl::uint128> keys;     // Likewise, or none.
+  std::vector<int> new_inputs;
+};
+
+Intake::Plan::Plan(const v1::SubmitRequest& request)
+    : request(request), shared_hash(request.has_shared() ? Hash(request.shared(), 1) : 0) {
+  uint64_t common = Hash(request.handler(), shared_hash);
+  for (const v1::TaskRef& dependency : request.dependencies()) {
+    common = Hash(dependency.group_id(), Hash(dependency.index(), common));
+  }
+  content_hash = request.seal() ? 1 : 0;
+  fingerprints.reserve(request.inputs_size());
+  for (const v1::Packet& input : request.inputs()) {
+    const uint64_t hash = Hash(input, common);
+    fingerprints.push_back(static_cast<uint32_t>(hash));
+    if (!request.request_id().empty()) content_hash = Hash(hash, content_hash);
+  }
+  for (const std::string& key : request.keys()) {
+    keys.push_back(WideHash(key, 0));
+    content_hash = Hash(absl::Uint128Low64(keys.back()), content_hash);
+  }
+}
+
+absl::Status Intake::Plan::MatchIndices(Group* group, v1::SubmitResponse& response) {
+  const uint64_t size = group == nullptr ? 0 : group->size;
+  const uint64_t first = request.has_first_index() ? request.first_index() : size;
+  if (first > size) {
+    return absl::OutOfRangeError(
+        absl::StrCat("`first_index` is ", first, ", but the group has only ", size, " tasks"));
+  }
+  int known = 0;
+  for (; known < request.inputs_size() && first + known < size; ++known) {
+    const TaskHandle task = group->Find(first + known);
+    if (task && task->fingerprint != fingerprints[known]) {
+      return Conflict(group, absl::StrCat("a task ", task.index));
+    }
+  }
+  new_inputs.resize(request.inputs_size() - known);
+  std::iota(new_inputs.begin(), new_inputs.end(), known);
+  response.set_first_index(first);
+  return absl::OkStatus();
+}
+
+absl::Status Intake::Plan::MatchKeys(Group* group, v1::SubmitResponse& response) {
+  constexpr size_t kShownKeyBytes = 80;
+  const uint64_t size = group == nullptr ? 0 : group->size;
+  absl::flat_hash_map<absl::uint128, uint64_t> index_of_new_key;
+  for (int i = 0; i < request.inputs_size(); ++i) {
+    uint64_t index = 0;
+    uint32_t fingerprint = 0;
+    if (group != nullptr && group->index_of_key.contains(keys[i])) {
+      index = group->index_of_key.at(keys[i]);
+      fingerprint = group->Find(index)->fingerprint;
+    } else {
+      const auto [entry, is_new] = index_of_new_key.emplace(keys[i], size + new_inputs.size());
+      if (is_new) new_inputs.push_back(i);
+      index = entry->second;
+      fingerprint = fingerprints[new_inputs[index - size]];
+    }
+    if (fingerprint != fingerprints[i]) {
+      const std::string key = absl::CHexEscape(request.keys(i).substr(0, kShownKeyBytes));
+      return Conflict(index < size ? group : nullptr, absl::StrCat("the key `", key, "`"));
+    }
+    response.add_indices(index);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
+                                      const v1::SubmitRequest& request,
+                                      v1::SubmitResponse& response) {
+  Plan plan(request);
+  const RequestLog::Request call{name_space, request.request_id(), plan.content_hash};
+  TOWLINE_ASSIGN_OR_RETURN(const RequestLog::Entry* earlier, requests_.Find(call));
+
+  v1::GroupRef ref = request.group();
+  if (earlier != nullptr) ref.set_id(earlier->group);
+  const absl::StatusOr<Group*> found = context_.groups.Resolve(name_space, ref);
+  if (!found.ok() && ref.has_id()) return found.status();
+  Group* group = found.value_or(nullptr);
+
+  if (earlier != nullptr && plan.keys.empty()) {
+    response.set_first_index(earlier->answer);
+  } else {
+    TOWLINE_RETURN_IF_ERROR(plan.keys.empty() ? plan.MatchIndices(group, response)
+                                              : plan.MatchKeys(group, response));
+  }
+  if (!plan.new_inputs.empty()) {
+    if (earlier != nullptr) return absl::OutOfRangeError("the group has forgotten these keys");
+    if (group != nullptr && group->record.sealed()) {
+      return absl::FailedPreconditionError(absl::StrCat(group->Describe(), " is sealed"));
+    }
+    TOWLINE_RETURN_IF_ERROR(CheckNewTasks(name_space, plan));
+  }
+
+  if (group == nullptr) {
+    bool durable = true;
+    TOWLINE_ASSIGN_OR_RETURN(records::Group record, PlanGroup(name_space, request, durable));
+    group = &context_.groups.Add(context_.journal.NewId(), std::move(record));
+    group->durable = durable;
+    scheduler_.AddGroup(*group);
+    ledger_.Save(*group);
+  }
+  AddChunks(*group, plan);
+  if (request.seal() && !group->record.sealed()) {
+    group->record.set_sealed(true);
+    ledger_.Save(*group);
+    ledger_.RaiseBarrier(*group);
+  }
+  if (earlier == nullptr) requests_.Add(call, *group, response.first_index());
+  response.set_group_id(group->id);
+  return group;
+}
+
+absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
+                                                 const v1::SubmitRequest& request, bool& durable) {
+  if (context_.groups.size() >= context_.options.max_groups) {
+    return absl::ResourceExhaustedError(absl::StrCat("the coordinator has its limit of ",
+                                                     context_.options.max_groups,
+                                                     " groups (--max-groups); release some"));
+  }
+  const v1::GroupOptions& options = request.group_options();
+  records::Group record;
+  record.set_name_space(name_space);
+  *record.mutable_ref() = request.group();
+  record.mutable_ref()->DiscardUnknownFields();
+  record.set_create_micros(absl::ToUnixMicros(context_.now));
+  if (!request.group().has_parent()) {
+    const absl::Duration keep = request.group().has_name() ? kKeepNamed : kKeepAnonymous;
+    record.set_keep_micros(
+        absl::ToInt64Microseconds(options.has_keep() ? FromProto(options.keep()) : keep));
+    durable = !options.has_durable() || options.durable();
+    return record;
+  }
+
+  const TaskHandle parent = context_.groups.Find(TaskKey::Of(request.group().parent()));
+  if (!parent || parent->finished() || parent.group->record.name_space() != name_space) {
+    return absl::NotFoundError("the parent task has ended, or never existed");
+  }
+  const records::Group& above = parent.group->record;
+  if (above.depth() >= kMaxNestingDepth) {
+    return OverLimit("the nesting of tasks", above.depth() + 1, kMaxNestingDepth, "levels");
+  }
+  record.set_root_id(parent.group->root_id());
+  record.set_depth(above.depth() + 1);
+  record.set_base_priority(above.base_priority() + parent.chunk->spec->options.priority());
+  durable = parent.group->durable;
+  return record;
+}
+
+absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& plan) {
+  if (context_.kept_tasks + plan.new_inputs.size() > context_.options.max_tasks) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the coordinator would keep more than its limit of ",
+                     context_.options.max_tasks, " tasks (--max-tasks); release some groups"));
+  }
+  if (context_.journal.pending_bytes() > kMaxUncommittedBytes) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "over the limit of ", kMaxUncommittedBytes / kMiB, " MiB waiting for the disk; try again"));
+  }
+  for (const v1::TaskRef& dependency : plan.request.dependencies()) {
+    TOWLINE_RETURN_IF_ERROR(dependencies_.Check(name_space, dependency));
+  }
+  const auto lacks_blob = [this](const v1::Packet& packet) {
+    return packet.has_blob() && !context_.blobs.Contains(packet.blob());
+  };
+  const auto input_lacks_blob = [&](int i) { return lacks_blob(plan.request.inputs(i)); };
+  if (lacks_blob(plan.request.shared()) || absl::c_any_of(plan.new_inputs, input_lacks_blob)) {
+    return absl::FailedPreconditionError(
+        "a packet names a blob that the coordinator does not have; write it first");
+  }
+  return absl::OkStatus();
+}
+
+void Intake::AddChunks(Group& group, const Plan& plan) {
+  const v1::SubmitRequest& request = plan.request;
+  for (auto input = plan.new_inputs.begin(); input != plan.new_inputs.end();) {
+    records::Record record;
+    records::Chunk& stored = *record.mutable_chunk();
+    stored.set_first_index(group.size);
+    stored.set_handler(request.handler());
+    if (request.has_options()) {
+      *stored.mutable_options() = request.options();
+      stored.mutable_options()->DiscardUnknownFields();
+    }
+    for (const v1::TaskRef& dependency : request.dependencies()) {
+      TaskKey::Of(dependency).CopyTo(*stored.add_dependencies());
+    }
+
+    PageBuilder builder;
+    const auto add = [&](const v1::Packet& packet) {
+      builder.AddInput(packet);
+      if (packet.has_blob()) stored.add_blobs(packet.blob().sha256());
+    };
+    for (; input != plan.new_inputs.end() && !builder.full(); ++input) {
+      add(request.inputs(*input));
+      stored.add_fingerprints(plan.fingerprints[*input]);
+      if (plan.keys.empty()) continue;
+      stored.add_key_hashes(absl::Uint128High64(plan.keys[*input]));
+      stored.add_key_hashes(absl::Uint128Low64(plan.keys[*input]));
+    }
+    if (request.has_shared()) {
+      add(request.shared());
+      stored.set_shared_hash(plan.shared_hash);
+    }
+
+    const RowId row = context_.journal.NewId();
+    Page page = std::move(builder).Build();
+    if (group.durable)
+      group.last_commit = context_.journal.Put(row, group.id, record, page.bytes());
+    context_.pages.Add(row, std::move(page),
+                       group.durable ? std::optional(group.last_commit) : std::nullopt);
+    Chunk& chunk = ledger_.AddChunk(group, row, stored);
+    // A task that ran before it was durable could be forgotten, and its index given to another.
+    context_.journal.After(group.last_commit, [this, first = TaskKey{group.id, chunk.first_index}] {
+      ledger_.Admit(first);
+    });
+    dependencies_.Attach(group, chunk);
+  }
+}
+
+}  // namespace towline::core

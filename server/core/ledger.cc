@@ -1,0 +1,363 @@
+#include "server/core/ledger.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "common/text.h"
+#include "common/time.h"
+#include "google/protobuf/util/message_differencer.h"
+
+namespace towline::core {
+namespace {
+
+using State = Task::State;
+
+constexpr absl::Duration kDefaultBackoff = absl::Milliseconds(100);
+constexpr uint32_t kMaxBackoffDoublings = 6;
+constexpr uint32_t kDefaultLossRetries = 3;
+
+// Keeps the rows of a mass cancellation or retry to a size that is quick to write and read.
+constexpr int kMaxHistoriesPerUpdate = 16384;
+
+std::shared_ptr<Spec> SpecFor(const Group& group, const records::Chunk& record) {
+  const bool has_blobs = !record.blobs().empty();
+  if (!group.chunks.empty()) {
+    const std::shared_ptr<Spec>& last = group.chunks.rbegin()->second.spec;
+    const bool both_default = record.options().ByteSizeLong() + last->options.ByteSizeLong() == 0;
+    if (last->handler == record.handler() && last->has_blobs == has_blobs &&
+        (both_default ||
+         google::protobuf::util::MessageDifferencer::Equals(last->options, record.options()))) {
+      return last;
+    }
+  }
+  return std::make_shared<Spec>(Spec{record.handler(), record.options(), has_blobs});
+}
+
+absl::Duration Backoff(const v1::TaskOptions& options, uint32_t failures) {
+  const absl::Duration first =
+      options.has_retry_backoff() ? FromProto(options.retry_backoff()) : kDefaultBackoff;
+  return first * (1 << std::min(failures - 1, kMaxBackoffDoublings));
+}
+
+v1::Failure MakeFailure(const Ending& ending, uint32_t attempts) {
+  v1::Failure failure;
+  failure.set_reason(ending.reason);
+  failure.set_message(ToUtf8(ending.message, kMaxFailureMessageBytes));
+  failure.set_stack_trace(ToUtf8(ending.stack_trace, kMaxStackTraceBytes));
+  failure.set_worker(std::string(ending.worker));
+  failure.set_attempts(attempts);
+  if (ending.cause != nullptr) ending.cause->CopyTo(*failure.mutable_cause());
+  return failure;
+}
+
+// Returns the name's place in the record's list. Results come in runs from one worker.
+uint32_t InternWorker(absl::string_view name, records::Update& record) {
+  if (record.worker_names().empty() || *record.worker_names().rbegin() != name) {
+    record.add_worker_names(name.data(), name.size());
+  }
+  return record.worker_names_size() - 1;
+}
+
+}  // namespace
+
+void Ledger::Save(Group& group) {
+  if (!group.durable) return;
+  records::Record record;
+  *record.mutable_group() = group.record;
+  group.last_commit = context_.journal.Put(group.id, group.id, record);
+}
+
+void Ledger::RaiseBarrier(Group& group) {
+  group.barrier_commit = group.last_commit;
+  context_.journal.After(group.last_commit,
+                         [this, id = group.id] { context_.agenda.changed.insert(id); });
+}
+
+Chunk& Ledger::AddChunk(Group& group, RowId row, const records::Chunk& record) {
+  Chunk chunk{.row = row, .first_index = record.first_index(), .spec = SpecFor(group, record)};
+  const int size = record.fingerprints_size();
+  chunk.tasks.resize(size);
+  chunk.unfinished = size;
+  for (int i = 0; i < size; ++i) chunk.tasks[i].fingerprint = record.fingerprints(i);
+  for (int i = 0; i < record.key_hashes_size() / 2; ++i) {
+    const absl::uint128 key =
+        absl::MakeUint128(record.key_hashes(2 * i), record.key_hashes(2 * i + 1));
+    group.index_of_key[key] = chunk.first_index + i;
+    if (group.anonymous()) chunk.keys.push_back(key);
+  }
+  if (record.has_shared_hash()) chunk.shared_hash = record.shared_hash();
+  for (const std::string& digest : record.blobs()) {
+    context_.blobs.AddUser(chunk.blobs.emplace_back(digest));
+  }
+  if (!record.dependencies().empty()) chunk.gate = std::make_unique<Gate>();
+  for (const v1::TaskRef& dependency : record.dependencies()) {
+    chunk.gate->dependencies.push_back(TaskKey::Of(dependency));
+  }
+
+  group.counts[static_cast<size_t>(State::kDelayed)] += size;
+  group.size = std::max(group.size, chunk.end_index());
+  context_.kept_tasks += size;
+  const uint64_t end_index = chunk.end_index();
+  return group.chunks.emplace_hint(group.chunks.end(), end_index, std::move(chunk))->second;
+}
+
+void Ledger::Admit(TaskKey first_task) {
+  const TaskHandle first = context_.groups.Find(first_task);
+  if (first) Queue(*first.group, *first.chunk, State::kDelayed);
+}
+
+void Ledger::Unblock(Group& group, Chunk& chunk) { Queue(group, chunk, State::kBlocked); }
+
+// Moves a chunk's tasks on from kBlocked, or from kDelayed with the chunk's ticket.
+void Ledger::Queue(Group& group, Chunk& chunk, State from) {
+  const auto moves = [from](const TaskHandle& task) {
+    return task->state == from && (from != State::kDelayed || task->ticket == Task::kChunkTicket);
+  };
+  const State to = chunk.gate_open() ? State::kReady : State::kBlocked;
+  TaskHandle task{&group, &chunk, chunk.first_index};
+  while (task.index < chunk.end_index()) {
+    const TaskHandle first = task;
+    // A task with a history may belong in another line than its neighbours, so it goes alone.
+    for (; task.index < chunk.end_index() && moves(task); ++task.index) {
+      const bool special = group.histories.contains(task.index);
+      if (task.index > first.index && (special || group.histories.contains(first.index))) break;
+      Group::SetState(task, to);
+    }
+    if (task.index == first.index) {
+      ++task.index;
+    } else if (to == State::kReady) {
+      scheduler_.Enqueue(first, task.index - first.index);
+    }
+  }
+}
+
+void Ledger::Delay(const TaskHandle& task) {
+  Group::SetState(task, State::kDelayed);
+  task->ticket = context_.journal.NewId();
+  const auto wake = [this, key = task.key(), ticket = task->ticket] {
+    const TaskHandle task = context_.groups.Find(key);
+    if (!task || task->state != State::kDelayed || task->ticket != ticket) return;
+    Group::SetState(task, task.chunk->gate_open() ? State::kReady : State::kBlocked);
+    if (task->state == State::kReady) scheduler_.Enqueue(task, 1);
+  };
+  const absl::Time time =
+      absl::FromUnixMicros(task.group->HistoryOf(task.index).not_before_micros());
+  context_.journal.After(task.group->last_commit, [this, time, wake] {
+    if (time <= context_.now) return wake();
+    context_.timers.At(time, wake).Detach();
+  });
+}
+
+Commit Ledger::Start(const TaskHandle& task, AttemptId attempt, const Worker& worker) {
+  Group::SetState(task, State::kRunning);
+  task->attempt = attempt;
+  task->worker = worker.number;
+  if (!task.chunk->spec->options.at_most_once()) return 0;
+  records::History& history = EditHistory(task);
+  history.set_attempt_id(attempt);
+  history.set_worker_row(worker.row);
+  SaveHistory(task);
+  return task.group->last_commit;
+}
+
+void Ledger::Return(const TaskHandle& task) {
+  if (task.chunk->spec->options.at_most_once()) {
+    records::History& history = EditHistory(task);
+    history.clear_attempt_id();
+    history.clear_worker_row();
+    SaveHistory(task);
+  }
+  Group::SetState(task, State::kReady);
+  scheduler_.Enqueue(task, 1);
+}
+
+void Ledger::Report(const TaskHandle& task, const Ending& ending) {
+  const v1::TaskOptions& options = task.chunk->spec->options;
+  if (ending.reason == v1::FAILURE_REASON_UNSPECIFIED ||
+      task.group->HistoryOf(task.index).failures() >= options.retries()) {
+    return Finish(task, ending);
+  }
+  records::History& history = EditHistory(task);
+  history.set_attempts(history.attempts() + 1);
+  history.set_failures(history.failures() + 1);
+  history.set_not_before_micros(
+      absl::ToUnixMicros(context_.now + Backoff(options, history.failures())));
+  SaveHistory(task);
+  Delay(task);
+}
+
+void Ledger::Abandon(const TaskHandle& task) {
+  if (task->state != State::kRunning) return;
+  context_.agenda.abandoned.push_back({task->worker, task->attempt});
+}
+
+void Ledger::Lose(const TaskHandle& task, Loss loss, absl::string_view worker) {
+  const v1::TaskOptions& options = task.chunk->spec->options;
+  const uint32_t budget = options.has_loss_retries() ? options.loss_retries() : kDefaultLossRetries;
+  records::History& history = EditHistory(task);
+  std::string message;
+  if (options.at_most_once()) {
+    message = "its worker went away, and an at_most_once task is not started again";
+  } else if (loss == Loss::kAlone && history.lone_losses() >= budget) {
+    message = absl::StrCat("its worker was lost while running only this task, ",
+                           history.lone_losses() + 1, " time(s) in all");
+  }
+  if (!message.empty()) {
+    return Finish(task,
+                  {.reason = v1::FAILURE_REASON_WORKER_LOST, .message = message, .worker = worker});
+  }
+  history.set_attempts(history.attempts() + 1);
+  if (loss != Loss::kGoodbye) history.set_losses(history.losses() + 1);
+  if (loss == Loss::kAlone) history.set_lone_losses(history.lone_losses() + 1);
+  SaveHistory(task);
+  Delay(task);
+}
+
+void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
+  Group& group = *task.group;
+  const records::History& history = group.HistoryOf(task.index);
+  const uint32_t generation = history.generation();
+  const uint32_t attempts = history.attempts() + (task->state == State::kRunning ? 1 : 0);
+
+  records::Update& record = OpenUpdate(task).record;
+  if (ending.cause != nullptr) {
+    ending.cause->CopyTo((*record.mutable_causes())[record.indices_size()]);
+  }
+  record.add_indices(task.index);
+  record.add_reasons(ending.reason);
+  record.add_generations(generation);
+  record.add_attempts(attempts);
+  record.add_run_nanos(absl::ToInt64Nanoseconds(ending.run_time));
+  record.add_workers(InternWorker(ending.worker, record));
+  if (ending.output != nullptr && ending.output->has_blob()) {
+    record.add_blobs(ending.output->blob().sha256());
+    context_.blobs.AddUser(ending.output->blob().sha256());
+  }
+  if (ending.reason == v1::FAILURE_REASON_UNSPECIFIED) {
+    group.open_page.AddResult(ending.output, nullptr);
+  } else {
+    const v1::Failure failure = MakeFailure(ending, attempts);
+    group.open_page.AddResult(ending.output, &failure);
+  }
+
+  Group::SetState(task, State::kDone);
+  task->position = group.results++;
+  CountEnding(ending.reason, +1, group.ended);
+  OnEnded(task);
+  if (group.open_page.full()) CloseUpdate(group);
+}
+
+void Ledger::Revive(const TaskHandle& task) {
+  Group& group = *task.group;
+  const ResultHandle result = group.ResultFrom(task->position);
+  CountEnding(result.reason(), -1, group.ended);
+  EditHistory(task).set_generation(result.update->record.generations(result.offset) + 1);
+  SaveHistory(task);
+  Delay(task);
+}
+
+void Ledger::Withdraw(const TaskHandle& task) {
+  Abandon(task);
+  Group::SetState(task, State::kWithdrawn);
+  OnEnded(task);
+}
+
+void Ledger::OnEnded(const TaskHandle& task) {
+  Group& group = *task.group;
+  if (!group.histories.empty()) group.histories.erase(task.index);
+  if (const auto child = group.children.find(task.index); child != group.children.end()) {
+    context_.agenda.orphans.push_back(child->second);
+    group.children.erase(child);
+  }
+  if (task.chunk->unfinished > 0) return;
+  context_.pages.Retire(task.chunk->row);
+  if (task.chunk->gate != nullptr) context_.agenda.finished_chunks.push_back(task.key());
+}
+
+records::History& Ledger::EditHistory(const TaskHandle& task) {
+  records::History& history = task.group->histories[task.index];
+  history.set_index(task.index);
+  return history;
+}
+
+void Ledger::SaveHistory(const TaskHandle& task) {
+  if (!task.group->durable) return;
+  records::Update& record = OpenUpdate(task).record;
+  *record.add_histories() = task.group->HistoryOf(task.index);
+  if (record.histories_size() >= kMaxHistoriesPerUpdate) CloseUpdate(*task.group);
+}
+
+void Ledger::Link(Update& update, Chunk& chunk) {
+  if (!chunk.updates.empty() && chunk.updates.back() == &update) return;
+  chunk.updates.push_back(&update);
+  ++update.chunks;
+}
+
+Update& Ledger::OpenUpdate(const TaskHandle& task) {
+  Group& group = *task.group;
+  if (group.open_update == nullptr) {
+    group.open_update = std::make_unique<Update>();
+    group.open_update->record.set_first_position(group.results);
+    (group.durable ? open_durable_ : open_volatile_).insert(group.id);
+    if (group.durable) group.last_commit = context_.journal.Touch();
+  }
+  Link(*group.open_update, *task.chunk);
+  return *group.open_update;
+}
+
+bool Ledger::CloseUpdates() {
+  // A durable update stays open while the store is busy, so that it becomes one large row.
+  if (context_.journal.idle()) open_volatile_.merge(open_durable_);
+  const absl::btree_set<GroupId> ids = std::exchange(open_volatile_, {});
+  for (const GroupId id : ids) {
+    if (Group* group = context_.groups.Find(id)) CloseUpdate(*group);
+  }
+  return !ids.empty();
+}
+
+void Ledger::CloseUpdate(Group& group) {
+  if (group.open_update == nullptr) return;
+  std::unique_ptr<Update> update = std::move(group.open_update);
+  update->row = context_.journal.NewId();
+  update->record.set_time_micros(absl::ToUnixMicros(context_.now));
+  Page page = std::exchange(group.open_page, {}).Build();
+
+  std::optional<Commit> commit;
+  if (group.durable) {
+    records::Record record;
+    record.mutable_update()->Swap(&update->record);
+    commit = context_.journal.Put(update->row, group.id, record, page.bytes());
+    record.mutable_update()->Swap(&update->record);
+  }
+  if (page.size() > 0) {
+    context_.pages.Add(update->row, std::move(page), commit);
+    context_.journal.After(commit.value_or(0),
+                           [this, id = group.id, end = group.results] { Publish(id, end); });
+  }
+  AddUpdate(group, std::move(update));
+}
+
+void Ledger::AddUpdate(Group& group, std::unique_ptr<Update> update) {
+  records::Update& record = update->record;
+  google::protobuf::RepeatedPtrField<records::History>().Swap(record.mutable_histories());
+  if (!record.indices().empty()) {
+    group.log[record.first_position() + record.indices_size()] = update.get();
+    group.last_result_time = absl::FromUnixMicros(record.time_micros());
+  }
+  group.updates[update->row] = std::move(update);
+}
+
+void Ledger::Publish(GroupId id, uint64_t end_position) {
+  Group* group = context_.groups.Find(id);
+  if (group == nullptr) return;
+  const uint64_t begin = std::exchange(group->published_results, end_position);
+  context_.agenda.changed.insert(id);
+  if (group->dependants.empty()) return;
+  for (const uint64_t index : group->ResultFrom(begin).update->record.indices()) {
+    if (group->dependants.contains(index)) context_.agenda.decided.push_back({id, index});
+  }
+}
+
+}  // namespace towline::core

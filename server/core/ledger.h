@@ -1,0 +1,110 @@
+#ifndef TOWLINE_SERVER_CORE_LEDGER_H_
+#define TOWLINE_SERVER_CORE_LEDGER_H_
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/container/btree_set.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "server/core/context.h"
+#include "server/core/group.h"
+#include "server/core/scheduler.h"
+
+namespace towline::core {
+
+// How an attempt or a task ended. It points into its maker's memory.
+struct Ending {
+  const v1::Packet* output = nullptr;
+  v1::FailureReason reason = v1::FAILURE_REASON_UNSPECIFIED;  // Unspecified for success.
+  absl::string_view message;
+  absl::string_view stack_trace;
+  const TaskKey* cause = nullptr;
+  absl::string_view worker;
+  absl::Duration run_time;
+};
+
+// The life of a task: every change of its state, and the record of those that must survive a crash.
+//
+//   kDelayed -> kBlocked -> kReady <-> kRunning -> kDone
+//
+// A retry leads from kRunning or kDone back to kDelayed, and Finish from any unfinished state to
+// kDone. A result is published, and a retried task queued, only when the change is durable.
+class Ledger {
+ public:
+  // How a running attempt came to be written off.
+  enum class Loss : uint8_t {
+    kGoodbye,  // Its worker left in good order.
+    kShared,   // Its worker was lost, and held other attempts too.
+    kAlone,    // Its worker was lost, and ran nothing else.
+  };
+
+  Ledger(Context& context, Scheduler& scheduler) : context_(context), scheduler_(scheduler) {}
+
+  // Stores a group's record, if it is durable.
+  void Save(Group& group);
+
+  // Has the group's readers stand still until its latest change is durable, and then look again.
+  void RaiseBarrier(Group& group);
+
+  // Adds the tasks of a chunk's record to the group, delayed with Task::kChunkTicket.
+  Chunk& AddChunk(Group& group, RowId row, const records::Chunk& record);
+
+  // Ends the delay of the tasks with Task::kChunkTicket, if their chunk is still there.
+  void Admit(TaskKey first_task);
+
+  // Queues the blocked tasks of a chunk whose gate has opened.
+  void Unblock(Group& group, Chunk& chunk);
+
+  // Delays a task until its latest change is durable and its backoff, if any, is over.
+  void Delay(const TaskHandle& task);
+
+  // Hands a waiting task to a worker. Returns the commit that the worker must not hear of it
+  // before.
+  Commit Start(const TaskHandle& task, AttemptId attempt, const Worker& worker);
+
+  // The four ends of a running task's attempt: it was never started; the worker reported how it
+  // ended; the coordinator gave up on it; its worker is gone.
+  void Return(const TaskHandle& task);
+  void Report(const TaskHandle& task, const Ending& ending);
+  void Abandon(const TaskHandle& task);
+  void Lose(const TaskHandle& task, Loss loss, absl::string_view worker);
+
+  // Gives an unfinished task its result. If it is running, its attempt is left to the caller.
+  void Finish(const TaskHandle& task, const Ending& ending);
+
+  // Makes a new generation of a task that is done.
+  void Revive(const TaskHandle& task);
+
+  // Ends an unfinished task of a released group, with no result.
+  void Withdraw(const TaskHandle& task);
+
+  // Closes the open updates that can be published or committed now. Returns whether there were any.
+  bool CloseUpdates();
+
+  // Takes an update that is closed, or was read from the store, into its group.
+  void AddUpdate(Group& group, std::unique_ptr<Update> update);
+
+  // Notes that an update tells of a chunk.
+  static void Link(Update& update, Chunk& chunk);
+
+ private:
+  records::History& EditHistory(const TaskHandle& task);
+  void SaveHistory(const TaskHandle& task);
+  void Queue(Group& group, Chunk& chunk, Task::State from);
+  void OnEnded(const TaskHandle& task);
+  Update& OpenUpdate(const TaskHandle& task);
+  void CloseUpdate(Group& group);
+  void Publish(GroupId id, uint64_t end_position);
+
+  Context& context_;
+  Scheduler& scheduler_;
+
+  // The groups that have an open update.
+  absl::btree_set<GroupId> open_durable_;
+  absl::btree_set<GroupId> open_volatile_;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_LEDGER_H_

@@ -1,0 +1,49 @@
+#ifndef TOWLINE_SERVER_CORE_PARTS_H_
+#define TOWLINE_SERVER_CORE_PARTS_H_
+
+#include "absl/time/time.h"
+#include "server/core/attempts.h"
+#include "server/core/batch_maker.h"
+#include "server/core/context.h"
+#include "server/core/dependencies.h"
+#include "server/core/dispatcher.h"
+#include "server/core/inspector.h"
+#include "server/core/intake.h"
+#include "server/core/ledger.h"
+#include "server/core/options.h"
+#include "server/core/request_log.h"
+#include "server/core/retention.h"
+#include "server/core/roster.h"
+#include "server/core/scheduler.h"
+#include "server/core/sessions.h"
+
+namespace towline::core {
+
+// The parts of the core, wired together. Each uses only parts above it in this list.
+struct Parts {
+  Parts(const Options& options, absl::Time now) : context(options, now) {}
+
+  Context context;
+
+  // Tasks.
+  Scheduler scheduler{context};
+  Ledger ledger{context, scheduler};
+  Dependencies dependencies{context, ledger};
+  RequestLog requests{context};
+  Retention retention{context, scheduler, ledger, dependencies, requests};
+
+  // Workers.
+  Attempts attempts{context, scheduler, ledger};
+  Roster roster{context, scheduler, ledger, attempts};
+  BatchMaker batches{context, scheduler, ledger, attempts};
+  Dispatcher dispatcher{context, scheduler, batches};
+
+  // Clients.
+  Intake intake{context, scheduler, ledger, dependencies, requests};
+  Inspector inspector{context, scheduler, roster};
+  Sessions sessions{context, retention};
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_PARTS_H_

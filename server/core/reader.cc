@@ -1,0 +1,230 @@
+#include "server/core/reader.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/time.h"
+
+namespace towline::core {
+namespace {
+
+// Upper bounds on what the fields around an entry take in a message.
+constexpr size_t kResultOverheadBytes = 32;
+constexpr size_t kExecutionBytes = kMaxNameBytes + 64;
+
+// Bounds the time of one Read, however many results it has to skip.
+constexpr int kMaxSteps = 65536;
+
+void Describe(ResultHandle result, v1::Execution& execution) {
+  const records::Update& record = result.update->record;
+  execution.set_worker(record.worker_names(static_cast<int>(record.workers(result.offset))));
+  execution.set_attempts(record.attempts(result.offset));
+  ToProto(absl::Nanoseconds(record.run_nanos(result.offset)), execution.mutable_run_time());
+  ToProto(absl::FromUnixMicros(record.time_micros()), execution.mutable_finish_time());
+}
+
+}  // namespace
+
+absl::StatusOr<Reader> Reader::Open(const Group& group, const v1::WaitAllRequest& request) {
+  Reader reader;
+  reader.group_id_ = group.id;
+  reader.opening_commit_ = group.last_commit;
+  reader.by_completion_ = request.order() == v1::ORDER_COMPLETION;
+  reader.follow_ = request.follow();
+  reader.only_failed_ = request.only_failed();
+  reader.only_finished_ = request.only_finished();
+  reader.with_execution_ = request.with_execution();
+  reader.indices_.assign(request.indices().begin(), request.indices().end());
+  for (const uint64_t index : reader.indices_) {
+    if (index >= group.size) {
+      return absl::OutOfRangeError(absl::StrCat(group.Describe(), " has no task ", index));
+    }
+    if (reader.by_completion_) reader.index_set_.insert(index);
+  }
+  reader.first_place_ = request.first_index();
+  reader.frontier_ = reader.first_place_;
+  reader.end_index_ = group.size;
+  reader.position_ = reader.by_completion_ ? 0 : reader.first_place_;
+  reader.consumed_ = reader.position_;
+  if (!request.has_cursor()) return reader;
+
+  const v1::Cursor& cursor = request.cursor();
+  if (cursor.group_id() != group.id) {
+    return absl::NotFoundError("the cursor is of another group: its own is gone");
+  }
+  reader.end_index_ = cursor.end_index();
+  const uint64_t last = reader.by_completion_ ? group.results : reader.EndPlace(group);
+  if (cursor.end_index() > group.size || cursor.position() < reader.position_ ||
+      cursor.position() > std::max(last, reader.position_)) {
+    return absl::InvalidArgumentError("`cursor` did not come from such a request");
+  }
+  reader.position_ = cursor.position();
+  return reader;
+}
+
+bool Reader::CanRead(const Journal& journal, const Group& group) const {
+  return journal.IsDurable(std::max(opening_commit_, group.barrier_commit));
+}
+
+uint64_t Reader::EndPlace(const Group& group) const {
+  return indices_.empty() ? EndIndex(group) : indices_.size();
+}
+
+bool Reader::Wants(ResultHandle result) const {
+  return !only_failed_ || result.reason() != v1::FAILURE_REASON_UNSPECIFIED;
+}
+
+// Returns the task of a result in the log, if it was asked for and the result is its current one.
+TaskHandle Reader::SelectedTask(Group& group, ResultHandle result) const {
+  const uint64_t index = result.update->record.indices(result.offset);
+  const bool asked_for = indices_.empty() ? index >= first_place_ && index < EndIndex(group)
+                                          : index_set_.contains(index);
+  const TaskHandle task = asked_for ? group.Find(index) : TaskHandle();
+  const bool current =
+      task && task->state == Task::State::kDone && task->position == result.position();
+  return current ? task : TaskHandle();
+}
+
+bool Reader::AllDone(Group& group) {
+  if (follow_ && !group.record.sealed()) return false;
+  for (const uint64_t end = EndPlace(group); frontier_ < end;) {
+    const TaskHandle task = group.Find(IndexAt(frontier_));
+    if (task && task->state != Task::State::kDone) return false;
+    if (!indices_.empty() || (task && task.chunk->unfinished > 0)) {
+      ++frontier_;
+    } else if (task) {
+      frontier_ = task.chunk->end_index();
+    } else {
+      const Chunk* next = group.ChunkFrom(frontier_);
+      frontier_ = next == nullptr ? end : next->first_index;
+    }
+  }
+  return true;
+}
+
+absl::StatusOr<std::optional<Reader::Stop>> Reader::NextByIndex(Group& group,
+                                                                ResultHandle& result) {
+  if (position_ >= EndPlace(group)) {
+    return follow_ && !group.record.sealed() ? Stop::kWaiting : Stop::kDone;
+  }
+  const TaskHandle task = group.Find(IndexAt(position_));
+  if (!task) {
+    return absl::OutOfRangeError(absl::StrCat(group.Describe(),
+                                              " has forgotten the result of task ",
+                                              IndexAt(position_), ", which was acknowledged"));
+  }
+  if (group.Published(task)) {
+    result = group.ResultFrom(task->position);
+  } else if (!only_finished_) {
+    return Stop::kWaiting;
+  }
+  return std::nullopt;
+}
+
+std::optional<Reader::Stop> Reader::NextByCompletion(Group& group, ResultHandle& result) {
+  if (position_ >= end_position_.value_or(UINT64_MAX)) return Stop::kDone;
+  const ResultHandle next = group.ResultFrom(position_);
+  if (next.update == nullptr || next.position() >= group.published_results) {
+    // What is missing up to here has been shed.
+    position_ = std::max(position_, group.published_results);
+    return position_ >= end_position_.value_or(UINT64_MAX) ? Stop::kDone : Stop::kWaiting;
+  }
+  position_ = next.position();
+  if (SelectedTask(group, next)) result = next;
+  return std::nullopt;
+}
+
+absl::StatusOr<Reader::Stop> Reader::Read(PageCache& pages, Group& group,
+                                          v1::WaitAllResponse& response, size_t& message_bytes) {
+  if (by_completion_) {
+    if (std::exchange(retry_calls_, group.retry_calls) != group.retry_calls) {
+      frontier_ = first_place_;
+      end_position_.reset();
+    }
+    if (!end_position_ && (only_finished_ || AllDone(group))) end_position_ = group.results;
+  }
+
+  std::optional<Stop> stop;
+  const Update* update = nullptr;
+  const Page* page = nullptr;
+  for (int steps = 0; steps < kMaxSteps; ++steps, ++position_) {
+    ResultHandle result;
+    if (by_completion_) {
+      stop = NextByCompletion(group, result);
+    } else {
+      TOWLINE_ASSIGN_OR_RETURN(stop, NextByIndex(group, result));
+    }
+    if (stop.has_value() || message_bytes >= kBatchBytes) break;
+    if (result.update == nullptr || !Wants(result)) continue;
+
+    if (std::exchange(update, result.update) != result.update) {
+      absl::StatusOr<const Page*> found = pages.Find(update->row, update->page_size());
+      // The results before a damaged one are delivered first.
+      if (!found.ok() && response.results().empty()) return found.status();
+      page = found.value_or(nullptr);
+      if (found.ok() && page == nullptr) stop = Stop::kLoading;
+      if (page == nullptr) break;
+    }
+    const size_t bytes = page->EntryBytes(result.offset) + kResultOverheadBytes +
+                         (with_execution_ ? kExecutionBytes : 0);
+    if (message_bytes + bytes > kMaxResponseBytes - kKiB) break;
+    message_bytes += bytes;
+
+    v1::Result& out = *response.add_results();
+    page->ReadResult(result.offset, out);
+    out.set_index(update->record.indices(result.offset));
+    out.set_generation(update->record.generations(result.offset));
+    if (with_execution_) Describe(result, *out.mutable_execution());
+  }
+
+  v1::Cursor& cursor = *response.mutable_cursor();
+  cursor.set_group_id(group_id_);
+  cursor.set_position(position_);
+  cursor.set_end_index(end_index_);
+  return stop.value_or(Stop::kFull);
+}
+
+void Reader::OnSent(size_t bytes) {
+  unacknowledged_.push_back({position_, bytes});
+  unacknowledged_bytes_ += bytes;
+}
+
+void Reader::Acknowledge(uint64_t position) {
+  acknowledged_ = std::max(acknowledged_, std::min(position, position_));
+  while (!unacknowledged_.empty() && unacknowledged_.front().position <= acknowledged_) {
+    unacknowledged_bytes_ -= unacknowledged_.front().bytes;
+    unacknowledged_.pop_front();
+  }
+}
+
+bool Reader::window_open() const { return unacknowledged_bytes_ < kWaitWindowBytes; }
+
+// It starts from the beginning even after a resumption, since the acknowledgements of the earlier
+// call may have been lost.
+std::vector<TaskHandle> Reader::TakeConsumed(Group& group) {
+  std::vector<TaskHandle> tasks;
+  for (; consumed_ < acknowledged_; ++consumed_) {
+    TaskHandle task;
+    if (by_completion_) {
+      const ResultHandle result = group.ResultFrom(consumed_);
+      if (result.update == nullptr || result.position() >= acknowledged_) break;
+      consumed_ = result.position();
+      task = SelectedTask(group, result);
+    } else if (task = group.Find(IndexAt(consumed_)); !task && indices_.empty()) {
+      const Chunk* next = group.ChunkFrom(consumed_);
+      if (next == nullptr) break;
+      consumed_ = next->first_index - 1;
+    }
+    // With only_finished, the cursor may have passed a task before it had its result.
+    if (task && group.Published(task) && (by_completion_ || !only_finished_) &&
+        (!only_failed_ || Wants(group.ResultFrom(task->position)))) {
+      tasks.push_back(task);
+    }
+  }
+  consumed_ = std::max(consumed_, acknowledged_);
+  return tasks;
+}
+
+}  // namespace towline::core

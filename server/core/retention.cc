@@ -1,0 +1,118 @@
+#include "server/core/retention.h"
+
+#include <algorithm>
+
+namespace towline::core {
+
+void Retention::Touch(Group& group) {
+  group.last_use_time = context_.now;
+  Review(group);
+}
+
+void Retention::Review(Group& group) {
+  // Children end with their parent, and a named group not before its tasks.
+  const bool expires = group.readers == 0 && !group.nested() && !group.record.released() &&
+                       (group.anonymous() || group.unfinished() == 0);
+  if (!expires) return group.expiry.Cancel();
+  const absl::Time since = group.anonymous()
+                               ? group.last_use_time
+                               : std::max(group.last_use_time, group.last_result_time);
+  group.expiry = context_.timers.At(since + absl::Microseconds(group.record.keep_micros()),
+                                    [this, &group] { Release(group); });
+}
+
+void Retention::Release(Group& group) {
+  if (group.record.released()) return;
+  group.record.set_released(true);
+  group.expiry.Cancel();
+  context_.groups.Unlist(group);
+  scheduler_.RemoveGroup(group);
+  context_.agenda.changed.insert(group.id);
+  WindUp(group);
+  if (group.pins == 0) return Destroy(group);
+  ledger_.Save(group);
+}
+
+void Retention::WindUp(Group& group) {
+  requests_.OnGroupGone(group.id);
+  for (auto& [end_index, chunk] : group.chunks) {
+    for (TaskHandle task{&group, &chunk, chunk.first_index}; chunk.unfinished > 0; ++task.index) {
+      if (!task->finished()) ledger_.Withdraw(task);
+    }
+    dependencies_.Detach(chunk);
+  }
+  for (const auto& [index, waiting] : group.dependants) {
+    context_.agenda.decided.push_back({group.id, index});
+  }
+}
+
+void Retention::Consume(const std::vector<TaskHandle>& tasks) {
+  for (const TaskHandle& task : tasks) {
+    if (task->consumed) continue;
+    task->consumed = true;
+    if (++task.chunk->consumed == task.chunk->tasks.size()) {
+      context_.agenda.spent_chunks.push_back(task.key());
+    }
+  }
+}
+
+void Retention::Shed(TaskKey key) {
+  const TaskHandle task = context_.groups.Find(key);
+  if (!task) return;
+  Group& group = *task.group;
+  Chunk& chunk = *task.chunk;
+  if (group.record.released()) {
+    if (group.pins == 0) Destroy(group);
+    return;
+  }
+  if (chunk.consumed < chunk.tasks.size() || chunk.pins > 0) return;
+
+  for (const Task& done : chunk.tasks) {
+    CountEnding(group.ResultFrom(done.position).reason(), +1, *group.record.mutable_forgotten());
+  }
+  group.record.set_min_size(group.size);
+  group.record.set_min_results(group.results);
+  ledger_.Save(group);
+
+  group.counts[static_cast<size_t>(Task::State::kDone)] -= chunk.tasks.size();
+  for (const absl::uint128 hash : chunk.keys) group.index_of_key.erase(hash);
+  for (Update* update : chunk.updates) {
+    if (--update->chunks > 0) continue;
+    Erase(group, *update);
+    if (!update->record.indices().empty()) {
+      group.log.erase(update->record.first_position() + update->record.indices_size());
+    }
+    group.updates.erase(RowId{update->row});
+  }
+  dependencies_.Detach(chunk);
+  Erase(group, chunk);
+  group.recent_chunk = nullptr;
+  group.chunks.erase(chunk.end_index());
+}
+
+void Retention::Erase(Group& group, Chunk& chunk) {
+  EraseRow(group, chunk.row);
+  for (const std::string& digest : chunk.blobs) context_.blobs.RemoveUser(digest);
+  context_.kept_tasks -= chunk.tasks.size();
+}
+
+void Retention::Erase(Group& group, Update& update) {
+  // An update that is still open has no row yet.
+  if (update.row != 0) EraseRow(group, update.row);
+  for (const std::string& digest : update.record.blobs()) context_.blobs.RemoveUser(digest);
+}
+
+void Retention::EraseRow(const Group& group, RowId row) {
+  if (group.durable) context_.journal.Erase(row);
+  context_.pages.Erase(row);
+}
+
+void Retention::Destroy(Group& group) {
+  EraseRow(group, group.id);
+  for (auto& [end_index, chunk] : group.chunks) Erase(group, chunk);
+  for (const auto& [row, update] : group.updates) Erase(group, *update);
+  if (group.open_update != nullptr) Erase(group, *group.open_update);
+  context_.groups.Erase(group.id);
+}
+
+}  // namespace towline::core

@@ -1,0 +1,217 @@
+#include "server/core/validate.h"
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/time.h"
+#include "server/core/page.h"
+
+namespace towline::core {
+namespace {
+
+constexpr size_t kDigestBytes = 32;
+constexpr absl::Duration kLongestGrace = absl::Hours(1);
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+absl::Status AtMost(absl::string_view what, size_t amount, size_t limit, absl::string_view unit) {
+  return amount > limit ? OverLimit(what, amount, limit, unit) : absl::OkStatus();
+}
+
+absl::Status ValidateText(absl::string_view text, absl::string_view field) {
+  TOWLINE_RETURN_IF_ERROR(AtMost(field, text.size(), kMaxNameBytes, "bytes"));
+  if (!IsUtf8(text) || absl::c_any_of(text, absl::ascii_iscntrl)) {
+    return Invalid(field, " must be UTF-8 without control characters");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateName(absl::string_view name, absl::string_view field) {
+  return name.empty() ? Invalid(field, " is empty") : ValidateText(name, field);
+}
+
+absl::Status ValidateDuration(const google::protobuf::Duration& duration, absl::string_view field,
+                              absl::Duration longest = kLongestDuration) {
+  if (duration.seconds() < 0 || duration.nanos() < 0) return Invalid(field, " is negative");
+  if (FromProto(duration) > longest) {
+    return Invalid(field, " is longer than ", absl::FormatDuration(longest));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidatePlacement(const google::protobuf::Map<std::string, std::string>& labels,
+                               const google::protobuf::Map<std::string, uint32_t>& resources) {
+  TOWLINE_RETURN_IF_ERROR(AtMost("the list of labels", labels.size(), kMaxLabels, "entries"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("the list of resources", resources.size(), kMaxLabels, "entries"));
+  for (const auto& [name, value] : labels) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName(name, "a label's name"));
+    TOWLINE_RETURN_IF_ERROR(ValidateText(value, "a label's value"));
+  }
+  for (const auto& resource : resources) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName(resource.first, "a resource's name"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateGroup(const v1::GroupRef& group) {
+  if (group.has_name()) return ValidateName(group.name(), "`group.name`");
+  if (group.has_token()) return ValidateName(group.token(), "`group.token`");
+  if (group.has_id() || group.has_parent()) return absl::OkStatus();
+  return Invalid("`group` needs a name, id, token or parent");
+}
+
+absl::Status ValidateOptions(const v1::TaskOptions& options) {
+  TOWLINE_RETURN_IF_ERROR(ValidateDuration(options.retry_backoff(), "`options.retry_backoff`"));
+  TOWLINE_RETURN_IF_ERROR(ValidateDuration(options.timeout(), "`options.timeout`"));
+  if (options.has_timeout() && FromProto(options.timeout()) == absl::ZeroDuration()) {
+    return Invalid("`options.timeout` is zero; leave it out for no limit");
+  }
+  if (options.at_most_once() && options.retries() > 0) {
+    return Invalid("`options.at_most_once` excludes `options.retries`");
+  }
+  return ValidatePlacement(options.required_labels(), options.resources());
+}
+
+absl::Status ValidateKeys(const v1::SubmitRequest& request) {
+  if (request.keys().empty()) return absl::OkStatus();
+  if (request.has_first_index()) return Invalid("`keys` excludes `first_index`");
+  if (request.keys_size() != request.inputs_size()) {
+    return Invalid("there are ", request.keys_size(), " `keys` for ", request.inputs_size(),
+                   " `inputs`");
+  }
+  for (const std::string& key : request.keys()) {
+    if (key.empty()) return Invalid("a key is empty");
+    TOWLINE_RETURN_IF_ERROR(AtMost("a key", key.size(), kMaxKeyBytes, "bytes"));
+  }
+  return absl::OkStatus();
+}
+
+// For the requests that change a group.
+template <typename Request>
+absl::Status ValidateChange(const Request& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateGroup(request.group()));
+  return ValidateText(request.request_id(), "`request_id`");
+}
+
+template <typename Request>
+absl::Status ValidateSelection(const Request& request) {
+  TOWLINE_RETURN_IF_ERROR(AtMost("`indices`", request.indices_size(), kMaxTasksPerCall, "tasks"));
+  return ValidateChange(request);
+}
+
+absl::Status ValidateSubmit(const v1::SubmitRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateChange(request));
+  TOWLINE_RETURN_IF_ERROR(ValidateDuration(request.group_options().keep(), "`group_options.keep`"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`inputs`", request.inputs_size(), kMaxTasksPerCall, "tasks"));
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("`dependencies`", request.dependencies_size(), kMaxDependencies, "tasks"));
+  TOWLINE_RETURN_IF_ERROR(ValidateKeys(request));
+  if (request.inputs().empty()) return absl::OkStatus();
+
+  TOWLINE_RETURN_IF_ERROR(ValidateName(request.handler(), "`handler`"));
+  TOWLINE_RETURN_IF_ERROR(ValidateOptions(request.options()));
+  TOWLINE_RETURN_IF_ERROR(Validate(request.shared(), "the shared packet", kMaxSharedBytes));
+  for (const v1::Packet& input : request.inputs()) {
+    TOWLINE_RETURN_IF_ERROR(Validate(input, "an input", kMaxPacketBytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateWait(const v1::WaitAllRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateGroup(request.group()));
+  if (!v1::Order_IsValid(request.order())) return Invalid("`order` has an unknown value");
+  if (!request.indices().empty() && (request.follow() || request.first_index() != 0)) {
+    return Invalid("`indices` excludes `follow` and `first_index`");
+  }
+  if (request.only_finished() && request.follow()) {
+    return Invalid("`only_finished` excludes `follow`");
+  }
+  return AtMost("`indices`", request.indices_size(), kMaxTasksPerCall, "tasks");
+}
+
+}  // namespace
+
+absl::Status OverLimit(absl::string_view what, size_t amount, size_t limit,
+                       absl::string_view unit) {
+  return absl::ResourceExhaustedError(
+      absl::StrCat(what, " has ", amount, " ", unit, ", over the limit of ", limit));
+}
+
+absl::Status Validate(const v1::Packet& packet, absl::string_view field, size_t max_bytes) {
+  constexpr size_t kFramingBytes = 8;
+  if (IsPlain(packet) && packet.data().size() + kFramingBytes <= max_bytes) return absl::OkStatus();
+
+  if (const size_t bytes = packet.ByteSizeLong(); bytes > max_bytes) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        OverLimit(field, bytes, max_bytes, "bytes").message(), "; send larger data as a blob"));
+  }
+  absl::Status status = ValidateText(packet.type(), "`type`");
+  size_t metadata_bytes = 0;
+  for (const auto& [key, value] : packet.metadata()) {
+    metadata_bytes += key.size() + value.size();
+    if (!IsUtf8(key) || !IsUtf8(value)) status.Update(Invalid("`metadata` must be UTF-8"));
+  }
+  status.Update(AtMost("`metadata`", metadata_bytes, kMaxMetadataBytes, "bytes"));
+  if (packet.has_blob() && !packet.data().empty()) status.Update(Invalid("`blob` excludes `data`"));
+  if (packet.has_blob() && packet.blob().sha256().size() != kDigestBytes) {
+    status.Update(Invalid("`blob.sha256` must have ", kDigestBytes, " bytes"));
+  }
+  return WithContext(status, field);
+}
+
+absl::Status Validate(const v1::Call& call) {
+  switch (call.request_case()) {
+    case v1::Call::kSubmit:
+      return ValidateSubmit(call.submit());
+    case v1::Call::kWaitAll:
+      return ValidateWait(call.wait_all());
+    case v1::Call::kCancel:
+      return ValidateSelection(call.cancel());
+    case v1::Call::kRetry:
+      return ValidateSelection(call.retry());
+    case v1::Call::kRelease:
+      return ValidateChange(call.release());
+    case v1::Call::kGetGroup:
+      return ValidateGroup(call.get_group().group());
+    case v1::Call::kListWorkers:
+      return ValidateText(call.list_workers().page_token(), "`page_token`");
+    case v1::Call::kDrainWorker:
+      return ValidateName(call.drain_worker().name(), "`name`");
+    case v1::Call::kListGroups:
+    case v1::Call::kAcknowledge:
+    case v1::Call::kHangUp:
+      return absl::OkStatus();
+    case v1::Call::REQUEST_NOT_SET:
+      break;
+  }
+  return absl::UnimplementedError("the call has no request that this coordinator knows");
+}
+
+absl::Status Validate(const v1::Hello& hello) {
+  TOWLINE_RETURN_IF_ERROR(ValidateText(hello.name(), "`name`"));
+  if (hello.handlers().empty()) return Invalid("`handlers` is empty");
+  TOWLINE_RETURN_IF_ERROR(AtMost("`handlers`", hello.handlers_size(), kMaxHandlers, "names"));
+  for (const std::string& handler : hello.handlers()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName(handler, "a handler's name"));
+  }
+  TOWLINE_RETURN_IF_ERROR(AtMost("the worker", hello.slots(), kMaxSlots, "slots"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`claims`", hello.claims_size(), kMaxClaims, "attempts"));
+  TOWLINE_RETURN_IF_ERROR(ValidatePlacement(hello.labels(), hello.resources()));
+
+  const v1::Capabilities& capabilities = hello.capabilities();
+  if (capabilities.has_adoption_grace() && (hello.name().empty() || hello.incarnation() == 0)) {
+    return Invalid("`adoption_grace` needs `name` and `incarnation`");
+  }
+  if (!capabilities.has_adoption_grace() && !hello.claims().empty()) {
+    return Invalid("`claims` needs `adoption_grace`");
+  }
+  return ValidateDuration(capabilities.adoption_grace(), "`adoption_grace`", kLongestGrace);
+}
+
+}  // namespace towline::core

@@ -1,0 +1,116 @@
+// The coordinator's view of one worker.
+
+#ifndef TOWLINE_SERVER_CORE_WORKER_H_
+#define TOWLINE_SERVER_CORE_WORKER_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
+#include "absl/time/time.h"
+#include "server/core/effects.h"
+#include "server/core/group.h"
+#include "server/core/timers.h"
+#include "server/core/worker_outbox.h"
+
+namespace towline::core {
+
+// How much of a worker an attempt takes up. A long task weighs a whole slot, and a short one its
+// share of the work that a slot should have at hand.
+using Weight = int64_t;
+inline constexpr Weight kSlotWeight = 4096;
+
+using Labels = absl::btree_map<std::string, std::string>;
+using Resources = absl::btree_map<std::string, uint32_t>;
+
+struct Lane;
+
+struct Attempt {
+  TaskKey task;
+  Line* line = nullptr;  // Null for a claim on a task that is gone.
+  absl::Time send_time;
+  int32_t weight = kSlotWeight;
+
+  bool went_to_idle_slot = false;
+  bool parked = false;
+  uint8_t depth = 0;       // Of its group, while it is parked.
+  bool retracted = false;  // Asked back, but not yet returned.
+  bool abandoned = false;  // Its task has moved on, but it keeps its slot until it ends.
+};
+
+struct Worker {
+  // What lasts only as long as a stream.
+  struct Connection {
+    PeerId peer;
+    absl::Time start_time;
+    WorkerOutbox outbox;
+    bool draining = false;
+  };
+
+  // Attempts that have a slot or queue for one.
+  size_t active() const { return attempts.size() - parked_depths.size(); }
+  bool has_idle_slot() const { return active() < slots; }
+
+  // Whether it can be given tasks at all.
+  bool available() const {
+    return connection.has_value() && !connection->draining && !pause.pending();
+  }
+
+  // How long a slot should be able to go on without hearing from the coordinator.
+  absl::Duration horizon() const { return absl::Milliseconds(5) + 2 * round_trip; }
+
+  WorkerNumber number = 0;
+  std::string name_space;
+  std::string name;
+  uint64_t incarnation = 0;
+  uint64_t earlier_streams = 0;
+  absl::Time join_time;
+
+  // Set for a worker that adopts. Only then is there a row.
+  std::optional<absl::Duration> grace;
+  RowId row = 0;
+
+  // From its latest hello.
+  absl::btree_set<std::string> handlers;
+  Labels labels;
+  Resources resources;
+  size_t slots = 0;
+  bool prefetches = false;
+  bool reads_blobs = false;
+
+  std::optional<Connection> connection;
+  Timers::Handle grace_timer;
+  bool awaited = false;  // It was known before a restart, and is not back yet.
+
+  // What it holds, oldest first. The scheduler keeps the sums below.
+  absl::btree_map<AttemptId, Attempt> attempts;
+  absl::btree_map<AttemptId, Timers::Handle> timeouts;
+  Weight load = 0;
+  absl::btree_map<std::string, uint64_t> resources_in_use;
+  absl::btree_multiset<uint32_t> parked_depths;
+  size_t running_alone = 0;
+
+  // The lanes whose tasks it can run, and whether they count it as idle.
+  std::vector<Lane*> lanes;
+  bool counted_idle = false;
+  uint64_t last_run = 0;  // Of the dispatcher, in which it was considered.
+
+  absl::Duration round_trip;
+  Timers::Handle retraction_timer;
+  bool backed_up = false;  // Tasks were retracted from it: prefetch none until its next outcome.
+
+  uint64_t succeeded = 0;
+  uint64_t failed = 0;
+  uint32_t quick_failures = 0;  // In a row.
+  uint32_t pauses = 0;          // Since its last success.
+  Timers::Handle pause;
+  std::string pause_cause;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_WORKER_H_
