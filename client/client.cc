@@ -84,10 +84,9 @@ absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_
     submission.seal = options.seal && last;
     const bool more = stretch.Continues(input, last);
     TOWLINE_RETURN_IF_ERROR(PrepareInput(backend, input, submission.key, options.deadline));
-    // The coordinator can object to one task of many for its key, index, timestamp or blob.
-    const bool apart =
-        keyed || options.first_index.has_value() || options.seal || !wants_results ||
-        (!input.is_plain() && (input.packet().has_blob() || input.packet().has_timestamp()));
+    // The coordinator can object to one task of many for its key, index or blob.
+    const bool apart = keyed || options.first_index.has_value() || options.seal || !wants_results ||
+                       (!input.is_plain() && input.packet().has_blob());
 
     Session::Lock lock(submitter.session());
     TOWLINE_RETURN_IF_ERROR(submitter.AwaitRoom(lock, options.deadline));

@@ -145,9 +145,10 @@ struct Codec<std::tuple<Ts...>> {
     v1::Arguments arguments;
     TOWLINE_RETURN_IF_ERROR(codec_internal::ReadMessage(packet, arguments));
     TOWLINE_RETURN_IF_ERROR(codec_internal::CheckCount(arguments, sizeof...(Ts)));
-    int next = 0;
-    std::tuple<absl::StatusOr<Ts>...> parts{
-        Codec<Ts>::Read(*arguments.mutable_positional(next++))...};
+    auto next = [&arguments, position = 0]() mutable -> Packet& {
+      return *arguments.mutable_positional(position++);
+    };
+    std::tuple<absl::StatusOr<Ts>...> parts{Codec<Ts>::Read(next())...};  // Braces keep the order.
     return std::apply(
         [](auto&... part) -> absl::StatusOr<std::tuple<Ts...>> {
           absl::Status status;

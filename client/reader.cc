@@ -54,9 +54,11 @@ void Wait::Acknowledge() {
 }
 
 void Feed::OnChunk(Chunk chunk) {
-  const bool empty = chunk.response->results().empty();
-  if (empty && chunks.empty() && is_open()) return;  // Only a cursor, which is not worth a wake-up.
-  if (!empty) chunks.push_back(std::move(chunk));
+  // The first response is often only a cursor, which is not worth a wake-up. Later ones without
+  // results are passed on, because they too fill the window until they are consumed.
+  const bool first = !std::exchange(heard_, true);
+  if (first && chunk.response->results().empty() && is_open()) return;
+  chunks.push_back(std::move(chunk));
   changed_.SignalAll();
 }
 

@@ -77,6 +77,7 @@ class Feed final : public Wait {
   void OnError(absl::Status error) override;
 
   absl::CondVar& changed_;
+  bool heard_ = false;
 };
 
 // Hands out the results of a list of feeds. It takes the session's lock once per chunk, not per

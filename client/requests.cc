@@ -1,7 +1,9 @@
 #include "client/requests.h"
 
+#include <algorithm>
 #include <cstddef>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -15,6 +17,7 @@ namespace {
 
 // How long an anonymous group outlives a client that has vanished, on top of the client's patience.
 constexpr absl::Duration kAnonymousKeep = absl::Minutes(1);
+constexpr absl::Duration kLongestAnonymousKeep = absl::Hours(24);
 
 absl::Status CheckLimit(absl::string_view what, size_t size, size_t limit, absl::string_view unit) {
   if (size <= limit) return absl::OkStatus();
@@ -24,8 +27,9 @@ absl::Status CheckLimit(absl::string_view what, size_t size, size_t limit, absl:
 
 absl::Status CheckText(absl::string_view what, absl::string_view text, size_t max_bytes) {
   TOWLINE_RETURN_IF_ERROR(CheckLimit(what, text.size(), max_bytes, "bytes"));
-  if (IsUtf8(text)) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(what, " is not valid UTF-8"));
+  if (IsUtf8(text) && std::ranges::none_of(text, absl::ascii_iscntrl)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(what, " must be UTF-8 without control characters"));
 }
 
 absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes,
@@ -85,7 +89,8 @@ absl::Status WriteGroupOptions(const Backend& backend, const GroupRef& group,
     if (!options.keys.empty() || options.first_index || options.seal || options.keep) {
       return absl::InvalidArgumentError("keys, first_index, seal and keep need a named group");
     }
-    towline::ToProto(kAnonymousKeep + backend.options.patience, out.mutable_keep());
+    towline::ToProto(std::min(kAnonymousKeep + backend.options.patience, kLongestAnonymousKeep),
+                     out.mutable_keep());
     return absl::OkStatus();
   }
   if (options.keep.has_value()) towline::ToProto(*options.keep, out.mutable_keep());

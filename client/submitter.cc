@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/time/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -290,8 +291,9 @@ std::vector<std::string> Submitter::groups() const {
 
 void Submitter::ForgetGroup(const GroupRef& group) {
   if (group.kind() == GroupRef::Kind::kId) {
-    absl::erase_if(made_,
-                   [&group](const auto& made) { return made.second.group_id == group.id(); });
+    const auto made = absl::c_find_if(
+        made_, [&group](const auto& entry) { return entry.second.group_id == group.id(); });
+    if (made != made_.end()) ForgetGroup(GroupRef(made->first));
   }
   made_.erase(group.name());
   if (const auto found = lanes_.find(group); found != lanes_.end()) {

@@ -50,6 +50,25 @@ absl::StatusOr<std::string> MakePrivateFolder() {
   return SystemError(error, absl::StrCat("cannot make a folder in ", parent, " (see $TMPDIR)"));
 }
 
+// Waits for the client's tasks. `groups` loses those that are done, so that a next call goes on.
+absl::Status AwaitTasks(Client& client, std::vector<std::string>& groups, absl::Time deadline) {
+  TOWLINE_RETURN_IF_ERROR(client.Drain(deadline));
+  // Tasks from Enqueue or a streaming Map have no futures.
+  for (; !groups.empty(); groups.pop_back()) {
+    const absl::StatusOr<v1::GroupInfo> group = client.GetGroup(groups.back(), deadline);
+    if (absl::IsNotFound(group.status())) continue;
+    TOWLINE_RETURN_IF_ERROR(group.status());
+    if (group->counts().waiting() + group->counts().running() == 0) continue;
+    // Asking for the failures waits for every task, and fetches few results.
+    ResultStream<> failures = client.Results(
+        groups.back(), {.only_failed = true, .leave_blobs = true, .deadline = deadline});
+    absl::StatusOr<std::optional<Result<>>> next = failures.Next();
+    while (next.ok() && next->has_value()) next = failures.Next();
+    if (!absl::IsNotFound(next.status())) TOWLINE_RETURN_IF_ERROR(next.status());
+  }
+  return absl::OkStatus();
+}
+
 // Returns why the waiting tasks wait if none runs and no worker can take them, else nothing.
 absl::StatusOr<std::string> FindStall(Client& client, absl::Time deadline) {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::GroupInfo> groups, client.ListGroups(deadline));
@@ -120,9 +139,12 @@ absl::Status Embedded::Close(absl::Time deadline) {
 
 absl::Status Embedded::Drain(absl::Time deadline) {
   if (worker_ == nullptr || !client_.has_value()) return absl::OkStatus();
+  if (const absl::MutexLock lock(&mutex_); server_ == nullptr) return absl::OkStatus();
+  std::vector<std::string> groups = client_->groups();
   std::string last_stall;
   while (true) {
-    absl::Status status = client_->Drain(std::min(deadline, absl::Now() + kStallCheckInterval));
+    absl::Status status =
+        AwaitTasks(*client_, groups, std::min(deadline, absl::Now() + kStallCheckInterval));
     if (!absl::IsDeadlineExceeded(status) || absl::Now() >= deadline) return status;
     // A stall must be seen twice, since one look can fall between two tasks.
     TOWLINE_ASSIGN_OR_RETURN(std::string stall, FindStall(*client_, deadline));

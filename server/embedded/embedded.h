@@ -67,8 +67,9 @@ class Embedded {
   // For further clients and workers on this machine.
   const Endpoint& endpoint() const { return endpoint_; }
 
-  // Waits until the futures of client() are ready, then calls Stop. It does not wait past the
-  // deadline, nor for tasks that nothing here can run: the error says why they waited.
+  // Waits for the futures of client() and for the named groups that it added to, then calls Stop.
+  // It does not wait past the deadline, nor for tasks that nothing here can run: the error then
+  // says why they waited.
   absl::Status Close(absl::Time deadline = absl::InfiniteFuture());
 
   // Closes the client, stops the worker and the coordinator, and removes the private folder.
@@ -80,7 +81,7 @@ class Embedded {
   Embedded();
 
   absl::Status Open(EmbeddedOptions options) ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status Drain(absl::Time deadline);
+  absl::Status Drain(absl::Time deadline) ABSL_LOCKS_EXCLUDED(mutex_);
 
   Endpoint endpoint_;
   std::unique_ptr<Worker> worker_;
