@@ -59,6 +59,22 @@ Commit Attempts::Begin(Worker& worker, AttemptId id, const TaskHandle& task, Wei
   return ledger_.Start(task, id, worker);
 }
 
+void Attempts::OnSent(Worker& worker, const v1::WorkResponse& message) {
+  for (const v1::Batch& batch : message.batches()) {
+    if (!batch.has_timeout()) continue;
+    for (const v1::Assignment& task : batch.tasks()) {
+      const auto attempt = worker.attempts.find(task.attempt_id());
+      if (attempt == worker.attempts.end()) continue;
+      attempt->second.send_time = context_.now;
+      SetTimeout(worker, attempt->first, context_.now + FromProto(batch.timeout()) + kTimeoutSlack);
+    }
+  }
+}
+
+void Attempts::ReturnUnsent(Worker& worker) {
+  for (const AttemptId id : worker.connection->outbox.UnsentAttempts()) Return(worker, id);
+}
+
 TaskHandle Attempts::CurrentTask(const Worker& worker, Iterator attempt) {
   const TaskHandle task = context_.groups.Find(attempt->second.task);
   const bool current = task && task->state == Task::State::kRunning &&
@@ -251,9 +267,11 @@ void Attempts::OnTimeout(Worker& worker, AttemptId id) {
   const auto attempt = worker.attempts.find(id);
   const TaskHandle task = CurrentTask(worker, attempt);
   if (!task) return;
-  // A worker that is away, or only just back, may hold an outcome that came in time.
+  // A worker that is away, or only just back, may hold an outcome that came in time. And the
+  // attempt may still be waiting to be written.
   if (!worker.connection.has_value() ||
-      worker.connection->start_time + kTimeoutSlack > context_.now) {
+      worker.connection->start_time + kTimeoutSlack > context_.now ||
+      absl::c_linear_search(worker.connection->outbox.UnsentAttempts(), id)) {
     return SetTimeout(worker, id, context_.now + kTimeoutSlack);
   }
   const std::string message = TimeoutMessage(task.chunk->spec->options);

@@ -23,6 +23,12 @@ class Attempts {
   // before.
   Commit Begin(Worker& worker, AttemptId id, const TaskHandle& task, Weight weight);
 
+  // Starts the time-outs of a message's attempts anew, since it may have waited to be written.
+  void OnSent(Worker& worker, const v1::WorkResponse& message);
+
+  // Takes back, free of charge, what a worker whose stream is ending was never told of.
+  void ReturnUnsent(Worker& worker);
+
   // Takes in what a connected worker reports of its attempts.
   void OnReport(Worker& worker, const v1::WorkRequest& report);
 

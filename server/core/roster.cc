@@ -138,6 +138,7 @@ void Roster::OnClosed(PeerId peer) {
 void Roster::Disconnect(Worker& worker) {
   if (!worker.connection.has_value()) return;
   streams_.erase(worker.connection->peer);
+  attempts_.ReturnUnsent(worker);
   worker.connection.reset();
   worker.retraction_timer.Cancel();
   scheduler_.RemoveWorker(worker);
@@ -203,6 +204,7 @@ void Roster::Send(Worker& worker) {
   if (!worker.connection.has_value()) return;
   Worker::Connection& connection = *worker.connection;
   if (auto message = connection.outbox.Take(context_.journal, /*prompt=*/connection.draining)) {
+    attempts_.OnSent(worker, **message);
     context_.effects.to_workers.push_back({connection.peer, *std::move(message)});
   }
   if (connection.outbox.waits_for(context_.journal)) waiting_for_commit_.insert(worker.number);

@@ -47,6 +47,16 @@ void WorkerOutbox::Cancel(uint64_t attempt) {
   Charge(kAttemptIdBytes);
 }
 
+std::vector<uint64_t> WorkerOutbox::UnsentAttempts() const {
+  std::vector<uint64_t> attempts;
+  for (const Message& message : messages_) {
+    for (const v1::Batch& batch : message.content->batches()) {
+      for (const v1::Assignment& task : batch.tasks()) attempts.push_back(task.attempt_id());
+    }
+  }
+  return attempts;
+}
+
 bool WorkerOutbox::RememberShared(uint64_t hash) {
   return caches_shared_ && std::exchange(shared_hash_, hash) == hash;
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <vector>
 
 #include "common/boxed.h"
 #include "server/core/journal.h"
@@ -39,6 +40,9 @@ class WorkerOutbox {
 
   // Notes that more outcomes have come, and can be acknowledged once `commit` is durable.
   void AddOutcomes(size_t count, size_t bytes, Commit commit);
+
+  // The attempts in messages that have not been taken.
+  std::vector<uint64_t> UnsentAttempts() const;
 
   void OnWritable() { writable_ = true; }
 
