@@ -235,7 +235,13 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
       builder.AddInput(packet);
       if (packet.has_blob()) stored.add_blobs(packet.blob().sha256());
     };
-    for (; input != plan.new_inputs.end() && !builder.full(); ++input) {
+    // A chunk's tasks suit the same workers, and only some workers read blobs.
+    const auto needs_blobs = [&](int i) {
+      return request.shared().has_blob() || request.inputs(i).has_blob();
+    };
+    const bool blobs = needs_blobs(*input);
+    for (; input != plan.new_inputs.end() && !builder.full() && needs_blobs(*input) == blobs;
+         ++input) {
       add(request.inputs(*input));
       stored.add_fingerprints(plan.fingerprints[*input]);
       if (plan.keys.empty()) continue;
