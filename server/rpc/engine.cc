@@ -1,0 +1,257 @@
+#include "server/rpc/engine.h"
+
+#include <glog/logging.h>
+#include <malloc.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "server/store/sqlite_store.h"
+
+namespace towline {
+namespace {
+
+constexpr absl::Duration kFirstRecoveryPause = absl::Milliseconds(50);
+constexpr absl::Duration kLongestRecoveryPause = absl::Seconds(2);
+
+// How long the store must have had nothing to do before disk and memory are given back.
+constexpr absl::Duration kQuietBeforeShrinking = absl::Milliseconds(250);
+
+// Each holds a piece in memory.
+constexpr size_t kMaxBlobJobs = 256;
+
+absl::Status TooManyBlobJobs() {
+  return absl::UnavailableError(
+      absl::StrCat("the coordinator has its limit of ", kMaxBlobJobs, " pieces of blobs in hand"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Open(const ServerOptions& options, Post post) {
+  TOWLINE_ASSIGN_OR_RETURN(DataFolder folder, DataFolder::Lock(options.data_folder));
+  TOWLINE_ASSIGN_OR_RETURN(auto blobs, BlobStore::Open(folder.blobs_path(), options.sync));
+  auto engine =
+      absl::WrapUnique(new Engine(options, std::move(post), std::move(folder), std::move(blobs)));
+  TOWLINE_ASSIGN_OR_RETURN(engine->core_, engine->Recover(options.drop_damaged));
+  return engine;
+}
+
+Engine::Engine(ServerOptions options, Post post, DataFolder folder,
+               std::unique_ptr<BlobStore> blobs)
+    : options_(std::move(options)),
+      post_(std::move(post)),
+      folder_(std::move(folder)),
+      blobs_(std::move(blobs)) {}
+
+absl::Time Engine::Now() const {
+  return start_time_ + absl::FromChrono(std::chrono::steady_clock::now() - steady_start_);
+}
+
+absl::StatusOr<std::unique_ptr<core::Core>> Engine::Recover(bool drop_damaged) {
+  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Store> store,
+                           OpenSqliteStore(folder_.database_path(), options_.sync));
+  if (drop_damaged) {
+    TOWLINE_ASSIGN_OR_RETURN(const uint64_t rows, store->DropDamaged());
+    LOG_IF(WARNING, rows > 0) << "Deleted " << rows << " damaged row(s), with their groups";
+  }
+  TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::BlobRef> blobs, blobs_->List());
+  const core::Options limits{.max_tasks = options_.max_tasks,
+                             .max_groups = options_.max_groups,
+                             .cache_bytes = options_.cache_bytes,
+                             .blob_grace = options_.blob_grace};
+  const auto scan = [&store](core::Core::RowVisitor visit) { return store->Scan(visit); };
+  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<core::Core> core,
+                           core::Core::Recover(limits, Now(), scan, blobs));
+
+  // With no peers there are no other effects, but for blobs that are no use any more.
+  core::Effects effects = core->Flush();
+  TOWLINE_RETURN_IF_ERROR(store->Commit(effects.transaction.value_or(core::Transaction())));
+  core->OnCommitted();
+  for (std::string& digest : effects.unused_blobs) {
+    blob_write_thread_.Post([this, digest = std::move(digest)] { blobs_->Erase(digest); });
+  }
+  store_ = std::move(store);
+  return core;
+}
+
+core::PeerId Engine::Attach(Peer& peer) {
+  peers_[++last_peer_] = &peer;
+  return last_peer_;
+}
+
+void Engine::Detach(core::PeerId id) {
+  if (peers_.erase(id) > 0) core().OnClosed(id);
+}
+
+bool Engine::PauseUntilWanted(core::PeerId id) {
+  if (core_->WantsInput(id)) return false;
+  paused_.insert(id);
+  return true;
+}
+
+void Engine::Tick() {
+  if (core_ != nullptr) core_->SetTime(Now());
+}
+
+absl::Duration Engine::Flush() {
+  absl::Duration sleep = absl::InfiniteDuration();
+  if (core_ != nullptr) {
+    has_input_ = false;
+    core::Effects effects = core_->Flush();
+    // The disk and the workers first: they are what everybody else waits for.
+    if (effects.transaction.has_value()) Commit(*std::move(effects.transaction));
+    for (const core::RowId row : effects.loads) Load(row);
+    const auto deliver = [this](const auto& sends) {
+      for (const auto& [id, message] : sends) {
+        if (const auto peer = peers_.find(id); peer != peers_.end())
+          peer->second->Deliver(*message);
+      }
+    };
+    deliver(effects.to_workers);
+    deliver(effects.to_sessions);
+    for (const auto& [id, status] : effects.closes) {
+      if (const auto peer = peers_.extract(id)) peer.mapped()->Close(status);
+    }
+    for (std::string& digest : effects.unused_blobs) EraseBlob(std::move(digest));
+    for (const core::PeerId id : std::exchange(paused_, {})) {
+      if (peers_.contains(id) && !PauseUntilWanted(id)) peers_.at(id)->ResumeReading();
+    }
+    if (effects.wake_time != absl::InfiniteFuture()) sleep = effects.wake_time - Now();
+    // A peer may have answered what was delivered to it.
+    if (has_input_) sleep = absl::ZeroDuration();
+  }
+  if (on_stopped_ && !committing_ && blob_jobs_ == 0) {
+    core_.reset();
+    std::exchange(on_stopped_, nullptr)();
+  }
+  return sleep;
+}
+
+// On the store's thread. Gives the store up after an error, and tells the loop.
+absl::Status Engine::Check(absl::Status status) {
+  if (!status.ok()) {
+    store_.reset();
+    post_([this, status] { Fail(status); });
+  }
+  return status;
+}
+
+void Engine::Commit(core::Transaction transaction) {
+  committing_ = true;
+  store_thread_.Post([this, transaction = std::move(transaction)] {
+    if (store_ == nullptr || !Check(store_->Commit(transaction)).ok()) return;
+    post_([this] {
+      committing_ = false;
+      core_->OnCommitted();
+    });
+    if (!transaction.erases.empty()) ShrinkWhenIdle(kQuietBeforeShrinking);
+  });
+}
+
+void Engine::Load(core::RowId row) {
+  store_thread_.Post([this, row] {
+    if (store_ == nullptr) return;
+    absl::StatusOr<std::string> page = store_->ReadPage(row);
+    // Any other error may pass, so no task must fail for it.
+    const bool answered = absl::IsDataLoss(page.status()) || absl::IsNotFound(page.status());
+    if (!answered && !Check(page.status()).ok()) return;
+    LOG_IF(ERROR, absl::IsDataLoss(page.status()))
+        << "Row " << row << " of the store is damaged: " << page.status().message();
+    post_([this, row, page = std::move(page)]() mutable {
+      if (core_ != nullptr) core_->OnPageLoaded(row, std::move(page));
+    });
+  });
+}
+
+void Engine::ShrinkWhenIdle(absl::Duration quiet) {
+  store_thread_.WhenIdle(quiet, [this] {
+    if (store_ == nullptr) return;
+    const absl::StatusOr<bool> more = store_->Shrink();
+    if (!Check(more.status()).ok()) return;
+    if (*more) return ShrinkWhenIdle(absl::ZeroDuration());
+    malloc_trim(0);
+  });
+}
+
+void Engine::Fail(const absl::Status& cause) {
+  LOG(ERROR) << "The store failed, so nothing is served until it works again: " << cause.message();
+  core_.reset();
+  committing_ = false;
+  if (stopping_) return;
+  CloseAll(absl::UnavailableError(
+      absl::StrCat("the coordinator cannot use its store: ", cause.message())));
+  store_thread_.Post([this] { KeepRecovering(kFirstRecoveryPause); });
+}
+
+void Engine::KeepRecovering(absl::Duration pause) {
+  store_thread_.WhenIdle(pause, [this, pause] {
+    auto core = std::make_shared<absl::StatusOr<std::unique_ptr<core::Core>>>(
+        Recover(/*drop_damaged=*/false));
+    if (!core->ok()) {
+      LOG_EVERY_T(ERROR, 60) << "The store still fails: " << core->status().message();
+      return KeepRecovering(std::min(2 * pause, kLongestRecoveryPause));
+    }
+    LOG(INFO) << "The store works again";
+    post_([this, core] {
+      if (stopping_) return;
+      core_ = *std::move(*core);
+      availability_ = absl::OkStatus();
+    });
+  });
+}
+
+void Engine::CloseAll(absl::Status status) {
+  availability_ = std::move(status);
+  for (const auto& [id, peer] : std::exchange(peers_, {})) peer->Close(availability_);
+}
+
+void Engine::WriteBlob(const v1::WriteBlobRequest& request,
+                       std::function<void(absl::Status)> done) {
+  if (blob_jobs_ >= kMaxBlobJobs) return done(TooManyBlobJobs());
+  ++blob_jobs_;
+  digests_being_written_.insert(request.finish().sha256());
+  const auto finish = [this, &request, done = std::move(done)](absl::Status status) {
+    --blob_jobs_;
+    digests_being_written_.erase(digests_being_written_.find(request.finish().sha256()));
+    status.Update(availability_);
+    if (status.ok() && request.has_finish()) core_->OnBlobWritten(request.finish());
+    done(status);
+  };
+  blob_write_thread_.Post([this, &request, finish] {
+    post_([finish, status = blobs_->Write(request, Now())] { finish(status); });
+    blob_write_thread_.WhenIdle(BlobStore::kUploadPatience,
+                                [this] { blobs_->DropIdleUploads(Now()); });
+  });
+}
+
+void Engine::ReadBlob(const v1::ReadBlobRequest& request,
+                      std::function<void(absl::StatusOr<std::string>)> done) {
+  if (blob_jobs_ >= kMaxBlobJobs) return done(TooManyBlobJobs());
+  ++blob_jobs_;
+  blob_read_thread_.Post([this, &request, done = std::move(done)] {
+    post_([this, done, data = blobs_->Read(request)]() mutable {
+      --blob_jobs_;
+      done(std::move(data));
+    });
+  });
+}
+
+void Engine::EraseBlob(std::string digest) {
+  // A write that is under way is about to make it a new blob. One that comes later follows this
+  // job.
+  if (digests_being_written_.contains(digest)) return;
+  blob_write_thread_.Post([this, digest = std::move(digest)] { blobs_->Erase(digest); });
+}
+
+void Engine::Stop(std::function<void()> done) {
+  stopping_ = true;
+  on_stopped_ = std::move(done);
+  // The core is not told: it would count the workers as lost, and blame their tasks.
+  CloseAll(absl::UnavailableError("the coordinator is stopping"));
+}
+
+}  // namespace towline

@@ -1,0 +1,137 @@
+#ifndef TOWLINE_SERVER_RPC_ENGINE_H_
+#define TOWLINE_SERVER_RPC_ENGINE_H_
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/btree_set.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/core/core.h"
+#include "server/rpc/job_thread.h"
+#include "server/rpc/server.h"
+#include "server/store/blob_store.h"
+#include "server/store/data_folder.h"
+#include "server/store/store.h"
+#include "towline/v1/blob.pb.h"
+
+namespace towline {
+
+// Drives the core with a real clock and a real store, and knows nothing of gRPC. It is used from
+// one thread, the loop, which never waits for the disk: other threads do, and post their answers
+// back.
+//
+// When the store fails, the engine drops the core and all its peers, and is unavailable until it
+// has recovered a new core and committed once.
+class Engine {
+ public:
+  // The other end of a stream to the core.
+  class Peer {
+   public:
+    virtual ~Peer() = default;
+
+    // A peer gets only the kind of message that it was opened for.
+    virtual void Deliver(const v1::WorkResponse& /*message*/) {}
+    virtual void Deliver(const v1::SessionResponse& /*message*/) {}
+
+    // The engine has forgotten the peer.
+    virtual void Close(const absl::Status& status) = 0;
+
+    // The pause that began with PauseUntilWanted is over.
+    virtual void ResumeReading() {}
+  };
+
+  // Runs a function on the loop. It is called from other threads.
+  using Post = std::function<void(std::function<void()>)>;
+
+  // Opens the data folder and recovers the core, on the calling thread.
+  static absl::StatusOr<std::unique_ptr<Engine>> Open(const ServerOptions& options, Post post);
+
+  // OK, or why no call can be served now.
+  const absl::Status& availability() const { return availability_; }
+
+  // Needs availability. Peers use it only between Attach and Close or Detach.
+  core::Core& core() {
+    has_input_ = true;
+    return *core_;
+  }
+
+  // Needs availability. Returns the id under which to open the peer in the core.
+  core::PeerId Attach(Peer& peer);
+
+  // Tells the core that the peer's stream is broken, unless it has been closed.
+  void Detach(core::PeerId id);
+
+  // Returns whether the peer should stop reading until ResumeReading.
+  bool PauseUntilWanted(core::PeerId id);
+
+  // One turn of the loop is Tick, any number of inputs, and Flush, which returns how long the loop
+  // may sleep.
+  void Tick();
+  absl::Duration Flush();
+
+  // BlobService. These need availability, and call `done` later, on the loop. The request must stay
+  // as it is until then.
+  void WriteBlob(const v1::WriteBlobRequest& request, std::function<void(absl::Status)> done);
+  void ReadBlob(const v1::ReadBlobRequest& request,
+                std::function<void(absl::StatusOr<std::string>)> done);
+
+  // Closes all peers, and calls `done` on the loop once the last changes are committed.
+  void Stop(std::function<void()> done);
+
+ private:
+  Engine(ServerOptions options, Post post, DataFolder folder, std::unique_ptr<BlobStore> blobs);
+
+  absl::Time Now() const;
+  void Commit(core::Transaction transaction);
+  void Load(core::RowId row);
+  void EraseBlob(std::string digest);
+  void Fail(const absl::Status& cause);
+  void CloseAll(absl::Status status);
+
+  // These run on the store's thread, or before it has any job.
+  absl::StatusOr<std::unique_ptr<core::Core>> Recover(bool drop_damaged);
+  void KeepRecovering(absl::Duration pause);
+  void ShrinkWhenIdle(absl::Duration quiet);
+  absl::Status Check(absl::Status status);
+
+  const ServerOptions options_;
+  const Post post_;
+  const DataFolder folder_;
+
+  // The wall clock at the start plus the steady one since, so that setting the date times nothing
+  // out.
+  const absl::Time start_time_ = absl::Now();
+  const std::chrono::steady_clock::time_point steady_start_ = std::chrono::steady_clock::now();
+
+  absl::Status availability_;
+  std::unique_ptr<core::Core> core_;
+  bool has_input_ = false;  // The core may have been given some since its last Flush.
+  bool committing_ = false;
+  bool stopping_ = false;
+  std::function<void()> on_stopped_;
+
+  core::PeerId last_peer_ = 0;
+  absl::flat_hash_map<core::PeerId, Peer*> peers_;
+  absl::btree_set<core::PeerId> paused_;
+
+  size_t blob_jobs_ = 0;
+  absl::btree_multiset<std::string> digests_being_written_;
+
+  std::unique_ptr<Store> store_;  // The store's thread has it. Null after a failure.
+  const std::unique_ptr<BlobStore> blobs_;
+
+  // Last, so that they end first.
+  JobThread store_thread_;
+  JobThread blob_write_thread_;
+  JobThread blob_read_thread_;
+};
+
+}  // namespace towline
+
+#endif  // TOWLINE_SERVER_RPC_ENGINE_H_

@@ -1,0 +1,275 @@
+#include "server/store/sqlite_store.h"
+
+#include <sqlite3.h>
+#include <xxhash.h>
+
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+
+namespace towline {
+namespace {
+
+// "Towl", in the file's header.
+constexpr int64_t kApplicationId = 0x546F776C;
+
+// The page comes last, so that reading the rest of a row does not walk its overflow pages.
+constexpr char kSchema[] = R"(
+    CREATE TABLE rows (
+      id INTEGER PRIMARY KEY,
+      owner INTEGER NOT NULL,
+      record_checksum INTEGER NOT NULL,
+      page_checksum INTEGER NOT NULL,
+      record BLOB NOT NULL,
+      page BLOB);)";
+
+// Shrink frees this many pages at a time, and only while at least as many are free.
+constexpr int kShrinkStepPages = 256;
+
+// The seed ties the bytes to their row, so a damaged id or owner is noticed as well.
+int64_t Checksum(absl::string_view bytes, uint64_t id, uint64_t owner) {
+  constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
+  return static_cast<int64_t>(
+      XXH3_64bits_withSeed(bytes.data(), bytes.size(), id + owner * kOddMultiplier));
+}
+
+struct Closer {
+  void operator()(sqlite3* database) const { sqlite3_close(database); }
+  void operator()(sqlite3_stmt* statement) const { sqlite3_finalize(statement); }
+};
+using Statement = std::unique_ptr<sqlite3_stmt, Closer>;
+
+absl::string_view BlobColumn(sqlite3_stmt* row, int column) {
+  const auto* bytes = static_cast<const char*>(sqlite3_column_blob(row, column));
+  return {bytes, static_cast<size_t>(sqlite3_column_bytes(row, column))};
+}
+
+void BindBlob(const Statement& statement, int parameter, absl::string_view bytes) {
+  sqlite3_bind_blob64(statement.get(), parameter, bytes.empty() ? "" : bytes.data(), bytes.size(),
+                      SQLITE_STATIC);
+}
+
+void BindId(const Statement& statement, int parameter, uint64_t id) {
+  sqlite3_bind_int64(statement.get(), parameter, static_cast<int64_t>(id));
+}
+
+class SqliteStore final : public Store {
+ public:
+  explicit SqliteStore(std::string path) : path_(std::move(path)) {}
+
+  absl::Status Open(bool sync) {
+    sqlite3* database = nullptr;
+    const int code =
+        sqlite3_open_v2(path_.c_str(), &database,
+                        SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX, nullptr);
+    database_.reset(database);
+    if (code != SQLITE_OK) return Error();
+    sqlite3_busy_timeout(database, /*ms=*/5000);  // Somebody may be looking at the file.
+
+    // Nothing is written before it is known to be ours, and of a format that we know.
+    TOWLINE_ASSIGN_OR_RETURN(const bool is_new, CheckFormat());
+    TOWLINE_RETURN_IF_ERROR(
+        Execute(sync ? "PRAGMA synchronous = FULL" : "PRAGMA synchronous = OFF"));
+    if (is_new) TOWLINE_RETURN_IF_ERROR(Create());
+    // Debian's SQLite would overwrite deleted rows, which makes a release 18 times slower. The
+    // checkpoint writes again whatever a failed sync may have left only in the kernel's cache.
+    TOWLINE_RETURN_IF_ERROR(Execute(R"(
+        PRAGMA journal_mode = WAL;
+        PRAGMA secure_delete = OFF;
+        PRAGMA wal_autocheckpoint = 512;
+        PRAGMA journal_size_limit = 16777216;
+        PRAGMA wal_checkpoint(TRUNCATE);)"));
+
+    TOWLINE_ASSIGN_OR_RETURN(begin_, Prepare("BEGIN IMMEDIATE"));
+    TOWLINE_ASSIGN_OR_RETURN(commit_, Prepare("COMMIT"));
+    TOWLINE_ASSIGN_OR_RETURN(put_,
+                             Prepare("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?)"));
+    TOWLINE_ASSIGN_OR_RETURN(erase_, Prepare("DELETE FROM rows WHERE id = ?"));
+    TOWLINE_ASSIGN_OR_RETURN(read_, Prepare("SELECT page_checksum, page FROM rows WHERE id = ?"));
+    return absl::OkStatus();
+  }
+
+  absl::Status Scan(absl::FunctionRef<absl::Status(const core::Row&)> visit) override {
+    return ScanAll([&](const core::Row& row, bool intact) {
+      if (intact) return visit(row);
+      return absl::DataLossError(absl::StrCat(
+          "row ", row.id, " of ", path_, " is damaged. Restore a backup, or start once with ",
+          "--drop-damaged to delete its group (", row.owner, ") and keep the others"));
+    });
+  }
+
+  absl::Status Commit(const core::Transaction& transaction) override {
+    TOWLINE_RETURN_IF_ERROR(Run(begin_));
+    for (const core::Row& row : transaction.puts) {
+      const absl::string_view page = row.page == nullptr ? absl::string_view() : *row.page;
+      BindId(put_, 1, row.id);
+      BindId(put_, 2, row.owner);
+      sqlite3_bind_int64(put_.get(), 3, Checksum(row.record, row.id, row.owner));
+      sqlite3_bind_int64(put_.get(), 4, Checksum(page, row.id, 0));
+      BindBlob(put_, 5, row.record);
+      BindBlob(put_, 6, page);
+      TOWLINE_RETURN_IF_ERROR(Run(put_));
+    }
+    for (const core::RowId row : transaction.erases) {
+      BindId(erase_, 1, row);
+      TOWLINE_RETURN_IF_ERROR(Run(erase_));
+    }
+    return Run(commit_);
+  }
+
+  absl::StatusOr<std::string> ReadPage(core::RowId id) override {
+    absl::StatusOr<std::string> page = absl::NotFoundError("the row is missing");
+    BindId(read_, 1, id);
+    TOWLINE_RETURN_IF_ERROR(Run(read_, [&](sqlite3_stmt* row) {
+      const absl::string_view bytes = BlobColumn(row, 1);
+      if (sqlite3_column_int64(row, 0) != Checksum(bytes, id, 0)) {
+        return absl::DataLossError("its checksum is wrong");
+      }
+      page = std::string(bytes);
+      return absl::OkStatus();
+    }));
+    return page;
+  }
+
+  absl::StatusOr<bool> Shrink() override {
+    TOWLINE_ASSIGN_OR_RETURN(const int64_t free_pages, QueryNumber("PRAGMA freelist_count"));
+    if (free_pages < kShrinkStepPages) return false;
+    TOWLINE_RETURN_IF_ERROR(
+        Execute(absl::StrCat("PRAGMA incremental_vacuum(", kShrinkStepPages, ")")));
+    if (free_pages >= int64_t{2} * kShrinkStepPages) return true;
+    // The file gets shorter only at a checkpoint.
+    TOWLINE_RETURN_IF_ERROR(Execute("PRAGMA wal_checkpoint(PASSIVE)"));
+    return false;
+  }
+
+  absl::StatusOr<uint64_t> DropDamaged() override {
+    std::vector<std::pair<core::RowId, uint64_t>> damaged;
+    TOWLINE_RETURN_IF_ERROR(ScanAll([&](const core::Row& row, bool intact) {
+      if (!intact) damaged.emplace_back(row.id, row.owner);
+      return absl::OkStatus();
+    }));
+    TOWLINE_ASSIGN_OR_RETURN(const Statement drop,
+                             Prepare("DELETE FROM rows WHERE id = ?1 OR (owner = ?2 AND ?2 != 0)"));
+    TOWLINE_RETURN_IF_ERROR(Run(begin_));
+    for (const auto& [id, owner] : damaged) {
+      BindId(drop, 1, id);
+      BindId(drop, 2, owner);
+      TOWLINE_RETURN_IF_ERROR(Run(drop));
+    }
+    TOWLINE_RETURN_IF_ERROR(Run(commit_));
+    return damaged.size();
+  }
+
+ private:
+  // Returns whether the database is still empty.
+  absl::StatusOr<bool> CheckFormat() {
+    TOWLINE_ASSIGN_OR_RETURN(const int64_t tables,
+                             QueryNumber("SELECT count(*) FROM sqlite_schema"));
+    TOWLINE_ASSIGN_OR_RETURN(const int64_t application, QueryNumber("PRAGMA application_id"));
+    TOWLINE_ASSIGN_OR_RETURN(const int64_t version, QueryNumber("PRAGMA user_version"));
+    if (tables == 0 && application == 0) return true;
+    if (application != kApplicationId) {
+      return absl::FailedPreconditionError(
+          absl::StrCat(path_, " is another program's database; choose another data folder"));
+    }
+    if (version > kFormatVersion) {
+      return absl::FailedPreconditionError(absl::StrCat(path_, " has format version ", version,
+                                                        ", and this Towline reads up to ",
+                                                        kFormatVersion, "; use a newer release"));
+    }
+    return false;
+  }
+
+  absl::Status Create() {
+    return Execute(absl::StrCat("PRAGMA page_size = 8192; PRAGMA auto_vacuum = INCREMENTAL; BEGIN;",
+                                kSchema, "PRAGMA application_id = ", kApplicationId,
+                                "; PRAGMA user_version = ", kFormatVersion, "; COMMIT;"));
+  }
+
+  absl::Status ScanAll(absl::FunctionRef<absl::Status(const core::Row&, bool intact)> visit) {
+    TOWLINE_ASSIGN_OR_RETURN(
+        const Statement scan,
+        Prepare("SELECT id, owner, record_checksum, record FROM rows ORDER BY id"));
+    core::Row row;
+    return Run(scan, [&](sqlite3_stmt* columns) {
+      row.id = sqlite3_column_int64(columns, 0);
+      row.owner = sqlite3_column_int64(columns, 1);
+      row.record = std::string(BlobColumn(columns, 3));
+      return visit(row,
+                   sqlite3_column_int64(columns, 2) == Checksum(row.record, row.id, row.owner));
+    });
+  }
+
+  absl::StatusOr<Statement> Prepare(const char* sql) {
+    sqlite3_stmt* statement = nullptr;
+    if (sqlite3_prepare_v2(database_.get(), sql, -1, &statement, nullptr) != SQLITE_OK)
+      return Error();
+    return Statement(statement);
+  }
+
+  absl::Status Run(const Statement& statement,
+                   absl::FunctionRef<absl::Status(sqlite3_stmt*)> on_row) {
+    const absl::Cleanup reset = [&statement] { sqlite3_reset(statement.get()); };
+    int code = 0;
+    while ((code = sqlite3_step(statement.get())) == SQLITE_ROW) {
+      TOWLINE_RETURN_IF_ERROR(on_row(statement.get()));
+    }
+    return code == SQLITE_DONE ? absl::OkStatus() : Error();
+  }
+
+  absl::Status Run(const Statement& statement) {
+    return Run(statement, [](sqlite3_stmt* /*row*/) { return absl::OkStatus(); });
+  }
+
+  absl::Status Execute(const std::string& sql) {
+    const int code = sqlite3_exec(database_.get(), sql.c_str(), nullptr, nullptr, nullptr);
+    return code == SQLITE_OK ? absl::OkStatus() : Error();
+  }
+
+  absl::StatusOr<int64_t> QueryNumber(const char* sql) {
+    TOWLINE_ASSIGN_OR_RETURN(const Statement query, Prepare(sql));
+    int64_t number = 0;
+    TOWLINE_RETURN_IF_ERROR(Run(query, [&number](sqlite3_stmt* row) {
+      number = sqlite3_column_int64(row, 0);
+      return absl::OkStatus();
+    }));
+    return number;
+  }
+
+  // Describes the failure of the latest call.
+  absl::Status Error() const {
+    const int code = sqlite3_errcode(database_.get());
+    std::string message = absl::StrCat(path_, ": ", sqlite3_errmsg(database_.get()));
+    if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB) {
+      return absl::DataLossError(absl::StrCat(
+          message, ". Restore a backup, or save what can be saved with sqlite3's .recover"));
+    }
+    if (const int error = sqlite3_system_errno(database_.get());
+        error != 0 && (code == SQLITE_IOERR || code == SQLITE_CANTOPEN)) {
+      absl::StrAppend(&message, " (", std::generic_category().message(error), ")");
+    }
+    return absl::FailedPreconditionError(message);
+  }
+
+  const std::string path_;
+  std::unique_ptr<sqlite3, Closer> database_;
+  Statement begin_;
+  Statement commit_;
+  Statement put_;
+  Statement erase_;
+  Statement read_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Store>> OpenSqliteStore(const std::string& path, bool sync) {
+  auto store = std::make_unique<SqliteStore>(path);
+  TOWLINE_RETURN_IF_ERROR(store->Open(sync));
+  return store;
+}
+
+}  // namespace towline
