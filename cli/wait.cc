@@ -1,5 +1,6 @@
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -47,9 +48,9 @@ class Wait final : public Subcommand {
                                                     .with_execution = output_.json,
                                                     .leave_blobs = true});
     Printer printer(output_, client.blobs());
-    Watcher watcher(
-        client, printer,
-        {.group = [&group] { return group; }, .progress = output_.progress && CanShowProgress()});
+    Watcher watcher(client, printer,
+                    {.group = [&group] { return std::optional(group); },
+                     .progress = output_.progress && CanShowProgress()});
     TOWLINE_RETURN_IF_ERROR(watcher.Run(results));
     return printer.Conclude();
   }
