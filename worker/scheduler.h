@@ -170,6 +170,7 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
 
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kWorking;
   StreamState stream_ ABSL_GUARDED_BY(mutex_);
+  uint64_t hellos_said_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status last_disconnection_ ABSL_GUARDED_BY(mutex_);
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // Why the worker must not connect again.
 

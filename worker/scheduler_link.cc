@@ -107,6 +107,7 @@ const google::protobuf::MessageLite* Scheduler::NextMessage() {
 
 void Scheduler::WriteHello(v1::Hello& hello) {
   hello = hello_;
+  hello.set_earlier_streams(hellos_said_++);
   outbox_.Rewind();
   outbox_.AddClaims(hello);
   backlog_.AddClaims(hello);

@@ -174,6 +174,7 @@ TEST_F(ProtocolTest, ClaimsWhatItHoldsAndSendsOutcomesAgain) {
   coordinator_.HangUp(absl::UnavailableError("restarting"));
   const v1::WorkRequest heard = coordinator_.Await(Outcomes(2));
   EXPECT_EQ(heard.hello().incarnation(), incarnation);
+  EXPECT_EQ(heard.hello().earlier_streams(), 1);
   ASSERT_THAT(Ids(heard.hello().claims()), ElementsAre(12, 13, 20, 1));
   EXPECT_EQ(heard.hello().claims(2).ShortDebugString(),
             "attempt_id: 20 group_id: 8 index: 5 generation: 2 earlier_attempts: 3");
