@@ -53,7 +53,7 @@ class StreamingMap final : public Reader, public Inlet, private MapListener {
     TOWLINE_RETURN_IF_ERROR(PrepareInput(*backend_, input, key, options_.deadline));
 
     Session::Lock lock(session());
-    if (Full()) {
+    if (Full() && !finished_) {
       const auto room = [this] { return !Full(); };
       TOWLINE_RETURN_IF_ERROR(lock.Await(room_, room, options_.deadline, "results to be read"));
     }

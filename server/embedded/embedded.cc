@@ -76,7 +76,7 @@ absl::StatusOr<std::string> FindStall(Client& client, absl::Time deadline) {
   for (const v1::GroupInfo& group : groups) {
     if (group.counts().running() > 0) return "";
     for (const std::string& reason : group.waiting_reasons()) {
-      if (absl::StrContains(reason, "no worker")) {
+      if (absl::StartsWith(reason, "no worker")) {
         reasons.push_back(reason);
       } else if (!absl::StrContains(reason, "depend")) {
         return "";  // Such as a retry's backoff, which ends by itself.
@@ -119,7 +119,7 @@ absl::Status Embedded::Open(EmbeddedOptions options) {
   if (options.run_worker) {
     options.worker.endpoint = endpoint_;
     // A worker that ends with its coordinator never returns, so the next run must not wait for it.
-    options.worker.adoption_grace = absl::ZeroDuration();
+    options.worker.adoption_grace = absl::Milliseconds(1);
     worker_ = std::make_unique<Worker>(std::move(options.worker));
     if (options.setup) TOWLINE_RETURN_IF_ERROR(options.setup(*worker_));
     TOWLINE_RETURN_IF_ERROR(worker_->Start());
