@@ -34,6 +34,7 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     WorkerSubcommand,
     WorkersSubcommand,
     DrainSubcommand,
+    BenchSubcommand,
     // clang-format on
 };
 

@@ -1,5 +1,3 @@
-#include <sys/resource.h>
-
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -11,6 +9,7 @@
 #include "cli/terminal.h"
 #include "common/endpoint.h"
 #include "common/limits.h"
+#include "common/program.h"
 #include "common/status.h"
 #include "server/rpc/server.h"
 
@@ -21,14 +20,6 @@ absl::StatusOr<std::string> DefaultDataFolder() {
   if (const std::string state = GetEnv("XDG_STATE_HOME"); !state.empty()) return state + "/towline";
   if (const std::string home = GetEnv("HOME"); !home.empty()) return home + "/.local/state/towline";
   return absl::InvalidArgumentError("$HOME is not set, so give --data DIR");
-}
-
-// Every client and worker takes a descriptor, and the usual soft limit is 1,024.
-void RaiseOpenFileLimit() {
-  rlimit limit = {};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
-  limit.rlim_cur = limit.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 class Serve final : public Subcommand {

@@ -2,6 +2,7 @@
 
 #include <glog/logging.h>
 #include <malloc.h>
+#include <sys/resource.h>
 
 #include "absl/debugging/symbolize.h"
 #include "absl/synchronization/mutex.h"
@@ -22,6 +23,13 @@ void InitProgram(const char* program_name) {
   mallopt(M_MMAP_THRESHOLD, 8 * kMiB);
   mallopt(M_TRIM_THRESHOLD, 32 * kMiB);
   // NOLINTEND(concurrency-mt-unsafe)
+}
+
+void RaiseOpenFileLimit() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace towline

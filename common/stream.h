@@ -64,9 +64,10 @@ class Stream {
   }
 
   // Needs !writing(). The message is encoded before this returns.
-  void Write(const google::protobuf::MessageLite& message) {
+  void Write(const google::protobuf::MessageLite& message) { Write(Encode(message)); }
+  void Write(const grpc::ByteBuffer& bytes) {
     writing_ = true;
-    call_.Write(Encode(message), &write_done_);
+    call_.Write(bytes, &write_done_);
   }
 
  private:

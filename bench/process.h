@@ -1,0 +1,52 @@
+#ifndef TOWLINE_BENCH_PROCESS_H_
+#define TOWLINE_BENCH_PROCESS_H_
+
+#include <sys/types.h>
+
+#include <csignal>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/file.h"
+
+namespace towline::bench {
+
+// This program, started again. It is killed when the object is destroyed.
+class Process {
+ public:
+  // Its stderr goes to `log_path`.
+  static absl::StatusOr<Process> Start(const std::vector<std::string>& arguments,
+                                       const std::string& log_path);
+
+  Process(Process&& other) noexcept
+      : pid_(std::exchange(other.pid_, 0)),
+        output_(std::move(other.output_)),
+        log_path_(std::move(other.log_path_)) {}
+  Process& operator=(Process&&) = delete;
+  ~Process() { Stop(SIGKILL); }
+
+  // Waits for its first line, "listening on ADDRESS", and returns the address.
+  absl::StatusOr<std::string> AwaitAddress();
+
+  // Sends a signal and waits until the process has ended.
+  void Stop(int signal);
+
+  // Returns a size from /proc/PID/status, such as "VmRSS".
+  absl::StatusOr<double> MemoryBytes(const std::string& field) const;
+  absl::StatusOr<absl::Duration> CpuTime() const;
+
+ private:
+  Process(pid_t pid, FileDescriptor output, std::string log_path)
+      : pid_(pid), output_(std::move(output)), log_path_(std::move(log_path)) {}
+
+  pid_t pid_;
+  FileDescriptor output_;
+  std::string log_path_;
+};
+
+}  // namespace towline::bench
+
+#endif  // TOWLINE_BENCH_PROCESS_H_

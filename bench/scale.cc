@@ -1,0 +1,140 @@
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "bench/bench.h"
+#include "bench/cluster.h"
+
+namespace towline::bench {
+namespace {
+
+// Starts a worker on a group that is all queued, and returns the rate at which it is worked off.
+absl::StatusOr<double> WorkOff(Cluster& cluster, const std::string& group, size_t tasks) {
+  TOWLINE_RETURN_IF_ERROR(cluster.StartWorker());
+  TOWLINE_ASSIGN_OR_RETURN(const double rate, cluster.Collect(group, tasks));
+  cluster.StopWorkers();
+  TOWLINE_RETURN_IF_ERROR(cluster.client().Release(group));
+  return rate;
+}
+
+absl::Status MeasureBacklog(const Settings& settings) {
+  const size_t few = settings.Scaled(200'000);
+  const size_t many = settings.Scaled(10'000'000);
+  Cluster cluster(settings.folder);
+  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
+  TOWLINE_RETURN_IF_ERROR(cluster.Enqueue("many", many));
+  TOWLINE_ASSIGN_OR_RETURN(const double bytes, cluster.coordinator().MemoryBytes("VmHWM"));
+  TOWLINE_RETURN_IF_ERROR(settings.report({"backlog_bytes_per_task",
+                                           absl::StrCat("memory with ", many, " queued tasks"),
+                                           bytes / static_cast<double>(many), "bytes/task"}));
+  TOWLINE_ASSIGN_OR_RETURN(const double rate, WorkOff(cluster, "many", many));
+
+  std::vector<double> rates;
+  while (rates.size() < 5) {
+    TOWLINE_RETURN_IF_ERROR(cluster.Enqueue("few", few));
+    TOWLINE_ASSIGN_OR_RETURN(rates.emplace_back(), WorkOff(cluster, "few", few));
+  }
+  const Figure small{"small_backlog_tasks_per_s",
+                     absl::StrCat("working off ", few, " queued tasks"), Median(rates), "tasks/s"};
+  TOWLINE_RETURN_IF_ERROR(settings.report(small));
+  return settings.report({"large_backlog_tasks_per_s",
+                          absl::StrCat("working off ", many, " queued tasks"), rate, "tasks/s",
+                          small.key, rate / small.value});
+}
+
+absl::Status MeasureRestart(const Settings& settings) {
+  const size_t tasks = settings.Scaled(1'000'000);
+  Cluster cluster(settings.folder);
+  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
+  TOWLINE_RETURN_IF_ERROR(cluster.Enqueue("live", tasks));
+  const Stopwatch stopwatch;
+  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
+  TOWLINE_RETURN_IF_ERROR(cluster.client().GetGroup("live").status());
+  const double seconds = stopwatch.seconds();
+  TOWLINE_RETURN_IF_ERROR(WorkOff(cluster, "live", tasks).status());
+  return settings.report(
+      {"restart_s", absl::StrCat("kill -9 and restart with ", tasks, " live tasks"), seconds, "s"});
+}
+
+// The first rounds grow the process and its files to their working size, so the last is compared
+// with the fifth.
+absl::Status MeasureRounds(const Settings& settings) {
+  constexpr int kEarlyRound = 5;
+  constexpr int kLastRound = 20;
+  const size_t tasks = settings.Scaled(250'000);
+  Cluster cluster(settings.folder);
+  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
+  TOWLINE_RETURN_IF_ERROR(cluster.StartWorker());
+  std::vector<double> memory;
+  std::vector<double> disk;
+  for (int round = 1; round <= kLastRound; ++round) {
+    TOWLINE_RETURN_IF_ERROR(cluster.Enqueue("round", tasks));
+    TOWLINE_RETURN_IF_ERROR(cluster.Collect("round", tasks).status());
+    TOWLINE_RETURN_IF_ERROR(cluster.client().Release("round"));
+    TOWLINE_ASSIGN_OR_RETURN(memory.emplace_back(), cluster.coordinator().MemoryBytes("VmRSS"));
+    disk.push_back(cluster.DiskBytes());
+  }
+  const auto report = [&settings](const std::string& what, const std::vector<double>& bytes) {
+    const auto figure = [&](int round) {
+      return Figure{absl::StrCat(what, "_round_", round, "_mb"),
+                    absl::StrCat(what, " after ", round, " rounds of submit and release"),
+                    bytes[round - 1] / kBytesPerMegabyte, "MB"};
+    };
+    const Figure early = figure(kEarlyRound);
+    Figure last = figure(kLastRound);
+    last.baseline = early.key;
+    last.ratio = last.value / early.value;
+    TOWLINE_RETURN_IF_ERROR(settings.report(early));
+    return settings.report(last);
+  };
+  TOWLINE_RETURN_IF_ERROR(report("memory", memory));
+  return report("disk", disk);
+}
+
+absl::Status MeasureFleet(const Settings& settings) {
+  const size_t streams = settings.Scaled(1000);
+  const size_t tasks = settings.Scaled(1'000'000);
+  Cluster cluster(settings.folder);
+  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
+  TOWLINE_RETURN_IF_ERROR(cluster.StartFleet(streams));
+  TOWLINE_RETURN_IF_ERROR(cluster.AwaitWorkers(streams));
+  TOWLINE_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(3, [&] {
+                             return cluster.Map(tasks, kSmallBytes, /*durable=*/true);
+                           }));
+  TOWLINE_ASSIGN_OR_RETURN(const double bytes, cluster.coordinator().MemoryBytes("VmHWM"));
+  TOWLINE_RETURN_IF_ERROR(settings.report(
+      {"fleet_tasks_per_s", absl::StrCat("durable Map on ", streams, " worker streams"),
+       static_cast<double>(tasks) / seconds, "tasks/s"}));
+  return settings.report({"fleet_peak_mb",
+                          absl::StrCat("coordinator with ", streams, " worker streams"),
+                          bytes / kBytesPerMegabyte, "MB"});
+}
+
+absl::Status MeasureIdleness(const Settings& settings) {
+  // Long enough for two rounds of keepalive pings.
+  const absl::Duration span = absl::Seconds(11) * settings.size;
+  Cluster cluster(settings.folder);
+  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
+  TOWLINE_RETURN_IF_ERROR(cluster.StartWorker());
+  TOWLINE_RETURN_IF_ERROR(cluster.StartWorker());
+  TOWLINE_RETURN_IF_ERROR(cluster.AwaitWorkers(2));
+  TOWLINE_RETURN_IF_ERROR(cluster.Map(settings.Scaled(10'000), kSmallBytes, /*durable=*/true));
+  TOWLINE_ASSIGN_OR_RETURN(const absl::Duration before, cluster.CpuTime());
+  absl::SleepFor(span);
+  TOWLINE_ASSIGN_OR_RETURN(const absl::Duration after, cluster.CpuTime());
+  return settings.report({"idle_cpu_percent", "idle coordinator and two workers",
+                          100 * absl::FDivDuration(after - before, span), "% of a core"});
+}
+
+}  // namespace
+
+absl::Status MeasureScale(const Settings& settings) {
+  for (const auto measure :
+       {MeasureBacklog, MeasureRestart, MeasureRounds, MeasureFleet, MeasureIdleness}) {
+    TOWLINE_RETURN_IF_ERROR(measure(settings));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace towline::bench
