@@ -217,6 +217,7 @@ absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& pl
 
 void Intake::AddChunks(Group& group, const Plan& plan) {
   const v1::SubmitRequest& request = plan.request;
+  size_t repeated_bytes = 0;
   for (auto input = plan.new_inputs.begin(); input != plan.new_inputs.end();) {
     records::Record record;
     records::Chunk& stored = *record.mutable_chunk();
@@ -235,12 +236,14 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
       builder.AddInput(packet);
       if (packet.has_blob()) stored.add_blobs(packet.blob().sha256());
     };
-    // A chunk's tasks suit the same workers, and only some workers read blobs.
+    // A chunk's tasks suit the same workers, and only some workers read blobs. But every chunk
+    // repeats the shared packet and the dependencies, so there is a bound on such cuts.
     const auto needs_blobs = [&](int i) {
       return request.shared().has_blob() || request.inputs(i).has_blob();
     };
     const bool blobs = needs_blobs(*input);
-    for (; input != plan.new_inputs.end() && !builder.full() && needs_blobs(*input) == blobs;
+    for (; input != plan.new_inputs.end() && !builder.full() &&
+           (needs_blobs(*input) == blobs || repeated_bytes > kMaxRequestBytes);
          ++input) {
       add(request.inputs(*input));
       stored.add_fingerprints(plan.fingerprints[*input]);
@@ -252,6 +255,8 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
       add(request.shared());
       stored.set_shared_hash(plan.shared_hash);
     }
+
+    repeated_bytes += request.shared().ByteSizeLong() + stored.ByteSizeLong();
 
     const RowId row = context_.journal.NewId();
     Page page = std::move(builder).Build();
