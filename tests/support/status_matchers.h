@@ -15,16 +15,16 @@
 
 namespace towline::testing {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 
 template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& value) {
+absl::Status StatusOf(const absl::StatusOr<T>& value) {
   return value.status();
 }
 
 // EXPECT_THAT(Open(path), FailsWith(absl::StatusCode::kNotFound, "part of the message"));
 MATCHER_P2(FailsWith, code, text, "") {
-  const absl::Status& status = StatusOf(arg);
+  const absl::Status status = StatusOf(arg);
   *result_listener << "whose status is " << status;
   return status.code() == code && absl::StrContains(status.message(), text);
 }

@@ -38,7 +38,7 @@ def _generate(name, srcs, imports, root, suffix, flags, tools):
         srcs = srcs + imports,
         outs = outs,
         cmd = " ".join(
-            ["$(location @system//:protoc) -I%s -Iproto" % root, flags] +
+            ["$(location @system//:protoc) -I" + root, "-Iproto" if imports else "", flags] +
             ["$(location %s)" % src for src in srcs],
         ),
         tools = ["@system//:protoc"] + tools,
