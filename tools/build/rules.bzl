@@ -10,6 +10,9 @@ _WARNINGS = [
 # unwinder's entry points. Naming libgcc's first keeps exceptions on the one that libstdc++ expects.
 _RUNTIME = ["-no-pie", "-static-libgcc", "-Wl,--undefined=_Unwind_Resume,-l:libgcc_eh.a"]
 
+# A test's own files take longer to optimise than to run. The libraries under test are optimised.
+_UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
+
 def towline_library(name, copts = [], **kwargs):
     native.cc_library(name = name, copts = _WARNINGS + copts, **kwargs)
 
@@ -24,7 +27,7 @@ def towline_binary(name, copts = [], linkopts = [], **kwargs):
 def towline_test(name, deps = [], copts = [], **kwargs):
     native.cc_test(
         name = name,
-        copts = _WARNINGS + copts,
+        copts = _WARNINGS + _UNOPTIMISED + copts,
         linkopts = _RUNTIME,
         deps = deps + ["//tests/support:main"],
         **kwargs
