@@ -39,9 +39,17 @@ inline constexpr size_t kMaxHandlers = 1024;
 inline constexpr size_t kMaxSlots = 16384;
 inline constexpr size_t kMaxClaims = 262144;
 
-// How much of a WaitAll in a session may be unacknowledged, and how many a session may have open.
+// How much of a WaitAll or Subscribe in a session may be unacknowledged, and how many calls that
+// wait (these, JoinTeam and Barrier) a session may have open.
 inline constexpr size_t kWaitWindowBytes = 8 * kMiB;
 inline constexpr size_t kMaxWaitsPerSession = 16384;
+
+// An event is at most kMaxPacketBytes, and a topic's name or a glob kMaxNameBytes.
+inline constexpr size_t kMaxEventsPerCall = 65536;
+inline constexpr size_t kMaxGlobs = 32;
+
+inline constexpr size_t kMaxTeamSize = 1024;
+inline constexpr size_t kMaxNodeBytes = 2 * kKiB;  // A node's role and labels together.
 
 // How far WorkResponse.acknowledged may lag behind the outcomes that are durable.
 inline constexpr size_t kMaxAckLagOutcomes = 4096;
