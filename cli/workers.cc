@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -88,9 +89,7 @@ class Workers final : public Subcommand {
             std::ranges::count(*workers, v1::WORKER_STATE_ACTIVE, &v1::WorkerInfo::state);
         if (active >= wanted_) return workers;
         state = absl::StrCat(active, " of ", Count(wanted_, "worker"), " active");
-      } else if (const absl::Status& error = workers.status();
-                 // A coordinator that is still starting has no listener, nor perhaps a token file.
-                 !(absl::IsUnavailable(error) || absl::IsNotFound(error)) ||
+      } else if (!MayBeStarting(workers.status()) ||
                  absl::Now() - start >= connection_.client.patience) {
         return workers;
       }
@@ -101,11 +100,19 @@ class Workers final : public Subcommand {
     }
   }
 
+  // A coordinator that is starting has no listener, and can make its token file just after we have
+  // looked for it.
+  bool MayBeStarting(const absl::Status& error) {
+    if (absl::IsUnauthenticated(error)) return !std::exchange(token_refused_, true);
+    return absl::IsUnavailable(error) || absl::IsNotFound(error);
+  }
+
   uint32_t wanted_ = 0;
   absl::Duration timeout_ = absl::InfiniteDuration();
   bool json_ = false;
   ConnectionFlags connection_;
   std::unique_ptr<Connection> open_;
+  bool token_refused_ = false;
 };
 
 class Drain final : public Subcommand {

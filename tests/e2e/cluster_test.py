@@ -243,7 +243,8 @@ class Cluster(TowlineTest):
 
     def test_malformed_requests_disturb_nobody(self):
         self.towline("submit", "--group", "g", "--handler", "echo", "kept")
-        for name in ["x" * 300, "a\x1b[2Jb", "\udcff"]:
+        self.towline("submit", "--group", "x" * 300, "true", status=3, says="limit of 256")
+        for name in ["a\x1b[2Jb", "\udcff"]:
             run = self.towline("submit", "--group", name, "true", status=2, says="group")
             self.assertNotIn("\x1b", run.err)
         self.towline("cancel", "g", "--index", 99, status=3, says="99")

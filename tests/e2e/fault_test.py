@@ -2,6 +2,7 @@
 
 import resource
 import signal
+import subprocess
 
 from fixture import HOLD, TowlineTest, is_alive, lines
 
@@ -43,18 +44,23 @@ class CoordinatorDies(Faults):
         self.finish(process, 3, says=self.address)
 
     def test_full_disk_is_never_acknowledged_and_then_recovered_from(self):
-        submit = ["submit", "--group", "g", "--handler", "echo"]
-        self.towline(*submit, "before")
+        self.worker("w")
+        flags = ["--group", "g", "--handler", "echo"]
+        patient = self.start("map", *flags, stdin=subprocess.PIPE, bufsize=0)
+        patient.stdin.write(b"before\n")
+        self.until(lambda: patient.out == "before\n", patient)
+
         room = resource.prlimit(self.server.pid, resource.RLIMIT_FSIZE)
         resource.prlimit(self.server.pid, resource.RLIMIT_FSIZE, (1, room[1]))
-        patient = self.start(*submit, "during")
-        hasty = self.towline("submit", "--patience", "1s", "--group", "hasty", "true", status=3)
-        self.assertEqual((hasty.out, patient.poll(), self.server.poll()), ("", None, None))
+        patient.stdin.write(b"during\n")
+        patient.stdin.close()
+        hasty = self.towline("submit", "--patience", "1s", "true", status=3, says="store")
+        self.assertEqual((hasty.out, patient.out), ("", "before\n"))
+
         resource.prlimit(self.server.pid, resource.RLIMIT_FSIZE, room)
-        self.finish(patient)
-        self.towline(*submit, "after")
+        self.assertEqual(self.finish(patient).out, "before\nduring\n")
+        self.towline("submit", *flags, "after")
         self.restart()
-        self.worker("w")
         self.assertEqual(self.towline("wait", "g").out, "before\nduring\nafter\n")
 
 
