@@ -1,0 +1,271 @@
+#include "tests/fuzz/input.h"
+
+#include <memory>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "common/time.h"
+#include "google/protobuf/stubs/logging.h"
+#include "tests/simulation/claim.h"
+#include "tests/simulation/memory_store.h"
+
+namespace towline::fuzz {
+namespace {
+
+template <typename T>
+void Remember(std::deque<T>& known, T value) {
+  known.push_front(std::move(value));
+  if (known.size() > 6) known.pop_back();
+}
+
+}  // namespace
+
+uint32_t Input::Below(size_t limit) {
+  if (bytes_.empty()) return 0;
+  const auto byte = static_cast<uint8_t>(bytes_.front());
+  bytes_.remove_prefix(1);
+  return byte % limit;
+}
+
+uint64_t Input::Number(uint32_t usual_limit) {
+  const uint32_t byte = Below(256);
+  if (byte < 250) return byte % usual_limit;
+  return OneOf<uint64_t>({65536, INT32_MAX, UINT32_MAX, uint64_t{1} << 32, INT64_MAX, UINT64_MAX});
+}
+
+std::string Input::Name(absl::string_view prefix) {
+  const uint32_t byte = Below(256);
+  if (byte < 252) return absl::StrCat(prefix, byte % 8 / 3);
+  return OneOf<std::string>({"", "\n", "towline.x", std::string(kMaxNameBytes + 1, 'x')});
+}
+
+absl::Duration Input::Duration() {
+  return absl::Milliseconds(OneOf({1, 0, 50, 150, 1100, 11'000, 400'000, 700'000'000}));
+}
+
+void Input::FillDuration(google::protobuf::Duration& duration) {
+  if (!OneIn(32)) return ToProto(Duration(), &duration);
+  duration.set_seconds(OneOf<int64_t>({0, -1, 315'576'000'000, INT64_MAX, INT64_MIN}));
+  duration.set_nanos(OneOf({0, 1, -1, INT32_MAX}));
+}
+
+v1::BlobRef Input::Blob() { return simulation::BlobNamed(absl::StrCat("blob", Below(3))); }
+
+v1::TaskRef Input::TaskRef() {
+  v1::TaskRef task;
+  if (OneIn(2)) {
+    task.set_group_id(Recent(group_ids_));
+    task.set_index(Number(3));
+  } else {
+    const v1::Claim claim = Recent(claims_);
+    task.set_group_id(claim.group_id());
+    task.set_index(claim.index());
+  }
+  return task;
+}
+
+v1::GroupRef Input::GroupRef() {
+  v1::GroupRef group;
+  const uint32_t kind = Below(32);
+  if (kind < 14) {
+    group.set_name(Name("group"));
+  } else if (kind < 20) {
+    group.set_id(Recent(group_ids_));
+  } else if (kind < 25) {
+    group.set_token(Name("token"));
+  } else if (kind < 30) {
+    *group.mutable_parent() = TaskRef();
+  } else if (kind < 31) {
+    group.set_id(Number(200));
+  }
+  return group;
+}
+
+v1::Packet Input::Packet() {
+  v1::Packet packet;
+  const uint32_t kind = Below(256);
+  if (kind == 255) {
+    packet.mutable_data()->resize(OneOf<size_t>(
+        {kKiB, kKiB, kMaxSharedBytes - 8, kBatchBytes, kMaxPacketBytes - 8, kMaxPacketBytes}));
+  } else if (kind >= 232) {
+    *packet.mutable_blob() = Blob();
+  } else if (kind >= 224) {
+    packet.set_type(Name("type"));
+    (*packet.mutable_metadata())["key"] = Name("value");
+  } else {
+    packet.mutable_data()->assign(kind % 3 * 60, 'x');
+  }
+  return packet;
+}
+
+v1::TaskOptions Input::TaskOptions() {
+  v1::TaskOptions options;
+  options.set_at_most_once(OneIn(5));
+  if (!options.at_most_once()) options.set_retries(Number(3));
+  if (OneIn(3)) FillDuration(*options.mutable_retry_backoff());
+  if (OneIn(3)) options.set_loss_retries(Number(2));
+  if (OneIn(3)) FillDuration(*options.mutable_timeout());
+  options.set_priority(static_cast<int32_t>(Number(2)));
+  if (OneIn(6)) (*options.mutable_required_labels())["zone"] = Name("zone");
+  if (OneIn(4)) (*options.mutable_resources())["gpu"] = Number(3);
+  return options;
+}
+
+void Input::FillSubmit(v1::SubmitRequest& submit) {
+  *submit.mutable_group() = GroupRef();
+  if (OneIn(5)) submit.mutable_group_options()->set_durable(false);
+  if (OneIn(5)) FillDuration(*submit.mutable_group_options()->mutable_keep());
+  submit.set_handler(Name("handler"));
+  for (int i = OneOf({1, 2, 3, 6, 0}); i > 0; --i) *submit.add_inputs() = Packet();
+  if (OneIn(5)) *submit.mutable_shared() = Packet();
+  if (OneIn(2)) *submit.mutable_options() = TaskOptions();
+  for (int i = OneOf({0, 0, 0, 1, 2}); i > 0; --i) *submit.add_dependencies() = TaskRef();
+  if (OneIn(5)) {
+    submit.set_first_index(Number(4));
+  } else if (OneIn(4)) {
+    for (int i = 0; i < submit.inputs_size(); ++i) submit.add_keys(absl::StrCat(Below(16)));
+  }
+  if (OneIn(5)) submit.set_request_id(Name("request"));
+  submit.set_seal(OneIn(16));
+}
+
+void Input::FillWait(v1::WaitAllRequest& wait) {
+  *wait.mutable_group() = GroupRef();
+  wait.set_order(static_cast<v1::Order>(Number(3)));
+  wait.set_follow(OneIn(4));
+  if (OneIn(6)) wait.set_first_index(Number(4));
+  for (int i = OneOf({0, 0, 0, 0, 1, 3}); i > 0; --i) wait.add_indices(Number(4));
+  wait.set_only_failed(OneIn(6));
+  wait.set_only_finished(OneIn(6));
+  wait.set_with_execution(OneIn(3));
+  if (!OneIn(4)) return;
+  v1::Cursor& cursor = *wait.mutable_cursor() = Recent(waits_).wait_all().cursor();
+  if (OneIn(2)) wait.mutable_group()->set_id(cursor.group_id());
+  if (OneIn(4)) cursor.set_position(Number(8));
+  if (OneIn(4)) cursor.set_end_index(Number(8));
+}
+
+v1::Call Input::Call() {
+  v1::Call call;
+  call.set_id(OneIn(32) ? Recent(waits_).id() : ++last_call_id_);
+  const auto address = [&](auto& request) {
+    *request.mutable_group() = GroupRef();
+    if (OneIn(3)) request.set_request_id(Name("request"));
+  };
+  const auto select = [&](auto& request) {
+    address(request);
+    for (uint32_t i = Below(3); i > 0; --i) request.add_indices(Number(4));
+  };
+  const auto page = [&](auto& request) {
+    request.set_page_size(Number(3));
+    if (OneIn(3)) request.set_page_token(Name(""));
+  };
+  const uint32_t kind = Below(24);
+  if (kind < 9) {
+    FillSubmit(*call.mutable_submit());
+  } else if (kind < 13) {
+    FillWait(*call.mutable_wait_all());
+  } else if (kind < 15) {
+    const v1::Reply wait = Recent(waits_);
+    call.set_id(wait.id());
+    call.mutable_acknowledge()->set_position(OneIn(4) ? Number(8)
+                                                      : wait.wait_all().cursor().position());
+  } else if (kind == 15) {
+    call.set_id(Recent(waits_).id());
+    call.mutable_hang_up();
+  } else if (kind == 16) {
+    select(*call.mutable_cancel());
+  } else if (kind < 19) {
+    select(*call.mutable_retry());
+  } else if (kind == 19) {
+    address(*call.mutable_release());
+  } else if (kind == 20) {
+    *call.mutable_get_group()->mutable_group() = GroupRef();
+  } else if (kind == 21) {
+    page(*call.mutable_list_groups());
+  } else if (kind == 22) {
+    page(*call.mutable_list_workers());
+  } else {
+    call.mutable_drain_worker()->set_name(Name("worker"));
+  }
+  Mutate(call);
+  return call;
+}
+
+void Input::FillHello(v1::Hello& hello) {
+  hello.set_name(Name("worker"));
+  hello.add_handlers("handler0");
+  for (uint32_t i = Below(4); i > 0; --i) hello.add_handlers(Name("handler"));
+  hello.set_slots(Number(4));
+  if (OneIn(2)) (*hello.mutable_labels())["zone"] = Name("zone");
+  if (OneIn(2)) (*hello.mutable_resources())["gpu"] = Number(4);
+  v1::Capabilities& capabilities = *hello.mutable_capabilities();
+  capabilities.set_prefetch(OneIn(2));
+  capabilities.set_blobs(!OneIn(4));
+  capabilities.set_shared_cache(OneIn(2));
+  if (OneIn(2)) FillDuration(*capabilities.mutable_adoption_grace());
+  hello.set_incarnation(OneOf({1, 1, 1, 1, 1, 2, 2, 0}));
+  for (uint32_t i = Below(4); i > 0 && !claims_.empty(); --i) {
+    v1::Claim& claim = *hello.add_claims() = Recent(claims_);
+    if (OneIn(16)) claim.set_attempt_id(Recent(claims_).attempt_id() + Number(3));
+    if (OneIn(16)) claim.set_index(Number(4));
+    if (OneIn(16)) claim.set_generation(Number(2));
+    if (OneIn(16)) claim.set_earlier_attempts(Number(3));
+  }
+}
+
+v1::WorkRequest Input::WorkRequest(bool first) {
+  v1::WorkRequest request;
+  if (first != OneIn(64)) FillHello(*request.mutable_hello());
+  if (OneIn(5)) request.add_parked(Recent(claims_).attempt_id());
+  if (OneIn(6)) request.add_resumed(Recent(claims_).attempt_id());
+  for (int i = OneOf({1, 0, 2, 4}); i > 0; --i) {
+    v1::Outcome& outcome = *request.add_outcomes();
+    outcome.set_attempt_id(Recent(claims_).attempt_id());
+    *outcome.mutable_output() = Packet();
+    if (OneIn(3)) outcome.mutable_failure()->set_reason(static_cast<v1::FailureReason>(Number(9)));
+    if (OneIn(2)) FillDuration(*outcome.mutable_run_time());
+  }
+  if (OneIn(6)) request.add_returned(Recent(claims_).attempt_id());
+  request.set_draining(OneIn(32));
+  request.set_goodbye(OneIn(32));
+  Mutate(request);
+  return request;
+}
+
+void Input::Mutate(google::protobuf::Message& message) {
+  if (!OneIn(16)) return;
+  std::string bytes = message.SerializeAsString();
+  for (uint32_t i = Below(3); i > 0 && !bytes.empty(); --i) {
+    const size_t place = Below(256) % bytes.size();
+    bytes[place] = static_cast<char>(Below(256));
+  }
+  for (int i = OneOf({0, 0, 2, 6, 24}); i > 0; --i) bytes += static_cast<char>(Below(256));
+
+  // What does not parse never reaches the core.
+  const google::protobuf::LogSilencer silence;
+  const std::unique_ptr<google::protobuf::Message> mutant(message.New());
+  if (mutant->ParseFromString(bytes)) message.CopyFrom(*mutant);
+}
+
+void Input::Learn(const v1::WorkResponse& response) {
+  for (const v1::Batch& batch : response.batches()) {
+    for (const v1::Assignment& task : batch.tasks()) {
+      Remember(claims_, simulation::ClaimOf(batch, task));
+    }
+  }
+}
+
+void Input::Learn(const v1::SessionResponse& response) {
+  for (const v1::Reply& reply : response.replies()) {
+    if (reply.has_submit()) Remember(group_ids_, reply.submit().group_id());
+    if (!reply.has_wait_all()) continue;
+    v1::Reply wait;
+    wait.set_id(reply.id());
+    *wait.mutable_wait_all()->mutable_cursor() = reply.wait_all().cursor();
+    Remember(waits_, std::move(wait));
+  }
+}
+
+}  // namespace towline::fuzz

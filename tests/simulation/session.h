@@ -1,0 +1,62 @@
+#ifndef TOWLINE_TESTS_SIMULATION_SESSION_H_
+#define TOWLINE_TESTS_SIMULATION_SESSION_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+
+#include "tests/simulation/coordinator.h"
+#include "tests/simulation/world.h"
+
+namespace towline::simulation {
+
+// A client's stream, as an SDK keeps it: it connects when there is a call, and after a break
+// repeats what is unanswered, each WaitAll from its last cursor. Destroying it is the client's
+// crash.
+class Session {
+ public:
+  using OnReply = std::function<void(const v1::Reply&)>;
+
+  Session(World& world, Coordinator& coordinator);
+  ~Session();
+
+  // Sets the call's id and returns it. `on_reply` must not destroy the session.
+  uint64_t Call(v1::Call call, OnReply on_reply);
+
+  // Like Call, and audits that no result is skipped or repeated. The group is known to have `size`
+  // tasks at least. `on_end` gets the latest generation that failed for each index, and whether the
+  // call was refused.
+  using Failures = std::map<uint64_t, uint32_t>;
+  uint64_t Wait(const v1::WaitAllRequest& request, uint64_t size,
+                std::function<void(const Failures&, bool refused)> on_end);
+
+  // The call gets no more replies, and is not repeated.
+  void HangUp(uint64_t id);
+
+ private:
+  struct OpenCall {
+    v1::Call call;
+    OnReply on_reply;
+  };
+
+  void Connect();
+  void Send(const v1::Call& call);
+  void Receive(const v1::Reply& reply);
+
+  World& world_;
+  Coordinator& coordinator_;
+  const bool acknowledges_;
+  std::map<uint64_t, OpenCall> calls_;
+  uint64_t last_id_ = 0;
+  std::shared_ptr<Stream> stream_;
+  std::shared_ptr<v1::SessionRequest> unsent_;
+  bool connecting_ = false;
+  Lifetime lifetime_;
+  Lifetime connection_;
+};
+
+}  // namespace towline::simulation
+
+#endif  // TOWLINE_TESTS_SIMULATION_SESSION_H_

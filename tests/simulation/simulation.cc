@@ -1,0 +1,73 @@
+#include "tests/simulation/simulation.h"
+
+#include <algorithm>
+#include <deque>
+#include <vector>
+
+#include "server/core/records.pb.h"
+#include "tests/simulation/call_audit.h"
+#include "tests/simulation/client.h"
+#include "tests/simulation/coordinator.h"
+#include "tests/simulation/idle_audit.h"
+#include "tests/simulation/work_audit.h"
+#include "tests/simulation/worker.h"
+
+namespace towline::simulation {
+namespace {
+
+// Longer than all the tasks of a run take on one slot, with every fault and retry.
+constexpr absl::Duration kLongestRun = absl::Hours(12);
+
+// An abandoned anonymous group keeps for ten minutes, and its request ids for ten more.
+constexpr absl::Duration kCleanUpTime = absl::Minutes(21);
+
+void AuditLeftovers(World& world, const MemoryStore& store) {
+  int workers = 0;
+  int reservations = 0;
+  for (const auto& [id, row] : store.rows) {
+    records::Record record;
+    const bool parsed = record.ParseFromString(row.record);
+    workers += record.has_worker() ? 1 : 0;
+    reservations += record.has_id_reservation() ? 1 : 0;
+    if (parsed && (record.has_worker() || record.has_id_reservation())) continue;
+    world.Audit(false, "the store follows live state", "row ", id, ": ", record.ShortDebugString());
+  }
+  world.Audit(workers <= world.mix().workers && reservations == 1, "the store follows live state",
+              workers, " workers and ", reservations, " id reservations");
+  for (const auto& [digest, blob] : store.blobs) {
+    world.Audit(false, "unused blobs are deleted", digest);
+  }
+}
+
+}  // namespace
+
+Report Simulate(uint64_t seed, std::ostream* trace) {
+  World world(seed, trace);
+  Ledger ledger(world);
+  CallAudit call_audit(world, ledger);
+  WorkAudit work_audit(world, ledger);
+  Coordinator coordinator(world, {&ledger, &call_audit, &work_audit});
+
+  std::deque<Worker> workers;
+  for (int i = 0; i < world.mix().workers; ++i) workers.emplace_back(world, coordinator, ledger, i);
+  std::vector<v1::TaskRef> accepted;
+  std::deque<Client> clients;
+  for (int i = 0; i < world.mix().clients; ++i) clients.emplace_back(world, coordinator, accepted);
+
+  const auto done = [&] { return std::ranges::all_of(clients, &Client::done); };
+  const absl::Time deadline = world.now() + kLongestRun;
+  while (!done() && world.violation().empty() && world.now() < deadline) {
+    world.Run(world.now() + absl::Seconds(1), done);
+    AuditIdleSlots(world, ledger, work_audit);
+  }
+  world.Audit(done(), "all work ends", "a client still waits");
+
+  world.StopFaults();
+  world.Trace("the clients are done");
+  world.Run(std::max(world.now(), world.quiet_time()) + kCleanUpTime, [] { return false; });
+  world.Audit(std::ranges::all_of(workers, &Worker::idle), "all work ends", "a worker is busy");
+  AuditLeftovers(world, coordinator.store());
+  return {world.violation(), world.trace_hash(), world.situations()};
+}
+
+}  // namespace towline::simulation

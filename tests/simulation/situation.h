@@ -1,0 +1,40 @@
+// The situations that runs are meant to reach. The quick set fails if one never comes up, since an
+// audit proves nothing about a situation that it has not seen.
+
+#ifndef TOWLINE_TESTS_SIMULATION_SITUATION_H_
+#define TOWLINE_TESTS_SIMULATION_SITUATION_H_
+
+#include <array>
+#include <cstdint>
+
+#include "absl/strings/string_view.h"
+
+#define TOWLINE_SITUATIONS(X)                                                                      \
+  X(CrashKeptTransaction)                                                                          \
+  X(CrashLostTransaction)                                                                          \
+  X(PageLoaded)                                                                                    \
+  X(BlobDeleted) X(LargeMessage) X(RequestLost) X(ReplyLost) X(SubmitRepeated) X(WaitResumed)      \
+      X(ClientCrashed) X(NameUsedAgain) X(ConflictRefused) X(GroupGone) X(WaitExplained)           \
+          X(Prefetched) X(Retracted) X(SharedCached) X(Parked) X(ChildrenFoundAgain) X(Adopted)    \
+              X(AdoptedAfterRestart) X(BackTooLate) X(TakenOver) X(StaleOutcome) X(Drained)        \
+                  X(GoodbyeWithTasks) X(WorkerPaused) X(RetriedAfterFailure) X(RetriedAfterLoss)   \
+                      X(NewGeneration) X(DependantStarted) X(ResourcesHeld) X(Succeeded) X(Failed) \
+                          X(TimedOut) X(Cancelled) X(LostAlone) X(LostAtMostOnce)                  \
+                              X(DependencyFailed) X(InvalidOutput) X(IdleSlotAudited)
+
+namespace towline::simulation {
+
+#define TOWLINE_ENUMERATOR(name) k##name,
+enum class Situation { TOWLINE_SITUATIONS(TOWLINE_ENUMERATOR) };
+#undef TOWLINE_ENUMERATOR
+
+#define TOWLINE_NAME(name) absl::string_view(#name),
+inline constexpr std::array kSituationNames = {TOWLINE_SITUATIONS(TOWLINE_NAME)};
+#undef TOWLINE_NAME
+
+// How often each was reached, in the order of kSituationNames.
+using SituationCounts = std::array<uint64_t, kSituationNames.size()>;
+
+}  // namespace towline::simulation
+
+#endif  // TOWLINE_TESTS_SIMULATION_SITUATION_H_

@@ -1,0 +1,41 @@
+#!/bin/bash
+# Builds the core's fuzzer with libFuzzer, AddressSanitizer and UBSan, and runs it.
+#
+#   tools/fuzz.sh [LIBFUZZER_FLAG...]   Fuzzes, for three minutes unless a flag says otherwise.
+#   tools/fuzz.sh FILE...               Runs these inputs once each.
+#
+# Objects, the corpus and the inputs that crash are kept in ~/.cache/towline/fuzz.
+set -euo pipefail
+
+root=$(cd "$(dirname "$0")/.." && pwd)
+out=${XDG_CACHE_HOME:-$HOME/.cache}/towline/fuzz
+compiler=${FUZZ_CXX:-clang++-19}
+if ! command -v "$compiler" > /dev/null; then
+  echo "$compiler is not installed. Install clang-19 and libclang-rt-19-dev, or set FUZZ_CXX." >&2
+  exit 1
+fi
+
+build() (
+  cd "$root"
+  bazel build //proto:messages //server/core:records
+  local sources=(server/core/*.cc common/{status,text}.cc tests/fuzz/{core_fuzzer,input}.cc
+    tests/simulation/memory_store.cc)
+  mkdir -p "$out/corpus"
+  # Make rebuilds only what has changed.
+  make --silent --jobs="${FUZZ_JOBS:-$(nproc)}" --file=- << EOF
+FLAGS = -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=undefined
+OBJECTS = \$(patsubst %.cc,$out/%.o,${sources[*]})
+$out/core_fuzzer: \$(OBJECTS) bazel-bin/server/core/librecords.a bazel-bin/proto/libmessages.a
+	$compiler \$(FLAGS) -o \$@ \$^ \$(shell pkg-config --libs protobuf libglog libxxhash \
+		absl_flat_hash_map absl_random_random absl_statusor absl_str_format absl_time)
+$out/%.o: %.cc
+	mkdir -p \$(@D)
+	$compiler \$(FLAGS) -I. -Ibazel-bin -Ibazel-bin/proto -MMD -MP -c -o \$@ \$<
+-include \$(OBJECTS:.o=.d)
+EOF
+)
+
+build
+[[ ! -f ${1:-} ]] || exec "$out/core_fuzzer" "$@"
+exec "$out/core_fuzzer" -max_total_time=180 -max_len=2048 -len_control=0 -timeout=20 \
+  -artifact_prefix="$out/" "$@" "$out/corpus"
