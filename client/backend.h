@@ -8,6 +8,7 @@
 #include "absl/time/time.h"
 #include "client/blobs.h"
 #include "client/options.h"
+#include "client/outlet.h"
 #include "client/session.h"
 #include "common/channel.h"
 
@@ -17,6 +18,7 @@ namespace towline::client_internal {
 struct Backend {
   Backend(const std::shared_ptr<Channel>& channel, ClientOptions client_options)
       : options(std::move(client_options)),
+        outlet(*this),
         session(channel, options.patience),
         blobs(channel, options.patience) {}
 
@@ -27,6 +29,7 @@ struct Backend {
   }
 
   const ClientOptions options;
+  Outlet outlet;
   Session session;
   Blobs blobs;
 };

@@ -8,6 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "client/backend.h"
+#include "client/listener.h"
 #include "client/map.h"
 #include "client/promises.h"
 #include "client/reader.h"
@@ -165,7 +166,9 @@ Client::~Client() {
 
 absl::Status Client::Close(absl::Time deadline) { return submitter_->Close(deadline); }
 
-Blobs& Client::blobs() { return submitter_->backend()->blobs; }
+const std::shared_ptr<Backend>& Client::backend() const { return submitter_->backend(); }
+
+Blobs& Client::blobs() { return backend()->blobs; }
 
 absl::StatusOr<size_t> Client::CommonLength(std::initializer_list<size_t> lengths) {
   const auto [shortest, longest] = std::minmax(lengths);
@@ -349,6 +352,47 @@ absl::Status Client::DrainWorker(absl::string_view name, absl::Time deadline) {
   v1::Call call;
   call.mutable_drain_worker()->set_name(std::string(name));
   return submitter_->session().Invoke(call, deadline).status();
+}
+
+absl::Status Client::Publish(absl::string_view topic, Input event, const PublishOptions& options) {
+  client_internal::Outlet& outlet = backend()->outlet;
+  return outlet.Publish(outlet.own_account(), topic, event, options);
+}
+
+absl::Status Client::Flush(absl::Time deadline) {
+  client_internal::Outlet& outlet = backend()->outlet;
+  return outlet.Flush(*outlet.own_account(), deadline);
+}
+
+const std::string& Client::publisher_id() const { return backend()->outlet.id(); }
+
+absl::StatusOr<std::unique_ptr<client_internal::EventSource>> Client::Listen(
+    const std::vector<std::string>& globs, const SubscribeOptions& options) {
+  return client_internal::Listen(backend(), globs, options);
+}
+
+absl::Status Client::ConfigureTopic(absl::string_view topic, const TopicOptions& options,
+                                    absl::Time deadline) {
+  return backend()->outlet.Configure(topic, options, deadline);
+}
+
+absl::Status Client::DeleteTopic(absl::string_view topic, absl::Time deadline) {
+  TOWLINE_RETURN_IF_ERROR(client_internal::CheckName("the topic", topic));
+  v1::Call call;
+  call.mutable_delete_topic()->set_topic(std::string(topic));
+  return submitter_->session().Invoke(call, deadline).status();
+}
+
+absl::StatusOr<std::vector<v1::TopicInfo>> Client::ListTopics(absl::Time deadline) {
+  std::vector<v1::TopicInfo> topics;
+  v1::Call call;
+  TOWLINE_RETURN_IF_ERROR(ReadPages(submitter_->session(), call, *call.mutable_list_topics(),
+                                    deadline, [&topics](const v1::Reply& reply) {
+                                      const auto& page = reply.list_topics().topics();
+                                      topics.insert(topics.end(), page.begin(), page.end());
+                                      return reply.list_topics().next_page_token();
+                                    }));
+  return topics;
 }
 
 }  // namespace towline

@@ -26,6 +26,7 @@
 #include "absl/time/time.h"
 #include "client/blobs.h"
 #include "client/codec.h"
+#include "client/events.h"
 #include "client/future.h"
 #include "client/options.h"
 #include "client/result.h"
@@ -216,15 +217,42 @@ class Client {
       absl::Time deadline = absl::InfiniteFuture());
   absl::Status DrainWorker(absl::string_view name, absl::Time deadline = absl::InfiniteFuture());
 
+  // Publishes an event without waiting for the coordinator, and waits until those so far are
+  // durable. See Publisher. An error that no Flush has told comes from Close.
+  absl::Status Publish(absl::string_view topic, Input event, const PublishOptions& options = {});
+  absl::Status Flush(absl::Time deadline = absl::InfiniteFuture());
+  Publisher NewPublisher() { return Publisher(backend()); }
+
+  // What subscribers see as the publisher of this client's events.
+  const std::string& publisher_id() const;
+
+  // Listens to the topics that match any of `globs`, in which "*" stands for any run of characters
+  // and "?" for one. Returns once it is listening, so no event that is published later is missed.
+  template <typename T = Packet>
+  absl::StatusOr<Subscription<T>> Subscribe(const std::vector<std::string>& globs,
+                                            const SubscribeOptions& options = {}) {
+    TOWLINE_ASSIGN_OR_RETURN(auto source, Listen(globs, options));
+    return Subscription<T>(std::move(source));
+  }
+
+  // Creates a topic, or replaces its options.
+  absl::Status ConfigureTopic(absl::string_view topic, const TopicOptions& options,
+                              absl::Time deadline = absl::InfiniteFuture());
+  absl::Status DeleteTopic(absl::string_view topic, absl::Time deadline = absl::InfiniteFuture());
+  absl::StatusOr<std::vector<v1::TopicInfo>> ListTopics(
+      absl::Time deadline = absl::InfiniteFuture());
+
   // For data that should not be in memory all at once.
   Blobs& blobs();
 
-  // Gets accepted whatever was submitted, cancels and releases this client's anonymous groups, and
-  // disconnects. Named groups go on. Open waits end with CANCELLED, and later calls fail with
-  // FAILED_PRECONDITION. A second Close does nothing. Not from a BlockHook.
+  // Gets accepted whatever was submitted or published, cancels and releases this client's anonymous
+  // groups, and disconnects. Named groups go on. Open waits end with CANCELLED, and later calls
+  // fail with FAILED_PRECONDITION. A second Close does nothing. Not from a BlockHook.
   absl::Status Close(absl::Time deadline = absl::InfiniteFuture());
 
  private:
+  friend class Team;
+
   template <typename T>
   absl::StatusOr<std::vector<Result<T>>> MapAll(absl::string_view handler,
                                                 client_internal::Inputs inputs,
@@ -256,6 +284,9 @@ class Client {
                                                       const SubmitOptions& options);
   void Abandon(const AnyFuture& future);
   absl::Status TakeUntoldError(const GroupRef& group);
+  absl::StatusOr<std::unique_ptr<client_internal::EventSource>> Listen(
+      const std::vector<std::string>& globs, const SubscribeOptions& options);
+  const std::shared_ptr<client_internal::Backend>& backend() const;
 
   std::shared_ptr<client_internal::Submitter> submitter_;
 };

@@ -79,7 +79,7 @@ struct ClientOptions {
   // Whether groups are durable where a call does not say.
   bool durable = true;
 
-  // Submitting waits while this much is not yet accepted.
+  // Submitting waits while this much is not yet accepted, and so does publishing.
   size_t max_unaccepted_bytes = 16 * kMiB;
 
   BlockHook on_block;

@@ -10,9 +10,7 @@
 namespace towline::client_internal {
 namespace {
 
-constexpr size_t kAcknowledgeBytes = 256 * kKiB;
 constexpr size_t kAcknowledgeResults = 1024;
-static_assert(kAcknowledgeBytes < kWaitWindowBytes);
 
 absl::Status CancelledError() { return absl::CancelledError("the stream was cancelled"); }
 

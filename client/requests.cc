@@ -19,12 +19,6 @@ namespace {
 constexpr absl::Duration kAnonymousKeep = absl::Minutes(1);
 constexpr absl::Duration kLongestAnonymousKeep = absl::Hours(24);
 
-absl::Status CheckLimit(absl::string_view what, size_t size, size_t limit, absl::string_view unit) {
-  if (size <= limit) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat(what, ": ", size, " ", unit, " is over the limit of ", limit));
-}
-
 absl::Status CheckText(absl::string_view what, absl::string_view text, size_t max_bytes) {
   TOWLINE_RETURN_IF_ERROR(CheckLimit(what, text.size(), max_bytes, "bytes"));
   if (IsUtf8(text) && std::ranges::none_of(text, absl::ascii_iscntrl)) return absl::OkStatus();
@@ -143,6 +137,12 @@ absl::Status PrepareInput(Backend& backend, Input& input, const std::string* key
     TOWLINE_RETURN_IF_ERROR(CheckLimit("a key", key->size(), kMaxKeyBytes, "bytes"));
   if (input.is_plain() && input.size_bytes() <= kMaxPacketBytes) return absl::OkStatus();
   return PreparePacket(backend, input.packet(), kMaxPacketBytes, deadline);
+}
+
+absl::Status CheckLimit(absl::string_view what, size_t size, size_t limit, absl::string_view unit) {
+  if (size <= limit) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat(what, ": ", size, " ", unit, " is over the limit of ", limit));
 }
 
 absl::Status CheckName(absl::string_view what, absl::string_view name) {

@@ -6,6 +6,7 @@
 #ifndef TOWLINE_CLIENT_REQUESTS_H_
 #define TOWLINE_CLIENT_REQUESTS_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -39,6 +40,7 @@ absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
 absl::Status PrepareInput(Backend& backend, Input& input, const std::string* key,
                           absl::Time deadline);
 
+absl::Status CheckLimit(absl::string_view what, size_t size, size_t limit, absl::string_view unit);
 absl::Status CheckName(absl::string_view what, absl::string_view name);
 
 // Refuses an anonymous group, which only a submission can name.

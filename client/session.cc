@@ -105,7 +105,9 @@ void Session::Open(std::shared_ptr<Call> call, std::optional<absl::Duration> pat
   call->transmissions_ = 0;
   call->patience_ = patience.value_or(patience_);
   call->troubled_since_ = absl::InfiniteFuture();
-  if (call->kind_ != Call::Kind::kBatch) last_unbatched_id_ = last_id_;
+  const v1::Call::RequestCase method = call->message().request_case();
+  if (std::exchange(last_method_, method) != method) last_fixed_id_ = last_id_ - 1;
+  if (call->kind_ != Call::Kind::kBatch) last_fixed_id_ = last_id_;
   if (connection_.has_value()) connection_->queue.push_back(call);
   calls_.emplace_hint(calls_.end(), last_id_, std::move(call));
   if (!std::exchange(started_, true)) link_.Start();
@@ -127,7 +129,7 @@ absl::StatusOr<v1::Reply> Session::Invoke(const v1::Call& request, absl::Time de
 
 bool Session::MayAmend(const Call& batch) const {
   return batch.state_ == Call::State::kQueued && batch.transmissions_ == 0 &&
-         batch.message_->id() > last_unbatched_id_;
+         batch.message_->id() > last_fixed_id_;
 }
 
 void Session::Acknowledge(const Call& stream, uint64_t position) {

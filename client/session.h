@@ -8,6 +8,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
@@ -19,6 +20,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "common/boxed.h"
+#include "common/limits.h"
 #include "common/link.h"
 #include "towline/v1/coordinator.pb.h"
 
@@ -26,6 +28,14 @@ namespace towline::client_internal {
 
 // Keeps the replies of one message alive.
 using Envelope = std::shared_ptr<Boxed<v1::SessionResponse>>;
+
+// What a batch and each of its packets take in memory besides their encoded bytes.
+inline constexpr size_t kBatchOverheadBytes = 2 * kKiB;
+inline constexpr size_t kInputOverheadBytes = sizeof(v1::Packet) + sizeof(std::string);
+
+// How much of a stream is consumed before that is worth a message.
+inline constexpr size_t kAcknowledgeBytes = 256 * kKiB;
+static_assert(kAcknowledgeBytes < kWaitWindowBytes);
 
 // What a call that is begun after Client::Close fails with.
 absl::Status ClosedError();
@@ -122,8 +132,8 @@ class Session final : private Link::Peer {
                                    std::optional<absl::Duration> patience = std::nullopt)
       ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Whether adding to a batch is still like making a new call: it is unsent, and only other batches
-  // have been opened since.
+  // Whether adding to a batch is still like making a new call: it is unsent, and only batches of
+  // the same method have been opened since.
   bool MayAmend(const Call& batch) const;
 
   // Says that a stream's replies up to `position` are consumed.
@@ -158,7 +168,8 @@ class Session final : private Link::Peer {
   bool streams_ended_ ABSL_GUARDED_BY(mutex_) = false;
   bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   uint64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
-  uint64_t last_unbatched_id_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t last_fixed_id_ ABSL_GUARDED_BY(mutex_) = 0;  // No call up to this one may be amended.
+  v1::Call::RequestCase last_method_ ABSL_GUARDED_BY(mutex_) = v1::Call::REQUEST_NOT_SET;
   absl::btree_map<uint64_t, std::shared_ptr<Call>> calls_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<absl::CondVar**> waiters_ ABSL_GUARDED_BY(mutex_);
   absl::CondVar quiet_;  // No call is open, or the connection broke.

@@ -14,10 +14,6 @@
 namespace towline::client_internal {
 namespace {
 
-// What a batch and an input take in memory besides their encoded bytes.
-constexpr size_t kBatchOverheadBytes = 2 * kKiB;
-constexpr size_t kInputOverheadBytes = sizeof(Packet) + sizeof(std::string);
-
 // Lanes that nothing waits for are kept, with their WaitAll, until there are this many.
 constexpr size_t kIdleLanes = 64;
 
@@ -306,13 +302,13 @@ void Submitter::ForgetGroup(const GroupRef& group) {
 
 absl::Status Submitter::Close(absl::Time deadline) {
   const absl::MutexLock one_at_a_time(&close_mutex_);
-  absl::Status status;
+  absl::Status status = backend_->outlet.Close(deadline);
   {
     Session::Lock lock(session());
     if (std::exchange(closing_, true)) return absl::OkStatus();
     batch_answered_.SignalAll();
     const auto accepted = [this] { return unaccepted_bytes_ == 0; };
-    status = lock.Await(batch_answered_, accepted, deadline, "the last tasks to be accepted");
+    status.Update(lock.Await(batch_answered_, accepted, deadline, "the last tasks to be accepted"));
     status.Update(tracker_.TakeUntoldError(nullptr));
     session().EndStreams();
     for (const std::shared_ptr<Lane>& lane : std::vector(to_release_.begin(), to_release_.end())) {
