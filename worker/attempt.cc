@@ -82,8 +82,9 @@ void Attempt::Run() {
   const absl::Duration start = MonotonicNow();
   std::string stack_trace;
   current_attempt = this;
-  const absl::Status status = CatchExceptions([this] { return CallHandler(); }, stack_trace);
+  absl::Status status = CatchExceptions([this] { return CallHandler(); }, stack_trace);
   current_attempt = nullptr;
+  if (publisher_.has_value()) status.Update(publisher_->Flush());
   if (!status.ok()) Fail(v1::FAILURE_REASON_ERROR, status, std::move(stack_trace));
 
   if (!output_wanted()) {
@@ -102,6 +103,7 @@ void Attempt::Run() {
   shared_blob_.reset();
   written_.reset();
   uploaded_.reset();
+  publisher_.reset();
   numbered_children_ = 0;
   has_keyed_children_ = false;
 }
@@ -223,6 +225,11 @@ absl::Status Attempt::UploadOutput(Blobs::Reader reader) {
   };
   TOWLINE_ASSIGN_OR_RETURN(uploaded_, services_.blobs.PutFrom(while_wanted));
   return absl::OkStatus();
+}
+
+Publisher& Attempt::publisher() {
+  if (!publisher_.has_value()) publisher_ = client().NewPublisher();
+  return *publisher_;
 }
 
 absl::StatusOr<Packet> Attempt::FetchDependency(size_t position) {

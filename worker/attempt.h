@@ -72,6 +72,7 @@ class Attempt : public TaskContext {
   absl::Status WriteOutput(absl::string_view piece) final;
   absl::Status UploadOutput(Blobs::Reader reader) final;
   std::stop_token stop_token() const final { return stop_.get_token(); }
+  Publisher& publisher() final;
   Client& client() final { return services_.client; }
 
  protected:
@@ -116,6 +117,7 @@ class Attempt : public TaskContext {
   std::shared_ptr<const Packet> shared_blob_;
   std::optional<Spool> written_;
   std::optional<v1::BlobRef> uploaded_;
+  std::optional<Publisher> publisher_;
   int blocked_depth_ = 0;
   uint64_t numbered_children_ = 0;
   bool has_keyed_children_ = false;

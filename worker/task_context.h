@@ -110,6 +110,15 @@ class TaskContext {
                     options.leave_blobs);
   }
 
+  // As Publisher::Publish. The task's events are durable before its result is sent, and it fails if
+  // one is refused. They are not taken back if the task fails, and each attempt publishes anew.
+  absl::Status Publish(absl::string_view topic, Input event, const PublishOptions& options = {}) {
+    return publisher().Publish(topic, std::move(event), options);
+  }
+
+  // The publisher behind that, whose Flush waits for the events sooner.
+  virtual Publisher& publisher() = 0;
+
   // The worker's own client, for all else. A wait for results on the handler's thread gives up the
   // slot too, but does not end on cancellation. Do not close it.
   virtual Client& client() = 0;
