@@ -21,6 +21,9 @@
 
 namespace towline {
 
+// INVALID_ARGUMENT, with the rule, unless events may be published under this name.
+absl::Status CheckTopic(absl::string_view topic);
+
 // A topic drops its oldest events as soon as it is over any limit, whether or not they were read.
 struct TopicOptions {
   // Counts only if the call creates the topic.

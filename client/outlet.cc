@@ -16,8 +16,6 @@
 #include "common/time.h"
 
 namespace towline {
-namespace client_internal {
-namespace {
 
 // The coordinator checks this too, but its answer would come after Publish has returned.
 absl::Status CheckTopic(absl::string_view topic) {
@@ -35,6 +33,9 @@ absl::Status CheckTopic(absl::string_view topic) {
   if (!absl::StartsWith(topic, "towline.")) return absl::OkStatus();
   return refuse("names that begin with \"towline.\" are the coordinator's own");
 }
+
+namespace client_internal {
+namespace {
 
 void WriteOptions(const TopicOptions& options, v1::TopicOptions& out) {
   if (!options.durable) out.set_durable(false);
