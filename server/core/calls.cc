@@ -9,6 +9,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/core/hash.h"
+#include "server/core/subscription.h"
 #include "server/core/validate.h"
 
 namespace towline::core {
@@ -67,6 +68,20 @@ class Handler {
         TOWLINE_RETURN_IF_ERROR(parts_.roster.Drain(name_space_, call_.drain_worker().name()));
         reply_.mutable_drain_worker();
         return 0;
+      case v1::Call::kPublish:
+        return parts_.topics.Publish(name_space_, call_.publish(), *reply_.mutable_publish());
+      case v1::Call::kDeleteTopic:
+        return DeleteTopic();
+      case v1::Call::kListTopics:
+        parts_.inspector.ListTopics(name_space_, call_.list_topics(),
+                                    *reply_.mutable_list_topics());
+        return parts_.topics.Sync();
+      case v1::Call::kLeaveTeam:
+        reply_.mutable_leave_team();
+        return parts_.teams.Leave(name_space_, call_.leave_team());
+      case v1::Call::kFinishTeam:
+        reply_.mutable_finish_team();
+        return parts_.teams.Finish(name_space_, call_.finish_team().team_id());
       default:
         return absl::InternalError("the call has no single reply");
     }
@@ -159,6 +174,15 @@ class Handler {
     return group->last_commit;
   }
 
+  absl::StatusOr<Commit> DeleteTopic() {
+    const std::string& name = call_.delete_topic().topic();
+    if (!parts_.topics.Delete(name_space_, name)) {
+      return absl::NotFoundError(absl::StrCat("there is no topic `", name, "`"));
+    }
+    reply_.mutable_delete_topic();
+    return context_.journal.latest();
+  }
+
   // Applies `change` to the request's group, unless its request id shows that this was done before.
   template <typename Request>
   absl::StatusOr<Changed> ChangeOnce(const Request& request, const Indices& indices,
@@ -187,6 +211,20 @@ class Handler {
   v1::Reply& reply_;
 };
 
+bool StaysOpen(const v1::Call& call) {
+  return call.has_wait_all() || call.has_subscribe() || call.has_join_team() || call.has_barrier();
+}
+
+absl::StatusOr<std::unique_ptr<OpenCall>> Open(Parts& parts, const CallKey& key,
+                                               const std::string& name_space,
+                                               const v1::Call& call) {
+  if (call.has_wait_all()) return parts.waits.Open(key, name_space, call.wait_all());
+  if (call.has_join_team()) return parts.teams.Join(key, name_space, call.join_team());
+  if (call.has_barrier()) return parts.teams.Arrive(key, name_space, call.barrier());
+  return std::make_unique<Subscription>(parts.context, parts.topic_table, parts.topics, key,
+                                        name_space, call.subscribe());
+}
+
 absl::Status Handle(Parts& parts, PeerId peer, const std::string& name_space,
                     const v1::Call& call) {
   Sessions& sessions = parts.sessions;
@@ -195,7 +233,13 @@ absl::Status Handle(Parts& parts, PeerId peer, const std::string& name_space,
                      "bytes of unread replies");
   }
   TOWLINE_RETURN_IF_ERROR(Validate(call));
-  if (call.has_wait_all()) return sessions.StartWait(peer, call.id(), call.wait_all());
+  if (StaysOpen(call)) {
+    const CallKey key(peer, call.id());
+    TOWLINE_RETURN_IF_ERROR(sessions.CheckRoom(key));
+    TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<OpenCall> open, Open(parts, key, name_space, call));
+    sessions.Start(key, std::move(open));
+    return absl::OkStatus();
+  }
 
   auto reply = std::make_unique<v1::Reply>();
   reply->set_id(call.id());
@@ -211,9 +255,9 @@ void HandleCall(Parts& parts, PeerId peer, const v1::Call& call) {
   const std::string* name_space = sessions.NamespaceOf(peer);
   if (name_space == nullptr) return;
   if (call.has_acknowledge()) {
-    return sessions.Acknowledge(peer, call.id(), call.acknowledge().position());
+    return sessions.Acknowledge({peer, call.id()}, call.acknowledge().position());
   }
-  if (call.has_hang_up()) return sessions.EndWait(peer, call.id());
+  if (call.has_hang_up()) return sessions.End({peer, call.id()});
   if (const absl::Status status = Handle(parts, peer, *name_space, call); !status.ok()) {
     sessions.Refuse(peer, call.id(), status);
   }

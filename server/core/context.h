@@ -2,6 +2,7 @@
 #define TOWLINE_SERVER_CORE_CONTEXT_H_
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "absl/container/btree_set.h"
@@ -11,12 +12,16 @@
 #include "server/core/group.h"
 #include "server/core/group_table.h"
 #include "server/core/journal.h"
+#include "server/core/notices.h"
 #include "server/core/options.h"
 #include "server/core/page_cache.h"
 #include "server/core/timers.h"
 #include "server/core/worker_table.h"
 
 namespace towline::core {
+
+// A session and the id of one of its calls.
+using CallKey = std::pair<PeerId, uint64_t>;
 
 // Consequences that one part of the core leaves for a part above it, and that Core::Flush works
 // off. So no part calls upwards, and a chain of failures or releases of any length needs no stack.
@@ -43,6 +48,12 @@ struct Agenda {
 
   // Groups with news for their readers.
   absl::btree_set<GroupId> changed;
+
+  // Events for the coordinator to publish.
+  std::vector<Notice> notices;
+
+  // Open calls that may have something to send.
+  std::vector<CallKey> woken;
 
   // Workers that may be able to take tasks, or have something to be told.
   absl::btree_set<WorkerNumber> stirred;

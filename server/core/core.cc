@@ -40,7 +40,7 @@ bool Step(Parts& parts) {
     if (Group* group = context.groups.Find(id)) parts.retention.Release(*group);
   };
   const auto announce = [&](GroupId id) {
-    parts.sessions.OnGroupChanged(id);
+    parts.waits.OnGroupChanged(id);
     if (Group* group = context.groups.Find(id)) parts.retention.Review(*group);
   };
   return context.journal.RunOne() || WorkOff(agenda.abandoned, cancel) ||
@@ -49,7 +49,10 @@ bool Step(Parts& parts) {
          WorkOff(agenda.finished_chunks, detach) ||
          WorkOff(agenda.spent_chunks, [&](TaskKey key) { parts.retention.Shed(key); }) ||
          parts.ledger.CloseUpdates() || WorkOff(agenda.changed, announce) ||
-         context.timers.RunOne(context.now) || parts.dispatcher.Run();
+         context.timers.RunOne(context.now) || parts.dispatcher.Run() ||
+         WorkOff(agenda.notices, [&](const Notice& notice) { parts.topics.Publish(notice); }) ||
+         parts.topics.Write() || parts.teams.Write() ||
+         WorkOff(agenda.woken, [&](const CallKey& key) { parts.sessions.Wake(key); });
 }
 
 }  // namespace

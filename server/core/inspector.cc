@@ -176,4 +176,23 @@ void Inspector::ListWorkers(const std::string& name_space, const v1::ListWorkers
   }
 }
 
+void Inspector::ListTopics(const std::string& name_space, const v1::ListTopicsRequest& request,
+                           v1::ListTopicsResponse& response) const {
+  PageBudget budget(request.page_size());
+  for (auto entry = topics_.listing().lower_bound({name_space, request.page_token()});
+       entry != topics_.listing().end() && entry->first.first == name_space; ++entry) {
+    const Topic& topic = *entry->second;
+    if (topic.record.deleted()) continue;
+    if (budget.spent()) return response.set_next_page_token(topic.record.name());
+    v1::TopicInfo& info = *response.add_topics();
+    info.set_name(topic.record.name());
+    *info.mutable_options() = topic.record.options();
+    info.set_first_number(topic.record.first_number());
+    info.set_next_number(topic.visible_number);
+    info.set_bytes(topic.visible_bytes);
+    info.set_subscriptions(topic.watches.size());
+    budget.Charge(info);
+  }
+}
+
 }  // namespace towline::core

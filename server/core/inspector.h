@@ -7,15 +7,16 @@
 #include "server/core/context.h"
 #include "server/core/roster.h"
 #include "server/core/scheduler.h"
+#include "server/core/topic_table.h"
 #include "towline/v1/coordinator.pb.h"
 
 namespace towline::core {
 
-// Describes groups and workers to people, and says why tasks wait.
+// Describes groups, workers and topics to people, and says why tasks wait.
 class Inspector {
  public:
-  Inspector(Context& context, Scheduler& scheduler, const Roster& roster)
-      : context_(context), scheduler_(scheduler), roster_(roster) {}
+  Inspector(Context& context, Scheduler& scheduler, const Roster& roster, const TopicTable& topics)
+      : context_(context), scheduler_(scheduler), roster_(roster), topics_(topics) {}
 
   void Describe(const Group& group, v1::GroupInfo& info);
 
@@ -23,6 +24,8 @@ class Inspector {
                           v1::ListGroupsResponse& response);
   void ListWorkers(const std::string& name_space, const v1::ListWorkersRequest& request,
                    v1::ListWorkersResponse& response) const;
+  void ListTopics(const std::string& name_space, const v1::ListTopicsRequest& request,
+                  v1::ListTopicsResponse& response) const;
 
  private:
   std::string WhyWaiting(const Lane& lane) const;
@@ -31,6 +34,7 @@ class Inspector {
   Context& context_;
   Scheduler& scheduler_;
   const Roster& roster_;
+  const TopicTable& topics_;
 };
 
 }  // namespace towline::core

@@ -50,7 +50,7 @@ bool Journal::RunOne() {
 }
 
 std::optional<Transaction> Journal::Cut() {
-  if (!idle() || latest_ == cut_) return std::nullopt;
+  if (!due()) return std::nullopt;
   cut_ = latest_;
   after_committing_.swap(after_open_);
   committing_bytes_ = std::exchange(open_bytes_, 0);

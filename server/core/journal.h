@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "server/core/records.pb.h"
 #include "server/core/row.h"
@@ -31,13 +32,17 @@ class Journal {
   // Makes NewId begin at `first_id`, which must be above every id ever used with this store.
   void StartIds(uint64_t first_id);
 
-  // Returns a number for a row, group or attempt, greater than all before it, restarts included.
-  uint64_t NewId() {
+  // Returns a number for a row, attempt or event, greater than all before it, restarts included.
+  uint64_t NewId() { return NewIds(1); }
+
+  // Returns the first of `count` consecutive ids, which must be far fewer than a block.
+  uint64_t NewIds(uint64_t count) {
     // Half a block early, so that the new limit is durable long before the old one is reached.
     if (next_id_ + kIdBlock / 2 > id_limit_) ReserveIds();
-    return next_id_++;
+    return std::exchange(next_id_, next_id_ + count);
   }
 
+  uint64_t next_id() const { return next_id_; }
   bool WasIssued(uint64_t id) const { return id < next_id_; }
 
   // These return the commit that will carry the change. Touch promises one that is still to be put.
@@ -62,6 +67,9 @@ class Journal {
 
   // Whether the store is free to take a transaction.
   bool idle() const { return durable_ == cut_; }
+
+  // Whether Cut would return a transaction.
+  bool due() const { return idle() && latest_ != cut_; }
 
   // Returns the next transaction, if there is one and the store is free.
   std::optional<Transaction> Cut();

@@ -246,6 +246,9 @@ void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
   task->position = group.results++;
   CountEnding(ending.reason, +1, group.ended);
   OnEnded(task);
+  if (task.chunk->unfinished == 0 && group.unfinished() == 0 && group.record.ref().has_name()) {
+    context_.agenda.notices.push_back(Notice::GroupFinished(group));
+  }
   if (group.open_page.full()) CloseUpdate(group);
 }
 

@@ -14,11 +14,18 @@ struct Options {
   // its anonymous group has forgotten it.
   uint64_t max_tasks = 50'000'000;
   uint64_t max_groups = 1'000'000;
+  uint64_t max_topics = 100'000;
+  uint64_t max_teams = 10'000;
 
-  // How much memory inputs and results may take. The rest is read from the store when needed.
+  // Pairs of a topic and a publisher that is remembered, and of a topic and a subscription.
+  uint64_t max_publishers = 1'000'000;
+  uint64_t max_watches = 4'000'000;
+
+  // How much memory inputs, results and events may take. The rest is read from the store when
+  // needed.
   size_t cache_bytes = 64 * kMiB;
 
-  // How long a blob is kept though no task names it.
+  // How long a blob is kept though no task or event names it.
   absl::Duration blob_grace = absl::Minutes(5);
 
   // A worker with this many parked attempts is given only tasks that are nested deeper.

@@ -15,7 +15,7 @@
 
 namespace towline::core {
 
-// An immutable list of inputs or of results in one buffer, which is also how it is stored, so a
+// An immutable list of packets or of results in one buffer, which is also how it is stored, so a
 // task costs no allocation and a page is used as it is read. Copies share the buffer.
 //
 // Layout: the entries; the end offset of each; their number. Numbers take 4 bytes, little-endian.
@@ -54,6 +54,8 @@ class PageBuilder {
 
   // Either may be null.
   void AddResult(const v1::Packet* output, const v1::Failure* failure);
+
+  size_t size() const { return ends_.size(); }
 
   // Whether the page is large enough that reading it for one entry would be wasteful.
   bool full() const;

@@ -11,11 +11,16 @@
 #include "server/core/intake.h"
 #include "server/core/ledger.h"
 #include "server/core/options.h"
+#include "server/core/publishers.h"
 #include "server/core/request_log.h"
 #include "server/core/retention.h"
 #include "server/core/roster.h"
 #include "server/core/scheduler.h"
 #include "server/core/sessions.h"
+#include "server/core/teams.h"
+#include "server/core/topic_table.h"
+#include "server/core/topics.h"
+#include "server/core/waits.h"
 
 namespace towline::core {
 
@@ -38,10 +43,17 @@ struct Parts {
   BatchMaker batches{context, scheduler, ledger, attempts};
   Dispatcher dispatcher{context, scheduler, batches};
 
+  // Events.
+  TopicTable topic_table{context};
+  Publishers publishers{context};
+  Topics topics{context, topic_table, publishers};
+  Teams teams{context, topics};
+
   // Clients.
   Intake intake{context, scheduler, ledger, dependencies, requests};
-  Inspector inspector{context, scheduler, roster};
-  Sessions sessions{context, retention};
+  Inspector inspector{context, scheduler, roster, topic_table};
+  Waits waits{context, retention};
+  Sessions sessions{context};
 };
 
 }  // namespace towline::core

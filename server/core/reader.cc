@@ -186,20 +186,9 @@ absl::StatusOr<Reader::Stop> Reader::Read(PageCache& pages, Group& group,
   return stop.value_or(Stop::kFull);
 }
 
-void Reader::OnSent(size_t bytes) {
-  unacknowledged_.push_back({position_, bytes});
-  unacknowledged_bytes_ += bytes;
-}
-
 void Reader::Acknowledge(uint64_t position) {
   acknowledged_ = std::max(acknowledged_, std::min(position, position_));
-  while (!unacknowledged_.empty() && unacknowledged_.front().position <= acknowledged_) {
-    unacknowledged_bytes_ -= unacknowledged_.front().bytes;
-    unacknowledged_.pop_front();
-  }
 }
-
-bool Reader::window_open() const { return unacknowledged_bytes_ < kWaitWindowBytes; }
 
 // It starts from the beginning even after a resumption, since the acknowledgements of the earlier
 // call may have been lost.

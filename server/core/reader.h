@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
 #include <optional>
 #include <vector>
 
@@ -12,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "server/core/context.h"
 #include "server/core/group.h"
+#include "server/core/open_call.h"
 #include "towline/v1/coordinator.pb.h"
 
 namespace towline::core {
@@ -20,13 +20,7 @@ namespace towline::core {
 // costs no memory.
 class Reader {
  public:
-  // Why Read stopped.
-  enum class Stop : uint8_t {
-    kFull,     // There is more.
-    kWaiting,  // For news of the group.
-    kLoading,  // For a page.
-    kDone,
-  };
+  using Stop = OpenCall::Stop;
 
   // `request` must be valid.
   static absl::StatusOr<Reader> Open(const Group& group, const v1::WaitAllRequest& request);
@@ -41,20 +35,13 @@ class Reader {
   absl::StatusOr<Stop> Read(PageCache& pages, Group& group, v1::WaitAllResponse& response,
                             size_t& message_bytes);
 
-  // Flow control: notes that a response was sent, and that the client has consumed some.
-  void OnSent(size_t bytes);
+  // Notes that the client has consumed the results up to `position`.
   void Acknowledge(uint64_t position);
-  bool window_open() const;
 
   // Returns the tasks that the client has acknowledged since the last call.
   std::vector<TaskHandle> TakeConsumed(Group& group);
 
  private:
-  struct Sent {
-    uint64_t position;
-    size_t bytes;
-  };
-
   Reader() = default;
 
   uint64_t EndIndex(const Group& group) const { return follow_ ? group.size : end_index_; }
@@ -91,8 +78,6 @@ class Reader {
   uint64_t retry_calls_ = 0;
   std::optional<uint64_t> end_position_;
 
-  std::deque<Sent> unacknowledged_;
-  size_t unacknowledged_bytes_ = 0;
   uint64_t acknowledged_ = 0;
   uint64_t consumed_ = 0;
 };

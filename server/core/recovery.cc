@@ -48,6 +48,7 @@ class Recovery {
     const auto now = static_cast<uint64_t>(std::max<int64_t>(absl::ToUnixMicros(context_.now), 0));
     // The last row stands in for a reservation that was dropped as damaged.
     context_.journal.StartIds(std::max(now, id_limit_.value_or(last_row_ + Journal::kIdBlock)));
+    parts_.topics.FinishRecovery();
 
     for (const GroupId id : request_owners_) {
       if (context_.groups.Find(id) == nullptr) parts_.requests.OnGroupGone(id);
@@ -90,6 +91,18 @@ class Recovery {
       case records::Record::kSpill:
         context_.journal.Erase(row.id);
         return true;
+      case records::Record::kHorizon:
+        parts_.topics.Restore(record.horizon());
+        return row.id == Topics::kHorizonRow && record.horizon().first_number() > 0;
+      case records::Record::kTopic:
+        return parts_.topics.Restore(row.id, std::move(*record.mutable_topic()));
+      case records::Record::kEvents:
+        return parts_.topics.Restore(row.id, row.owner, record.events());
+      case records::Record::kMarks:
+        parts_.publishers.Restore(row.id, record.marks());
+        return !record.marks().marks().empty();
+      case records::Record::kTeam:
+        return parts_.teams.Restore(row.id, std::move(*record.mutable_team()));
       case records::Record::KIND_NOT_SET:
         break;
     }

@@ -79,6 +79,7 @@ absl::Status Roster::Join(PeerId peer, const v1::Hello& hello) {
     if (worker != nullptr) Remove(*worker, /*said_goodbye=*/false);
     worker = &context_.workers.Add(name_space, name);
     worker->join_time = context_.now;
+    context_.agenda.notices.push_back(Notice::WorkerJoined(name_space, name));
   }
 
   TakeOffer(hello, *worker);
@@ -155,6 +156,7 @@ void Roster::Remove(Worker& worker, bool said_goodbye) {
   attempts_.WriteOff(worker, said_goodbye);
   if (worker.row != 0) context_.journal.Erase(worker.row);
   StopAwaiting(worker);
+  context_.agenda.notices.push_back(Notice::WorkerLeft(worker.name_space, worker.name));
   context_.workers.Erase(worker);
 }
 

@@ -1,10 +1,7 @@
 #include "server/core/sessions.h"
 
-#include <algorithm>
-
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
-#include "common/status.h"
 #include "common/text.h"
 #include "server/core/validate.h"
 
@@ -13,6 +10,11 @@ namespace {
 
 // An upper bound on what a reply takes beside its content, on the wire or in memory.
 constexpr size_t kReplyOverheadBytes = 128;
+
+// What a reply counts for in the window of its call.
+size_t ResponseBytes(const v1::Reply& reply) {
+  return reply.has_wait_all() ? reply.wait_all().ByteSizeLong() : reply.subscribe().ByteSizeLong();
+}
 
 }  // namespace
 
@@ -39,20 +41,15 @@ void Sessions::OnWritable(PeerId peer) {
   stirred_.insert(peer);
 }
 
-void Sessions::OnClosed(PeerId peer) {
-  const auto session = sessions_.find(peer);
-  if (session == sessions_.end()) return;
-  while (!session->second.waits.empty()) EndWait(peer, session->second.waits.begin()->first);
-  sessions_.erase(session);
-}
+void Sessions::OnClosed(PeerId peer) { sessions_.erase(peer); }
 
 void Sessions::OnCommitted() {
   for (const PeerId peer : std::exchange(waiting_for_commit_, {})) stirred_.insert(peer);
-  for (const WaitKey& key : std::exchange(waits_for_commit_, {})) Wake(key);
+  for (const CallKey& key : std::exchange(waits_for_commit_, {})) Wake(key);
 }
 
 void Sessions::OnPageLoaded() {
-  for (const WaitKey& key : std::exchange(waits_for_page_, {})) Wake(key);
+  for (const CallKey& key : std::exchange(waits_for_page_, {})) Wake(key);
 }
 
 const std::string* Sessions::NamespaceOf(PeerId peer) const {
@@ -83,69 +80,40 @@ void Sessions::Refuse(PeerId peer, uint64_t call, const absl::Status& status) {
   Answer(peer, std::move(reply), context_.journal.latest());
 }
 
-absl::Status Sessions::StartWait(PeerId peer, uint64_t call, const v1::WaitAllRequest& request) {
-  Session& session = sessions_.at(peer);
-  if (session.waits.contains(call)) {
-    return absl::InvalidArgumentError(absl::StrCat("the call id ", call, " is in use"));
+absl::Status Sessions::CheckRoom(CallKey key) const {
+  const Session& session = sessions_.at(key.first);
+  if (session.waits.contains(key.second)) {
+    return absl::InvalidArgumentError(absl::StrCat("the call id ", key.second, " is in use"));
   }
   if (session.waits.size() >= kMaxWaitsPerSession) {
     return OverLimit("the session", session.waits.size() + 1, kMaxWaitsPerSession, "open waits");
   }
-  // A worker may read what a released group keeps for its dependants.
-  Group* group = request.indices().empty() ? nullptr : context_.groups.Find(request.group().id());
-  const auto is_kept = [group](uint64_t index) {
-    const TaskHandle task = group->Find(index);
-    return task && task.chunk->pins > 0 && task->state == Task::State::kDone;
-  };
-  const bool of_released_group = group != nullptr && group->record.released() &&
-                                 group->record.name_space() == session.name_space &&
-                                 std::ranges::all_of(request.indices(), is_kept);
-  if (!of_released_group) {
-    TOWLINE_ASSIGN_OR_RETURN(group, context_.groups.Resolve(session.name_space, request.group()));
-  }
-  TOWLINE_ASSIGN_OR_RETURN(Reader reader, Reader::Open(*group, request));
-
-  session.waits.emplace(call, Wait{std::move(reader), of_released_group});
-  waits_of_group_[group->id].insert({peer, call});
-  ++group->readers;
-  retention_.Review(*group);
-  Wake({peer, call});
   return absl::OkStatus();
 }
 
-void Sessions::Acknowledge(PeerId peer, uint64_t call, uint64_t position) {
-  Session& session = sessions_.at(peer);
-  const auto wait = session.waits.find(call);
-  if (wait == session.waits.end()) return;
-  Reader& reader = wait->second.reader;
-  const bool was_paused = !reader.window_open();
-  reader.Acknowledge(position);
-  if (was_paused) Wake({peer, call});
-
-  Group* group = context_.groups.Find(reader.group_id());
-  if (group != nullptr && group->anonymous()) retention_.Consume(reader.TakeConsumed(*group));
+void Sessions::Start(CallKey key, std::unique_ptr<OpenCall> call) {
+  sessions_.at(key.first).waits[key.second].call = std::move(call);
+  Wake(key);
 }
 
-void Sessions::EndWait(PeerId peer, uint64_t call) {
-  const auto wait = sessions_.at(peer).waits.extract(call);
-  if (wait.empty()) return;
-  stirred_.insert(peer);
-  const auto waits = waits_of_group_.find(wait.mapped().reader.group_id());
-  waits->second.erase({peer, call});
-  if (Group* group = context_.groups.Find(waits->first)) {
-    --group->readers;
-    group->anonymous() ? retention_.Touch(*group) : retention_.Review(*group);
+void Sessions::Acknowledge(CallKey key, uint64_t position) {
+  Session& session = sessions_.at(key.first);
+  const auto found = session.waits.find(key.second);
+  if (found == session.waits.end()) return;
+  Wait& wait = found->second;
+  if (!wait.window_open()) Wake(key);
+  while (!wait.unacknowledged.empty() && wait.unacknowledged.front().position <= position) {
+    wait.unacknowledged_bytes -= wait.unacknowledged.front().bytes;
+    wait.unacknowledged.pop_front();
   }
-  if (waits->second.empty()) waits_of_group_.erase(waits);
+  wait.call->Acknowledge(position);
 }
 
-void Sessions::OnGroupChanged(GroupId group) {
-  const auto waits = waits_of_group_.find(group);
-  if (waits == waits_of_group_.end()) return;
-  for (const WaitKey& key : waits->second) Wake(key);
+void Sessions::End(CallKey key) {
+  if (sessions_.at(key.first).waits.erase(key.second) > 0) stirred_.insert(key.first);
 }
 
-void Sessions::Wake(WaitKey key) {
+void Sessions::Wake(CallKey key) {
   const auto session = sessions_.find(key.first);
   if (session == sessions_.end()) return;
   const auto wait = session->second.waits.find(key.second);
@@ -171,7 +139,7 @@ void Sessions::Send(PeerId peer, Session& session) {
       for (size_t turns = session.ready_waits.size(); turns > 0 && bytes < kBatchBytes; --turns) {
         const uint64_t call = session.ready_waits.front();
         session.ready_waits.pop_front();
-        AddResults({peer, call}, session, *message, bytes);
+        AddTurn({peer, call}, session, *message, bytes);
       }
     }
     if (!session.replies.empty()) waiting_for_commit_.insert(peer);
@@ -201,43 +169,35 @@ bool Sessions::AddReplies(Session& session, v1::SessionResponse& message, size_t
   return all;
 }
 
-void Sessions::AddResults(WaitKey key, Session& session, v1::SessionResponse& message,
-                          size_t& bytes) {
-  const auto [peer, call] = key;
-  const auto found = session.waits.find(call);
+void Sessions::AddTurn(CallKey key, Session& session, v1::SessionResponse& message, size_t& bytes) {
+  using Stop = OpenCall::Stop;
+  const auto found = session.waits.find(key.second);
   if (found == session.waits.end()) return;
   Wait& wait = found->second;
   wait.queued = false;
-
-  Group* group = context_.groups.Find(wait.reader.group_id());
-  if (group == nullptr || (group->record.released() && !wait.of_released_group)) {
-    Refuse(peer, call, absl::NotFoundError("the group was released"));
-    return EndWait(peer, call);
-  }
-  if (!wait.reader.CanRead(context_.journal, *group)) return waits_for_commit_.push_back(key);
-  if (session.acknowledges && !wait.reader.window_open()) return;
+  const absl::Status status = wait.call->Check();
+  if (status.ok() && session.acknowledges && !wait.window_open()) return;
 
   v1::Reply& reply = *message.add_replies();
-  v1::WaitAllResponse& response = *reply.mutable_wait_all();
-  const absl::StatusOr<Reader::Stop> stop =
-      wait.reader.Read(context_.pages, *group, response, bytes);
-  const bool ends = !stop.ok() || *stop == Reader::Stop::kDone;
-  const bool is_news = !std::exchange(wait.greeted, true) || !response.results().empty();
-  if (stop.ok() && (ends || is_news || *stop == Reader::Stop::kFull)) {
-    reply.set_id(call);
-    reply.set_last(ends);
+  const absl::StatusOr<OpenCall::Turn> turn = status.ok() ? wait.call->Read(reply, bytes) : status;
+  const bool ends = !turn.ok() || turn->stop == Stop::kDone;
+  if (turn.ok() && (ends || turn->has_news)) {
     bytes += kReplyOverheadBytes;
-    if (session.acknowledges && !ends && !response.results().empty()) {
-      wait.reader.OnSent(response.ByteSizeLong());
+    if (const std::optional<uint64_t> position = turn->position; position && session.acknowledges) {
+      wait.unacknowledged.push_back({*position, ResponseBytes(reply)});
+      wait.unacknowledged_bytes += wait.unacknowledged.back().bytes;
     }
+    reply.set_id(key.second);
+    reply.set_last(ends);
   } else {
     message.mutable_replies()->RemoveLast();
   }
 
-  if (!stop.ok()) Refuse(peer, call, stop.status());
-  if (ends) return EndWait(peer, call);
-  if (*stop == Reader::Stop::kFull) Wake(key);
-  if (*stop == Reader::Stop::kLoading) waits_for_page_.push_back(key);
+  if (!turn.ok()) Refuse(key.first, key.second, turn.status());
+  if (ends) return End(key);
+  if (turn->stop == Stop::kFull) Wake(key);
+  if (turn->stop == Stop::kLoading) waits_for_page_.push_back(key);
+  if (turn->stop == Stop::kCommitting) waits_for_commit_.push_back(key);
 }
 
 }  // namespace towline::core

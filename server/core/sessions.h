@@ -11,20 +11,19 @@
 #include <vector>
 
 #include "absl/container/btree_set.h"
-#include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "absl/status/status.h"
+#include "common/limits.h"
 #include "server/core/context.h"
-#include "server/core/reader.h"
-#include "server/core/retention.h"
+#include "server/core/open_call.h"
 #include "towline/v1/coordinator.pb.h"
 
 namespace towline::core {
 
-// The streams of clients: the replies that wait for a commit or for the stream, and the open waits.
+// The streams of clients: the replies that wait for a commit or for the stream, and the open calls.
 class Sessions {
  public:
-  Sessions(Context& context, Retention& retention) : context_(context), retention_(retention) {}
+  explicit Sessions(Context& context) : context_(context) {}
 
   // As in Core.
   void Open(PeerId peer, std::string name_space, bool acknowledges);
@@ -44,23 +43,31 @@ class Sessions {
   void Answer(PeerId peer, std::unique_ptr<v1::Reply> reply, Commit commit);
   void Refuse(PeerId peer, uint64_t call, const absl::Status& status);
 
-  absl::Status StartWait(PeerId peer, uint64_t call, const v1::WaitAllRequest& request);
-  void Acknowledge(PeerId peer, uint64_t call, uint64_t position);
-  void EndWait(PeerId peer, uint64_t call);
+  // Whether the session can take another open call with this id, which Start needs.
+  absl::Status CheckRoom(CallKey key) const;
+  void Start(CallKey key, std::unique_ptr<OpenCall> call);
 
-  void OnGroupChanged(GroupId group);
+  // These ignore a call that is not open.
+  void Wake(CallKey key);
+  void Acknowledge(CallKey key, uint64_t position);
+  void End(CallKey key);
 
   // Adds the next message of every session that has one to the effects.
   void Send();
 
  private:
-  using WaitKey = std::pair<PeerId, uint64_t>;
+  struct Sent {
+    uint64_t position;
+    size_t bytes;
+  };
 
   struct Wait {
-    Reader reader;
-    bool of_released_group = false;
-    bool greeted = false;  // Its first response has been sent.
+    bool window_open() const { return unacknowledged_bytes < kWaitWindowBytes; }
+
+    std::unique_ptr<OpenCall> call;
     bool queued = false;
+    std::deque<Sent> unacknowledged;
+    size_t unacknowledged_bytes = 0;
   };
 
   struct PendingReply {
@@ -82,20 +89,17 @@ class Sessions {
     std::deque<uint64_t> ready_waits;  // They take turns.
   };
 
-  void Wake(WaitKey key);
   void Send(PeerId peer, Session& session);
   bool AddReplies(Session& session, v1::SessionResponse& message, size_t& bytes);
-  void AddResults(WaitKey key, Session& session, v1::SessionResponse& message, size_t& bytes);
+  void AddTurn(CallKey key, Session& session, v1::SessionResponse& message, size_t& bytes);
 
   Context& context_;
-  Retention& retention_;
 
   absl::node_hash_map<PeerId, Session> sessions_;
-  absl::flat_hash_map<GroupId, absl::btree_set<WaitKey>> waits_of_group_;
   absl::btree_set<PeerId> stirred_;
   absl::btree_set<PeerId> waiting_for_commit_;
-  std::vector<WaitKey> waits_for_commit_;
-  std::vector<WaitKey> waits_for_page_;
+  std::vector<CallKey> waits_for_commit_;
+  std::vector<CallKey> waits_for_page_;
 };
 
 }  // namespace towline::core

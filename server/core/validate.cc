@@ -2,11 +2,13 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/time.h"
+#include "server/core/notices.h"
 #include "server/core/page.h"
 
 namespace towline::core {
@@ -135,6 +137,90 @@ absl::Status ValidateWait(const v1::WaitAllRequest& request) {
   return AtMost("`indices`", request.indices_size(), kMaxTasksPerCall, "tasks");
 }
 
+// `punctuation` is what the name may have beside letters and digits.
+absl::Status ValidateTopicText(absl::string_view name, absl::string_view field,
+                               absl::string_view punctuation) {
+  TOWLINE_RETURN_IF_ERROR(ValidateName(name, field));
+  const auto is_allowed = [punctuation](char character) {
+    return absl::ascii_isalnum(character) || absl::StrContains(punctuation, character);
+  };
+  if (absl::c_all_of(name, is_allowed)) return absl::OkStatus();
+  return Invalid(field, " `", name, "` may have only ASCII letters, digits and characters of \"",
+                 punctuation, "\"");
+}
+
+// For a topic that a client changes.
+absl::Status ValidateTopic(absl::string_view name) {
+  TOWLINE_RETURN_IF_ERROR(ValidateTopicText(name, "the topic", "._-/:"));
+  if (!absl::StartsWith(name, kNoticePrefix)) return absl::OkStatus();
+  return Invalid("the topic `", name, "` is reserved: those that begin with `", kNoticePrefix,
+                 "` are the coordinator's own");
+}
+
+absl::Status ValidatePublish(const v1::PublishRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateTopic(request.topic()));
+  TOWLINE_RETURN_IF_ERROR(ValidateText(request.publisher(), "`publisher`"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`events`", request.events_size(), kMaxEventsPerCall, "events"));
+  if (request.first_sequence() != 0 && request.publisher().empty()) {
+    return Invalid("`first_sequence` needs `publisher`");
+  }
+  if (request.first_sequence() > UINT64_MAX - kMaxEventsPerCall) {
+    return Invalid("`first_sequence` is too large");
+  }
+  const v1::TopicOptions& options = request.options();
+  if (options.has_max_age()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateDuration(options.max_age(), "`options.max_age`"));
+    if (FromProto(options.max_age()) == absl::ZeroDuration()) {
+      return Invalid("`options.max_age` is zero; leave it out for the default");
+    }
+  }
+  if (options.keep_latest() &&
+      (options.has_max_age() || options.max_bytes() != 0 || options.max_events() != 0)) {
+    return Invalid("`options.keep_latest` excludes `max_age`, `max_bytes` and `max_events`");
+  }
+  for (const v1::Packet& event : request.events()) {
+    TOWLINE_RETURN_IF_ERROR(Validate(event, "an event", kMaxPacketBytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateSubscribe(const v1::SubscribeRequest& request) {
+  if (request.topics().empty()) return Invalid("`topics` is empty");
+  TOWLINE_RETURN_IF_ERROR(AtMost("`topics`", request.topics_size(), kMaxGlobs, "globs"));
+  for (const std::string& glob : request.topics()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateTopicText(glob, "the glob", "._-/:*?"));
+  }
+  if (!v1::Start_IsValid(request.start())) return Invalid("`start` has an unknown value");
+  return ValidateText(request.exclude_publisher(), "`exclude_publisher`");
+}
+
+absl::Status ValidateJoin(const v1::JoinTeamRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateName(request.team(), "`team`"));
+  TOWLINE_RETURN_IF_ERROR(ValidateName(request.incarnation(), "`incarnation`"));
+  if (request.size() == 0) return Invalid("`size` is zero");
+  TOWLINE_RETURN_IF_ERROR(AtMost("the team", request.size(), kMaxTeamSize, "nodes"));
+  if (request.node_id() >= request.size()) {
+    return Invalid("`node_id` is ", request.node_id(), ", but must be below the team's size of ",
+                   request.size());
+  }
+  TOWLINE_RETURN_IF_ERROR(ValidateText(request.role(), "`role`"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`labels`", request.labels_size(), kMaxLabels, "entries"));
+  size_t bytes = request.role().size();
+  for (const std::string& label : request.labels()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName(label, "a label"));
+    bytes += label.size();
+  }
+  TOWLINE_RETURN_IF_ERROR(AtMost("the node", bytes, kMaxNodeBytes, "bytes of role and labels"));
+  TOWLINE_RETURN_IF_ERROR(ValidateDuration(request.grace(), "`grace`", kLongestGrace));
+  return ValidateDuration(request.recovery(), "`recovery`", kLongestGrace);
+}
+
+absl::Status ValidateBarrier(const v1::BarrierRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateName(request.incarnation(), "`incarnation`"));
+  if (request.number() == 0) return Invalid("`number` is zero; barriers count from 1");
+  return ValidateDuration(request.timeout(), "`timeout`");
+}
+
 }  // namespace
 
 absl::Status OverLimit(absl::string_view what, size_t amount, size_t limit,
@@ -183,6 +269,21 @@ absl::Status Validate(const v1::Call& call) {
       return ValidateText(call.list_workers().page_token(), "`page_token`");
     case v1::Call::kDrainWorker:
       return ValidateName(call.drain_worker().name(), "`name`");
+    case v1::Call::kPublish:
+      return ValidatePublish(call.publish());
+    case v1::Call::kSubscribe:
+      return ValidateSubscribe(call.subscribe());
+    case v1::Call::kDeleteTopic:
+      return ValidateTopic(call.delete_topic().topic());
+    case v1::Call::kListTopics:
+      return ValidateText(call.list_topics().page_token(), "`page_token`");
+    case v1::Call::kJoinTeam:
+      return ValidateJoin(call.join_team());
+    case v1::Call::kLeaveTeam:
+      return ValidateName(call.leave_team().incarnation(), "`incarnation`");
+    case v1::Call::kBarrier:
+      return ValidateBarrier(call.barrier());
+    case v1::Call::kFinishTeam:
     case v1::Call::kListGroups:
     case v1::Call::kAcknowledge:
     case v1::Call::kHangUp:

@@ -1,5 +1,5 @@
-// CoordinatorService and WorkerService. The core knows only sessions and worker streams, so every
-// other RPC is played to it as a short session.
+// CoordinatorService, TeamService and WorkerService. The core knows only sessions and worker
+// streams, so every other RPC is played to it as a short session.
 
 #include <glog/logging.h>
 

@@ -61,6 +61,7 @@ absl::StatusOr<std::unique_ptr<core::Core>> Engine::Recover(bool drop_damaged) {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::BlobRef> blobs, blobs_->List());
   const core::Options limits{.max_tasks = options_.max_tasks,
                              .max_groups = options_.max_groups,
+                             .max_topics = options_.max_topics,
                              .cache_bytes = options_.cache_bytes,
                              .blob_grace = options_.blob_grace};
   const auto scan = [&store](core::Core::RowVisitor visit) { return store->Scan(visit); };

@@ -158,10 +158,11 @@ class GrpcServer final : public Server {
   void AddServices() {
     const auto guarded = [this](Rpc& rpc) { Begin(rpc, Admit(rpc.context())); };
     Engine& engine = *engine_;
-    services_.emplace_back(
-        ServiceBeside<v1::Call>(),
-        [&engine](const MethodDescriptor& method) { return NewCoordinatorRpc(method, engine); },
-        guarded);
+    const auto to_core = [&engine](const MethodDescriptor& method) {
+      return NewCoordinatorRpc(method, engine);
+    };
+    services_.emplace_back(ServiceBeside<v1::Call>(), to_core, guarded);
+    services_.emplace_back(ServiceBeside<v1::TeamInfo>(), to_core, guarded);
     services_.emplace_back(
         ServiceBeside<v1::Hello>(),
         [&engine](const MethodDescriptor& /*method*/) { return NewWorkerRpc(engine); }, guarded);

@@ -34,6 +34,7 @@ struct ServerOptions {
   // Limits, past which a call gets RESOURCE_EXHAUSTED. Tasks count until they are released.
   uint64_t max_tasks = 50'000'000;
   uint64_t max_groups = 1'000'000;
+  uint64_t max_topics = 100'000;
   size_t max_streams = 20'000;
 
   // How much memory inputs and results may take. The rest is read from the store when needed.

@@ -12,7 +12,7 @@
 
 namespace towline {
 
-// CoordinatorService and WorkerService: calls that become peers of the core.
+// CoordinatorService, TeamService and WorkerService: calls that become peers of the core.
 std::unique_ptr<Rpc> NewCoordinatorRpc(const google::protobuf::MethodDescriptor& method,
                                        Engine& engine);
 std::unique_ptr<Rpc> NewWorkerRpc(Engine& engine);

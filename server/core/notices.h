@@ -1,0 +1,49 @@
+// The events that the coordinator itself publishes. event.proto specifies them.
+
+#ifndef TOWLINE_SERVER_CORE_NOTICES_H_
+#define TOWLINE_SERVER_CORE_NOTICES_H_
+
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/string_view.h"
+#include "server/core/group.h"
+
+namespace towline::core {
+
+inline constexpr absl::string_view kNoticePrefix = "towline.";
+
+struct Notice {
+  static Notice WorkerJoined(const std::string& name_space, const std::string& name) {
+    return About(name_space, "worker.joined", name, "");
+  }
+
+  static Notice WorkerLeft(const std::string& name_space, const std::string& name) {
+    return About(name_space, "worker.left", name, "");
+  }
+
+  static Notice GroupFinished(const Group& group) {
+    return About(group.record.name_space(), "group.finished", group.record.ref().name(),
+                 absl::StrCat(R"(,"id":)", group.id, R"(,"succeeded":)", group.ended.succeeded(),
+                              R"(,"failed":)", group.ended.failed(), R"(,"cancelled":)",
+                              group.ended.cancelled()));
+  }
+
+  std::string name_space;
+  std::string topic;
+  std::string json;
+
+ private:
+  // Names are UTF-8 without control characters, which leaves two characters to escape.
+  static Notice About(const std::string& name_space, absl::string_view subject,
+                      const std::string& name, absl::string_view more_fields) {
+    const std::string escaped = absl::StrReplaceAll(name, {{"\\", "\\\\"}, {"\"", "\\\""}});
+    return {name_space, absl::StrCat(kNoticePrefix, subject),
+            absl::StrCat(R"({"name":")", escaped, "\"", more_fields, "}")};
+  }
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_NOTICES_H_
