@@ -24,6 +24,9 @@ class Driver {
     options_.max_parked = input_.OneOf({256, 1});
     if (input_.OneIn(8)) options_.max_tasks = 8;
     if (input_.OneIn(8)) options_.max_groups = 2;
+    if (input_.OneIn(8)) {
+      options_.max_topics = options_.max_teams = options_.max_publishers = options_.max_watches = 2;
+    }
   }
 
   Progress Run() {
@@ -134,6 +137,8 @@ class Driver {
       Write(send);
       for (const v1::Reply& reply : send.message->replies()) {
         progress_.results += reply.wait_all().results_size();
+        progress_.event_batches += reply.subscribe().batches_size();
+        progress_.barriers += reply.has_barrier() ? 1 : 0;
         progress_.refusals += reply.has_refusal() ? 1 : 0;
       }
     }

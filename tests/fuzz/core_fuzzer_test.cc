@@ -19,11 +19,15 @@ TEST(CoreFuzzerTest, RandomBytesReachDeepStatesAndCrashNothing) {
     const Progress progress = FuzzCore(bytes);
     total.dispatched += progress.dispatched;
     total.results += progress.results;
+    total.event_batches += progress.event_batches;
+    total.barriers += progress.barriers;
     total.refusals += progress.refusals;
     total.restarts += progress.restarts;
   }
   EXPECT_GT(total.dispatched, kInputs);
   EXPECT_GT(total.results, kInputs);
+  EXPECT_GT(total.event_batches, kInputs / 2);
+  EXPECT_GT(total.barriers, 0);
   EXPECT_GT(total.refusals, kInputs);
   EXPECT_GT(total.restarts, 3 * kInputs);  // Each input has two anyway.
 }

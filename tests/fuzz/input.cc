@@ -146,6 +146,71 @@ void Input::FillWait(v1::WaitAllRequest& wait) {
   if (OneIn(4)) cursor.set_end_index(Number(8));
 }
 
+void Input::FillPublish(v1::PublishRequest& publish) {
+  publish.set_topic(OneIn(8) ? absl::StrCat("team.", Recent(team_ids_)) : Name("topic"));
+  for (int i = OneOf({1, 2, 6, 0}); i > 0; --i) *publish.add_events() = Packet();
+  if (OneIn(2)) {
+    publish.set_publisher(Name("publisher"));
+    publish.set_first_sequence(Number(16));
+  }
+  if (!OneIn(3)) return;
+  v1::TopicOptions& options = *publish.mutable_options();
+  options.set_durable(!OneIn(3));
+  if (OneIn(4)) return options.set_keep_latest(true);
+  if (OneIn(3)) FillDuration(*options.mutable_max_age());
+  options.set_max_bytes(Number(3) * 400);
+  options.set_max_events(Number(5));
+}
+
+void Input::FillSubscribe(v1::SubscribeRequest& subscribe) {
+  for (int i = OneOf({1, 1, 2, 0}); i > 0; --i) {
+    subscribe.add_topics(OneIn(2) ? Name("topic") : OneOf({"*", "t*c?", "towline.*", "**?"}));
+  }
+  subscribe.set_start(static_cast<v1::Start>(Number(3)));
+  if (OneIn(4)) subscribe.set_exclude_publisher(Name("publisher"));
+  subscribe.set_allow_gaps(OneIn(4));
+  if (!OneIn(3)) return;
+  v1::EventCursor& cursor = *subscribe.mutable_cursor() = Recent(cursors_);
+  if (OneIn(3)) cursor.set_position(cursor.position() - Number(16));
+  if (OneIn(8)) cursor.set_origin(Number(8));
+}
+
+void Input::FillJoin(v1::JoinTeamRequest& join) {
+  join.set_team(Name("team"));
+  join.set_size(OneIn(4) ? Number(4) : 2);
+  if (OneIn(2)) join.set_node_id(Number(2));
+  join.set_incarnation(Name("node"));
+  if (OneIn(4)) join.set_role(Name("role"));
+  if (OneIn(4)) join.add_labels(Name("label"));
+  if (OneIn(4)) join.set_team_id(Recent(team_ids_));
+  if (OneIn(3)) FillDuration(*join.mutable_grace());
+  if (OneIn(3)) FillDuration(*join.mutable_recovery());
+  join.set_restarted(OneIn(4));
+}
+
+// A call on a topic or a team.
+void Input::FillEventCall(v1::Call& call) {
+  const uint32_t kind = Below(16);
+  if (kind < 5) return FillPublish(*call.mutable_publish());
+  if (kind < 7) return FillSubscribe(*call.mutable_subscribe());
+  if (kind < 10) return FillJoin(*call.mutable_join_team());
+  if (kind == 10) return call.mutable_delete_topic()->set_topic(Name("topic"));
+  if (kind == 11) return call.mutable_list_topics()->set_page_size(Number(3));
+  if (kind == 12) return call.mutable_finish_team()->set_team_id(Recent(team_ids_));
+  const auto address = [&](auto& request) {
+    request.set_team_id(Recent(team_ids_));
+    request.set_incarnation(Name("node"));
+  };
+  if (kind == 13) {
+    address(*call.mutable_leave_team());
+    if (OneIn(3)) call.mutable_leave_team()->set_failure(Name("failure"));
+    return;
+  }
+  address(*call.mutable_barrier());
+  call.mutable_barrier()->set_number(Number(4));
+  if (OneIn(3)) FillDuration(*call.mutable_barrier()->mutable_timeout());
+}
+
 v1::Call Input::Call() {
   v1::Call call;
   call.set_id(OneIn(32) ? Recent(waits_).id() : ++last_call_id_);
@@ -161,8 +226,10 @@ v1::Call Input::Call() {
     request.set_page_size(Number(3));
     if (OneIn(3)) request.set_page_token(Name(""));
   };
-  const uint32_t kind = Below(24);
-  if (kind < 9) {
+  const uint32_t kind = Below(36);
+  if (kind >= 24) {
+    FillEventCall(call);
+  } else if (kind < 9) {
     FillSubmit(*call.mutable_submit());
   } else if (kind < 13) {
     FillWait(*call.mutable_wait_all());
@@ -260,10 +327,16 @@ void Input::Learn(const v1::WorkResponse& response) {
 void Input::Learn(const v1::SessionResponse& response) {
   for (const v1::Reply& reply : response.replies()) {
     if (reply.has_submit()) Remember(group_ids_, reply.submit().group_id());
-    if (!reply.has_wait_all()) continue;
+    if (reply.has_join_team()) Remember(team_ids_, reply.join_team().team().id());
+    if (reply.has_subscribe()) Remember(cursors_, reply.subscribe().cursor());
+    if (reply.last() && !reply.has_wait_all()) continue;
     v1::Reply wait;
     wait.set_id(reply.id());
     *wait.mutable_wait_all()->mutable_cursor() = reply.wait_all().cursor();
+    if (reply.has_subscribe()) {
+      wait.mutable_wait_all()->mutable_cursor()->set_position(
+          reply.subscribe().cursor().position());
+    }
     Remember(waits_, std::move(wait));
   }
 }

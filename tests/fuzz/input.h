@@ -59,6 +59,10 @@ class Input {
   v1::TaskOptions TaskOptions();
   void FillSubmit(v1::SubmitRequest& submit);
   void FillWait(v1::WaitAllRequest& wait);
+  void FillPublish(v1::PublishRequest& publish);
+  void FillSubscribe(v1::SubscribeRequest& subscribe);
+  void FillJoin(v1::JoinTeamRequest& join);
+  void FillEventCall(v1::Call& call);
   void FillHello(v1::Hello& hello);
 
   // Now and then changes bytes of the message's encoding, or merges raw ones into it.
@@ -69,6 +73,8 @@ class Input {
 
   // Newest first.
   std::deque<uint64_t> group_ids_;
+  std::deque<uint64_t> team_ids_;
+  std::deque<v1::EventCursor> cursors_;
   std::deque<v1::Claim> claims_;
   std::deque<v1::Reply> waits_;
 };

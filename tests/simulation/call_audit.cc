@@ -139,7 +139,8 @@ void CallAudit::OnGroupInfo(const OpenCall& open, const v1::GroupInfo& info) {
 bool CallAudit::MayRefuse(const OpenCall& open, absl::StatusCode code) {
   const v1::Call& call = *open.call;
   const v1::SubmitRequest& submit = call.submit();
-  if (call.has_drain_worker()) return true;
+  // The refusals of calls on topics and teams are audited by those who make them.
+  if (call.has_drain_worker() || call.request_case() >= v1::Call::kPublish) return true;
   if (submit.group().has_parent())
     return ledger_.MayHaveEnded(*ledger_.Find(submit.group().parent()));
   const Group* group = open.group;

@@ -20,6 +20,8 @@ struct Mix {
   int clients = 0;
   int jobs_per_client = 0;
   int tasks_per_submit = 0;
+  int topics = 0;
+  int nodes = 0;  // Of the team.
 
   // Upper bounds, when nothing stalls.
   absl::Duration latency;

@@ -1,6 +1,7 @@
 #include "tests/simulation/session.h"
 
 #include <algorithm>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -71,6 +72,20 @@ class WaitAudit {
   Session::Failures failures_;
 };
 
+// Makes `call` one that goes on after `reply`. Returns the position to acknowledge, if any.
+std::optional<uint64_t> NoteProgress(const v1::Reply& reply, v1::Call& call) {
+  if (reply.has_join_team()) {
+    call.mutable_join_team()->set_team_id(reply.join_team().team().id());
+  } else if (reply.has_subscribe()) {
+    *call.mutable_subscribe()->mutable_cursor() = reply.subscribe().cursor();
+    if (!reply.subscribe().batches().empty()) return reply.subscribe().cursor().position();
+  } else {
+    *call.mutable_wait_all()->mutable_cursor() = reply.wait_all().cursor();
+    if (!reply.wait_all().results().empty()) return reply.wait_all().cursor().position();
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 Session::Session(World& world, Coordinator& coordinator)
@@ -129,6 +144,7 @@ void Session::Connect() {
   if (connecting_) return world_.After(world_.ReconnectDelay(), lifetime_, [this] { Connect(); });
   for (const auto& [id, open] : calls_) {
     world_.Reach(Situation::kWaitResumed, open.call.wait_all().cursor().position() > 0);
+    world_.Reach(Situation::kSubscriptionResumed, open.call.subscribe().has_cursor());
     Send(open.call);
   }
 }
@@ -137,6 +153,7 @@ void Session::Send(const v1::Call& call) {
   if (stream_ == nullptr) return;
   for (const v1::Packet& input : call.submit().inputs()) coordinator_.WriteBlob(input);
   coordinator_.WriteBlob(call.submit().shared());
+  for (const v1::Packet& event : call.publish().events()) coordinator_.WriteBlob(event);
   if (unsent_ == nullptr) {
     unsent_ = std::make_shared<v1::SessionRequest>();
     world_.After(world_.random().UpTo(world_.mix().latency), connection_,
@@ -152,12 +169,11 @@ void Session::Receive(const v1::Reply& reply) {
   if (reply.last()) {
     calls_.erase(open);
   } else {
-    const v1::Cursor& cursor = reply.wait_all().cursor();
-    *open->second.call.mutable_wait_all()->mutable_cursor() = cursor;
-    if (acknowledges_ && !reply.wait_all().results().empty()) {
+    const std::optional<uint64_t> position = NoteProgress(reply, open->second.call);
+    if (acknowledges_ && position.has_value()) {
       v1::Call call;
       call.set_id(reply.id());
-      call.mutable_acknowledge()->set_position(cursor.position());
+      call.mutable_acknowledge()->set_position(*position);
       world_.After(world_.Delay(world_.mix().latency), connection_, [this, call] { Send(call); });
     }
   }

@@ -13,8 +13,8 @@
 namespace towline::simulation {
 
 // A client's stream, as an SDK keeps it: it connects when there is a call, and after a break
-// repeats what is unanswered, each WaitAll from its last cursor. Destroying it is the client's
-// crash.
+// repeats what is unanswered, each WaitAll or Subscribe from its last cursor. Destroying it is
+// the client's crash.
 class Session {
  public:
   using OnReply = std::function<void(const v1::Reply&)>;

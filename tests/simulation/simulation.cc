@@ -4,11 +4,14 @@
 #include <deque>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "server/core/records.pb.h"
 #include "tests/simulation/call_audit.h"
 #include "tests/simulation/client.h"
 #include "tests/simulation/coordinator.h"
+#include "tests/simulation/events.h"
 #include "tests/simulation/idle_audit.h"
+#include "tests/simulation/team.h"
 #include "tests/simulation/work_audit.h"
 #include "tests/simulation/worker.h"
 
@@ -21,7 +24,10 @@ constexpr absl::Duration kLongestRun = absl::Hours(12);
 // An abandoned anonymous group keeps for ten minutes, and its request ids for ten more.
 constexpr absl::Duration kCleanUpTime = absl::Minutes(21);
 
-void AuditLeftovers(World& world, const MemoryStore& store) {
+// Events keep for a day, and their topic for a week more.
+constexpr absl::Duration kTopicCleanUpTime = absl::Hours(8 * 24 + 2);
+
+void AuditLeftovers(World& world, const MemoryStore& store, bool events_too) {
   int workers = 0;
   int reservations = 0;
   for (const auto& [id, row] : store.rows) {
@@ -29,13 +35,16 @@ void AuditLeftovers(World& world, const MemoryStore& store) {
     const bool parsed = record.ParseFromString(row.record);
     workers += record.has_worker() ? 1 : 0;
     reservations += record.has_id_reservation() ? 1 : 0;
-    if (parsed && (record.has_worker() || record.has_id_reservation())) continue;
+    if (parsed && (record.has_worker() || record.has_id_reservation() || record.has_horizon()))
+      continue;
+    if (!events_too && (record.has_topic() || record.has_events() || record.has_team())) continue;
     world.Audit(false, "the store follows live state", "row ", id, ": ", record.ShortDebugString());
   }
   world.Audit(workers <= world.mix().workers && reservations == 1, "the store follows live state",
               workers, " workers and ", reservations, " id reservations");
   for (const auto& [digest, blob] : store.blobs) {
-    world.Audit(false, "unused blobs are deleted", digest);
+    world.Audit(!events_too && absl::StartsWith(digest, kEventBlobPrefix),
+                "unused blobs are deleted", digest);
   }
 }
 
@@ -54,7 +63,12 @@ Report Simulate(uint64_t seed, std::ostream* trace) {
   std::deque<Client> clients;
   for (int i = 0; i < world.mix().clients; ++i) clients.emplace_back(world, coordinator, accepted);
 
-  const auto done = [&] { return std::ranges::all_of(clients, &Client::done); };
+  Events events(world, coordinator);
+  Team team(world, coordinator);
+
+  const auto done = [&] {
+    return std::ranges::all_of(clients, &Client::done) && events.done() && team.done();
+  };
   const absl::Time deadline = world.now() + kLongestRun;
   while (!done() && world.violation().empty() && world.now() < deadline) {
     world.Run(world.now() + absl::Seconds(1), done);
@@ -66,7 +80,9 @@ Report Simulate(uint64_t seed, std::ostream* trace) {
   world.Trace("the clients are done");
   world.Run(std::max(world.now(), world.quiet_time()) + kCleanUpTime, [] { return false; });
   world.Audit(std::ranges::all_of(workers, &Worker::idle), "all work ends", "a worker is busy");
-  AuditLeftovers(world, coordinator.store());
+  AuditLeftovers(world, coordinator.store(), /*events_too=*/false);
+  world.Run(world.now() + kTopicCleanUpTime, [] { return false; });
+  AuditLeftovers(world, coordinator.store(), /*events_too=*/true);
   return {world.violation(), world.trace_hash(), world.situations()};
 }
 
