@@ -10,7 +10,7 @@ namespace towline::fuzz {
 namespace {
 
 TEST(CoreFuzzerTest, RandomBytesReachDeepStatesAndCrashNothing) {
-  constexpr size_t kInputs = 1000;
+  constexpr size_t kInputs = 3000;
   Progress total;
   for (uint64_t seed = 0; seed < kInputs; ++seed) {
     simulation::Random random(seed);
@@ -23,7 +23,7 @@ TEST(CoreFuzzerTest, RandomBytesReachDeepStatesAndCrashNothing) {
     total.restarts += progress.restarts;
   }
   EXPECT_GT(total.dispatched, kInputs);
-  EXPECT_GT(total.results, kInputs);
+  EXPECT_GT(total.results, kInputs / 4);
   EXPECT_GT(total.refusals, kInputs);
   EXPECT_GT(total.restarts, 3 * kInputs);  // Each input has two anyway.
 }

@@ -148,7 +148,7 @@ class Client::Job {
       size_ = std::max(size_, task.index() + 1);
     }
     // An anonymous group forgets keys along with results, and a Submit may yet be repeated.
-    if (!following_ && !(anonymous_ && identity_ == Identity::kKeys) && random_.Chance(0.3)) {
+    if (!following_ && (!anonymous_ || identity_ != Identity::kKeys) && random_.Chance(0.3)) {
       following_ = true;
       v1::WaitAllRequest wait = DrawWait();
       wait.set_follow(true);

@@ -293,7 +293,7 @@ void WorkAudit::AuditNeed(const Task& task, uint32_t generation) {
   };
   audit(task.results.lower_bound(generation) == task.results.end(),
         "a task with a result does not run again");
-  audit(!task.group->release_acknowledged && !(task.cancel_acknowledged && generation == 0),
+  audit(!task.group->release_acknowledged && (!task.cancel_acknowledged || generation > 0),
         "a cancelled task does not start");
 
   uint32_t failures = 0;
