@@ -39,6 +39,13 @@ v1::FailureReason ReasonOf(const v1::Outcome& outcome) {
              : v1::FAILURE_REASON_ERROR;
 }
 
+bool AwaitsChildren(Context& context, TaskKey task) {
+  const Group* group = context.groups.Find(task.group);
+  if (group == nullptr || !group->children.contains(task.index)) return false;
+  const Group* children = context.groups.Find(group->children.at(task.index));
+  return children != nullptr && children->unfinished() > 0;
+}
+
 void AddRoundTrip(Worker& worker, absl::Duration sample) {
   sample = std::clamp(sample, absl::ZeroDuration(), kLongestRoundTrip);
   worker.round_trip += (sample - worker.round_trip) / 8;
@@ -244,11 +251,18 @@ void Attempts::Cancel(Worker& worker, AttemptId id) {
 }
 
 void Attempts::WriteOff(Worker& worker, bool said_goodbye) {
-  const bool one_active = worker.active() == 1;
+  // A parked attempt can resume and kill the worker before that is reported. So with none active,
+  // the suspects are those that have no children left to wait for.
+  std::vector<AttemptId> suspects;
+  for (const auto& [id, attempt] : worker.attempts) {
+    if (worker.active() > 0 ? !attempt.parked : !AwaitsChildren(context_, attempt.task)) {
+      suspects.push_back(id);
+    }
+  }
   while (!worker.attempts.empty()) {
     const auto attempt = worker.attempts.begin();
     if (const TaskHandle task = CurrentTask(worker, attempt)) {
-      const bool alone = one_active && !attempt->second.parked;
+      const bool alone = suspects.size() == 1 && suspects.front() == attempt->first;
       ledger_.Lose(task,
                    said_goodbye ? Ledger::Loss::kGoodbye
                    : alone      ? Ledger::Loss::kAlone
