@@ -133,6 +133,10 @@ void WorkAudit::OnHello(core::PeerId peer, const std::string& name_space, const 
     worker.tenure = &tenures_.emplace_back(Tenure{name_space, hello});
   }
   worker.tenure->connected = true;
+  // A pause outlasts a broken stream.
+  for (const Attempt* attempt : worker.tenure->attempts) {
+    worker.failures += ledger_.MayHaveFailed(*attempt) ? 1 : 0;
+  }
   for (const v1::Claim& claim : hello.claims()) {
     OnClaim(worker, *ledger_.FindAttempt(claim.attempt_id()));
   }
