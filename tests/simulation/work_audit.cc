@@ -133,6 +133,10 @@ void WorkAudit::OnHello(core::PeerId peer, const std::string& name_space, const 
     worker.tenure = &tenures_.emplace_back(Tenure{name_space, hello});
   }
   worker.tenure->connected = true;
+  // A pause outlasts a broken stream.
+  for (const Attempt* attempt : worker.tenure->attempts) {
+    worker.failures += ledger_.MayHaveFailed(*attempt) ? 1 : 0;
+  }
   for (const v1::Claim& claim : hello.claims()) {
     OnClaim(worker, *ledger_.FindAttempt(claim.attempt_id()));
   }
@@ -293,7 +297,7 @@ void WorkAudit::AuditNeed(const Task& task, uint32_t generation) {
   };
   audit(task.results.lower_bound(generation) == task.results.end(),
         "a task with a result does not run again");
-  audit(!task.group->release_acknowledged && !(task.cancel_acknowledged && generation == 0),
+  audit(!task.group->release_acknowledged && (!task.cancel_acknowledged || generation > 0),
         "a cancelled task does not start");
 
   uint32_t failures = 0;
