@@ -86,9 +86,10 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
 
  private:
   bool growing() const override {
-    return lane->newest == this && count_ < kMaxTasksPerCall &&
-           encoded_bytes_ - recipe_.header.size() < kBatchBytes;
+    return lane->newest == this && batch_bytes() - recipe_.header.size() < kBatchBytes;
   }
+
+  size_t batch_bytes() const { return encoded_bytes_ + count_ * kBatchItemBytes; }
 
   size_t OnSend() override {
     // A repeat must not make a new group where the one that it may have reached is gone.
@@ -97,7 +98,7 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
     if (!keyed_ && !request().has_first_index() && request().request_id().empty()) {
       request().set_request_id(RandomId());
     }
-    return encoded_bytes_;
+    return batch_bytes();
   }
 
   bool OnReply(v1::Reply& reply, const Envelope& /*envelope*/) override {

@@ -23,6 +23,10 @@ inline constexpr size_t kMaxRequestBytes = 16 * kMiB;
 // A sender stops adding to a message at this size. Larger ones are no faster, and delay the rest.
 inline constexpr size_t kBatchBytes = 1 * kMiB;
 
+// What a task or result counts towards that, beside its packet. It is far more than the framing on
+// the wire, so that a batch of small ones still fits in a CPU's cache when it is decoded.
+inline constexpr size_t kBatchItemBytes = 512;
+
 // Group names, handlers, worker names, labels, resources, packet types and request ids.
 inline constexpr size_t kMaxNameBytes = 256;
 inline constexpr size_t kMaxNamespaceBytes = 64;

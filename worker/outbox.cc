@@ -4,15 +4,9 @@
 #include <utility>
 
 namespace towline::internal {
-namespace {
-
-// An attempt id, a run time, and the tags and lengths around them.
-constexpr size_t kOutcomeOverheadBytes = 40;
-
-}  // namespace
 
 v1::Outcome& Outbox::AddOutcome(const Claim& claim, size_t payload_bytes) {
-  const size_t bytes = payload_bytes + kOutcomeOverheadBytes;
+  const size_t bytes = payload_bytes + kBatchItemBytes;
   if (sent_chunks_ == chunks_.size() || chunks_.back().bytes + bytes > kBatchBytes) {
     chunks_.push_back({.message = std::make_shared<Boxed<v1::WorkRequest>>()});
   }

@@ -11,7 +11,6 @@ namespace {
 // Upper bounds on what the fields around the packets take in a message.
 constexpr size_t kBatchOverheadBytes = 12 * kKiB;
 constexpr size_t kDependencyOverheadBytes = 22;
-constexpr size_t kAssignmentOverheadBytes = 48;
 
 // Dependencies' outputs are sent along up to this size, and otherwise fetched by the worker.
 constexpr size_t kMaxGatheredBytes = 1 * kMiB;
@@ -70,7 +69,7 @@ bool BatchMaker::Send(Worker& worker, Line& line, const TaskHandle& first, Porti
 
   v1::Batch& batch = *outbox.Open(bytes + first_bytes).add_batches();
   Describe(first, batch);
-  outbox.Charge(batch.ByteSizeLong() + bytes + kAssignmentOverheadBytes);
+  outbox.Charge(batch.ByteSizeLong() + bytes + kBatchItemBytes);
   batch.set_same_shared(same_shared);
   if (send_shared) page.ReadInput(chunk.tasks.size(), *batch.mutable_shared());
   if (chunk.gate != nullptr)
@@ -82,7 +81,7 @@ bool BatchMaker::Send(Worker& worker, Line& line, const TaskHandle& first, Porti
   bytes = 0;
   TaskHandle task = first;
   for (; task.index < end && portion.weight > 0; ++task.index) {
-    const size_t input_bytes = page.EntryBytes(task.offset()) + kAssignmentOverheadBytes;
+    const size_t input_bytes = page.EntryBytes(task.offset()) + kBatchItemBytes;
     if (task.index > first.index && bytes + input_bytes > room) break;
     bytes += input_bytes;
     const Weight weight = std::max<Weight>(portion.weight_per_task,

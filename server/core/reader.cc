@@ -10,10 +10,6 @@
 namespace towline::core {
 namespace {
 
-// Upper bounds on what the fields around an entry take in a message.
-constexpr size_t kResultOverheadBytes = 32;
-constexpr size_t kExecutionBytes = kMaxNameBytes + 64;
-
 // Bounds the time of one Read, however many results it has to skip.
 constexpr int kMaxSteps = 65536;
 
@@ -167,8 +163,7 @@ absl::StatusOr<Reader::Stop> Reader::Read(PageCache& pages, Group& group,
       if (found.ok() && page == nullptr) stop = Stop::kLoading;
       if (page == nullptr) break;
     }
-    const size_t bytes = page->EntryBytes(result.offset) + kResultOverheadBytes +
-                         (with_execution_ ? kExecutionBytes : 0);
+    const size_t bytes = page->EntryBytes(result.offset) + kBatchItemBytes;
     if (message_bytes + bytes > kMaxResponseBytes - kKiB) break;
     message_bytes += bytes;
 
