@@ -51,7 +51,7 @@ Intake::Plan::Plan(const v1::SubmitRequest& request)
   for (const v1::TaskRef& dependency : request.dependencies()) {
     common = Hash(dependency.group_id(), Hash(dependency.index(), common));
   }
-  content_hash = request.seal() ? 1 : 0;
+  content_hash = Hash(request.seal() ? 1 : 0, common);
   fingerprints.reserve(request.inputs_size());
   for (const v1::Packet& input : request.inputs()) {
     const uint64_t hash = Hash(input, common);
