@@ -36,9 +36,11 @@ void ForEachTask(Group& group, const Indices& indices,
 // One call. Each method fills in the reply and returns the commit that it must wait for.
 class Handler {
  public:
-  Handler(Parts& parts, const std::string& name_space, const v1::Call& call, v1::Reply& reply)
+  Handler(Parts& parts, PeerId peer, const std::string& name_space, const v1::Call& call,
+          v1::Reply& reply)
       : parts_(parts),
         context_(parts.context),
+        peer_(peer),
         name_space_(name_space),
         call_(call),
         reply_(reply) {}
@@ -83,6 +85,11 @@ class Handler {
     TOWLINE_ASSIGN_OR_RETURN(
         Group * group, parts_.intake.Submit(name_space_, call_.submit(), *reply_.mutable_submit()));
     parts_.retention.Touch(*group);
+    // Who submits one task to an anonymous group that is being read wants its result. If that comes
+    // soon, one message carries both, and the round trip has four messages instead of five.
+    if (group->anonymous() && group->readers > 0 && call_.submit().inputs_size() == 1) {
+      parts_.sessions.Linger(peer_);
+    }
     return group->last_commit;
   }
 
@@ -182,6 +189,7 @@ class Handler {
 
   Parts& parts_;
   Context& context_;
+  const PeerId peer_;
   const std::string& name_space_;
   const v1::Call& call_;
   v1::Reply& reply_;
@@ -199,7 +207,8 @@ absl::Status Handle(Parts& parts, PeerId peer, const std::string& name_space,
 
   auto reply = std::make_unique<v1::Reply>();
   reply->set_id(call.id());
-  TOWLINE_ASSIGN_OR_RETURN(const Commit commit, Handler(parts, name_space, call, *reply).Run());
+  TOWLINE_ASSIGN_OR_RETURN(const Commit commit,
+                           Handler(parts, peer, name_space, call, *reply).Run());
   sessions.Answer(peer, std::move(reply), commit);
   return absl::OkStatus();
 }

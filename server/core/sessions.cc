@@ -154,6 +154,13 @@ void Sessions::Wake(WaitKey key) {
   stirred_.insert(key.first);
 }
 
+void Sessions::Linger(PeerId peer) {
+  Session& session = sessions_.at(peer);
+  if (!session.replies.empty()) return;
+  session.linger = context_.timers.At(context_.now + absl::Milliseconds(1),
+                                      [this, peer] { stirred_.insert(peer); });
+}
+
 void Sessions::Send() {
   while (!stirred_.empty()) {
     const PeerId peer = stirred_.extract(stirred_.begin()).value();
@@ -163,7 +170,9 @@ void Sessions::Send() {
 }
 
 void Sessions::Send(PeerId peer, Session& session) {
-  if (!session.replies.empty() || !session.ready_waits.empty()) {
+  const size_t held_back = session.linger.pending() ? 1 : 0;
+  if (session.replies.size() > held_back || !session.ready_waits.empty()) {
+    session.linger.Cancel();
     Boxed<v1::SessionResponse> message;
     size_t bytes = 0;
     // Results follow the replies that are due, so a client knows a task before it gets its result.

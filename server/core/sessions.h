@@ -50,6 +50,9 @@ class Sessions {
 
   void OnGroupChanged(GroupId group);
 
+  // Lets the reply of the call at hand, if it is the only one, wait a millisecond for company.
+  void Linger(PeerId peer);
+
   // Adds the next message of every session that has one to the effects.
   void Send();
 
@@ -77,6 +80,7 @@ class Sessions {
 
     std::deque<PendingReply> replies;
     size_t reply_bytes = 0;
+    Timers::Handle linger;
 
     std::map<uint64_t, Wait> waits;    // By call id.
     std::deque<uint64_t> ready_waits;  // They take turns.
