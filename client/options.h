@@ -140,7 +140,7 @@ struct MapOptions {
 
   // Push waits while this many inputs, or this much of them, have results that are not yet taken.
   size_t max_pending = 65536;
-  size_t max_pending_bytes = 256 * kMiB;
+  size_t max_pending_bytes = 128 * kMiB;
 
   bool with_execution = false;
 };

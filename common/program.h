@@ -8,6 +8,9 @@ namespace towline {
 // library. A program that does not call it still works.
 void InitProgram(const char* program_name);
 
+// Gives the memory that is free back to the system. It can take milliseconds.
+void ReleaseFreeMemory();
+
 // For a process with many connections: each takes a descriptor, and the usual soft limit is 1,024.
 void RaiseOpenFileLimit();
 

@@ -8,8 +8,8 @@ set -euo pipefail
 build_packages=(
   bazel-bootstrap binutils g++ pkgconf python3 protobuf-compiler protobuf-compiler-grpc
   libabsl-dev libc-ares-dev libcli11-dev libgflags-dev libgmock-dev libgoogle-glog-dev
-  libgrpc++-dev libgrpc-dev libgtest-dev liblzma-dev libprotobuf-dev libre2-dev libsqlite3-dev
-  libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
+  libgrpc++-dev libgrpc-dev libgtest-dev libjemalloc-dev liblzma-dev libprotobuf-dev libre2-dev
+  libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
 )
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
 conda_packages=(buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16)

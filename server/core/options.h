@@ -16,7 +16,7 @@ struct Options {
   uint64_t max_groups = 1'000'000;
 
   // How much memory inputs and results may take. The rest is read from the store when needed.
-  size_t cache_bytes = 64 * kMiB;
+  size_t cache_bytes = 256 * kMiB;
 
   // How long a blob is kept though no task names it.
   absl::Duration blob_grace = absl::Minutes(5);

@@ -1,7 +1,6 @@
 #include "server/rpc/engine.h"
 
 #include <glog/logging.h>
-#include <malloc.h>
 
 #include <algorithm>
 #include <utility>
@@ -9,6 +8,7 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
+#include "common/program.h"
 #include "common/status.h"
 #include "server/store/sqlite_store.h"
 
@@ -173,7 +173,7 @@ void Engine::ShrinkWhenIdle(absl::Duration quiet) {
     const absl::StatusOr<bool> more = store_->Shrink();
     if (!Check(more.status()).ok()) return;
     if (*more) return ShrinkWhenIdle(absl::ZeroDuration());
-    malloc_trim(0);
+    ReleaseFreeMemory();
   });
 }
 

@@ -37,7 +37,7 @@ struct ServerOptions {
   size_t max_streams = 20'000;
 
   // How much memory inputs and results may take. The rest is read from the store when needed.
-  size_t cache_bytes = size_t{64} << 20;
+  size_t cache_bytes = size_t{256} << 20;
 
   // How long a blob is kept though no task names it.
   absl::Duration blob_grace = absl::Minutes(5);

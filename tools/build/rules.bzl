@@ -10,17 +10,25 @@ _WARNINGS = [
 # unwinder's entry points. Naming libgcc's first keeps exceptions on the one that libstdc++ expects.
 _RUNTIME = ["-no-pie", "-static-libgcc", "-Wl,--undefined=_Unwind_Resume,-l:libgcc_eh.a"]
 
+# Position-independent code would otherwise never inline a function that is not static.
+_INLINING = ["-fno-semantic-interposition"]
+
 # A test's own files take longer to optimise than to run. The libraries under test are optimised.
 _UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 
 def towline_library(name, copts = [], **kwargs):
-    native.cc_library(name = name, copts = _WARNINGS + copts, **kwargs)
+    native.cc_library(name = name, copts = _WARNINGS + _INLINING + copts, **kwargs)
 
 def towline_binary(name, copts = [], linkopts = [], **kwargs):
     native.cc_binary(
         name = name,
         copts = _WARNINGS + copts,
         linkopts = _RUNTIME + linkopts,
+        # Batches are allocated and freed in bulk, which glibc's malloc is slow at.
+        malloc = select({
+            "//conditions:default": "@system//:jemalloc",
+            "//tools/build:sanitized": "@bazel_tools//tools/cpp:malloc",
+        }),
         **kwargs
     )
 
@@ -60,7 +68,12 @@ def proto_messages(name, srcs, imports = [], root = ".", deps = [], **kwargs):
       **kwargs: Passed to cc_library.
     """
     files = _generate(name, srcs, imports, root, ".pb", "--cpp_out=$(GENDIR)/" + root, [])
-    native.cc_library(name = name, deps = deps + ["@system//:protobuf"], **dict(files, **kwargs))
+    native.cc_library(
+        name = name,
+        copts = _INLINING,
+        deps = deps + ["@system//:protobuf"],
+        **dict(files, **kwargs)
+    )
 
 def proto_stubs(name, srcs, imports = [], root = ".", deps = [], **kwargs):
     """A C++ library of the stock gRPC stubs for the services in `srcs`.

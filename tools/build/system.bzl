@@ -20,6 +20,7 @@ _LIBRARIES = {
     "glog": ["libglog", "liblzma"],
     "grpc": ["grpc++", "protobuf"],
     "gtest": ["gmock"],
+    "jemalloc": ["jemalloc"],
     "protobuf": ["protobuf"],
     "sqlite": ["sqlite3"],
     "xxhash": ["libxxhash"],
