@@ -23,7 +23,7 @@ struct Options {
 
   // How much memory inputs, results and events may take. The rest is read from the store when
   // needed.
-  size_t cache_bytes = 64 * kMiB;
+  size_t cache_bytes = 256 * kMiB;
 
   // How long a blob is kept though no task or event names it.
   absl::Duration blob_grace = absl::Minutes(5);

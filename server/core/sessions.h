@@ -52,6 +52,9 @@ class Sessions {
   void Acknowledge(CallKey key, uint64_t position);
   void End(CallKey key);
 
+  // Lets the reply of the call at hand, if it is the only one, wait a millisecond for company.
+  void Linger(PeerId peer);
+
   // Adds the next message of every session that has one to the effects.
   void Send();
 
@@ -84,6 +87,7 @@ class Sessions {
 
     std::deque<PendingReply> replies;
     size_t reply_bytes = 0;
+    Timers::Handle linger;
 
     std::map<uint64_t, Wait> waits;    // By call id.
     std::deque<uint64_t> ready_waits;  // They take turns.
