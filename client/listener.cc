@@ -19,10 +19,14 @@
 namespace towline::client_internal {
 namespace {
 
+// A response that lies in its message keeps all of that in memory, with the replies to other calls.
+// So one that has to wait is copied out if it is below this size: in a message of its own, or not.
+constexpr size_t kSmallAloneBytes = 4 * kKiB;
+constexpr size_t kSmallAmongOthersBytes = 256 * kKiB;
+
 // One response of a Subscribe.
 struct Parcel {
-  Envelope envelope;
-  v1::SubscribeResponse* response = nullptr;
+  std::shared_ptr<v1::SubscribeResponse> response;
   size_t encoded_bytes = 0;
 };
 
@@ -92,8 +96,14 @@ class Inbox final : public Call {
         latest_[batch.topic()] = LastPosition(batch);
       }
     }
-    parcels_.push_back({envelope, &response, response.ByteSizeLong()});
-    waiting_bytes_ += parcels_.back().encoded_bytes;
+    const size_t bytes = response.ByteSizeLong();
+    const bool alone = (*envelope)->replies_size() == 1;
+    if (!parcels_.empty() && bytes < (alone ? kSmallAloneBytes : kSmallAmongOthersBytes)) {
+      parcels_.push_back({std::make_shared<v1::SubscribeResponse>(response), bytes});
+    } else {
+      parcels_.push_back({{envelope, &response}, bytes});
+    }
+    waiting_bytes_ += bytes;
     if (reply.last()) status_ = absl::InternalError("the coordinator ended the subscription");
     changed_.SignalAll();
     return !response.batches().empty();

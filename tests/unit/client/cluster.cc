@@ -113,11 +113,12 @@ Cluster::Cluster() : endpoint_{.address = "unix:" + folder() + "/socket", .token
   StartServer();
 }
 
-void Cluster::StartServer() {
+void Cluster::StartServer(absl::Duration blob_grace) {
   server_ = Server::Start({.listen = endpoint_.address,
                            .data_folder = folder() + "/data",
                            .sync = false,
-                           .token = endpoint_.token})
+                           .token = endpoint_.token,
+                           .blob_grace = blob_grace})
                 .value();
 }
 

@@ -67,7 +67,7 @@ class Cluster {
  public:
   Cluster();
 
-  void StartServer();
+  void StartServer(absl::Duration blob_grace = ServerOptions().blob_grace);
   void StopServer() { server_.reset(); }
   void RestartServer();
   void StartWorker(Handlers& handlers, WorkerOptions options = {.slots = 4});
