@@ -53,24 +53,26 @@ absl::Status Cluster::StartCoordinator() {
                                           folder_ + "/serve.log"));
   TOWLINE_ASSIGN_OR_RETURN(address_, process.AwaitAddress());
   coordinator_ = std::make_unique<Process>(std::move(process));
-  TOWLINE_ASSIGN_OR_RETURN(
-      Client client, Client::Connect(Endpoint{.address = address_, .token_file = token_file()},
-                                     {.patience = kPatience}));
+  TOWLINE_ASSIGN_OR_RETURN(Client client, Client::Connect(endpoint(), {.patience = kPatience}));
   client_ = std::make_unique<Client>(std::move(client));
   return absl::OkStatus();
 }
 
 absl::Status Cluster::StartWorker() {
-  return AddWorkerProcess(
-      {"worker", "--slots", "2", "--address", address_, "--token-file", token_file()});
+  return AddWorker(Process::Start(
+      {"worker", "--slots", "2", "--address", address_, "--token-file", token_file()},
+      folder_ + "/worker.log"));
 }
 
-absl::Status Cluster::StartFleet(size_t streams) {
-  return AddWorkerProcess({"bench", "fleet", address_, token_file(), absl::StrCat(streams)});
+absl::Status Cluster::StartFleet(size_t streams) { return AddWorker(StartRole("fleet", streams)); }
+
+absl::StatusOr<Process> Cluster::StartRole(const std::string& role, size_t count) const {
+  return Process::Start({"bench", role, address_, token_file(), absl::StrCat(count)},
+                        absl::StrCat(folder_, "/", role, ".log"));
 }
 
-absl::Status Cluster::AddWorkerProcess(const std::vector<std::string>& arguments) {
-  TOWLINE_ASSIGN_OR_RETURN(Process process, Process::Start(arguments, folder_ + "/worker.log"));
+absl::Status Cluster::AddWorker(absl::StatusOr<Process> started) {
+  TOWLINE_ASSIGN_OR_RETURN(Process process, std::move(started));
   workers_.push_back(std::move(process));
   return absl::OkStatus();
 }

@@ -32,7 +32,11 @@ class Cluster {
   absl::Status AwaitWorkers(size_t count);
   void StopWorkers();
 
+  // Starts `towline bench ROLE ADDRESS TOKEN_FILE COUNT`.
+  absl::StatusOr<Process> StartRole(const std::string& role, size_t count) const;
+
   // These need StartCoordinator.
+  Endpoint endpoint() const { return {.address = address_, .token_file = token_file()}; }
   Client& client() { return *client_; }
   const Process& coordinator() const { return *coordinator_; }
 
@@ -49,7 +53,7 @@ class Cluster {
   absl::StatusOr<double> Collect(const std::string& group, size_t tasks);
 
  private:
-  absl::Status AddWorkerProcess(const std::vector<std::string>& arguments);
+  absl::Status AddWorker(absl::StatusOr<Process> started);
   std::string token_file() const { return folder_ + "/token"; }
 
   const std::string folder_;

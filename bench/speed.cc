@@ -6,6 +6,7 @@
 #include "absl/strings/numbers.h"
 #include "bench/bench.h"
 #include "bench/cluster.h"
+#include "bench/events.h"
 #include "bench/floor.h"
 #include "bench/process.h"
 #include "common/limits.h"
@@ -73,6 +74,10 @@ std::vector<Trial> Trials(const Settings& settings, FloorClient& floor, Cluster&
                     index);
     });
   };
+  const auto deliver = [&cluster](size_t events, Audience audience) {
+    return [=, &cluster] { return DeliverEvents(cluster, events, audience); };
+  };
+  const std::string unstalled = "events_unstalled_per_s";
   const std::string rate = "floor_items_per_s";
   const std::string trip = "floor_round_trip_us";
   const std::string bytes = "floor_mib_per_s";
@@ -85,6 +90,13 @@ std::vector<Trial> Trials(const Settings& settings, FloorClient& floor, Cluster&
       {{"map_tasks_per_s", "Map, not durable", 0, "tasks/s", rate}, map(tasks, kSmallBytes, false)},
       {{"submit_durable_tasks_per_s", "a Submit per task, durable", 0, "tasks/s", rate},
        Rate(submits, [&cluster, submits] { return SubmitOneByOne(cluster.client(), submits); })},
+      {{"events_durable_per_s", "events to one subscriber, durable", 0, "events/s", rate},
+       deliver(tasks, {})},
+      {{"events_fan_out_per_s", "events to 100 subscribers, deliveries", 0, "events/s", rate},
+       deliver(settings.Scaled(50'000), {.subscribers = 100})},
+      {{unstalled, "events to one subscriber, again", 0, "events/s"}, deliver(tasks, {})},
+      {{"events_stalled_per_s", "beside a stalled subscriber", 0, "events/s", unstalled},
+       deliver(tasks, {.with_stalled = true})},
       {{trip, "floor, round trip", 0, "us"},
        MedianMicros(trips, [&floor] { return floor.Exchange(1, 1, kSmallBytes); })},
       {{"round_trip_durable_us", "round trip, durable", 0, "us", trip}, launch(true)},
@@ -137,6 +149,8 @@ absl::Status MeasureBesideFloor(const Settings& settings) {
 
 absl::Status MeasureSpeed(const Settings& settings) {
   TOWLINE_RETURN_IF_ERROR(MeasureBesideFloor(settings));
+  TOWLINE_RETURN_IF_ERROR(MeasureStalledMemory(settings));
+  TOWLINE_RETURN_IF_ERROR(MeasureMiddleware(settings));
 
   const size_t tasks = settings.Scaled(1'000'000);
   Cluster cluster(settings.folder);
@@ -151,9 +165,11 @@ absl::Status MeasureSpeed(const Settings& settings) {
 absl::Status PlayRole(const std::vector<std::string>& words) {
   if (words.size() == 1 && words[0] == "relay") return RunRelay();
   if (words.size() == 2 && words[0] == "reflector") return RunReflector(words[1]);
-  if (size_t streams = 0;
-      words.size() == 4 && words[0] == "fleet" && absl::SimpleAtoi(words[3], &streams)) {
-    return RunFleet(words[1], words[2], streams);
+  if (size_t count = 0; words.size() == 4 && absl::SimpleAtoi(words[3], &count)) {
+    if (words[0] == "fleet") return RunFleet(words[1], words[2], count);
+    if (words[0] == "publisher") {
+      return RunPublisher({.address = words[1], .token_file = words[2]}, count);
+    }
   }
   return absl::InvalidArgumentError("`towline bench` takes only flags");
 }
