@@ -29,7 +29,7 @@ void DeclareEndpoint(Flags& flags, Endpoint& endpoint) {
   flags.Value("--token-file", "PATH", endpoint.token_file,
               "Its token ($TOWLINE_TOKEN_FILE, or the file that serve made)");
   flags.Value("--namespace", "NAME", endpoint.name_space,
-              "The scope of groups and workers ($TOWLINE_NAMESPACE)");
+              "The scope of names and workers ($TOWLINE_NAMESPACE)");
 }
 
 void ConnectionFlags::Declare(Flags& flags) {

@@ -6,6 +6,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/text.h"
 #include "common/time.h"
@@ -28,9 +30,11 @@ void SetBytes(Json& object, const std::string& name, const std::string& bytes) {
   }
 }
 
-std::string Time(const google::protobuf::Timestamp& time) {
-  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", FromProto(time), absl::UTCTimeZone());
+std::string Time(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone());
 }
+
+std::string Time(const google::protobuf::Timestamp& time) { return Time(FromProto(time)); }
 
 Json List(const google::protobuf::RepeatedPtrField<std::string>& list) {
   return std::vector<std::string>(list.begin(), list.end());
@@ -119,6 +123,35 @@ std::string ToJson(const v1::WorkerInfo& worker) {
   object["resources"] = Sorted(worker.resources());
   object["join_time"] = Time(worker.join_time());
   return Line(object);
+}
+
+std::string ToJson(const Event<>& event, const v1::EventCursor& cursor) {
+  const Packet& packet = event.value();
+  Json object;
+  object["topic"] = event.topic();
+  object["number"] = event.number();
+  SetBytes(object, "data", packet.data());
+  if (!packet.type().empty()) object["type"] = packet.type();
+  if (!packet.metadata().empty()) object["metadata"] = Sorted(packet.metadata());
+  if (packet.has_timestamp()) object["timestamp"] = Time(packet.timestamp());
+  object["publish_time"] = Time(event.publish_time());
+  object["cursor"] = absl::StrCat(cursor.position(), ":", cursor.origin());
+  return Line(object);
+}
+
+absl::StatusOr<v1::EventCursor> ParseCursor(const std::string& text) {
+  const size_t colon = text.find(':');
+  uint64_t position = 0;
+  uint64_t origin = 0;
+  if (colon == std::string::npos || !absl::SimpleAtoi(text.substr(0, colon), &position) ||
+      !absl::SimpleAtoi(text.substr(colon + 1), &origin)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("`", text, "` is no cursor; take one from the output of `listen --json`"));
+  }
+  v1::EventCursor cursor;
+  cursor.set_position(position);
+  cursor.set_origin(origin);
+  return cursor;
 }
 
 }  // namespace towline::cli

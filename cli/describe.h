@@ -1,4 +1,4 @@
-// Groups, workers and results as text. JSON is one object on one line, in ASCII.
+// Groups, workers, results and events as text. JSON is one object on one line, in ASCII.
 
 #ifndef TOWLINE_CLI_DESCRIBE_H_
 #define TOWLINE_CLI_DESCRIBE_H_
@@ -7,6 +7,8 @@
 #include <optional>
 #include <string>
 
+#include "absl/status/statusor.h"
+#include "client/events.h"
 #include "towline/v1/command.pb.h"
 #include "towline/v1/coordinator.pb.h"
 
@@ -35,6 +37,10 @@ std::string StateName(const v1::TaskCounts& counts);
 std::string ToJson(const TaskRecord& task);
 std::string ToJson(const v1::GroupInfo& group);
 std::string ToJson(const v1::WorkerInfo& worker);
+std::string ToJson(const Event<>& event, const v1::EventCursor& cursor);
+
+// Reads the field "cursor" of that.
+absl::StatusOr<v1::EventCursor> ParseCursor(const std::string& text);
 
 }  // namespace towline::cli
 

@@ -71,7 +71,8 @@ absl::StatusOr<std::optional<std::string>> Flags::Parse(std::vector<std::string>
   }
 
   CLI::App parser;
-  parser.prefix_command(rest_ != nullptr);
+  parser.prefix_command(rest_ != nullptr && !flags_among_rest_);
+  parser.allow_extras(flags_among_rest_);
   std::vector<const CLI::Option*> options;
   std::string help;
   for (const Flag& flag : flags_) {
@@ -95,11 +96,15 @@ absl::StatusOr<std::optional<std::string>> Flags::Parse(std::vector<std::string>
 
   if (rest_ != nullptr) {
     *rest_ = parser.remaining();
-    if (!rest_->empty() && absl::StartsWith(rest_->front(), "-")) {
-      return absl::InvalidArgumentError(absl::StrCat("there is no flag ", rest_->front()));
+    for (const std::string& word : *rest_) {
+      if (absl::StartsWith(word, "-")) {
+        return absl::InvalidArgumentError(absl::StrCat("there is no flag ", word));
+      }
+      if (!flags_among_rest_) break;
     }
     // A "--" after the command's first word is the command's own.
-    rest_->insert(rest_->end(), tail.begin() + (rest_->empty() && !tail.empty()), tail.end());
+    const bool drop_dashes = !tail.empty() && (rest_->empty() || flags_among_rest_);
+    rest_->insert(rest_->end(), tail.begin() + drop_dashes, tail.end());
   }
   for (size_t i = 0; i < flags_.size(); ++i) {
     for (const std::string& text : options[i]->results()) {

@@ -77,6 +77,12 @@ class Flags {
   // Everything from the first word that is no flag, or after "--", exactly as it is.
   void Rest(std::vector<std::string>& words) { rest_ = &words; }
 
+  // Instead of Rest: every word that is no flag, wherever it stands.
+  void Words(std::vector<std::string>& words) {
+    rest_ = &words;
+    flags_among_rest_ = true;
+  }
+
   // Sets the variables. Returns the list of flags, for people, if the arguments ask for help.
   absl::StatusOr<std::optional<std::string>> Parse(std::vector<std::string> arguments) const;
 
@@ -93,6 +99,7 @@ class Flags {
 
   std::vector<Flag> flags_;
   std::vector<std::string>* rest_ = nullptr;
+  bool flags_among_rest_ = false;
 };
 
 }  // namespace towline::cli

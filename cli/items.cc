@@ -1,5 +1,6 @@
 #include "cli/items.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -146,6 +147,15 @@ absl::Status ReadItems(Separator separator, const Latch& stop, ItemSplitter::Sin
   TOWLINE_RETURN_IF_ERROR(
       ReadStdin(stop, [&splitter](absl::string_view piece) { return splitter.Add(piece); }));
   return splitter.Finish();
+}
+
+absl::Status CheckInputFile(const std::string& path) {
+  struct stat file = {};
+  if (access(path.c_str(), R_OK) != 0 || stat(path.c_str(), &file) != 0) {
+    return absl::InvalidArgumentError(SystemError(errno, path).message());
+  }
+  if (!S_ISDIR(file.st_mode) && !S_ISFIFO(file.st_mode)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(path, " is a folder or a pipe, not a file"));
 }
 
 std::string ItemKeys::Next(absl::string_view item) {

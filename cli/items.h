@@ -67,6 +67,9 @@ absl::Status ReadStdin(const Latch& stop,
 // The same, item by item.
 absl::Status ReadItems(Separator separator, const Latch& stop, ItemSplitter::Sink sink);
 
+// INVALID_ARGUMENT unless the file can be read, and more than once, as an upload needs it.
+absl::Status CheckInputFile(const std::string& path);
+
 // Makes the keys by which a named group knows its items. A key depends on the item's content, and
 // on how often that came before, so an item that is listed twice is two tasks.
 class ItemKeys {

@@ -30,6 +30,9 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     CancelSubcommand,
     RetrySubcommand,
     ReleaseSubcommand,
+    EmitSubcommand,
+    ListenSubcommand,
+    RunSubcommand,
     ServeSubcommand,
     WorkerSubcommand,
     WorkersSubcommand,
@@ -57,7 +60,7 @@ absl::StatusOr<int> Show(const std::string& text) {
   return kExitOk;
 }
 
-absl::StatusOr<int> RunSubcommand(Subcommand& subcommand, std::vector<std::string> arguments) {
+absl::StatusOr<int> ParseAndRun(Subcommand& subcommand, std::vector<std::string> arguments) {
   const Help help = subcommand.help();
   Flags flags;
   subcommand.Declare(flags);
@@ -84,7 +87,7 @@ absl::StatusOr<int> Dispatch(std::vector<std::string> words) {
   for (const auto make : kSubcommands) {
     const std::unique_ptr<Subcommand> subcommand = make();
     if (words[0] == subcommand->help().name) {
-      return RunSubcommand(*subcommand, {words.begin() + 1, words.end()});
+      return ParseAndRun(*subcommand, {words.begin() + 1, words.end()});
     }
   }
   return absl::InvalidArgumentError(

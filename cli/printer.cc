@@ -118,9 +118,16 @@ absl::Status Printer::AddPlain(const Result<>& result, const Packet& output) {
         ReadData(output, [&reader](absl::string_view piece) { return reader.Add(piece); }));
     return reader.Finish().status();
   }
-  if (!result.ok()) return absl::OkStatus();
+  return result.ok() ? AddLine(output) : absl::OkStatus();
+}
+
+absl::Status Printer::AddData(const Packet& packet) {
+  return ReadData(packet, [this](absl::string_view piece) { return Write(piece); });
+}
+
+absl::Status Printer::AddLine(const Packet& packet) {
   bool ends_line = false;
-  TOWLINE_RETURN_IF_ERROR(ReadData(output, [&](absl::string_view piece) {
+  TOWLINE_RETURN_IF_ERROR(ReadData(packet, [&](absl::string_view piece) {
     ends_line = absl::EndsWith(piece, "\n");
     return Write(piece);
   }));

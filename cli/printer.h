@@ -35,6 +35,11 @@ class Printer {
   // `item` is the task's input, or null if that is not known.
   absl::Status Add(const Result<>& result, const std::string* item);
 
+  // A packet's bytes: as they are, or ended by NUL or by a newline that they lack.
+  absl::Status AddData(const Packet& packet);
+  absl::Status AddLine(const Packet& packet);
+
+  absl::Status Write(absl::string_view bytes);
   absl::Status Flush();
 
   // Sums up the failures on stderr, if there were any, and returns the exit status.
@@ -44,7 +49,6 @@ class Printer {
   absl::Status AddJson(const Result<>& result, const Packet& output, const std::string* item);
   absl::Status AddPlain(const Result<>& result, const Packet& output);
   absl::Status ReadData(const Packet& packet, Blobs::Sink sink);
-  absl::Status Write(absl::string_view bytes);
 
   const OutputFlags flags_;
   Blobs& blobs_;

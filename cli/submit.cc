@@ -1,5 +1,3 @@
-#include <unistd.h>
-
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -107,9 +105,7 @@ class Submit final : public Subcommand {
     if (task_.is_command()) {
       inputs.emplace_back();
     } else if (!input_file_.empty()) {
-      if (access(input_file_.c_str(), R_OK) != 0) {
-        return absl::InvalidArgumentError(SystemError(errno, input_file_).message());
-      }
+      TOWLINE_RETURN_IF_ERROR(CheckInputFile(input_file_));
       TOWLINE_ASSIGN_OR_RETURN(*inputs.emplace_back().mutable_blob(), blobs.PutFile(input_file_));
     } else if (task_.words().empty()) {
       TOWLINE_ASSIGN_OR_RETURN(*inputs.emplace_back().mutable_data(), ReadInput());
