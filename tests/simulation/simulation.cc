@@ -37,7 +37,9 @@ void AuditLeftovers(World& world, const MemoryStore& store, bool events_too) {
     reservations += record.has_id_reservation() ? 1 : 0;
     if (parsed && (record.has_worker() || record.has_id_reservation() || record.has_horizon()))
       continue;
-    if (!events_too && (record.has_topic() || record.has_events() || record.has_team())) continue;
+    const bool may_be_of_events = record.has_topic() || record.has_events() || record.has_team() ||
+                                  (record.has_spill() && world.mix().topics > 0);
+    if (may_be_of_events && !events_too) continue;
     world.Audit(false, "the store follows live state", "row ", id, ": ", record.ShortDebugString());
   }
   world.Audit(workers <= world.mix().workers && reservations == 1, "the store follows live state",
