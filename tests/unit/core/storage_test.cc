@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
+#include "server/core/records.pb.h"
 #include "tests/unit/core/rig.h"
 
 namespace towline::testing {
@@ -20,11 +21,23 @@ constexpr char kRelease[] = "release { group { name: 'g' } }";
 
 class Storage : public CoreRig {
  protected:
-  // Cuts the page of the newest row that has one.
+  // All rows but those that every store has, and those of the coordinator's own events.
+  std::vector<core::Row*> RowsOfTasks() {
+    std::vector<core::Row*> rows;
+    for (auto& [id, row] : store_.rows) {
+      records::Record record;
+      EXPECT_TRUE(record.ParseFromString(row.record));
+      const bool is_of_events = record.has_horizon() || record.has_topic() || record.has_events();
+      if (!is_of_events && !record.has_id_reservation()) rows.push_back(&row);
+    }
+    return rows;
+  }
+
+  // Cuts the page of the newest of these that has one.
   void DamageLastPage() {
-    auto row = store_.rows.rbegin();
-    while (row->second.page == nullptr) ++row;
-    row->second.page = std::make_shared<std::string>(row->second.page->substr(1));
+    std::vector<core::Row*> rows = RowsOfTasks();
+    while (rows.back()->page == nullptr) rows.pop_back();
+    rows.back()->page = std::make_shared<std::string>(rows.back()->page->substr(1));
   }
 };
 
@@ -95,7 +108,7 @@ TEST_F(Storage, PagesLeaveMemoryAndComeBackWhetherDurableOrNot) {
     EXPECT_EQ(Finished(durable).at(2).output().data(), absl::StrCat(durable, 2));
     EXPECT_GE(loads_, 2);
     ASSERT_OK(Call(absl::StrCat("release { group { name: '", durable, "' } }")));
-    EXPECT_THAT(store_.rows, SizeIs(1));
+    EXPECT_THAT(RowsOfTasks(), IsEmpty());
   }
 }
 
@@ -133,7 +146,7 @@ TEST_F(Storage, ANamedGroupIsKeptForAWeekAfterItsLastResult) {
   EXPECT_OK(Call(kGetGroup));
   Advance(absl::Hours(1));
   EXPECT_THAT(Call(kGetGroup), FailsWith(kNotFound, "no group `g`"));
-  EXPECT_THAT(store_.rows, SizeIs(1));
+  EXPECT_THAT(RowsOfTasks(), IsEmpty());
 }
 
 TEST_F(Storage, AnAnonymousGroupShedsAroundASlowTaskAndEndsWithItsClient) {
@@ -143,13 +156,13 @@ TEST_F(Storage, AnAnonymousGroupShedsAroundASlowTaskAndEndsWithItsClient) {
   FakeWorker& quick = Join("slots: 10");
   const uint64_t wait =
       Send(absl::StrCat("wait_all { ", kAnonymous, "order: ORDER_COMPLETION follow: true }"));
-  const size_t rows = store_.rows.size();
+  const size_t rows = RowsOfTasks().size();
   for (int round = 0; round < 20; ++round) {
     Submit("quick", 10, kAnonymous);
     Succeed(quick, 10);
     Send(absl::StrCat("id: ", wait, " acknowledge { position: ",
                       replies_[wait].back().wait_all().cursor().position(), " }"));
-    EXPECT_THAT(store_.rows, SizeIs(rows));
+    EXPECT_THAT(RowsOfTasks(), SizeIs(rows));
   }
   EXPECT_THAT(ResultsOf(wait), SizeIs(200));
 
@@ -159,7 +172,7 @@ TEST_F(Storage, AnAnonymousGroupShedsAroundASlowTaskAndEndsWithItsClient) {
   EXPECT_THAT(slow.cancelled, IsEmpty());
   Advance(absl::Minutes(1));
   EXPECT_THAT(slow.cancelled, SizeIs(1));
-  EXPECT_THAT(store_.rows, SizeIs(1));
+  EXPECT_THAT(RowsOfTasks(), IsEmpty());
 }
 
 TEST_F(Storage, AWaitThatIsNotAcknowledgedPausesAlone) {
@@ -187,7 +200,7 @@ TEST_F(Storage, ARequestIdOutlivesItsGroupByTenMinutes) {
   Advance(absl::Minutes(9));
   EXPECT_THAT(Call(submit), FailsWith(kNotFound, "released"));
   Advance(absl::Minutes(1));
-  EXPECT_THAT(store_.rows, SizeIs(1));
+  EXPECT_THAT(RowsOfTasks(), IsEmpty());
 }
 
 TEST_F(Storage, ABlobGoesWhenNothingHasNamedItForItsGrace) {
