@@ -86,6 +86,12 @@ absl::StatusOr<v1::Reply> CoreRig::Call(const v1::Call& call) {
   return absl::Status(static_cast<absl::StatusCode>(refusal.code()), refusal.message());
 }
 
+absl::Status CoreRig::Ending(uint64_t call) {
+  if (replies_[call].empty()) return absl::OkStatus();
+  const v1::Refusal& refusal = replies_[call].back().refusal();
+  return {static_cast<absl::StatusCode>(refusal.code()), refusal.message()};
+}
+
 uint64_t CoreRig::Submit(const std::string& group, int tasks, const std::string& fields) {
   v1::Call call;
   v1::SubmitRequest& request = *call.mutable_submit() = Parse<v1::SubmitRequest>(fields);

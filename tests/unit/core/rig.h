@@ -56,6 +56,9 @@ class CoreRig : public ::testing::Test {
   absl::StatusOr<v1::Reply> Call(const v1::Call& call);
   absl::StatusOr<v1::Reply> Call(const std::string& call) { return Call(Parse<v1::Call>(call)); }
 
+  // The refusal that an open call has ended with, or else OK.
+  absl::Status Ending(uint64_t call);
+
   // Adds tasks for the handler "work" to a named group, and returns its id. `fields` are further
   // ones of the request.
   uint64_t Submit(const std::string& group, int tasks, const std::string& fields = "");

@@ -21,6 +21,7 @@
 #include "tests/support/status_matchers.h"
 #include "towline/v1/blob.pb.h"
 #include "towline/v1/coordinator.grpc.pb.h"
+#include "towline/v1/team.grpc.pb.h"
 #include "towline/v1/worker.grpc.pb.h"
 
 namespace towline::testing {
@@ -227,6 +228,60 @@ TEST_F(StockClient, EveryMethodWantsTheTokenAndSurvivesGarbage) {
   ASSERT_OK(stranger->Call("/grpc.health.v1.Health/Check", grpc::health::v1::HealthCheckRequest(),
                            health, absl::InfiniteFuture()));
   EXPECT_EQ(health.status(), grpc::health::v1::HealthCheckResponse::SERVING);
+}
+
+TEST_F(StockClient, PublishesAndResumesASubscriptionAcrossARestart) {
+  auto request = Parse<v1::SubscribeRequest>("topics: 'log.*'");
+  auto stream = stub_->Subscribe(&NewContext(), request);
+  v1::SubscribeResponse response;
+  ASSERT_TRUE(stream->Read(&response));
+  *request.mutable_cursor() = response.cursor();
+
+  // Together they are over the 4 MiB of a response.
+  const std::string event = "events { data: '" + std::string(kMaxPacketBytes - kKiB, 'x') + "' } ";
+  ASSERT_OK(Call(&Stub::Publish, "topic: 'log.a' " + event + event));
+  name_space_ = "other";
+  ASSERT_OK(Call(&Stub::Publish, "topic: 'log.a' events {}"));
+  name_space_ = "default";
+  Start();
+  stream = stub_->Subscribe(&NewContext(), request);
+  for (uint64_t next = 1; next <= 2; next += response.batches_size()) {
+    ASSERT_TRUE(stream->Read(&response));
+    for (const v1::EventBatch& batch : response.batches()) EXPECT_EQ(batch.first_number(), next);
+  }
+  EXPECT_EQ(Call(&Stub::ListTopics, "").value().topics(0).next_number(), 3);
+
+  ASSERT_OK(Call(&Stub::DeleteTopic, "topic: 'log.a'"));
+  stream = stub_->Subscribe(&NewContext(), request);
+  EXPECT_FALSE(stream->Read(&response));
+  EXPECT_THAT(FromGrpc(stream->Finish()), FailsWith(kOutOfRange, "topic `log.a`"));
+}
+
+TEST_F(StockClient, ABarrierNamesANodeWhoseStreamBroke) {
+  const auto teams = v1::TeamService::NewStub(channel_);
+  v1::JoinTeamResponse joined;
+  const auto join = [&](const std::string& node) {
+    auto stream = teams->JoinTeam(
+        &NewContext(),
+        Parse<v1::JoinTeamRequest>("team: 't' size: 2 grace {} incarnation: '" + node + "'"));
+    EXPECT_TRUE(stream->Read(&joined));
+    return stream;
+  };
+  const auto a = join("a");
+  const auto b = join("b");
+  contexts_.back().TryCancel();
+
+  const std::string node = absl::StrCat("incarnation: 'a' team_id: ", joined.team().id());
+  v1::BarrierResponse opened;
+  EXPECT_THAT(FromGrpc(teams->Barrier(&NewContext(), Parse<v1::BarrierRequest>(node + " number: 1"),
+                                      &opened)),
+              FailsWith(kAborted, "node 1 of team `t` died"));
+  v1::LeaveTeamResponse left;
+  ASSERT_OK(FromGrpc(teams->LeaveTeam(&NewContext(), Parse<v1::LeaveTeamRequest>(node), &left)));
+  while (a->Read(&joined)) {
+  }
+  EXPECT_EQ(joined.team().nodes(0).state(), v1::NODE_STATE_LEFT);
+  EXPECT_OK(FromGrpc(a->Finish()));
 }
 
 TEST_F(StockClient, OpenCallsAreBounded) {
