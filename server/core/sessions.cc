@@ -164,7 +164,7 @@ void Sessions::Send(PeerId peer, Session& session) {
 }
 
 // Returns whether all replies that are due have fitted.
-bool Sessions::AddReplies(Session& session, v1::SessionResponse& message, size_t& bytes) {
+bool Sessions::AddReplies(Session& session, v1::SessionResponse& message, size_t& bytes) const {
   bool all = true;
   for (PendingReply& pending : session.replies) {
     if (!context_.journal.IsDurable(pending.commit)) continue;

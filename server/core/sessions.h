@@ -94,7 +94,7 @@ class Sessions {
   };
 
   void Send(PeerId peer, Session& session);
-  bool AddReplies(Session& session, v1::SessionResponse& message, size_t& bytes);
+  bool AddReplies(Session& session, v1::SessionResponse& message, size_t& bytes) const;
   void AddTurn(CallKey key, Session& session, v1::SessionResponse& message, size_t& bytes);
 
   Context& context_;

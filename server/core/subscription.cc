@@ -96,9 +96,8 @@ absl::StatusOr<std::optional<OpenCall::Stop>> Subscription::Step(v1::SubscribeRe
   const auto [position, topic] = *watcher_.due.begin();
   // A busy topic that is full drops its earliest events all the time.
   const records::Loss& loss = topic->record.loss();
-  if (watcher_.Missed(loss) && !(seeks_earliest_ && loss.end_position() <= watcher_.origin)) {
-    return TopicTable::Gap(*topic);
-  }
+  const bool is_no_gap = seeks_earliest_ && loss.end_position() <= watcher_.origin;
+  if (watcher_.Missed(loss) && !is_no_gap) return TopicTable::Gap(*topic);
 
   std::optional<Stop> stop;
   uint64_t next = position;

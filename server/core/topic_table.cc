@@ -71,7 +71,7 @@ void TopicTable::Erase(Topic& topic) {
   WakeWatchers(topic);
   watches_ -= topic.watches.size();
   listing_.erase({topic.record.name_space(), topic.record.name()});
-  topics_.erase(TopicId{topic.id});
+  topics_.erase(topics_.find(topic.id));
 }
 
 void TopicTable::AddWatcher(Watcher& watcher) {
