@@ -31,7 +31,7 @@ class Bench final : public Subcommand {
     return {"bench", "Measure this machine", "",
             "It starts a coordinator and workers on loopback, checks every result, and compares\n"
             "them with a bare gRPC relay, the floor. Tasks are 16-byte echoes unless it says\n"
-            "otherwise. It takes about a minute.\n\n"
+            "otherwise. It takes a minute or two.\n\n"
             "Example:\n"
             "  towline bench --data /mnt/ssd --json\n"};
   }

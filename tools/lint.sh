@@ -48,7 +48,8 @@ check() {
       bazel query --noshow_progress 'kind(genrule, //...)' |
         xargs bazel build --noshow_progress --show_result=0 || return
     fi
-    printf '%s\0' "$@" | xargs -0 -n 1 -P "$(nproc)" tools/tidy.sh
+    # Neighbours include much the same headers, and seldom define the same name.
+    printf '%s\0' "$@" | xargs -0 -n 8 -P "$(nproc)" tools/tidy.sh
   }
 }
 

@@ -1,24 +1,57 @@
 #!/bin/bash
-# Runs clang-tidy on one C++ file, from the top of the checkout. A clean result is remembered until
-# the file, a header that it includes, the flags, the configuration or clang-tidy changes.
+# Runs clang-tidy on C++ files, from the top of the checkout. A clean result is remembered until the
+# file, a header that it includes, the flags, the configuration or clang-tidy changes.
 set -euo pipefail
 
-file=$1
 flags=(-std=c++20 -I. -Ibazel-bin -Ibazel-bin/proto)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/towline/tidy
-
-rule=$(g++ "${flags[@]}" -M -MT '' "$file")
-read -r -d '' -a inputs <<< "${rule//[:\\]/}" || true
-key=$({
-  echo "${flags[*]}"
-  clang-tidy-19 --version | grep version
-  sha256sum .clang-tidy "${inputs[@]}"
-} | sha256sum | cut -d ' ' -f 1)
-[[ ! -e $cache/$key ]] || exit 0
-
-if ! findings=$(clang-tidy-19 --quiet "$file" -- "${flags[@]}" 2>&1); then
-  echo "$findings"
-  exit 1
-fi
+version=$(clang-tidy-19 --version | grep version)
+unit=$(mktemp --suffix=.cc)
+trap 'rm -f "$unit"' EXIT
 mkdir -p "$cache"
-touch "$cache/$key"
+
+stamp_of() {
+  local rule inputs
+  rule=$(g++ "${flags[@]}" -M -MT '' "$1") || return
+  read -r -d '' -a inputs <<< "${rule//[:\\]/}" || true
+  { echo "${flags[*]}" && echo "$version" && sha256sum .clang-tidy "${inputs[@]}"; } |
+    sha256sum | cut -d ' ' -f 1
+}
+
+# Nearly all the time goes into the system's headers, so the files are checked as one unit. Those
+# that do not compile in this company, because another defines one of their names, make a second.
+check() {
+  local file findings status=0 fitting=() clashing=()
+  printf '#include "%s"  // NOLINT(bugprone-suspicious-include)\n' "$@" > "$unit"
+  if findings=$(clang-tidy-19 --quiet --config-file=.clang-tidy "$unit" -- "${flags[@]}" \
+    -ferror-limit=0 2>&1); then
+    for file; do touch "$cache/${stamps[$file]}"; done
+    return
+  fi
+  if (($# == 1)) || ! grep -q 'clang-diagnostic-error' <<< "$findings"; then
+    echo "$findings"
+    return 1
+  fi
+  for file; do
+    if grep -q "$file:.*clang-diagnostic-error" <<< "$findings"; then
+      clashing+=("$file")
+    else
+      fitting+=("$file")
+    fi
+  done
+  if ((${#fitting[@]} == 0 || ${#clashing[@]} == 0)); then
+    fitting=("${@:1:$#/2}")
+    clashing=("${@:$#/2+1}")
+  fi
+  check "${fitting[@]}" || status=1
+  check "${clashing[@]}" || status=1
+  return "$status"
+}
+
+declare -A stamps
+unchecked=()
+for file; do
+  stamps[$file]=$(stamp_of "$file")
+  [[ -e $cache/${stamps[$file]} ]] || unchecked+=("$file")
+done
+((${#unchecked[@]} == 0)) || check "${unchecked[@]}"

@@ -44,7 +44,7 @@ void AddDependencies(const Gate& gate, const Line::Gathered* gathered, v1::Batch
 bool BatchMaker::Send(Worker& worker, Line& line, const TaskHandle& first, Portion portion) {
   const absl::StatusOr<const Page*> found = Prepare(line, first);
   if (!found.ok()) {
-    const uint64_t count = scheduler_.RunLength(line, first, kMaxTasksPerCall);
+    const uint64_t count = Scheduler::RunLength(line, first, kMaxTasksPerCall);
     scheduler_.Dequeue(line, first, count);
     for (TaskHandle task = first; task.index < first.index + count; ++task.index) {
       ledger_.Finish(task,
@@ -84,8 +84,9 @@ bool BatchMaker::Send(Worker& worker, Line& line, const TaskHandle& first, Porti
     const size_t input_bytes = page.EntryBytes(task.offset()) + kBatchItemBytes;
     if (task.index > first.index && bytes + input_bytes > room) break;
     bytes += input_bytes;
-    const Weight weight = std::max<Weight>(portion.weight_per_task,
-                                           kSlotWeight * input_bytes / kPrefetchBytesPerSlot);
+    const Weight weight =
+        std::max<Weight>(portion.weight_per_task,
+                         static_cast<Weight>(kSlotWeight * input_bytes / kPrefetchBytesPerSlot));
     portion.weight -= weight;
 
     const records::History& history = task.group->HistoryOf(task.index);

@@ -29,7 +29,7 @@ constexpr int kHorizonsUntilOverdue = 8;
 // Returns the weight of a task of `line`, or nothing if it must not be prefetched.
 std::optional<Weight> PrefetchWeight(const Worker& worker, const Line& line) {
   if (line.lane->needs->isolation != Isolation::kNone || line.parks) return std::nullopt;
-  const double run = static_cast<double>(line.run_nanos);
+  const auto run = static_cast<double>(line.run_nanos);
   const double share = run / (run + absl::ToDoubleNanoseconds(worker.horizon()));
   // The estimate is trusted only as far as it has been borne out.
   const Weight weight =

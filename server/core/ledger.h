@@ -83,13 +83,13 @@ class Ledger {
   bool CloseUpdates();
 
   // Takes an update that is closed, or was read from the store, into its group.
-  void AddUpdate(Group& group, std::unique_ptr<Update> update);
+  static void AddUpdate(Group& group, std::unique_ptr<Update> update);
 
   // Notes that an update tells of a chunk.
   static void Link(Update& update, Chunk& chunk);
 
  private:
-  records::History& EditHistory(const TaskHandle& task);
+  static records::History& EditHistory(const TaskHandle& task);
   void SaveHistory(const TaskHandle& task);
   void Queue(Group& group, Chunk& chunk, Task::State from);
   void OnEnded(const TaskHandle& task);

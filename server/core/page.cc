@@ -34,7 +34,7 @@ void Parse(absl::string_view entry, google::protobuf::MessageLite& message) {
 }  // namespace
 
 absl::StatusOr<Page> Page::FromBytes(std::string bytes, size_t size) {
-  const absl::Status malformed = absl::DataLossError("the page is malformed");
+  absl::Status malformed = absl::DataLossError("the page is malformed");
   const size_t trailer_bytes = (size + 1) * kNumberBytes;
   if (bytes.size() < trailer_bytes || ReadNumber(&bytes[bytes.size() - kNumberBytes]) != size) {
     return malformed;

@@ -160,7 +160,7 @@ class Recovery {
     }
     group.results = std::max(group.results, stored.first_position() + stored.indices_size());
     for (const std::string& digest : stored.blobs()) context_.blobs.AddUser(digest);
-    parts_.ledger.AddUpdate(group, std::move(update));
+    Ledger::AddUpdate(group, std::move(update));
     return true;
   }
 

@@ -82,7 +82,7 @@ void Retention::Shed(TaskKey key) {
     if (!update->record.indices().empty()) {
       group.log.erase(update->record.first_position() + update->record.indices_size());
     }
-    group.updates.erase(RowId{update->row});
+    group.updates.erase(group.updates.find(update->row));
   }
   dependencies_.Detach(chunk);
   Erase(group, chunk);

@@ -267,7 +267,7 @@ void Scheduler::Refresh() {
   stale_.clear();
 }
 
-void Scheduler::Refresh(Share& share) {
+void Scheduler::Refresh(Share& share) const {
   share.stale = false;
   if (const int64_t nanos = std::exchange(share.uncounted_nanos, 0); nanos > 0) {
     const double age = absl::FDivDuration(context_.now - absl::UnixEpoch(), kUsageMemory);
@@ -294,7 +294,7 @@ void Scheduler::Erase(Share& share) {
     if (lane->woken) std::erase(woken_, lane);
     lanes_.erase(lanes_.find(*lane->needs));
   }
-  shares_.erase(GroupId{share.root});
+  shares_.erase(shares_.find(share.root));
 }
 
 void Scheduler::CountIdle(Worker& worker) {

@@ -148,7 +148,7 @@ class Scheduler {
   TaskHandle Peek(Line& line, uint32_t min_depth);
 
   // Returns how many ready tasks of the same chunk, up to `limit`, begin with one from Peek.
-  uint64_t RunLength(Line& line, const TaskHandle& first, uint64_t limit);
+  static uint64_t RunLength(Line& line, const TaskHandle& first, uint64_t limit);
 
   // Removes them from the line.
   void Dequeue(Line& line, const TaskHandle& first, uint64_t count);
@@ -181,7 +181,7 @@ class Scheduler {
   Lane& LaneFor(Needs needs);
   void Charge(Worker& worker, const Attempt& attempt, int sign);
   void MarkStale(Share& share);
-  void Refresh(Share& share);
+  void Refresh(Share& share) const;
   void Erase(Share& share);
 
   Context& context_;
