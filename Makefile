@@ -24,3 +24,4 @@ lint:
 
 bench: build
 	$(TOWLINE) bench
+	$(TOWLINE) bench --scale

@@ -48,6 +48,8 @@ class Serve final : public Subcommand {
                 absl::StrCat("Refuse more unreleased tasks (", options_.max_tasks, ")"));
     flags.Value("--max-groups", "N", options_.max_groups,
                 absl::StrCat("Refuse more groups (", options_.max_groups, ")"));
+    flags.Value("--max-topics", "N", options_.max_topics,
+                absl::StrCat("Refuse more topics (", options_.max_topics, ")"));
     flags.Value("--max-streams", "N", options_.max_streams,
                 absl::StrCat("Refuse more open calls and workers (", options_.max_streams, ")"));
     flags.Value("--cache-mib", "N", cache_mib_,

@@ -1,5 +1,6 @@
 """What a newcomer tries first: the demo, the installation and the README."""
 
+import json
 import re
 import unittest
 from pathlib import Path
@@ -21,6 +22,23 @@ class Readme(ReadmeTest):
 
     def test_cpp_example_is_the_one_that_is_built(self):
         self.assertEqual(example("From C++")["cpp"], Path("examples/quickstart.cc").read_text())
+
+
+class Bench(ReadmeTest):
+    def figures(self, *flags):
+        folder = self.home / "bench"
+        command = [TOWLINE, "bench", "--quick", "--json", "--data", folder, *flags]
+        figures = json.loads(self.finish(self.spawn(command)).out)
+        self.assertEqual(list(folder.iterdir()), [])
+        return figures
+
+    def test_speed_is_compared_with_the_floor(self):
+        figures = self.figures()
+        ratio = figures["map_durable_tasks_per_s"] / figures["floor_items_per_s"]
+        self.assertAlmostEqual(figures["map_durable_tasks_per_s_ratio"], ratio, places=2)
+
+    def test_scale(self):
+        self.assertIn("idle_cpu_percent", self.figures("--scale"))
 
 
 class Scripts(ReadmeTest):
