@@ -16,11 +16,11 @@ namespace towline::client_internal {
 
 // What a client shares with its futures and streams, which can outlive it.
 struct Backend {
-  Backend(const std::shared_ptr<Channel>& channel, ClientOptions client_options)
+  Backend(std::shared_ptr<Channel> channel, ClientOptions client_options)
       : options(std::move(client_options)),
         outlet(*this),
         session(channel, options.patience),
-        blobs(channel, options.patience) {}
+        blobs(std::move(channel), options.patience) {}
 
   // Makes an output that names a blob safe to acknowledge, after which the coordinator may collect
   // the blob: downloads it, or with `leave_blobs` gives the caller a grace period to do so.

@@ -191,7 +191,7 @@ void Session::Close(absl::Time deadline) {
 
 void Session::OnConnect() {
   const absl::MutexLock lock(&mutex_);
-  std::deque<std::shared_ptr<Call>>& queue = connection_.emplace().queue;
+  std::deque<std::shared_ptr<Call>>& queue = connection_.emplace(Connection()).queue;
   for (const auto& [id, call] : calls_) queue.push_back(call);
   // Streams resume after the calls that may have taken effect, so that what those did is answered
   // before a stream tells of it.

@@ -18,22 +18,22 @@ stamp_of() {
     sha256sum | cut -d ' ' -f 1
 }
 
-# Nearly all the time goes into the system's headers, so the files are checked as one unit. Those
-# that do not compile in this company, because another defines one of their names, make a second.
+# Nearly all the time goes into the system's headers, so the files are checked as one unit. Company
+# can cause errors, as when two files define one name, so only those of a file alone are believed.
 check() {
-  local file findings status=0 fitting=() clashing=()
+  local file findings status=0 others=() accused=()
   printf '#include "%s"  // NOLINT(bugprone-suspicious-include)\n' "$@" > "$unit"
   if findings=$(clang-tidy-19 --quiet --config-file=.clang-tidy "$unit" -- "${flags[@]}" \
     -ferror-limit=0 2>&1); then
     for file; do touch "$cache/${stamps[$file]}"; done
     return
   fi
-  if (($# == 1)) || ! grep -q 'clang-diagnostic-error' <<< "$findings"; then
+  if (($# == 1)); then
     echo "$findings"
     return 1
   fi
   for file; do
-    if grep -q "$file:.*clang-diagnostic-error" <<< "$findings"; then
+    if grep -q "$file:.*: error: " <<< "$findings"; then
       clashing+=("$file")
     else
       fitting+=("$file")

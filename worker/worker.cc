@@ -72,7 +72,7 @@ absl::Status Resolve(WorkerOptions& options) {
 absl::Status Initialize(const std::function<absl::Status()>& initializer) {
   if (initializer == nullptr) return absl::OkStatus();
   std::string stack_trace;
-  const absl::Status status = internal::CatchExceptions(initializer, stack_trace);
+  absl::Status status = internal::CatchExceptions(initializer, stack_trace);
   if (status.ok()) return status;
   return {status.code(), absl::StrCat("the worker's initialiser failed: ", status.message(),
                                       stack_trace.empty() ? "" : "\n", stack_trace)};

@@ -75,7 +75,7 @@ bool BatchMaker::Send(Worker& worker, Line& line, const TaskHandle& first, Porti
   if (chunk.gate != nullptr)
     AddDependencies(*chunk.gate, send_outputs ? &line.gathered : nullptr, batch);
 
-  const uint64_t end = first.index + scheduler_.RunLength(line, first, portion.tasks);
+  const uint64_t end = first.index + Scheduler::RunLength(line, first, portion.tasks);
   const size_t room = std::min(outbox.spare_bytes(), kBatchBytes);
   Commit commit = 0;
   bytes = 0;

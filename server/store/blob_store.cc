@@ -128,7 +128,7 @@ absl::StatusOr<BlobStore::Uploads::iterator> BlobStore::Begin(const std::string&
   return uploads_.emplace(upload_id, Upload{std::move(path), std::move(file)}).first;
 }
 
-absl::Status BlobStore::Append(Upload& upload, const v1::WriteBlobRequest& request) {
+absl::Status BlobStore::Append(Upload& upload, const v1::WriteBlobRequest& request) const {
   const std::string& data = request.data();
   const bool is_repeat = request.offset() + data.size() == upload.size_bytes;
   if (is_repeat) return absl::OkStatus();

@@ -47,7 +47,7 @@ class BlobStore {
 
   std::string PathOf(const std::string& digest) const;
   absl::StatusOr<Uploads::iterator> Begin(const std::string& upload_id, absl::Time now);
-  absl::Status Append(Upload& upload, const v1::WriteBlobRequest& request);
+  absl::Status Append(Upload& upload, const v1::WriteBlobRequest& request) const;
   absl::Status Install(Upload& upload, const v1::BlobRef& blob);
   Uploads::iterator Drop(Uploads::iterator upload);
 

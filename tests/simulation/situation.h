@@ -9,22 +9,59 @@
 
 #include "absl/strings/string_view.h"
 
-#define TOWLINE_SITUATIONS(X)                                                                      \
-  X(CrashKeptTransaction)                                                                          \
-  X(CrashLostTransaction)                                                                          \
-  X(PageLoaded)                                                                                    \
-  X(BlobDeleted)                                                                                   \
-  X(LargeMessage) X(RequestLost) X(ReplyLost) X(SubmitRepeated) X(WaitResumed) X(ClientCrashed)    \
-      X(NameUsedAgain) X(ConflictRefused) X(GroupGone) X(WaitExplained) X(Prefetched) X(Retracted) \
-          X(SharedCached) X(Parked) X(ChildrenFoundAgain) X(Adopted) X(AdoptedAfterRestart)        \
-              X(BackTooLate) X(TakenOver) X(StaleOutcome) X(Drained) X(GoodbyeWithTasks)           \
-                  X(WorkerPaused) X(RetriedAfterFailure) X(RetriedAfterLoss) X(NewGeneration)      \
-                      X(DependantStarted) X(ResourcesHeld) X(Succeeded) X(Failed) X(TimedOut)      \
-                          X(Cancelled) X(LostAlone) X(LostAtMostOnce) X(DependencyFailed)          \
-                              X(InvalidOutput) X(IdleSlotAudited) X(PublishRepeated)               \
-                                  X(SubscriptionResumed) X(LeftBehind) X(SkippedToLatest)          \
-                                      X(NoticeSeen) X(BarrierOpened) X(BarrierFinished)            \
-                                          X(NodeMissed) X(NodeRestarted)
+// clang-format off
+#define TOWLINE_SITUATIONS(X) \
+  X(CrashKeptTransaction) \
+  X(CrashLostTransaction) \
+  X(PageLoaded) \
+  X(BlobDeleted) \
+  X(LargeMessage) \
+  X(RequestLost) \
+  X(ReplyLost) \
+  X(SubmitRepeated) \
+  X(WaitResumed) \
+  X(ClientCrashed) \
+  X(NameUsedAgain) \
+  X(ConflictRefused) \
+  X(GroupGone) \
+  X(WaitExplained) \
+  X(Prefetched) \
+  X(Retracted) \
+  X(SharedCached) \
+  X(Parked) \
+  X(ChildrenFoundAgain) \
+  X(Adopted) \
+  X(AdoptedAfterRestart) \
+  X(BackTooLate) \
+  X(TakenOver) \
+  X(StaleOutcome) \
+  X(Drained) \
+  X(GoodbyeWithTasks) \
+  X(WorkerPaused) \
+  X(RetriedAfterFailure) \
+  X(RetriedAfterLoss) \
+  X(NewGeneration) \
+  X(DependantStarted) \
+  X(ResourcesHeld) \
+  X(Succeeded) \
+  X(Failed) \
+  X(TimedOut) \
+  X(Cancelled) \
+  X(LostAlone) \
+  X(LostAtMostOnce) \
+  X(DependencyFailed) \
+  X(InvalidOutput) \
+  X(IdleSlotAudited) \
+  X(PublishRepeated) \
+  X(SubscriptionResumed) \
+  X(LeftBehind) \
+  X(SkippedToLatest) \
+  X(NoticeSeen) \
+  X(BarrierOpened) \
+  X(BarrierFinished) \
+  X(NodeMissed) \
+  X(NodeRestarted)
+// clang-format on
 
 namespace towline::simulation {
 

@@ -271,7 +271,7 @@ TEST_F(EventsTest, AHandlersEventsAreDurableBeforeItsResult) {
 
 class TeamTest : public EventsTest {
  protected:
-  std::unique_ptr<Team> Join(Client& client, uint32_t id) {
+  static std::unique_ptr<Team> Join(Client& client, uint32_t id) {
     return Team::Join(client, {.name = "crew", .size = 2, .node_id = id, .role = "hand"}).value();
   }
 
