@@ -93,6 +93,7 @@ void Promises::Fulfil(size_t slot, v1::Result& result, const std::shared_ptr<con
   settled_.SignalAll();
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): `emplace` moves it.
 void Promises::Break(size_t slot, absl::Status status) {
   errors_.emplace(slot, std::move(status));
   settled_.SignalAll();

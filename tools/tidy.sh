@@ -34,17 +34,17 @@ check() {
   fi
   for file; do
     if grep -q "$file:.*: error: " <<< "$findings"; then
-      clashing+=("$file")
+      accused+=("$file")
     else
-      fitting+=("$file")
+      others+=("$file")
     fi
   done
-  if ((${#fitting[@]} == 0 || ${#clashing[@]} == 0)); then
-    fitting=("${@:1:$#/2}")
-    clashing=("${@:$#/2+1}")
+  if ((${#others[@]} == 0 || ${#accused[@]} == 0)); then
+    others=("${@:1:$#/2}")
+    accused=("${@:$#/2+1}")
   fi
-  check "${fitting[@]}" || status=1
-  check "${clashing[@]}" || status=1
+  check "${others[@]}" || status=1
+  check "${accused[@]}" || status=1
   return "$status"
 }
 

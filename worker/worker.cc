@@ -104,6 +104,7 @@ struct Worker::State {
   std::thread thread;  // Runs the scheduler.
 };
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): `emplace` moves it.
 absl::Status Worker::State::Add(absl::string_view name, internal::RegisteredHandler handler,
                                 bool reserved) {
   TOWLINE_RETURN_IF_ERROR(ValidateName("the handler name", name));
