@@ -16,13 +16,62 @@ _INLINING = ["-fno-semantic-interposition"]
 # A test's own files take longer to optimise than to run. The libraries under test are optimised.
 _UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 
-def towline_library(name, copts = [], **kwargs):
-    native.cc_library(name = name, copts = _WARNINGS + _INLINING + copts, **kwargs)
+def _if_precompiled(values):
+    return select({
+        "//conditions:default": values,
+        "//tools/build:sanitized": [],
+    })
 
-def towline_binary(name, copts = [], linkopts = [], **kwargs):
+def _compile(prelude, copts, deps):
+    """Returns the attributes that compile with `copts` on top of a precompiled header."""
+    return {
+        "copts": copts + _if_precompiled(["-include", prelude + ".h"]),
+        "deps": deps + _if_precompiled(["//tools/build:" + prelude]),
+    }
+
+def precompiled_header(name, srcs, optimised):
+    """Precompiles system headers, which otherwise take half of the build's time.
+
+    GCC falls back on the text wherever its flags differ from these, as in a debug build.
+
+    Args:
+      name: The library. Its header is NAME.h.
+      srcs: Headers that include nothing of this project. NAME.h is their concatenation.
+      optimised: Whether it is for libraries and binaries, or else for tests.
+    """
+    flags = ["-std=c++20", "-fPIC", "-fstack-protector", "-DNDEBUG", "-U_FORTIFY_SOURCE"]
+    flags += ["-O2", "-D_FORTIFY_SOURCE=1"] if optimised else _UNOPTIMISED
+    header = name + ".h"
+    native.genrule(
+        name = name + "_generated",
+        srcs = srcs,
+        outs = [header, header + ".gch"],
+        cmd = "cat $(SRCS) > $(location {0}) && $(CC) {1} -x c++-header $(location {0})".format(
+            header,
+            " ".join(flags),
+        ),
+        tags = ["manual"],
+        toolchains = ["@bazel_tools//tools/cpp:current_cc_toolchain"],
+    )
+    native.cc_library(
+        name = name,
+        includes = ["."],
+        tags = ["manual"],
+        textual_hdrs = [header, header + ".gch"],
+    )
+
+def towline_library(name, copts = [], deps = [], **kwargs):
+    kwargs.update(_compile("towline_prelude", _WARNINGS + _INLINING + copts, deps))
+    native.cc_library(name = name, **kwargs)
+
+def towline_test_library(name, copts = [], deps = [], **kwargs):
+    kwargs.update(_compile("towline_test_prelude", _WARNINGS + _UNOPTIMISED + copts, deps))
+    native.cc_library(name = name, testonly = True, **kwargs)
+
+def towline_binary(name, copts = [], deps = [], linkopts = [], **kwargs):
+    kwargs.update(_compile("towline_prelude", _WARNINGS + copts, deps))
     native.cc_binary(
         name = name,
-        copts = _WARNINGS + copts,
         linkopts = _RUNTIME + linkopts,
         # Batches are allocated and freed in bulk, which glibc's malloc is slow at.
         malloc = select({
@@ -33,13 +82,9 @@ def towline_binary(name, copts = [], linkopts = [], **kwargs):
     )
 
 def towline_test(name, deps = [], copts = [], **kwargs):
-    native.cc_test(
-        name = name,
-        copts = _WARNINGS + _UNOPTIMISED + copts,
-        linkopts = _RUNTIME,
-        deps = deps + ["//tests/support:main"],
-        **kwargs
-    )
+    deps = deps + ["//tests/support:main"]
+    kwargs.update(_compile("towline_test_prelude", _WARNINGS + _UNOPTIMISED + copts, deps))
+    native.cc_test(name = name, linkopts = _RUNTIME, **kwargs)
 
 def _generate(name, srcs, imports, root, suffix, flags, tools):
     stems = [src[:-len(".proto")] for src in srcs]
@@ -68,12 +113,8 @@ def proto_messages(name, srcs, imports = [], root = ".", deps = [], **kwargs):
       **kwargs: Passed to cc_library.
     """
     files = _generate(name, srcs, imports, root, ".pb", "--cpp_out=$(GENDIR)/" + root, [])
-    native.cc_library(
-        name = name,
-        copts = _INLINING,
-        deps = deps + ["@system//:protobuf"],
-        **dict(files, **kwargs)
-    )
+    kwargs.update(_compile("towline_prelude", _INLINING, deps + ["@system//:protobuf"]))
+    native.cc_library(name = name, **dict(files, **kwargs))
 
 def proto_stubs(name, srcs, imports = [], root = ".", deps = [], **kwargs):
     """A C++ library of the stock gRPC stubs for the services in `srcs`.

@@ -1,0 +1,4 @@
+// What tests include beyond prelude.h.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
