@@ -44,13 +44,35 @@ inline constexpr size_t kMaxSlots = 16384;
 inline constexpr size_t kMaxClaims = 262144;
 
 // How much of a WaitAll or Subscribe in a session may be unacknowledged, and how many calls that
-// wait (these, JoinTeam and Barrier) a session may have open.
+// wait (these, and those of teams and queues) a session may have open.
 inline constexpr size_t kWaitWindowBytes = 8 * kMiB;
 inline constexpr size_t kMaxWaitsPerSession = 16384;
 
 // An event is at most kMaxPacketBytes, and a topic's name or a glob kMaxNameBytes.
 inline constexpr size_t kMaxEventsPerCall = 65536;
 inline constexpr size_t kMaxGlobs = 32;
+
+// The workers that one Submit can pin tasks to.
+inline constexpr size_t kMaxBroadcastWorkers = 4096;
+
+inline constexpr size_t kMaxNoteBytes = 64 * kKiB;
+
+// An item is at most kMaxPacketBytes, and a queue's name kMaxNameBytes.
+inline constexpr uint64_t kDefaultQueueItems = 65536;
+inline constexpr uint64_t kDefaultQueueBytes = 64 * kMiB;
+inline constexpr uint32_t kDefaultMaxLosses = 5;
+inline constexpr uint64_t kMaxQueueItems = uint64_t{1} << 24;
+inline constexpr size_t kMaxItemsPerCall = 65536;
+inline constexpr size_t kMaxQueuesPerExchange = 64;
+inline constexpr size_t kMaxWriters = 16384;
+inline constexpr size_t kMaxConsumers = 16384;
+
+// What one consumer may hold of one queue.
+inline constexpr size_t kMaxLeasedItems = 65536;
+inline constexpr uint64_t kMaxLeasedBytes = 256 * kMiB;
+
+// All calls of a coordinator that wait for room in a queue.
+inline constexpr size_t kMaxBlockedPutBytes = 256 * kMiB;
 
 inline constexpr size_t kMaxTeamSize = 1024;
 inline constexpr size_t kMaxNodeBytes = 2 * kKiB;  // A node's role and labels together.
