@@ -15,7 +15,6 @@
 #include "client/requests.h"
 #include "client/submitter.h"
 #include "common/limits.h"
-#include "common/text.h"
 
 namespace towline {
 namespace {
@@ -27,7 +26,6 @@ using client_internal::RawResult;
 using client_internal::Recipe;
 using client_internal::Session;
 using client_internal::Submitter;
-using client_internal::WriteGroup;
 
 // A call with many inputs hands them to the session in stretches, so that the first tasks run while
 // it prepares the rest.
@@ -37,8 +35,6 @@ constexpr size_t kStretchBytes = 256 * kKiB;
 // A Map of a list holds all results in the end, so it can run far ahead of a slow task.
 constexpr size_t kListMapPending = size_t{1} << 20;
 constexpr size_t kListMapPendingBytes = 1024 * kMiB;
-
-constexpr uint32_t kPageSize = 1000;
 
 class Stretch {
  public:
@@ -63,6 +59,41 @@ AnyFuture FailedFuture(Submitter& submitter, const GroupRef& group, const absl::
   return {std::move(promises), 0};
 }
 
+// AddTasks for a worker per input: all go in one Submit, or none does.
+absl::Status AddBroadcast(Submitter& submitter, const GroupRef& group, Inputs inputs,
+                          const SubmitOptions& options, client_internal::Submission submission,
+                          absl::FunctionRef<void(AnyFuture)> sink) {
+  if (options.workers.size() != inputs.count) {
+    return absl::InvalidArgumentError(absl::StrCat("there are ", inputs.count, " inputs for ",
+                                                   options.workers.size(),
+                                                   " workers; give one for each"));
+  }
+  const size_t max_bytes = client_internal::MaxBroadcastInputBytes(inputs.count);
+  std::vector<Input> prepared;
+  prepared.reserve(inputs.count);
+  size_t bytes = 0;
+  while (prepared.size() < inputs.count) {
+    Input& input = prepared.emplace_back(inputs.next());
+    TOWLINE_RETURN_IF_ERROR(
+        PreparePacket(*submitter.backend(), input.packet(), max_bytes, options.deadline));
+    bytes += input.size_bytes();
+  }
+  TOWLINE_RETURN_IF_ERROR(client_internal::CheckLimit("the metadata of a broadcast", bytes,
+                                                      kMaxRequestBytes * 3 / 4, "bytes"));
+
+  Session::Lock lock(submitter.session());
+  TOWLINE_RETURN_IF_ERROR(submitter.AwaitRoom(lock, options.deadline));
+  submission.index = options.first_index;
+  submission.company = submitter.NewCompany();
+  submission.seal = options.seal;
+  submission.whole = true;
+  for (Input& input : prepared) {
+    submission.input = &input;
+    sink(submitter.Add(group, submission));
+  }
+  return absl::OkStatus();
+}
+
 // Passes the future of each task that it adds to `sink`, until the first error.
 absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_view handler,
                       Inputs inputs, const SubmitOptions& options, bool wants_results,
@@ -72,9 +103,14 @@ absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_
     return absl::InvalidArgumentError(absl::StrCat("there are ", options.keys.size(), " keys for ",
                                                    inputs.count, " inputs; give one for each"));
   }
+  if (keyed && !options.workers.empty()) {
+    return absl::InvalidArgumentError("pinned tasks cannot have keys; use first_index");
+  }
   Backend& backend = *submitter.backend();
   TOWLINE_ASSIGN_OR_RETURN(const Recipe recipe, MakeRecipe(backend, group, handler, options));
   client_internal::Submission submission = {.recipe = recipe, .wants_result = wants_results};
+  if (options.workers.size() > 1)
+    return AddBroadcast(submitter, group, inputs, options, submission, sink);
   Stretch stretch;
   for (size_t i = 0; i < std::max<size_t>(inputs.count, 1); ++i) {
     const bool last = i + 1 >= inputs.count;
@@ -98,28 +134,11 @@ absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_
   return absl::OkStatus();
 }
 
-// Fills in a CancelRequest or a RetryRequest.
-template <typename Request>
-absl::Status WriteSelection(const GroupRef& group, const std::vector<uint64_t>& indices,
-                            Request& request) {
-  request.set_request_id(RandomId());
-  TOWLINE_RETURN_IF_ERROR(WriteGroup(group, *request.mutable_group()));
-  return client_internal::WriteIndices(indices, *request.mutable_indices());
-}
-
-// Repeats `call`, whose request is `request`, for each page. `take` returns the next page's token.
-template <typename Request>
-absl::Status ReadPages(Session& session, const v1::Call& call, Request& request,
-                       absl::Time deadline, absl::FunctionRef<std::string(const v1::Reply&)> take) {
-  request.set_page_size(kPageSize);
-  do {
-    TOWLINE_ASSIGN_OR_RETURN(const v1::Reply reply, session.Invoke(call, deadline));
-    request.set_page_token(take(reply));
-  } while (!request.page_token().empty());
-  return absl::OkStatus();
-}
-
 }  // namespace
+
+const std::shared_ptr<Backend>& client_internal::BackendOf(const Client& client) {
+  return client.backend();
+}
 
 absl::StatusOr<Client> Client::Connect(absl::string_view address, ClientOptions options) {
   return Connect(Endpoint{.address = std::string(address)}, std::move(options));
@@ -179,6 +198,7 @@ absl::StatusOr<size_t> Client::CommonLength(std::initializer_list<size_t> length
 
 absl::Status Client::MapInto(absl::string_view handler, Inputs inputs, const SubmitOptions& options,
                              absl::FunctionRef<void(const RawResult&)> sink) {
+  if (options.workers.size() > 1) return BroadcastInto(handler, inputs, options, sink);
   const client_internal::MapEnds map =
       OpenMap(handler, options,
               {.max_pending = kListMapPending, .max_pending_bytes = kListMapPendingBytes});
@@ -199,6 +219,26 @@ absl::Status Client::MapInto(absl::string_view handler, Inputs inputs, const Sub
   map.inputs->Finish();
   for (bool taken = true; taken;) {
     TOWLINE_ASSIGN_OR_RETURN(taken, take());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Client::BroadcastInto(absl::string_view handler, Inputs inputs,
+                                   const SubmitOptions& options,
+                                   absl::FunctionRef<void(const RawResult&)> sink) {
+  std::vector<AnyFuture> futures;
+  TOWLINE_RETURN_IF_ERROR(
+      AddTasks(*submitter_, GroupRef::Anonymous(), handler, inputs, options, true,
+               [&futures](AnyFuture added) { futures.push_back(std::move(added)); }));
+  const client_internal::Blocking blocking(backend()->options.on_block);
+  for (size_t rank = 0; rank < futures.size(); ++rank) {
+    absl::StatusOr<RawResult> raw = futures[rank].Await(options.deadline);
+    if (!raw.ok()) {
+      for (const AnyFuture& future : futures) Abandon(future);
+      return raw.status();
+    }
+    raw->index = rank;
+    sink(*raw);
   }
   return absl::OkStatus();
 }
@@ -280,80 +320,6 @@ std::vector<std::string> Client::groups() const {
   return submitter_->groups();
 }
 
-absl::StatusOr<uint64_t> Client::Cancel(const GroupRef& group, const std::vector<uint64_t>& indices,
-                                        absl::Time deadline) {
-  v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(WriteSelection(group, indices, *call.mutable_cancel()));
-  TOWLINE_ASSIGN_OR_RETURN(const v1::Reply reply, submitter_->session().Invoke(call, deadline));
-  return reply.cancel().cancelled();
-}
-
-absl::StatusOr<bool> Client::Cancel(const AnyFuture& future, absl::Time deadline) {
-  TOWLINE_ASSIGN_OR_RETURN(const v1::TaskRef task, future.Accepted(deadline));
-  if (future.ready()) return false;  // An anonymous group may have forgotten the task.
-  TOWLINE_ASSIGN_OR_RETURN(const uint64_t cancelled,
-                           Cancel(GroupRef::Id(task.group_id()), {task.index()}, deadline));
-  return cancelled > 0;
-}
-
-absl::StatusOr<uint64_t> Client::Retry(const GroupRef& group, const std::vector<uint64_t>& indices,
-                                       absl::Time deadline) {
-  v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(WriteSelection(group, indices, *call.mutable_retry()));
-  TOWLINE_ASSIGN_OR_RETURN(const v1::Reply reply, submitter_->session().Invoke(call, deadline));
-  return reply.retry().retried();
-}
-
-absl::Status Client::Release(const GroupRef& group, absl::Time deadline) {
-  v1::Call call;
-  call.mutable_release()->set_request_id(RandomId());
-  TOWLINE_RETURN_IF_ERROR(WriteGroup(group, *call.mutable_release()->mutable_group()));
-  absl::Status status = submitter_->session().Invoke(call, deadline).status();
-  if (status.ok() || absl::IsNotFound(status)) {
-    const Session::Lock lock(submitter_->session());
-    submitter_->ForgetGroup(group);
-  }
-  return status;
-}
-
-absl::StatusOr<v1::GroupInfo> Client::GetGroup(const GroupRef& group, absl::Time deadline) {
-  v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(WriteGroup(group, *call.mutable_get_group()->mutable_group()));
-  TOWLINE_ASSIGN_OR_RETURN(const v1::Reply reply, submitter_->session().Invoke(call, deadline));
-  return reply.get_group().group();
-}
-
-absl::StatusOr<std::vector<v1::GroupInfo>> Client::ListGroups(absl::Time deadline) {
-  std::vector<v1::GroupInfo> groups;
-  v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(ReadPages(submitter_->session(), call, *call.mutable_list_groups(),
-                                    deadline, [&groups](const v1::Reply& reply) {
-                                      const auto& page = reply.list_groups().groups();
-                                      groups.insert(groups.end(), page.begin(), page.end());
-                                      return reply.list_groups().next_page_token();
-                                    }));
-  return groups;
-}
-
-absl::StatusOr<std::vector<v1::WorkerInfo>> Client::ListWorkers(absl::Time deadline) {
-  std::vector<v1::WorkerInfo> workers;
-  v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(ReadPages(submitter_->session(), call, *call.mutable_list_workers(),
-                                    deadline, [&workers](const v1::Reply& reply) {
-                                      const auto& page = reply.list_workers().workers();
-                                      workers.insert(workers.end(), page.begin(), page.end());
-                                      return reply.list_workers().next_page_token();
-                                    }));
-  return workers;
-}
-
-absl::Status Client::DrainWorker(absl::string_view name, absl::Time deadline) {
-  TOWLINE_RETURN_IF_ERROR(client_internal::CheckName("the worker's name", name));
-  v1::Call call;
-  call.mutable_drain_worker()->set_name(std::string(name));
-  return submitter_->session().Invoke(call, deadline).status();
-}
-
 absl::Status Client::Publish(absl::string_view topic, Input event, const PublishOptions& options) {
   client_internal::Outlet& outlet = backend()->outlet;
   return outlet.Publish(outlet.own_account(), topic, event, options);
@@ -381,18 +347,6 @@ absl::Status Client::DeleteTopic(absl::string_view topic, absl::Time deadline) {
   v1::Call call;
   call.mutable_delete_topic()->set_topic(std::string(topic));
   return submitter_->session().Invoke(call, deadline).status();
-}
-
-absl::StatusOr<std::vector<v1::TopicInfo>> Client::ListTopics(absl::Time deadline) {
-  std::vector<v1::TopicInfo> topics;
-  v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(ReadPages(submitter_->session(), call, *call.mutable_list_topics(),
-                                    deadline, [&topics](const v1::Reply& reply) {
-                                      const auto& page = reply.list_topics().topics();
-                                      topics.insert(topics.end(), page.begin(), page.end());
-                                      return reply.list_topics().next_page_token();
-                                    }));
-  return topics;
 }
 
 }  // namespace towline

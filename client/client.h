@@ -38,9 +38,15 @@
 
 namespace towline {
 
+class Client;
+
 namespace client_internal {
 
 class Submitter;
+struct Backend;
+
+// The client's connection, for the libraries that are built on it. See //client:internals.
+const std::shared_ptr<Backend>& BackendOf(const Client& client);
 
 // Yields `count` inputs, one for each call of `next`.
 struct Inputs {
@@ -199,18 +205,32 @@ class Client {
   // These return how many tasks they changed. No `indices` means all that they apply to.
   absl::StatusOr<uint64_t> Cancel(const GroupRef& group, const std::vector<uint64_t>& indices = {},
                                   absl::Time deadline = absl::InfiniteFuture());
+  absl::StatusOr<uint64_t> Cancel(const GroupRef& group, const std::vector<uint64_t>& indices,
+                                  const CancelOptions& options);
   absl::StatusOr<uint64_t> Retry(const GroupRef& group, const std::vector<uint64_t>& indices = {},
                                  absl::Time deadline = absl::InfiniteFuture());
 
-  // Cancels one task, and returns whether it was still unfinished.
+  // Retry with corrections. Many indices or large inputs take several calls, so after an error some
+  // tasks may have been revived.
+  absl::StatusOr<uint64_t> Retry(const GroupRef& group, const std::vector<uint64_t>& indices,
+                                 const RetryOptions& options);
+
+  // Cancels one task, and returns whether this call did: not if it had finished.
   absl::StatusOr<bool> Cancel(const AnyFuture& future,
                               absl::Time deadline = absl::InfiniteFuture());
+  absl::StatusOr<bool> Cancel(const AnyFuture& future, const CancelOptions& options);
 
   // Cancels what is unfinished and forgets the group. Its name can be used again.
   absl::Status Release(const GroupRef& group, absl::Time deadline = absl::InfiniteFuture());
 
   absl::StatusOr<v1::GroupInfo> GetGroup(const GroupRef& group,
                                          absl::Time deadline = absl::InfiniteFuture());
+
+  // Tells how tasks are doing, in the order asked for, without waiting for them. The state of one
+  // that the group does not have is TASK_STATE_UNSPECIFIED.
+  absl::StatusOr<std::vector<v1::TaskInfo>> GetTasks(const GroupRef& group,
+                                                     const TaskQuery& query = {});
+
   absl::StatusOr<std::vector<v1::GroupInfo>> ListGroups(
       absl::Time deadline = absl::InfiniteFuture());
   absl::StatusOr<std::vector<v1::WorkerInfo>> ListWorkers(
@@ -251,7 +271,7 @@ class Client {
   absl::Status Close(absl::Time deadline = absl::InfiniteFuture());
 
  private:
-  friend class Team;
+  friend const std::shared_ptr<client_internal::Backend>& client_internal::BackendOf(const Client&);
 
   template <typename T>
   absl::StatusOr<std::vector<Result<T>>> MapAll(absl::string_view handler,
@@ -270,6 +290,9 @@ class Client {
   absl::Status MapInto(absl::string_view handler, client_internal::Inputs inputs,
                        const SubmitOptions& options,
                        absl::FunctionRef<void(const client_internal::RawResult&)> sink);
+  absl::Status BroadcastInto(absl::string_view handler, client_internal::Inputs inputs,
+                             const SubmitOptions& options,
+                             absl::FunctionRef<void(const client_internal::RawResult&)> sink);
   client_internal::MapEnds OpenMap(absl::string_view handler, const SubmitOptions& options,
                                    const MapOptions& map_options);
   std::unique_ptr<client_internal::Source> OpenSource(const GroupRef& group,

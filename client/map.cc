@@ -214,6 +214,9 @@ MapEnds StartMap(std::shared_ptr<Submitter> submitter, absl::string_view handler
   if (recipe.ok() && !options.keys.empty()) {
     recipe = absl::InvalidArgumentError("a streaming Map takes each key with its input, in Push");
   }
+  if (recipe.ok() && options.workers.size() > 1) {
+    recipe = absl::InvalidArgumentError("a streaming Map can be pinned to one worker only");
+  }
   auto map =
       std::make_unique<StreamingMap>(std::move(submitter), options, map_options, std::move(recipe));
   Inlet* const inputs = map.get();

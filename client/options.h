@@ -85,6 +85,22 @@ struct ClientOptions {
   BlockHook on_block;
 };
 
+// One run of a worker. With no incarnation: whichever has the name when the call is accepted.
+struct WorkerRef {
+  std::string name;
+  uint64_t incarnation = 0;
+
+  bool operator==(const WorkerRef&) const = default;
+};
+
+// The queue into which a generator's items go. It must exist.
+struct YieldTo {
+  std::string queue;
+
+  // Every attempt yields the same items, so the task may be run again. Otherwise it never is.
+  bool deterministic = false;
+};
+
 // For every call that adds tasks.
 struct SubmitOptions {
   // How often a task is run again after an error or a time-out, and the wait before the first
@@ -103,6 +119,13 @@ struct SubmitOptions {
   std::map<std::string, std::string> required_labels;
   std::map<std::string, uint32_t> resources;
 
+  // Pins the tasks: all to one worker, or each input to the worker at its place, which is accepted
+  // whole or not at all and is not for a streaming Map. client/instance.h builds on it.
+  std::vector<WorkerRef> workers;
+
+  // Makes the tasks generators. See TaskContext::Yield.
+  std::optional<YieldTo> yield_to;
+
   // Given to every task beside its input, and sent once per batch: ToPacket or PackArguments.
   std::optional<Packet> shared;
 
@@ -114,12 +137,17 @@ struct SubmitOptions {
   std::vector<std::string> keys;
   std::optional<uint64_t> first_index;
 
+  // A task that is found by its key counts as the same, whatever its content.
+  bool match_keys_only = false;
+
   // Refuse further tasks in the group. Not for anonymous groups.
   bool seal = false;
 
-  // These count only if the call creates the group. `keep` is for named groups (7 days).
+  // These count only if the call creates the group. `keep` is for named groups (7 days). The
+  // note, of up to 64 KiB, comes back in GetGroup.
   std::optional<bool> durable;
   std::optional<absl::Duration> keep;
+  std::string note;
 
   // Leave an output that is a blob as a reference, for Client::blobs(). T must be Packet.
   bool leave_blobs = false;
@@ -168,6 +196,43 @@ struct WaitOptions {
 
   // Replaces ClientOptions::on_block.
   BlockHook on_block;
+};
+
+// For Client::GetTasks. With neither `indices` nor `keys`, it asks for the first 1,000 tasks that
+// are running.
+struct TaskQuery {
+  // One or the other, of any length.
+  std::vector<uint64_t> indices;
+  std::vector<std::string> keys;
+
+  // Fetch each task's input. With `leave_blobs`, one that is a blob stays a reference.
+  bool with_input = false;
+  bool leave_blobs = false;
+
+  absl::Time deadline = absl::InfiniteFuture();
+};
+
+struct CancelOptions {
+  // Leave alone every task that may have started.
+  bool only_unstarted = false;
+
+  absl::Time deadline = absl::InfiniteFuture();
+};
+
+// Corrections: each that is present replaces what the revived tasks had. Packets are of any size.
+struct RetryOptions {
+  std::optional<Packet> shared;
+
+  // Of these, the fields from `retries` to `resources` count.
+  std::optional<SubmitOptions> options;
+
+  // None, or one for each index.
+  std::vector<Packet> inputs;
+
+  // Replaces the group's note, even if no task is revived.
+  std::optional<std::string> note;
+
+  absl::Time deadline = absl::InfiniteFuture();
 };
 
 }  // namespace towline

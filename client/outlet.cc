@@ -8,6 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "client/backend.h"
 #include "client/requests.h"
 #include "common/limits.h"
@@ -18,6 +19,17 @@
 namespace towline {
 
 // The coordinator checks this too, but its answer would come after Publish has returned.
+namespace {
+
+// Whether `topic` begins with "towline.group.ID.".
+bool BelongsToGroup(absl::string_view topic) {
+  if (!absl::ConsumePrefix(&topic, "towline.group.")) return false;
+  const size_t digits = topic.find_first_not_of("0123456789");
+  return digits != 0 && digits != absl::string_view::npos && topic[digits] == '.';
+}
+
+}  // namespace
+
 absl::Status CheckTopic(absl::string_view topic) {
   const auto allowed = [](char c) {
     return absl::ascii_isalnum(c) || absl::StrContains("._-/:", c);
@@ -31,6 +43,7 @@ absl::Status CheckTopic(absl::string_view topic) {
                                " ASCII letters, digits and characters of \"._-/:\""));
   }
   if (!absl::StartsWith(topic, "towline.")) return absl::OkStatus();
+  if (BelongsToGroup(topic)) return absl::OkStatus();
   return refuse("names that begin with \"towline.\" are the coordinator's own");
 }
 

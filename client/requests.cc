@@ -26,24 +26,6 @@ absl::Status CheckText(absl::string_view what, absl::string_view text, size_t ma
       absl::StrCat(what, " must be UTF-8 without control characters"));
 }
 
-absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes,
-                           absl::Time deadline) {
-  TOWLINE_RETURN_IF_ERROR(CheckText("a packet's type", packet.type(), kMaxNameBytes));
-  size_t metadata_bytes = 0;
-  for (const auto& [key, value] : packet.metadata()) {
-    if (!IsUtf8(key) || !IsUtf8(value)) {
-      return absl::InvalidArgumentError("a packet's metadata is not valid UTF-8");
-    }
-    metadata_bytes += key.size() + value.size();
-  }
-  TOWLINE_RETURN_IF_ERROR(
-      CheckLimit("a packet's metadata", metadata_bytes, kMaxMetadataBytes, "bytes"));
-  if (packet.has_blob() && !packet.data().empty()) {
-    return absl::InvalidArgumentError("a packet has both data and a blob");
-  }
-  return backend.blobs.Deflate(packet, max_bytes, deadline);
-}
-
 absl::Status WritePlacement(const SubmitOptions& options, v1::SubmitRequest& request) {
   TOWLINE_RETURN_IF_ERROR(
       CheckLimit("required_labels", options.required_labels.size(), kMaxLabels, "entries"));
@@ -76,9 +58,36 @@ void WriteFailurePolicy(const SubmitOptions& options, v1::SubmitRequest& request
   if (options.at_most_once) request.mutable_options()->set_at_most_once(true);
 }
 
+absl::Status WriteTaskOptions(const SubmitOptions& options, v1::SubmitRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(WritePlacement(options, request));
+  WriteFailurePolicy(options, request);
+  if (!options.yield_to.has_value()) return absl::OkStatus();
+  TOWLINE_RETURN_IF_ERROR(CheckName("the queue to yield to", options.yield_to->queue));
+  v1::YieldTo& yield_to = *request.mutable_options()->mutable_yield_to();
+  yield_to.set_queue(options.yield_to->queue);
+  yield_to.set_deterministic(options.yield_to->deterministic);
+  return absl::OkStatus();
+}
+
+absl::Status WritePins(const std::vector<WorkerRef>& workers, v1::SubmitRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(
+      CheckLimit("a broadcast", workers.size(), kMaxBroadcastWorkers, "workers"));
+  for (const WorkerRef& worker : workers) {
+    TOWLINE_RETURN_IF_ERROR(CheckName("the worker's name", worker.name));
+    v1::WorkerRef& pin = *request.add_workers();
+    pin.set_name(worker.name);
+    pin.set_incarnation(worker.incarnation);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status WriteGroupOptions(const Backend& backend, const GroupRef& group,
                                const SubmitOptions& options, v1::GroupOptions& out) {
   out.set_durable(options.durable.value_or(backend.options.durable));
+  if (!options.note.empty()) {
+    TOWLINE_RETURN_IF_ERROR(CheckLimit("the note", options.note.size(), kMaxNoteBytes, "bytes"));
+    out.set_note(options.note);
+  }
   if (group.kind() == GroupRef::Kind::kAnonymous) {
     if (!options.keys.empty() || options.first_index || options.seal || options.keep) {
       return absl::InvalidArgumentError("keys, first_index, seal and keep need a named group");
@@ -113,8 +122,9 @@ absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
   request.set_handler(std::string(handler));
   TOWLINE_RETURN_IF_ERROR(
       WriteGroupOptions(backend, group, options, *request.mutable_group_options()));
-  TOWLINE_RETURN_IF_ERROR(WritePlacement(options, request));
-  WriteFailurePolicy(options, request);
+  TOWLINE_RETURN_IF_ERROR(WriteTaskOptions(options, request));
+  TOWLINE_RETURN_IF_ERROR(WritePins(options.workers, request));
+  request.set_match_keys_only(options.match_keys_only);
 
   TOWLINE_RETURN_IF_ERROR(
       CheckLimit("dependencies", options.dependencies.size(), kMaxDependencies, "tasks"));
@@ -129,6 +139,44 @@ absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
   return Recipe{.header = EncodeCanonically(request),
                 .durable = request.group_options().durable(),
                 .leave_blobs = options.leave_blobs};
+}
+
+absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes,
+                           absl::Time deadline) {
+  TOWLINE_RETURN_IF_ERROR(CheckText("a packet's type", packet.type(), kMaxNameBytes));
+  size_t metadata_bytes = 0;
+  for (const auto& [key, value] : packet.metadata()) {
+    if (!IsUtf8(key) || !IsUtf8(value)) {
+      return absl::InvalidArgumentError("a packet's metadata is not valid UTF-8");
+    }
+    metadata_bytes += key.size() + value.size();
+  }
+  TOWLINE_RETURN_IF_ERROR(
+      CheckLimit("a packet's metadata", metadata_bytes, kMaxMetadataBytes, "bytes"));
+  if (packet.has_blob() && !packet.data().empty()) {
+    return absl::InvalidArgumentError("a packet has both data and a blob");
+  }
+  return backend.blobs.Deflate(packet, max_bytes, deadline);
+}
+
+size_t MaxBroadcastInputBytes(size_t count) {
+  return std::min(kMaxPacketBytes, kMaxRequestBytes / 2 / std::max<size_t>(count, 1));
+}
+
+absl::Status WriteCorrections(Backend& backend, const RetryOptions& options,
+                              v1::RetryRequest& out) {
+  if (options.options.has_value()) {
+    v1::SubmitRequest request;
+    TOWLINE_RETURN_IF_ERROR(WriteTaskOptions(*options.options, request));
+    *out.mutable_options() = request.options();
+  }
+  if (options.note.has_value()) {
+    TOWLINE_RETURN_IF_ERROR(CheckLimit("the note", options.note->size(), kMaxNoteBytes, "bytes"));
+    out.set_note(*options.note);
+  }
+  if (!options.shared.has_value()) return absl::OkStatus();
+  *out.mutable_shared() = *options.shared;
+  return PreparePacket(backend, *out.mutable_shared(), kMaxSharedBytes, options.deadline);
 }
 
 absl::Status PrepareInput(Backend& backend, Input& input, const std::string* key,

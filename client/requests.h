@@ -40,6 +40,15 @@ absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
 absl::Status PrepareInput(Backend& backend, Input& input, const std::string* key,
                           absl::Time deadline);
 
+// Checks a packet, and moves its data into a blob if it is over `max_bytes`.
+absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes, absl::Time deadline);
+
+// The most that one of a broadcast's `count` inputs may take, so that all fit in one request.
+size_t MaxBroadcastInputBytes(size_t count);
+
+// Fills in all of a RetryRequest's corrections but the inputs.
+absl::Status WriteCorrections(Backend& backend, const RetryOptions& options, v1::RetryRequest& out);
+
 absl::Status CheckLimit(absl::string_view what, size_t size, size_t limit, absl::string_view unit);
 absl::Status CheckName(absl::string_view what, absl::string_view name);
 

@@ -17,6 +17,8 @@ absl::StatusCode CodeOf(v1::FailureReason reason) {
       return absl::StatusCode::kResourceExhausted;
     case v1::FAILURE_REASON_DATA_LOSS:
       return absl::StatusCode::kDataLoss;
+    case v1::FAILURE_REASON_STATE_LOST:
+      return absl::StatusCode::kNotFound;
     default:
       return absl::StatusCode::kUnknown;
   }

@@ -14,7 +14,8 @@ namespace towline {
 
 // The status that stands for a task's failure. The code follows the reason: UNKNOWN for the
 // handler's own error, DEADLINE_EXCEEDED, CANCELLED, ABORTED for a lost worker, FAILED_PRECONDITION
-// for a failed dependency, RESOURCE_EXHAUSTED for a refused output, DATA_LOSS.
+// for a failed dependency, RESOURCE_EXHAUSTED for a refused output, DATA_LOSS, and NOT_FOUND for
+// an instance whose state is lost.
 absl::Status FailureToStatus(const v1::Failure& failure);
 
 namespace client_internal {

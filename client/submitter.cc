@@ -52,8 +52,9 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
   }
 
   bool Suits(const Submission& next) const {
-    return growing() && company_ == next.company && keyed_ == (next.key != nullptr) &&
-           wants_results_ == next.wants_result && recipe_ == next.recipe;
+    return (growing() || next.whole) && company_ == next.company &&
+           keyed_ == (next.key != nullptr) && wants_results_ == next.wants_result &&
+           recipe_ == next.recipe;
   }
 
   void Add(const Submission& submission) {

@@ -76,6 +76,9 @@ struct Submission {
 
   bool wants_result = false;
   bool seal = false;
+
+  // The tasks of its company share one batch, whatever its size. Add them under one lock.
+  bool whole = false;
 };
 
 // Methods need the session's lock unless they say otherwise.

@@ -225,7 +225,7 @@ class Node final : public Team {
 absl::StatusOr<std::unique_ptr<Team>> Team::Join(Client& client, const TeamOptions& options) {
   TOWLINE_ASSIGN_OR_RETURN(const v1::JoinTeamRequest request,
                            client_internal::MakeRequest(options));
-  auto node = std::make_unique<client_internal::Node>(client.backend(), request);
+  auto node = std::make_unique<client_internal::Node>(client_internal::BackendOf(client), request);
   TOWLINE_RETURN_IF_ERROR(node->Start(options.deadline));
   return node;
 }
