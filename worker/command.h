@@ -12,6 +12,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "towline/v1/command.pb.h"
+#include "worker/command_gpus.h"
+#include "worker/command_line.h"
 #include "worker/worker.h"
 
 namespace towline {
@@ -25,12 +27,12 @@ inline constexpr char kCommandHandler[] = "towline.exec";
 // file, that ends whatever a command leaves behind, even after `kill -9` of the worker.
 absl::Status HandleCommands(Worker& worker);
 
+// The same, for a worker whose resources ChooseGpus has set.
+absl::Status HandleCommandsWithGpus(Worker& worker, Gpus gpus);
+
 // Returns the arguments that `command` runs with for one item. `index` and `slot` count from 0.
 std::vector<std::string> ExpandCommand(const v1::Command& command, absl::string_view item,
                                        uint64_t index, uint32_t slot);
-
-// Returns `argv` as one line for people, which a shell would read as the same words.
-std::string QuoteCommand(const std::vector<std::string>& argv);
 
 // Decodes a CommandResult of any size in bounded memory. Give it the data of the task's output, or
 // the pieces of its blob in order. Not thread-safe.

@@ -1,0 +1,100 @@
+// The input of `towline map` in all its forms: lines, CSV, JSON Lines and grids of parameters.
+
+#ifndef TOWLINE_CLI_RECORDS_H_
+#define TOWLINE_CLI_RECORDS_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "cli/flags.h"
+#include "cli/signals.h"
+#include "worker/command_line.h"
+
+namespace towline::cli {
+
+// An Item's `text` is what "{}" stands for and what a named handler gets. For a line and for JSON
+// Lines it is the line. For CSV and a grid it is a JSON object of strings (an array without a
+// header), or the value if there is only one field.
+struct RecordOptions {
+  enum class Format : uint8_t { kLines, kNul, kCsv, kJsonLines, kGrid };
+
+  struct Parameter {
+    std::string name;
+    std::vector<std::string> values;
+  };
+
+  bool has_fields() const { return format != Format::kLines && format != Format::kNul; }
+  bool reads_stdin() const { return format != Format::kGrid; }
+
+  Format format = Format::kLines;
+
+  // For kCsv. What is not given is found out. A `header_line` of 0 means that there is no header.
+  std::optional<char> delimiter;
+  std::optional<uint64_t> header_line;
+
+  // For kCsv: names that the header must have, by which it is told from a title above it. Set it
+  // to CommandTasks::required_fields().
+  std::vector<std::string> required_fields;
+
+  // For kGrid. The last varies fastest.
+  std::vector<Parameter> parameters;
+};
+
+// --csv, --delimiter, --header-line, --no-header, --jsonl and --param.
+class RecordFlags {
+ public:
+  void Declare(Flags& flags);
+
+  // `nul` is the flag -0, which is declared with those for output. It chooses kNul if no other
+  // format is given. INVALID_ARGUMENT for flags that are malformed or do not go together.
+  absl::StatusOr<RecordOptions> MakeOptions(bool nul) const;
+
+ private:
+  bool csv_ = false;
+  bool json_lines_ = false;
+  bool header_ = true;
+  std::string delimiter_;
+  std::optional<uint64_t> header_line_;
+  std::vector<std::string> parameters_;
+};
+
+using RecordSink = std::function<absl::Status(Item item)>;
+
+// Parses a stream, cut anywhere into pieces, and hands each item on as soon as it is whole. Memory
+// is bounded by the size of one record.
+//
+// Errors are the sink's, or INVALID_ARGUMENT with the cause and the line. After one, make no
+// further call. The items before it have been handed on.
+class RecordParser {
+ public:
+  // Needs options.reads_stdin().
+  static std::unique_ptr<RecordParser> Create(const RecordOptions& options, RecordSink sink);
+
+  virtual ~RecordParser() = default;
+
+  virtual absl::Status Add(absl::string_view piece) = 0;
+  virtual absl::Status Finish() = 0;
+};
+
+// Hands every item of stdin, or of the grid, to `sink`. Errors are as above, or CANCELLED once
+// `stop` is set while it reads.
+//
+// `flush`, if given, is for a caller that collects batches. It is called before any wait for input,
+// after at most 64 KiB of input or 1,024 points of a grid, and at the end, even after bad input.
+absl::Status ReadRecords(const RecordOptions& options, const Latch& stop, const RecordSink& sink,
+                         const std::function<absl::Status()>& flush = nullptr);
+
+// Returns what a named group should know an item by, for ItemKeys::Next: a line itself, and of a
+// record its names and values, however the file spelled and separated them.
+std::string ItemIdentity(const Item& item);
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_RECORDS_H_
