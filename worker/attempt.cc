@@ -115,7 +115,7 @@ absl::Status Attempt::CallHandler() {
         absl::StrCat("this worker has no handler `", batch().handler(), "`"));
   }
   shared_ = delivery.shared == nullptr ? &Packet::default_instance() : delivery.shared.get();
-  if (shared_->has_blob()) {
+  if (shared_->has_blob() && !delivery.handler->options.stream_shared) {
     absl::StatusOr<std::shared_ptr<const Packet>> loaded = services_.shared_cache.Get(*shared_);
     if (!loaded.ok()) return WithContext(loaded.status(), "cannot fetch the shared packet");
     shared_blob_ = *std::move(loaded);

@@ -19,6 +19,9 @@ using Handler = std::function<absl::Status(TaskContext&)>;
 struct HandlerOptions {
   // Leave an input that is a blob where it is, for TaskContext::ReadInput, instead of loading it.
   bool stream_input = false;
+
+  // Likewise leave a shared packet that is a blob, for Client::blobs().
+  bool stream_shared = false;
 };
 
 namespace internal {

@@ -231,6 +231,11 @@ std::string Worker::name() const {
   return state_->options.name;
 }
 
+Endpoint Worker::endpoint() const {
+  const absl::MutexLock lock(&state_->mutex);
+  return state_->options.endpoint;
+}
+
 uint32_t Worker::slots() const {
   const absl::MutexLock lock(&state_->mutex);
   return state_->options.slots;

@@ -25,6 +25,8 @@
 
 namespace towline {
 
+struct Gpus;
+
 // The handler that every worker has. Its output is its input.
 inline constexpr char kEchoHandler[] = "echo";
 
@@ -114,8 +116,12 @@ class Worker {
   std::string name() const;
   uint32_t slots() const;
 
+  // As given.
+  Endpoint endpoint() const;
+
  private:
   friend absl::Status HandleCommands(Worker& worker);
+  friend absl::Status HandleCommandsWithGpus(Worker& worker, Gpus gpus);
 
   struct State;
 
