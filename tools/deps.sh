@@ -1,8 +1,11 @@
 #!/bin/bash
 # Installs what is missing.
 #
-#   tools/deps.sh         Debian's packages for building and testing
-#   tools/deps.sh lint    those and the linters; prints the folder of the ones from conda-forge
+#   tools/deps.sh           Debian's packages for building and testing
+#   tools/deps.sh lint      those and the linters; prints the folder of the ones from conda-forge
+#   tools/deps.sh interop   those, and what the examples in Go and Node.js need
+#   tools/deps.sh dist      those, and what builds and installs the wheel
+#   tools/deps.sh python    conda-forge's Python, grpcio and protobuf; prints the folder of `python`
 set -euo pipefail
 
 build_packages=(
@@ -12,7 +15,14 @@ build_packages=(
   libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
 )
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
-conda_packages=(buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16)
+go_packages=(
+  golang-go golang-google-grpc-dev golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
+)
+dist_packages=(git python3-hatchling python3-pip python3-venv)
+conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16)
+conda_python_packages=(python=3.14 cloudpickle=3.1 grpcio=1.83 protobuf=7.35 pip)
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/towline
 
 is_debian() {
   [[ -f /etc/debian_version ]] && command -v apt-get > /dev/null
@@ -45,29 +55,45 @@ install_debian() {
     apt-get install -qq -y --no-install-recommends "${missing[@]}"
 }
 
+# install_conda PREFIX PACKAGE...
 install_conda() {
   local prefix=$1 stamp=$1/towline-packages
-  [[ $(cat "$stamp" 2> /dev/null) != "${conda_packages[*]}" ]] || return 0
+  shift
+  [[ $(cat "$stamp" 2> /dev/null) != "$*" ]] || return 0
   if ! command -v micromamba > /dev/null; then
-    echo "micromamba is not installed. It is needed to get ${conda_packages[*]} from conda-forge."
+    echo "micromamba is not installed. It is needed to get $* from conda-forge."
     return 1
   fi
-  echo "Installing ${conda_packages[*]} in $prefix"
+  echo "Installing $* in $prefix"
   rm -rf "$prefix"
-  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "${conda_packages[@]}"
-  echo "${conda_packages[*]}" > "$stamp"
+  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@"
+  echo "$*" > "$stamp"
 }
+
+install_node() (
+  command -v npm > /dev/null || install_debian nodejs npm
+  cd "$(dirname "$0")/../examples/node"
+  [[ node_modules/.package-lock.json -nt package-lock.json ]] || npm ci --ignore-scripts
+)
 
 case ${1:-} in
   "") install_debian "${build_packages[@]}" >&2 ;;
   lint)
-    prefix=${XDG_CACHE_HOME:-$HOME/.cache}/towline/tools
-    install_debian "${build_packages[@]}" "${lint_packages[@]}" >&2
-    install_conda "$prefix" >&2
-    echo "$prefix/bin"
+    install_debian "${build_packages[@]}" "${lint_packages[@]}" "${go_packages[@]}" >&2
+    install_conda "$cache/tools" "${conda_packages[@]}" >&2
+    echo "$cache/tools/bin"
+    ;;
+  interop)
+    install_debian "${build_packages[@]}" "${go_packages[@]}" >&2
+    install_node >&2
+    ;;
+  dist) install_debian "${build_packages[@]}" "${dist_packages[@]}" >&2 ;;
+  python)
+    install_conda "$cache/python" "${conda_python_packages[@]}" >&2
+    echo "$cache/python/bin"
     ;;
   *)
-    echo "usage: $0 [lint]" >&2
+    echo "usage: $0 [lint | interop | dist | python]" >&2
     exit 2
     ;;
 esac

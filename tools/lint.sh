@@ -42,6 +42,8 @@ check() {
 {
   buf_lint() { buf lint proto; }
   buf_format() { buf format --diff --exit-code proto; }
+  go_format() { ! gofmt -d "$@" 2>&1 | grep .; }
+  go_vet() { examples/go/go.sh vet; }
 
   tidy() {
     if ((${#paths[@]} == 0)); then
@@ -61,6 +63,9 @@ check buildifier '(\.bazel|\.bzl|WORKSPACE)$' buildifier -mode=check -lint=warn 
 check ruff-check '\.py$' ruff check --quiet --no-cache
 check ruff-format '\.py$' ruff format --quiet --no-cache --diff
 check mypy '^(?!tests/).*\.py$' mypy --strict --no-error-summary --cache-dir=/dev/null
+check biome '\.js$' biome ci --colors=off --error-on-warnings
+check gofmt '\.go$' go_format
+check go-vet '\.go$' go_vet
 check shellcheck '(\.sh|^tools/bazel|^\.ci/run)$' shellcheck
 check clang-tidy '\.cc$' tidy
 exit "$status"
