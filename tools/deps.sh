@@ -13,13 +13,14 @@ build_packages=(
   libabsl-dev libc-ares-dev libcli11-dev libgflags-dev libgmock-dev libgoogle-glog-dev
   libgrpc++-dev libgrpc-dev libgtest-dev libjemalloc-dev liblzma-dev libprotobuf-dev libre2-dev
   libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
+  python3-cloudpickle python3-grpcio python3-protobuf
 )
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
 go_packages=(
   golang-go golang-google-grpc-dev golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
 )
 dist_packages=(git python3-hatchling python3-pip python3-venv)
-conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16)
+conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
 conda_python_packages=(python=3.14 cloudpickle=3.1 grpcio=1.83 protobuf=7.35 pip)
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/towline

@@ -44,6 +44,7 @@ check() {
   buf_format() { buf format --diff --exit-code proto; }
   go_format() { ! gofmt -d "$@" 2>&1 | grep .; }
   go_vet() { examples/go/go.sh vet; }
+  types() { python/stubs.sh && mypy --strict --no-error-summary --cache-dir=/dev/null "$@"; }
 
   tidy() {
     if ((${#paths[@]} == 0)); then
@@ -62,7 +63,7 @@ check buildifier '(\.bazel|\.bzl|WORKSPACE)$' buildifier -mode=check -lint=warn 
   -warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-py,-native-sh-test
 check ruff-check '\.py$' ruff check --quiet --no-cache
 check ruff-format '\.py$' ruff format --quiet --no-cache --diff
-check mypy '^(?!tests/).*\.py$' mypy --strict --no-error-summary --cache-dir=/dev/null
+check mypy '^(?!tests/).*\.py$' types
 check biome '\.js$' biome ci --colors=off --error-on-warnings
 check gofmt '\.go$' go_format
 check go-vet '\.go$' go_vet

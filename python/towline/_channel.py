@@ -1,0 +1,161 @@
+"""The connection to a coordinator. No other module of the client imports gRPC."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from towline._endpoint import Endpoint
+from towline._limits import MAX_REQUEST_BYTES
+from towline._waiting import NEVER, Signal, until
+from towline.errors import (
+    ClosedError,
+    DeadlineExceededError,
+    TowlineError,
+    UnauthenticatedError,
+    UnavailableError,
+    from_status,
+)
+
+M = TypeVar("M", bound=Message)
+
+_OPTIONS = (
+    # A coordinator that froze, or whose machine vanished, is noticed within 15 s.
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Despite its name, this is how long an attempt to connect may take.
+    ("grpc.min_reconnect_backoff_ms", 5_000),
+    # Otherwise a new channel would inherit the failed connection of an old one, and its backoff.
+    ("grpc.use_local_subchannel_pool", 1),
+    # Otherwise $http_proxy applies even to loopback.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+)
+
+# CANCELLED, UNKNOWN, DEADLINE_EXCEEDED, ABORTED, INTERNAL and UNAVAILABLE. From gRPC itself, as
+# opposed to a refusal inside a session, these mean that trying again may help.
+_OUTAGES = frozenset({1, 2, 4, 10, 13, 14})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Connection:
+    grpc_channel: Any
+    metadata: tuple[tuple[str, str], ...]
+
+
+class Channel:
+    """Connects when it is used, and after a failure to the next address. Thread-safe.
+
+    Its calls raise UnavailableError for whatever is worth trying again.
+    """
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._lock = threading.Lock()
+        self._connection: _Connection | None = None
+        self._attempts = 0
+        self._closed = False
+
+    async def call(
+        self, method: str, request: Message, response_type: type[M], deadline: float = NEVER
+    ) -> M:
+        """Makes one unary call, such as "BlobService/KeepBlob"."""
+        connection = self._connect()
+        try:
+            stub = connection.grpc_channel.unary_unary(f"/towline.v1.{method}")
+            call = stub.future(request.SerializeToString(), metadata=connection.metadata)
+        except (grpc.RpcError, ValueError) as error:
+            raise self._report(connection, error) from None
+        ended = Signal()
+        call.add_done_callback(lambda _: ended.notify())
+        try:
+            if not await until(call.done, [ended], deadline):
+                raise DeadlineExceededError(f"the timeout passed while waiting for {method}")
+        finally:
+            call.cancel()
+        if call.code() != grpc.StatusCode.OK:
+            raise self._report(connection, call)
+        return response_type.FromString(call.result())
+
+    def stream(self, method: str, requests: Iterator[bytes]) -> Duplex:
+        """Begins a call that streams both ways. A thread of gRPC's takes the requests, each when
+        the one before is written."""
+        connection = self._connect()
+        try:
+            stub = connection.grpc_channel.stream_stream(f"/towline.v1.{method}")
+            return Duplex(self, connection, stub(requests, metadata=connection.metadata))
+        except (grpc.RpcError, ValueError) as error:
+            raise self._report(connection, error) from None
+
+    def close(self) -> None:
+        """Ends open calls, and later ones, with ClosedError."""
+        with self._lock:
+            self._closed = True
+            connection, self._connection = self._connection, None
+        if connection:
+            connection.grpc_channel.close()
+
+    def _connect(self) -> _Connection:
+        with self._lock:
+            if self._closed:
+                raise ClosedError("the client is closed")
+            if self._connection is None:
+                metadata = self.endpoint.metadata()
+                addresses = self.endpoint.addresses
+                address = addresses[self._attempts % len(addresses)]
+                self._attempts += 1
+                # With the scheme spelled out, a host called "xds" or "ipv4" is not taken for one.
+                target = address if address.startswith("unix:") else f"dns:///{address}"
+                self._connection = _Connection(grpc.insecure_channel(target, _OPTIONS), metadata)
+            return self._connection
+
+    def _report(self, connection: _Connection, cause: Any) -> TowlineError:
+        """Explains the end of a call, and drops a connection that is no good."""
+        if self._closed:
+            return ClosedError("the client was closed")
+        # gRPC raises ValueError for a channel that another thread has just dropped.
+        dropped = isinstance(cause, ValueError)
+        code = UnavailableError.code if dropped else cause.code().value[0]
+        message = str(cause) if dropped else cause.details() or ""
+        if code in (UnavailableError.code, UnauthenticatedError.code):
+            with self._lock:
+                if current := self._connection is connection:
+                    self._connection = None
+            if current:
+                connection.grpc_channel.close()
+        elif code not in _OUTAGES:
+            return from_status(code, message)
+        address = self.endpoint.address
+        if message.startswith("failed to connect"):
+            # gRPC wraps the cause, such as "Connection refused", in layers that tell nothing.
+            return UnavailableError(f"no coordinator at {address}: {message.rpartition(': ')[2]}")
+        kind = UnavailableError if code in _OUTAGES else UnauthenticatedError
+        return kind(f"coordinator at {address}: {message}")
+
+
+class Duplex:
+    """An open call that streams both ways. Iterating gives its encoded responses."""
+
+    def __init__(self, channel: Channel, connection: _Connection, call: Any) -> None:
+        self._channel = channel
+        self._connection = connection
+        self._call = call
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            yield from self._call
+        except (grpc.RpcError, ValueError) as error:
+            raise self._channel._report(self._connection, error) from None
+
+    def cancel(self) -> None:
+        """Any thread may call it."""
+        self._call.cancel()

@@ -1,0 +1,184 @@
+"""Conversion between Python values and packets, for clients and handlers alike.
+
+These agree with the C++ library:
+
+    bytes, str     the bytes, or UTF-8, with no type
+    int            decimal text
+    a message      its encoding, with its type URL
+    tuple          the positional packets of one `Arguments`
+    Packet         itself
+
+None is the empty packet. A dict, list, float or bool is JSON, of type "application/json".
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from google.protobuf.message import DecodeError, Message
+
+from towline.errors import InvalidArgumentError
+from towline.v1.packet_pb2 import Arguments
+from towline.v1.packet_pb2 import Packet as Packet
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+# A packet, or just the data of one that has nothing else, which is much cheaper to make.
+Payload = bytes | Packet
+
+TYPE_URL_PREFIX = "type.googleapis.com/"
+ARGUMENTS_TYPE = TYPE_URL_PREFIX + "towline.v1.Arguments"
+JSON_TYPE = "application/json"
+
+_SHOWN_BYTES = 40
+
+
+def _write_message(message: Message) -> Packet:
+    url = TYPE_URL_PREFIX + message.DESCRIPTOR.full_name
+    return Packet(data=message.SerializePartialToString(), type=url)
+
+
+def _write_json(value: object) -> Packet:
+    text = json.dumps(value, separators=(",", ":"))
+    return Packet(data=text.encode(), type=JSON_TYPE)
+
+
+def _inline(packet: Packet) -> bytes:
+    data = packet.data
+    if not data and packet.HasField("blob"):
+        raise InvalidArgumentError(
+            "the packet's bytes are in a blob; take it as a Packet and read the blob"
+        )
+    return data
+
+
+def _unexpected(what: str, packet: Packet) -> InvalidArgumentError:
+    shown = packet.data[:_SHOWN_BYTES]
+    return InvalidArgumentError(f"expected {what}, but the packet holds {shown!r}")
+
+
+def _read_text(what: str, parse: Callable[[bytes], T], packet: Packet) -> T:
+    data = _inline(packet)
+    try:
+        return parse(data)
+    except (ValueError, RecursionError):
+        raise _unexpected(what, packet) from None
+
+
+def _read_json(kind: type[T], packet: Packet) -> T:
+    what = f"a {kind.__name__} in JSON"
+    value = _read_text(what, json.loads, packet)
+    if not isinstance(value, kind):
+        raise _unexpected(what, packet)
+    return value
+
+
+def _read_message(kind: type[M], packet: Packet) -> M:
+    name = kind.DESCRIPTOR.full_name
+    # A packet without a type is taken on trust, and a type URL can have any host.
+    if packet.type and packet.type.rpartition("/")[2] != name:
+        raise InvalidArgumentError(f"expected a {name}, but the packet's type is {packet.type}")
+    try:
+        return kind.FromString(_inline(packet))
+    except DecodeError:
+        raise InvalidArgumentError(f"the packet's bytes are not a valid {name}") from None
+
+
+def _read_tuple(kinds: tuple[Any, ...], packet: Packet) -> tuple[Any, ...]:
+    parts = _read_message(Arguments, packet).positional
+    if len(kinds) == 2 and kinds[1] is Ellipsis:
+        kinds = kinds[:1] * len(parts)
+    if len(parts) != len(kinds):
+        raise InvalidArgumentError(f"expected {len(kinds)} arguments, but got {len(parts)}")
+    return tuple(map(from_packet, parts, kinds))
+
+
+_WRITERS: dict[type, Callable[[Any], Payload]] = {
+    bytes: bytes,
+    bytearray: bytes,
+    memoryview: bytes,
+    str: str.encode,
+    int: lambda value: b"%d" % value,
+    type(None): lambda _: b"",
+    Packet: lambda packet: packet,
+    Message: _write_message,
+    tuple: lambda values: pack_arguments(*values),
+    **dict.fromkeys([dict, list, float, bool], _write_json),
+}
+
+_READERS: dict[object, Callable[[Packet], Any]] = {
+    bytes: _inline,
+    bytearray: lambda packet: bytearray(_inline(packet)),
+    str: functools.partial(_read_text, "UTF-8 text", bytes.decode),
+    int: functools.partial(_read_text, "a decimal integer", int),
+    float: functools.partial(_read_text, "a number", float),
+    None: lambda _: None,
+    type(None): lambda _: None,
+    Packet: lambda packet: packet,
+    **{kind: functools.partial(_read_json, kind) for kind in (dict, list, bool)},
+}
+
+
+def register_codec(
+    kind: type[T], write: Callable[[T], bytes | Packet], read: Callable[[Packet], T]
+) -> None:
+    """Says how values of your own type travel. `write` also serves its subclasses."""
+    _WRITERS[kind] = write
+    _READERS[kind] = read
+
+
+def to_payload(value: object) -> Payload:
+    """As to_packet, but plain data stays bytes."""
+    if type(value) is bytes:
+        return value
+    for kind in type(value).__mro__:
+        if write := _WRITERS.get(kind):
+            return write(value)
+    raise TypeError(_no_codec(type(value)))
+
+
+def to_packet(value: object) -> Packet:
+    """The packet for a value. Raises TypeError if its type has no codec."""
+    payload = to_payload(value)
+    return Packet(data=payload) if isinstance(payload, bytes) else payload
+
+
+def reader(kind: object) -> Callable[[Packet], Any]:
+    """What from_packet does for `kind`, which may be any annotation. Raises TypeError."""
+    origin = typing.get_origin(kind) or kind
+    if origin is tuple:
+        kinds = typing.get_args(kind) or (bytes, ...)
+        for part in kinds:
+            if part is not Ellipsis:
+                reader(part)
+        return functools.partial(_read_tuple, kinds)
+    if read := _READERS.get(origin):
+        return read
+    if isinstance(origin, type) and issubclass(origin, Message):
+        return functools.partial(_read_message, origin)
+    raise TypeError(_no_codec(kind))
+
+
+def from_packet(packet: Packet, kind: type[T]) -> T:
+    """The value in a packet. Raises InvalidArgumentError if it holds no `kind`."""
+    return cast(T, reader(kind)(packet))
+
+
+def pack_arguments(*positional: object, **named: object) -> Packet:
+    """One packet of several arguments."""
+    arguments = Arguments(positional=map(to_packet, positional))
+    for name, value in named.items():
+        arguments.named[name].CopyFrom(to_packet(value))
+    return _write_message(arguments)
+
+
+def _no_codec(kind: object) -> str:
+    return (
+        f"{getattr(kind, '__qualname__', kind)} has no codec: use bytes, str, a number, a dict, a "
+        "list, a tuple or a protobuf message, or call towline.register_codec"
+    )
