@@ -21,7 +21,7 @@ go_packages=(
 )
 dist_packages=(git python3-hatchling python3-pip python3-venv)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
-conda_python_packages=(python=3.14 cloudpickle=3.1 grpcio=1.83 protobuf=7.35 pip)
+conda_python_packages=(python=3.11 cloudpickle=3.1 grpcio=1.83 protobuf=7.35 pip)
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/towline
 
@@ -58,7 +58,7 @@ install_debian() {
 
 # install_conda PREFIX PACKAGE...
 install_conda() {
-  local prefix=$1 stamp=$1/towline-packages
+  local prefix=$1 stamp=$1/towline-packages output
   shift
   [[ $(cat "$stamp" 2> /dev/null) != "$*" ]] || return 0
   if ! command -v micromamba > /dev/null; then
@@ -67,7 +67,11 @@ install_conda() {
   fi
   echo "Installing $* in $prefix"
   rm -rf "$prefix"
-  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@"
+  # Its --quiet would hide errors too.
+  if ! output=$(micromamba create --yes --prefix "$prefix" --channel conda-forge "$@" 2>&1); then
+    echo "$output"
+    return 1
+  fi
   echo "$*" > "$stamp"
 }
 
