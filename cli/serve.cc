@@ -1,7 +1,14 @@
+#include <unistd.h>
+
+#include <cerrno>
+#include <csignal>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
+#include <system_error>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "cli/signals.h"
@@ -22,6 +29,16 @@ absl::StatusOr<std::string> DefaultDataFolder() {
   return absl::InvalidArgumentError("$HOME is not set, so give --data DIR");
 }
 
+// Does what SIGTERM does once stdin ends, unless `stopped` is set before. Returns whether it did.
+bool StopWhenStdinEnds(const Latch& stopped) {
+  while (stopped.AwaitReadable(STDIN_FILENO)) {
+    char ignored = 0;
+    const ssize_t count = read(STDIN_FILENO, &ignored, 1);
+    if (count == 0 || (count < 0 && errno != EINTR && errno != EAGAIN)) return raise(SIGTERM) == 0;
+  }
+  return false;
+}
+
 class Serve final : public Subcommand {
  public:
   Help help() const override {
@@ -36,6 +53,8 @@ class Serve final : public Subcommand {
     flags.Value("--listen", "HOST:PORT", options_.listen,
                 "Or unix:PATH; port 0 picks a free one (127.0.0.1:7420)");
     flags.Value("--data", "DIR", options_.data_folder, "The state (~/.local/state/towline)");
+    flags.Value("--scratch", "DIR", scratch_,
+                "Listen on DIR/socket until stdin ends, then delete the state");
     flags.Value("--token-file", "PATH", token_file_,
                 "The token, made if missing (~/.config/towline/token)");
     flags.Switch("--no-auth", auth_, "Let everyone in, with no token", false);
@@ -61,7 +80,13 @@ class Serve final : public Subcommand {
 
   absl::StatusOr<int> Run() override {
     if (cache_mib_.has_value()) options_.cache_bytes = *cache_mib_ * kMiB;
-    if (options_.data_folder.empty()) {
+    if (!scratch_.empty()) {
+      if (!options_.data_folder.empty() || options_.listen != ServerOptions().listen) {
+        return absl::InvalidArgumentError("--scratch takes the place of --data and --listen");
+      }
+      options_.data_folder = scratch_ + "/towline-scratch";
+      options_.listen = absl::StrCat("unix:", scratch_, "/socket");
+    } else if (options_.data_folder.empty()) {
       TOWLINE_ASSIGN_OR_RETURN(options_.data_folder, DefaultDataFolder());
     }
     if (auth_) {
@@ -71,18 +96,33 @@ class Serve final : public Subcommand {
     }
     RaiseOpenFileLimit();
     CatchSignals(1);
-    TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Server> server, Server::Start(options_));
+    TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options_));
     Note(absl::StrCat("data in ", options_.data_folder, ", ",
                       !auth_                ? "no token needed"
                       : token_file_.empty() ? "token from $TOWLINE_TOKEN"
                                             : "token in " + token_file_));
     // A coordinator whose stdout nobody reads is still of use.
     Print(absl::StrCat("listening on ", server->address(), "\n")).IgnoreError();
-    Latch().AwaitSignal();
+    Latch stopped;
+    bool stdin_ended = false;
+    std::thread watcher([&] { stdin_ended = !scratch_.empty() && StopWhenStdinEnds(stopped); });
+    stopped.AwaitSignal();
+    stopped.Set();
+    watcher.join();
+    server.reset();
+    if (stdin_ended) DeleteScratch();
     return kExitOk;
   }
 
  private:
+  // Leaves whatever else is in the folder, and then the folder too.
+  void DeleteScratch() const {
+    std::error_code ignored;
+    std::filesystem::remove_all(options_.data_folder, ignored);
+    std::filesystem::remove(scratch_ + "/socket", ignored);
+    rmdir(scratch_.c_str());
+  }
+
   // Looks where clients do, in the same order, and leaves the file's path in `token_file_`.
   absl::StatusOr<std::string> FindOrMakeToken() {
     TOWLINE_ASSIGN_OR_RETURN(const Endpoint endpoint,
@@ -98,6 +138,7 @@ class Serve final : public Subcommand {
   }
 
   ServerOptions options_;
+  std::string scratch_;
   std::string token_file_;
   bool auth_ = true;
   std::optional<uint32_t> cache_mib_;
