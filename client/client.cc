@@ -109,6 +109,7 @@ absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_
   Backend& backend = *submitter.backend();
   TOWLINE_ASSIGN_OR_RETURN(const Recipe recipe, MakeRecipe(backend, group, handler, options));
   client_internal::Submission submission = {.recipe = recipe, .wants_result = wants_results};
+  if (!options.workers.empty()) TOWLINE_RETURN_IF_ERROR(submitter.AwaitOrder(options.deadline));
   if (options.workers.size() > 1)
     return AddBroadcast(submitter, group, inputs, options, submission, sink);
   Stretch stretch;
@@ -198,7 +199,9 @@ absl::StatusOr<size_t> Client::CommonLength(std::initializer_list<size_t> length
 
 absl::Status Client::MapInto(absl::string_view handler, Inputs inputs, const SubmitOptions& options,
                              absl::FunctionRef<void(const RawResult&)> sink) {
-  if (options.workers.size() > 1) return BroadcastInto(handler, inputs, options, sink);
+  if (options.workers.size() > 1 || (options.workers.size() == 1 && inputs.count == 1)) {
+    return BroadcastInto(handler, inputs, options, sink);
+  }
   const client_internal::MapEnds map =
       OpenMap(handler, options,
               {.max_pending = kListMapPending, .max_pending_bytes = kListMapPendingBytes});

@@ -142,6 +142,13 @@ absl::Status Submitter::AwaitRoom(Session::Lock& lock, absl::Time deadline, cons
   return CheckOpen();
 }
 
+absl::Status Submitter::AwaitOrder(absl::Time deadline) {
+  const auto in_order = [this] { return stranded_batches_ == 0; };
+  if (in_order()) return absl::OkStatus();
+  Session::Lock lock(session());
+  return lock.Await(batch_answered_, in_order, deadline, "earlier tasks to be accepted");
+}
+
 AnyFuture Submitter::Add(const GroupRef& group, const Submission& submission) {
   if (submission.wants_result) tracker_.Expect();
   const Batch& batch = Add(SharedLane(group, submission.recipe.durable), submission);
@@ -183,6 +190,7 @@ void Submitter::OnAnswered(Batch& batch) {
   Lane& lane = *batch.lane;
   if (lane.newest == &batch) lane.newest = nullptr;
   --lane.unanswered;
+  if (lane.broken) --stranded_batches_;
   unaccepted_bytes_ -= batch.memory_bytes();
   batch_answered_.SignalAll();
 }
@@ -222,6 +230,7 @@ void Submitter::OnRefused(const std::shared_ptr<Batch>& batch, const absl::Statu
     // So does this batch, if it surely was not accepted and that is not its own fault.
     std::shared_ptr<Lane>& current = anonymous_[batch->recipe().durable ? 1 : 0];
     if (current == lane) current = nullptr;
+    if (!std::exchange(lane->broken, true)) stranded_batches_ += lane->unanswered;
     const bool behind_gap = absl::IsOutOfRange(status) && batch->first_place > 0;
     const bool group_lost = absl::IsNotFound(status) && batch->request().group().has_id() &&
                             batch->transmissions() == 1;

@@ -4,6 +4,7 @@
 #define TOWLINE_CLIENT_SUBMITTER_H_
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -55,6 +56,7 @@ struct Lane {
 
   uint64_t size = 0;
   size_t unanswered = 0;
+  bool broken = false;      // It is anonymous, and a batch was refused.
   Batch* newest = nullptr;  // Until it is answered.
 
   // A Map has a lane of its own and listens to it. All other lanes serve futures.
@@ -96,6 +98,10 @@ class Submitter {
   // Waits until there is room for another task, or `map` is closed. Then calls CheckOpen.
   absl::Status AwaitRoom(Session::Lock& lock, absl::Time deadline, const Lane* map = nullptr);
 
+  // The batches behind one that an anonymous group refused are sent again. This waits until they
+  // are, so that a further task does not overtake them. Takes the lock itself.
+  absl::Status AwaitOrder(absl::Time deadline);
+
   uint64_t NewCompany() { return ++last_company_; }
 
   // Adds a task to the lane that all futures of `group` share.
@@ -136,6 +142,7 @@ class Submitter {
   bool closing_ = false;
   uint64_t last_company_ = 0;
   size_t unaccepted_bytes_ = 0;
+  std::atomic<size_t> stranded_batches_ = 0;  // Unanswered, in broken lanes. Read without the lock.
   absl::CondVar batch_answered_;
 
   absl::flat_hash_map<GroupRef, std::shared_ptr<Lane>> lanes_;

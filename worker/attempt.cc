@@ -1,8 +1,9 @@
 #include "worker/attempt.h"
 
+#include <glog/logging.h>
+
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "common/limits.h"
@@ -67,7 +68,8 @@ void Attempt::Begin(Task task, uint32_t slot) {
   claim_ = ClaimOf(*task.delivery, *task.assignment);
   task_ = std::move(task);
   slot_ = slot;
-  if (interruption_.load() != Interruption::kNone) {
+  // Whoever had a Reply may still listen to its token.
+  if (std::exchange(deferred_, false) || interruption_.load() != Interruption::kNone) {
     interruption_ = Interruption::kNone;
     stop_ = std::stop_source();
   }
@@ -78,14 +80,36 @@ std::stop_source Attempt::Interrupt(Interruption cause) {
   return stop_;
 }
 
-void Attempt::Run() {
-  const absl::Duration start = MonotonicNow();
-  std::string stack_trace;
+bool Attempt::Run() {
+  start_ = MonotonicNow();
   current_attempt = this;
-  absl::Status status = CatchExceptions([this] { return CallHandler(); }, stack_trace);
+  handler_status_ = CatchExceptions([this] { return CallHandler(); }, stack_trace_);
   current_attempt = nullptr;
+  if (deferred_ && !half_ended_.exchange(true)) return false;
+  End();
+  return true;
+}
+
+void Attempt::Defer() {
+  CHECK(!deferred_) << "a task has one Reply";
+  deferred_ = true;
+  half_ended_ = false;
+}
+
+void Attempt::Resolve(absl::Status status) {
+  reply_status_ = std::move(status);
+  if (!half_ended_.exchange(true)) return;
+  End();
+  OnResolved();
+}
+
+void Attempt::End() {
+  // An exception says more than the reply that it made the handler drop.
+  absl::Status status = std::exchange(handler_status_, absl::OkStatus());
+  status.Update(std::exchange(reply_status_, absl::OkStatus()));
+  if (yielder_ != nullptr) status.Update(yielder_->Flush());
   if (publisher_.has_value()) status.Update(publisher_->Flush());
-  if (!status.ok()) Fail(v1::FAILURE_REASON_ERROR, status, std::move(stack_trace));
+  if (!status.ok()) Fail(v1::FAILURE_REASON_ERROR, status, std::exchange(stack_trace_, {}));
 
   if (!output_wanted()) {
     Discard(output_);
@@ -96,14 +120,17 @@ void Attempt::Run() {
       Fail(v1::FAILURE_REASON_INVALID_OUTPUT, WithContext(packed, "bad output"), "");
     }
   }
-  run_time_ = MonotonicNow() - start;
+  run_time_ = MonotonicNow() - start_;
   Conclude();
 
+  // The message that the input lies in stays for as long as any of its tasks does.
+  if (std::exchange(input_inflated_, false)) std::string().swap(*input().mutable_data());
   task_ = {};
   shared_blob_.reset();
   written_.reset();
   uploaded_.reset();
   publisher_.reset();
+  yielder_.reset();
   numbered_children_ = 0;
   has_keyed_children_ = false;
 }
@@ -121,13 +148,11 @@ absl::Status Attempt::CallHandler() {
     shared_blob_ = *std::move(loaded);
     shared_ = shared_blob_.get();
   }
-  if (!input().has_blob() || delivery.handler->options.stream_input) {
-    return delivery.handler->function(*this);
+  if (input().has_blob() && !delivery.handler->options.stream_input) {
+    input_inflated_ = true;
+    TOWLINE_RETURN_IF_ERROR(
+        WithContext(services_.blobs.Inflate(input()), "cannot fetch the input"));
   }
-
-  // The message that the input lies in stays for as long as any of its tasks does.
-  const absl::Cleanup free_input = [this] { std::string().swap(*input().mutable_data()); };
-  TOWLINE_RETURN_IF_ERROR(WithContext(services_.blobs.Inflate(input()), "cannot fetch the input"));
   return delivery.handler->function(*this);
 }
 
@@ -232,6 +257,18 @@ Publisher& Attempt::publisher() {
   return *publisher_;
 }
 
+absl::Status Attempt::Yield(Input item) {
+  if (!batch().has_yield_to()) {
+    return absl::FailedPreconditionError(
+        "the task has no queue to yield to; start it with an Enqueuer, or with `yield_to`");
+  }
+  if (yielder_ == nullptr) {
+    yielder_ = Yielder::Create(client(), batch().yield_to().queue(), task(), stop_token(),
+                               [this](bool blocked) { SetBlocked(blocked); });
+  }
+  return yielder_->Yield(item);
+}
+
 absl::StatusOr<Packet> Attempt::FetchDependency(size_t position) {
   if (position >= dependency_count()) {
     return absl::OutOfRangeError(
@@ -269,6 +306,7 @@ void Attempt::NumberChildren(size_t count, SubmitOptions& options) {
 }
 
 void Attempt::SetBlocked(bool blocked) {
+  if (deferred_) return;  // It may be on any thread, so it has none to give up.
   if (blocked) {
     if (blocked_depth_++ == 0) Park();
   } else if (--blocked_depth_ == 0) {

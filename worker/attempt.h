@@ -18,6 +18,7 @@
 #include "worker/shared_cache.h"
 #include "worker/spool.h"
 #include "worker/task_context.h"
+#include "worker/yielder.h"
 
 namespace towline::internal {
 
@@ -38,14 +39,17 @@ struct Services {
 // Why an attempt was told to stop.
 enum class Interruption : uint8_t { kNone, kCancelled, kTimedOut, kWorkerLeaves };
 
-// Runs one attempt after another on one thread, from a Task to an outcome. It is used again so
-// that a small task allocates nothing.
+// Takes one attempt after another from a Task to an outcome. It is used again so that a small task
+// allocates nothing.
 //
 // The calls come in the order Begin, Run, Report. All but Run need the scheduler's lock.
 class Attempt : public TaskContext {
  public:
   void Begin(Task task, uint32_t slot);
-  void Run();
+
+  // Calls the handler. Returns false if that has left a Reply unsent: the attempt must not be
+  // touched then, and OnResolved is called once it has ended.
+  bool Run();
 
   // Adds the outcome and returns true, unless the attempt was cut short by the worker's leaving.
   bool Report(Outbox& outbox);
@@ -73,6 +77,7 @@ class Attempt : public TaskContext {
   absl::Status UploadOutput(Blobs::Reader reader) final;
   std::stop_token stop_token() const final { return stop_.get_token(); }
   Publisher& publisher() final;
+  absl::Status Yield(Input item) final;
   Client& client() final { return services_.client; }
 
  protected:
@@ -83,6 +88,7 @@ class Attempt : public TaskContext {
   // The scheduler's part. Unpark waits for a slot, and returns its number.
   virtual void Park() = 0;
   virtual uint32_t Unpark() = 0;
+  virtual void OnResolved() = 0;
 
  private:
   friend struct Services;
@@ -90,6 +96,8 @@ class Attempt : public TaskContext {
   void SetBlocked(bool blocked) final;
   absl::StatusOr<Packet> FetchDependency(size_t position) final;
   void NumberChildren(size_t count, SubmitOptions& options) final;
+  void Defer() final;
+  void Resolve(absl::Status status) final;
 
   const v1::Batch& batch() const { return *task_.delivery->batch; }
 
@@ -100,6 +108,7 @@ class Attempt : public TaskContext {
   }
 
   absl::Status CallHandler();
+  void End();
   absl::Status PackOutput();
   void Fail(v1::FailureReason reason, const absl::Status& status, std::string stack_trace);
   void Conclude();
@@ -111,18 +120,28 @@ class Attempt : public TaskContext {
   std::atomic<Interruption> interruption_ = Interruption::kNone;
   std::stop_source stop_;
 
-  // Needed only during Run, which lets go of them.
+  // Needed only until End, which lets go of them.
   Task task_;
+  absl::Duration start_;
+  absl::Status handler_status_;
+  std::string stack_trace_;
+  bool input_inflated_ = false;
   const Packet* shared_ = nullptr;
   std::shared_ptr<const Packet> shared_blob_;
   std::optional<Spool> written_;
   std::optional<v1::BlobRef> uploaded_;
   std::optional<Publisher> publisher_;
+  std::unique_ptr<Yielder> yielder_;
   int blocked_depth_ = 0;
   uint64_t numbered_children_ = 0;
   bool has_keyed_children_ = false;
 
-  // From Run to Report.
+  // With a Reply, the attempt is ended by the later of the handler's return and Resolve.
+  bool deferred_ = false;
+  std::atomic<bool> half_ended_ = false;
+  absl::Status reply_status_;
+
+  // From End to Report.
   Packet output_;
   size_t output_bytes_ = 0;
   std::optional<v1::Failure> failure_;

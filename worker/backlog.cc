@@ -50,6 +50,15 @@ void Backlog::Remove(absl::FunctionRef<bool(uint64_t)> unwanted, std::vector<uin
   std::erase_if(entries_, [](const Entry& entry) { return entry.next == entry.end; });
 }
 
+void Backlog::RemoveUnpinned(std::vector<uint64_t>& removed) {
+  std::erase_if(entries_, [&removed](const Entry& entry) {
+    const v1::Batch& batch = *entry.delivery->batch;
+    if (batch.pinned()) return false;
+    for (int i = entry.next; i < entry.end; ++i) removed.push_back(batch.tasks(i).attempt_id());
+    return true;
+  });
+}
+
 void Backlog::AddClaims(v1::Hello& hello) const {
   for (const Entry& entry : entries_) {
     for (int i = entry.next; i < entry.end; ++i) {

@@ -68,6 +68,9 @@ class Backlog {
   // Removes the attempts whose ids are `unwanted`, and appends these ids to `removed`.
   void Remove(absl::FunctionRef<bool(uint64_t)> unwanted, std::vector<uint64_t>& removed);
 
+  // Remove for every attempt that could run elsewhere.
+  void RemoveUnpinned(std::vector<uint64_t>& removed);
+
   void AddClaims(v1::Hello& hello) const;
 
  private:

@@ -26,6 +26,23 @@ struct HandlerOptions {
 
 namespace internal {
 
+// Makes what `call` returns the task's output, or returns its error.
+template <typename Out, typename Call>
+absl::Status Produce(TaskContext& context, const Call& call) {
+  if constexpr (!std::is_void_v<Out>) {
+    absl::StatusOr<Out> output = call();
+    if (!output.ok()) return std::move(output).status();
+    context.output().Clear();
+    Codec<Out>::Write(*std::move(output), context.output());
+    return absl::OkStatus();
+  } else if constexpr (std::is_void_v<std::invoke_result_t<const Call&>>) {
+    call();
+    return absl::OkStatus();
+  } else {
+    return call();
+  }
+}
+
 // See Worker::Handle.
 template <typename In, typename Out, typename Function>
 Handler TypedHandler(Function function) {
@@ -36,17 +53,13 @@ Handler TypedHandler(Function function) {
   return [function = std::move(function)](TaskContext& context) mutable -> absl::Status {
     absl::StatusOr<In> input = Codec<In>::Read(context.input());
     if (!input.ok()) return WithContext(input.status(), "bad input");
-    absl::StatusOr<Out> output = [&]() -> absl::StatusOr<Out> {
+    return Produce<Out>(context, [&] {
       if constexpr (kTakesContext) {
         return function(*std::move(input), context);
       } else {
         return function(*std::move(input));
       }
-    }();
-    if (!output.ok()) return std::move(output).status();
-    if constexpr (kTakesContext) context.output().Clear();
-    Codec<Out>::Write(*std::move(output), context.output());
-    return absl::OkStatus();
+    });
   };
 }
 

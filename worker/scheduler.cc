@@ -49,13 +49,15 @@ v1::Hello MakeHello(const WorkerOptions& options, const Registry& registry) {
 
 }  // namespace
 
-Scheduler::Scheduler(const WorkerOptions& options, Registry registry,
+Scheduler::Scheduler(const WorkerOptions& options, Concurrency concurrency, Registry registry,
                      const std::shared_ptr<Channel>& channel)
     : registry_(std::move(registry)),
+      concurrency_(concurrency),
       hello_(MakeHello(options, registry_)),
       drain_grace_(options.drain_grace),
       services_(channel, options.shared_cache_bytes),
-      link_(channel, "/towline.v1.WorkerService/Work", *this) {
+      link_(channel, "/towline.v1.WorkerService/Work", *this),
+      free_threads_(concurrency.threads) {
   for (uint32_t slot = options.slots; slot > 0; --slot) free_slots_.push_back(slot - 1);
 }
 
@@ -74,13 +76,19 @@ absl::Status Scheduler::Run() {
     link_.Stop();
   }
   JoinRunners([](const Runner& runner) { return !runner.busy; });
-  for (Runner& runner : runners_) {
-    LOG(WARNING) << "worker " << hello_.name() << " leaves a handler behind that ignores its "
-                 << "cancellation: task " << runner.index() << " of group "
-                 << runner.claim().group_id;
-    runner.thread.detach();
+  for (Runner& runner : runners_) runner.thread.detach();
+  if (!jobs_.empty()) {
+    LOG(WARNING) << "worker " << hello_.name() << " leaves handlers behind that ignore their "
+                 << "cancellation: " << jobs_.size() << ", the first in task "
+                 << jobs_.front().index() << " of group " << jobs_.front().claim().group_id;
+    for_last_jobs_ = shared_from_this();
   }
   return refusal_;
+}
+
+void Scheduler::DropHandlers() {
+  if (const absl::MutexLock lock(&mutex_); std::ranges::any_of(runners_, &Runner::busy)) return;
+  for (auto& [name, handler] : registry_) handler.function = nullptr;
 }
 
 absl::Status Scheduler::WaitUntilConnected(absl::Duration deadline) {
@@ -101,19 +109,17 @@ void Scheduler::Drain(absl::Duration grace) {
 }
 
 void Scheduler::BeginDrain(absl::Duration grace) {
-  phase_ = std::max(phase_, Phase::kDraining);
+  phase_ = std::max(phase_, grace > absl::ZeroDuration() ? Phase::kDraining : Phase::kStopping);
   drain_deadline_ = std::min(drain_deadline_, MonotonicNow() + grace);
   ReturnBacklog();
   changed_.SignalAll();
 }
 
-void Scheduler::ReturnBacklog() {
-  backlog_.Remove([](uint64_t /*attempt_id*/) { return true; }, outbox_.returned());
-}
+void Scheduler::ReturnBacklog() { backlog_.RemoveUnpinned(outbox_.returned()); }
 
 void Scheduler::Supervise() {
   absl::Duration next_tidying = MonotonicNow() + kTidyPeriod;
-  while (phase_ == Phase::kWorking || busy_runners_ > 0) {
+  while (phase_ == Phase::kWorking || !jobs_.empty() || !backlog_.empty()) {
     const absl::Duration now = MonotonicNow();
     if (now >= drain_deadline_) return;
     if (now >= next_timeout_) {
@@ -133,18 +139,16 @@ void Scheduler::Supervise() {
 
 void Scheduler::EnforceTimeouts(absl::Duration now) {
   next_timeout_ = absl::InfiniteDuration();
-  for (const Runner& runner : runners_) {
-    if (runner.busy && runner.deadline > now) {
-      next_timeout_ = std::min(next_timeout_, runner.deadline);
-    }
+  for (const Job& job : jobs_) {
+    if (job.deadline > now) next_timeout_ = std::min(next_timeout_, job.deadline);
   }
-  Interrupt(Interruption::kTimedOut,
-            [now](const Runner& runner) { return runner.deadline <= now; });
+  Interrupt(Interruption::kTimedOut, [now](const Job& job) { return job.deadline <= now; });
 }
 
 // The goodbye lets the tasks run elsewhere, so they are given a moment to end here first.
 void Scheduler::StopAttempts() {
-  Interrupt(Interruption::kWorkerLeaves, [](const Runner& /*runner*/) { return true; });
+  phase_ = std::max(phase_, Phase::kStopping);
+  Interrupt(Interruption::kWorkerLeaves, [](const Job& /*job*/) { return true; });
   {
     const Unlocked unlocked(mutex_);
     services_.blobs.Stop();
@@ -153,14 +157,15 @@ void Scheduler::StopAttempts() {
     LOG_IF(WARNING, absl::IsDeadlineExceeded(closed))
         << "worker " << hello_.name() << ": " << closed.message();
   }
-  AwaitChange([this] { return busy_runners_ == 0; }, MonotonicNow() + kHandlerPatience);
+  AwaitChange([this] { return jobs_.empty(); }, MonotonicNow() + kHandlerPatience);
 }
 
 void Scheduler::SayGoodbye() {
   phase_ = Phase::kLeaving;
   Flush();
   const absl::Duration start = MonotonicNow();
-  while (stream_.open || !outbox_.all_acknowledged() || !abandoned_.empty() || busy_runners_ > 0) {
+  while (stream_.open || !outbox_.all_acknowledged() || !abandoned_.empty() || !jobs_.empty() ||
+         !backlog_.empty()) {
     if (phase_ == Phase::kEnded) return;
     const absl::Duration earliest = stream_.open ? start + kLeastAckPatience : start;
     const absl::Duration left =
@@ -184,10 +189,10 @@ void Scheduler::JoinRunners(absl::FunctionRef<bool(const Runner&)> which) {
   for (Runner& runner : chosen) runner.thread.join();
 }
 
-void Scheduler::Interrupt(Interruption cause, absl::FunctionRef<bool(const Runner&)> which) {
+void Scheduler::Interrupt(Interruption cause, absl::FunctionRef<bool(const Job&)> which) {
   std::vector<std::stop_source> sources;
-  for (Runner& runner : runners_) {
-    if (runner.busy && which(runner)) sources.push_back(runner.Interrupt(cause));
+  for (Job& job : jobs_) {
+    if (which(job)) sources.push_back(job.Interrupt(cause));
   }
   const Unlocked unlocked(mutex_);
   for (const std::stop_source& source : sources) source.request_stop();

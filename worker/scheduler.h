@@ -25,19 +25,29 @@
 
 namespace towline::internal {
 
+// How a worker's slots are used.
+struct Concurrency {
+  // How many handlers run at once. Further slots are for attempts that wait for their Reply.
+  uint32_t threads;
+
+  // Whether an attempt that waits lets others run meanwhile.
+  bool parks = true;
+};
+
 // A started worker. Three kinds of thread meet here, under one lock that a task takes once:
 //
 //   The link's thread puts what the coordinator sends into the backlog.  (scheduler_link.cc)
 //   Runners take tasks from it, run them, and send the outcomes.         (scheduler_runners.cc)
 //   The thread that calls Run watches time-outs and leads the way out.   (scheduler.cc)
 //
-// A slot is the right to run a handler. Runners are made as needed: one for each slot in use, and
-// one for each parked attempt. They share the ownership of the scheduler, because one whose handler
-// never returns outlives the Worker. Thread-safe.
+// An attempt holds a slot until it ends, and one of the Concurrency's threads until its handler
+// returns, but neither while it is parked. Runners are made as needed: one for each thread in use,
+// and one for each parked attempt. The scheduler lives until its runners and attempts have ended,
+// because a handler that never returns, or a Reply, can outlive the Worker. Thread-safe.
 class Scheduler final : public std::enable_shared_from_this<Scheduler>, private Link::Peer {
  public:
   // `options` are valid, with the defaults filled in.
-  Scheduler(const WorkerOptions& options, Registry registry,
+  Scheduler(const WorkerOptions& options, Concurrency concurrency, Registry registry,
             const std::shared_ptr<Channel>& channel);
 
   // Connects, works, and returns what Worker::Wait does. Call it once.
@@ -47,25 +57,36 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   absl::Status WaitUntilConnected(absl::Duration deadline) ABSL_LOCKS_EXCLUDED(mutex_);
   void Drain(absl::Duration grace) ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // After Run: destroys the handlers, unless one is still running. They own the instance, whose
+  // unsent replies would otherwise keep the scheduler, and so the instance, for ever.
+  void DropHandlers() ABSL_LOCKS_EXCLUDED(mutex_);
+
  private:
-  // A thread, and the attempt that it is running. Its fields are guarded by `mutex_`.
-  struct Runner final : Attempt {
-    explicit Runner(Scheduler& owner) : Attempt(owner.services_), scheduler(owner) {}
+  // An attempt as the scheduler sees it. The fields here are guarded by `mutex_`.
+  struct Job final : Attempt {
+    explicit Job(Scheduler& owner) : Attempt(owner.services_), scheduler(owner) {}
 
     void Park() override { scheduler.Park(*this); }
     uint32_t Unpark() override { return scheduler.Unpark(*this); }
+    void OnResolved() override { scheduler.OnResolved(*this); }
 
     Scheduler& scheduler;
+    std::list<Job>::iterator place;  // In `jobs_` or `spare_jobs_`.
+    bool parked = false;             // It waits for other tasks, or for room in a queue.
+    absl::Duration deadline;         // By MonotonicNow.
+  };
+
+  // A thread that runs handlers. Its fields are guarded by `mutex_`.
+  struct Runner {
     std::thread thread;
-    bool busy = false;    // It has an attempt.
-    bool parked = false;  // The attempt waits for other tasks.
+    bool busy = false;  // It is in a handler.
     bool exited = false;
-    absl::Duration deadline;  // The attempt's, by MonotonicNow.
   };
 
   enum class Phase : uint8_t {
     kWorking,
-    kDraining,  // Running attempts may finish.
+    kDraining,  // Running attempts may finish, and pinned ones begin.
+    kStopping,  // No attempt begins.
     kLeaving,   // The goodbye waits for acknowledgements.
     kGoodbye,   // The goodbye waits for nothing.
     kEnded,
@@ -110,14 +131,16 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   // The runners' side.
   void RunTasks(Runner& runner) ABSL_LOCKS_EXCLUDED(mutex_);
   bool AwaitWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // False if the runner is to exit.
-  void Begin(Runner& runner) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Finish(Runner& runner) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void Park(Runner& runner) ABSL_LOCKS_EXCLUDED(mutex_);
-  uint32_t Unpark(Runner& runner) ABSL_LOCKS_EXCLUDED(mutex_);
+  Job& Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Finish(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnResolved(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Park(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
+  uint32_t Unpark(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
   bool CanBegin() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeRunner() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  uint32_t TakeSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void FreeSlot(uint32_t slot) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  size_t Vacancies() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Pairs of a slot and a thread.
+  uint32_t TakeVacancy() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);    // Returns the slot.
+  void WakeResumer() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Run's side. These release the lock at times.
   void Supervise() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -128,7 +151,7 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Tells the running attempts that `which` picks to stop. It releases the lock at times.
-  void Interrupt(Interruption cause, absl::FunctionRef<bool(const Runner&)> which)
+  void Interrupt(Interruption cause, absl::FunctionRef<bool(const Job&)> which)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // Sends what there is to send, unless the link is going to ask anyway. It releases the lock at
@@ -140,9 +163,10 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   void BeginDrain(absl::Duration grace) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void ReturnBacklog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReturnBacklog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // But for pinned attempts.
 
-  const Registry registry_;
+  Registry registry_;  // Only DropHandlers changes it.
+  const Concurrency concurrency_;
   const v1::Hello hello_;  // Without claims.
   const absl::Duration drain_grace_;
   Services services_;
@@ -161,9 +185,13 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   Outbox outbox_ ABSL_GUARDED_BY(mutex_);
   std::vector<Claim> abandoned_ ABSL_GUARDED_BY(mutex_);  // Left for the goodbye to free.
 
+  std::list<Job> jobs_ ABSL_GUARDED_BY(mutex_);  // Begun, and not finished.
+  std::list<Job> spare_jobs_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Scheduler> for_last_jobs_ ABSL_GUARDED_BY(mutex_);  // If any outlive Run.
+
   std::list<Runner> runners_ ABSL_GUARDED_BY(mutex_);
   std::vector<uint32_t> free_slots_ ABSL_GUARDED_BY(mutex_);
-  size_t busy_runners_ ABSL_GUARDED_BY(mutex_) = 0;
+  size_t free_threads_ ABSL_GUARDED_BY(mutex_);
   size_t idle_runners_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t resuming_ ABSL_GUARDED_BY(mutex_) = 0;  // Attempts that wait for a slot.
   bool waking_ ABSL_GUARDED_BY(mutex_) = false;  // A runner is about to look at the backlog.

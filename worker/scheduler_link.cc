@@ -72,8 +72,9 @@ void Scheduler::Withdraw(const v1::WorkResponse& response) {
   const absl::flat_hash_set<uint64_t> cancel(response.cancel().begin(), response.cancel().end());
   backlog_.Remove([&](uint64_t id) { return retract.contains(id) || cancel.contains(id); },
                   outbox_.returned());
+  if (phase_ != Phase::kWorking) changed_.SignalAll();  // A drain may have waited for these.
   Interrupt(Interruption::kCancelled,
-            [&](const Runner& runner) { return cancel.contains(runner.claim().attempt_id); });
+            [&](const Job& job) { return cancel.contains(job.claim().attempt_id); });
 }
 
 const google::protobuf::MessageLite* Scheduler::NextMessage() {
@@ -112,10 +113,10 @@ void Scheduler::WriteHello(v1::Hello& hello) {
   outbox_.AddClaims(hello);
   backlog_.AddClaims(hello);
   for (const Claim& claim : abandoned_) claim.AddTo(hello);
-  for (const Runner& runner : runners_) {
-    if (runner.busy) runner.claim().AddTo(hello);
-    if (runner.parked) {
-      outbox_.SetParked(runner.claim().attempt_id, true);
+  for (const Job& job : jobs_) {
+    job.claim().AddTo(hello);
+    if (job.parked) {
+      outbox_.SetParked(job.claim().attempt_id, true);
       ReturnBacklog();
     }
   }

@@ -2,6 +2,7 @@
 
 #include <glog/logging.h>
 
+#include <algorithm>
 #include <system_error>
 #include <utility>
 
@@ -11,7 +12,7 @@ namespace towline::internal {
 
 namespace {
 
-// How long a runner stays though every slot has an idle one already.
+// How long a runner stays though enough others are idle.
 constexpr absl::Duration kSurplusRunnerLife = absl::Seconds(10);
 
 }  // namespace
@@ -20,20 +21,26 @@ void Scheduler::RunTasks(Runner& runner) {
   const absl::MutexLock lock(&mutex_);
   waking_ = false;
   while (CanBegin() || AwaitWork()) {
-    Begin(runner);
+    Job& job = Begin();
+    runner.busy = true;
+    bool ended = false;
     {
       const Unlocked unlocked(mutex_);
-      runner.Run();
+      ended = job.Run();
     }
-    Finish(runner);
-    Flush();  // Before the next task, which may take hours.
+    runner.busy = false;
+    ++free_threads_;
+    if (ended) Finish(job);
+    WakeResumer();
+    if (ended) Flush();  // Before the next task, which may take hours.
   }
+  if (jobs_.empty()) for_last_jobs_ = nullptr;
   runner.exited = true;
 }
 
 bool Scheduler::AwaitWork() {
   while (phase_ != Phase::kEnded) {
-    const bool surplus = idle_runners_++ >= hello_.slots();
+    const bool surplus = idle_runners_++ >= concurrency_.threads;
     const bool unneeded = work_waits_.WaitWithTimeout(
         &mutex_, surplus ? kSurplusRunnerLife : absl::InfiniteDuration());
     --idle_runners_;
@@ -46,30 +53,47 @@ bool Scheduler::AwaitWork() {
 
 // Attempts that resume come before those that have not started.
 bool Scheduler::CanBegin() const {
-  return !backlog_.empty() && free_slots_.size() > resuming_ && !outbox_.full();
+  return !backlog_.empty() && Vacancies() > resuming_ && !outbox_.full() &&
+         phase_ < Phase::kStopping;
 }
 
-void Scheduler::Begin(Runner& runner) {
+Scheduler::Job& Scheduler::Begin() {
+  if (spare_jobs_.empty()) {
+    spare_jobs_.emplace_front(*this);
+    spare_jobs_.front().place = spare_jobs_.begin();
+  }
+  Job& job = spare_jobs_.front();
+  jobs_.splice(jobs_.end(), spare_jobs_, job.place);
+
   Task task = backlog_.Take();
-  runner.deadline = task.delivery->timeout;
-  if (runner.deadline != absl::InfiniteDuration()) {
-    runner.deadline += MonotonicNow();
-    if (runner.deadline < next_timeout_) {
-      next_timeout_ = runner.deadline;
+  job.deadline = task.delivery->timeout;
+  if (job.deadline != absl::InfiniteDuration()) {
+    job.deadline += MonotonicNow();
+    if (job.deadline < next_timeout_) {
+      next_timeout_ = job.deadline;
       changed_.SignalAll();
     }
   }
-  runner.Begin(std::move(task), TakeSlot());
-  runner.busy = true;
-  ++busy_runners_;
+  job.Begin(std::move(task), TakeVacancy());
   WakeRunner();
+  return job;
 }
 
-void Scheduler::Finish(Runner& runner) {
-  if (!runner.Report(outbox_)) abandoned_.push_back(runner.claim());
-  FreeSlot(runner.slot());
-  runner.busy = false;
-  if (--busy_runners_ == 0 && phase_ != Phase::kWorking) changed_.SignalAll();
+void Scheduler::Finish(Job& job) {
+  if (!job.Report(outbox_)) abandoned_.push_back(job.claim());
+  free_slots_.push_back(job.slot());
+  spare_jobs_.splice(spare_jobs_.begin(), jobs_, job.place);
+  if (jobs_.empty() && phase_ != Phase::kWorking) changed_.SignalAll();
+}
+
+void Scheduler::OnResolved(Job& job) {
+  const std::shared_ptr<Scheduler> self = shared_from_this();
+  const absl::MutexLock lock(&mutex_);
+  Finish(job);
+  if (jobs_.empty()) for_last_jobs_ = nullptr;
+  WakeResumer();
+  WakeRunner();
+  Flush();
 }
 
 // One runner is woken at a time, and wakes the next if it leaves work behind. So a batch costs at
@@ -79,7 +103,7 @@ void Scheduler::WakeRunner() {
   waking_ = true;
   if (idle_runners_ > 0) return work_waits_.Signal();
 
-  Runner& runner = runners_.emplace_back(*this);
+  Runner& runner = runners_.emplace_back();
   try {
     runner.thread = std::thread([self = shared_from_this(), &runner] { self->RunTasks(runner); });
   } catch (const std::system_error& error) {
@@ -90,34 +114,41 @@ void Scheduler::WakeRunner() {
   }
 }
 
-void Scheduler::Park(Runner& runner) {
+void Scheduler::Park(Job& job) {
+  if (!concurrency_.parks) return;
   const absl::MutexLock lock(&mutex_);
-  runner.parked = true;
-  outbox_.SetParked(runner.claim().attempt_id, true);
+  job.parked = true;
+  outbox_.SetParked(job.claim().attempt_id, true);
   ReturnBacklog();
-  FreeSlot(runner.slot());
+  free_slots_.push_back(job.slot());
+  ++free_threads_;
+  WakeResumer();
+  WakeRunner();  // For a pinned attempt.
   Flush();
 }
 
-uint32_t Scheduler::Unpark(Runner& runner) {
+uint32_t Scheduler::Unpark(Job& job) {
+  if (!concurrency_.parks) return job.slot();
   const absl::MutexLock lock(&mutex_);
-  runner.parked = false;
-  outbox_.SetParked(runner.claim().attempt_id, false);
+  job.parked = false;
+  outbox_.SetParked(job.claim().attempt_id, false);
   ++resuming_;
   Flush();
-  while (free_slots_.empty()) slot_freed_.Wait(&mutex_);
+  while (Vacancies() == 0) slot_freed_.Wait(&mutex_);
   --resuming_;
-  return TakeSlot();
+  return TakeVacancy();
 }
 
-uint32_t Scheduler::TakeSlot() {
+size_t Scheduler::Vacancies() const { return std::min(free_slots_.size(), free_threads_); }
+
+uint32_t Scheduler::TakeVacancy() {
+  --free_threads_;
   const uint32_t slot = free_slots_.back();
   free_slots_.pop_back();
   return slot;
 }
 
-void Scheduler::FreeSlot(uint32_t slot) {
-  free_slots_.push_back(slot);
+void Scheduler::WakeResumer() {
   if (resuming_ > 0) slot_freed_.Signal();
 }
 

@@ -23,9 +23,12 @@ namespace towline {
 
 template <typename T>
 class Child;
+template <typename Out>
+class Reply;
 
-// What a handler knows about its task, and can do from inside it. It lives until the handler
-// returns. The calls about cancellation are thread-safe; the others are for one thread at a time.
+// What a handler knows about its task, and can do from inside it. It lives until the handler has
+// returned, and sent its Reply if it takes one. The calls about cancellation are thread-safe; the
+// others are for one thread at a time.
 class TaskContext {
  public:
   TaskContext(const TaskContext&) = delete;
@@ -39,7 +42,8 @@ class TaskContext {
   virtual uint32_t attempt() const = 0;
   virtual uint32_t generation() const = 0;
 
-  // From 0. No other running handler of this worker has it. It can change at a wait for children.
+  // From 0. No other running handler of this worker has it. It can change at a wait for children
+  // and at a Yield.
   virtual uint32_t slot() const = 0;
 
   // The units of the worker's resources that this task holds.
@@ -119,6 +123,14 @@ class TaskContext {
   // The publisher behind that, whose Flush waits for the events sooner.
   virtual Publisher& publisher() = 0;
 
+  // Puts an item of any size into the queue of a task that was submitted with `yield_to`. It waits
+  // while the queue is full, without a slot, and otherwise lets the handler run ahead a little. All
+  // items are in the queue before the task's result is sent, even if the handler then fails.
+  //
+  // Return when it fails: the task is cancelled(), or the queue is closed or gone. The task fails
+  // then whatever the handler returns.
+  virtual absl::Status Yield(Input item) = 0;
+
   // The worker's own client, for all else. A wait for results on the handler's thread gives up the
   // slot too, but does not end on cancellation. Do not close it.
   virtual Client& client() = 0;
@@ -143,6 +155,8 @@ class TaskContext {
  private:
   template <typename T>
   friend class Child;
+  template <typename Out>
+  friend class Reply;
 
   // Is without a slot for as long as it lives.
   class Parked {
@@ -162,6 +176,10 @@ class TaskContext {
 
   // Sets `options` so that every attempt means the same tasks by its next `count` children.
   virtual void NumberChildren(size_t count, SubmitOptions& options) = 0;
+
+  // After Defer the task ends only once Resolve has been called too, on any thread.
+  virtual void Defer() = 0;
+  virtual void Resolve(absl::Status status) = 0;
 };
 
 // A task that a handler has submitted. It must not outlive the handler's call.

@@ -69,12 +69,26 @@ absl::Status Resolve(WorkerOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status Initialize(const std::function<absl::Status()>& initializer) {
+// Sets `slots` to what an instance needs.
+absl::StatusOr<internal::Concurrency> Resolve(const InstanceOptions& options, uint32_t& slots) {
+  if (options.mode == InstanceMode::kSync) {
+    slots = 1;
+    return internal::Concurrency{.threads = 1, .parks = false};
+  }
+  if (options.max_in_flight == 0 || options.max_in_flight > kMaxSlots) {
+    return absl::InvalidArgumentError(absl::StrCat("max_in_flight must be from 1 to ", kMaxSlots));
+  }
+  slots = options.max_in_flight;
+  const uint32_t threads = options.threads == 0 ? UsableCpus() : options.threads;
+  return internal::Concurrency{.threads = std::min(threads, slots)};
+}
+
+absl::Status Initialize(absl::string_view owner, const std::function<absl::Status()>& initializer) {
   if (initializer == nullptr) return absl::OkStatus();
   std::string stack_trace;
   absl::Status status = internal::CatchExceptions(initializer, stack_trace);
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat("the worker's initialiser failed: ", status.message(),
+  return {status.code(), absl::StrCat("the ", owner, "'s initialiser failed: ", status.message(),
                                       stack_trace.empty() ? "" : "\n", stack_trace)};
 }
 
@@ -96,7 +110,9 @@ struct Worker::State {
   absl::Mutex mutex;
   WorkerOptions options ABSL_GUARDED_BY(mutex);
   internal::Registry registry ABSL_GUARDED_BY(mutex);
-  absl::Status first_refusal ABSL_GUARDED_BY(mutex);  // Of a handler.
+  absl::Status first_refusal ABSL_GUARDED_BY(mutex);  // Of a handler or an instance.
+  std::optional<InstanceOptions> instance ABSL_GUARDED_BY(mutex);
+  std::function<absl::Status()> instance_initializer ABSL_GUARDED_BY(mutex);
   bool started ABSL_GUARDED_BY(mutex) = false;
   bool drained ABSL_GUARDED_BY(mutex) = false;
   std::shared_ptr<internal::Scheduler> scheduler ABSL_GUARDED_BY(mutex);
@@ -129,12 +145,18 @@ absl::Status Worker::State::Add(absl::string_view name, internal::RegisteredHand
 absl::Status Worker::State::Launch() {
   TOWLINE_RETURN_IF_ERROR(first_refusal);
   TOWLINE_RETURN_IF_ERROR(Resolve(options));
+  internal::Concurrency concurrency = {.threads = options.slots};
+  if (instance.has_value()) {
+    TOWLINE_ASSIGN_OR_RETURN(concurrency, Resolve(*instance, options.slots));
+  }
   TOWLINE_ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel,
                            Channel::Create(options.endpoint));
   if (!drained) {
     const std::function<absl::Status()> initializer = std::move(options.initializer);
+    const std::function<absl::Status()> make_instance = std::exchange(instance_initializer, {});
     mutex.Unlock();
-    const absl::Status initialized = Initialize(initializer);
+    absl::Status initialized = Initialize("worker", initializer);
+    if (initialized.ok()) initialized = Initialize("instance", make_instance);
     mutex.Lock();
     TOWLINE_RETURN_IF_ERROR(initialized);
   }
@@ -144,7 +166,8 @@ absl::Status Worker::State::Launch() {
   }
 
   registry[kEchoHandler] = {Echo, {.stream_input = true}, std::source_location::current()};
-  scheduler = std::make_shared<internal::Scheduler>(options, std::move(registry), channel);
+  scheduler =
+      std::make_shared<internal::Scheduler>(options, concurrency, std::move(registry), channel);
   thread = std::thread([this, running = scheduler] {
     absl::Status status = running->Run();
     const absl::MutexLock lock(&mutex);
@@ -158,6 +181,10 @@ Worker::Worker(WorkerOptions options) : state_(std::make_unique<State>(std::move
 Worker::~Worker() {
   Stop();
   if (state_->thread.joinable()) state_->thread.join();
+  absl::ReleasableMutexLock lock(&state_->mutex);
+  const std::shared_ptr<internal::Scheduler> scheduler = state_->scheduler;
+  lock.Release();
+  if (scheduler != nullptr) scheduler->DropHandlers();
 }
 
 absl::Status Worker::HandleRaw(absl::string_view name, Handler handler, HandlerOptions options,
@@ -171,6 +198,17 @@ absl::Status Worker::Register(absl::string_view name, Handler handler, HandlerOp
   absl::Status status = state_->Add(name, {std::move(handler), options, site}, reserved);
   state_->first_refusal.Update(status);
   return status;
+}
+
+void Worker::HostInstance(const InstanceOptions& options,
+                          std::function<absl::Status()> initializer) {
+  const absl::MutexLock lock(&state_->mutex);
+  if (state_->started) return;  // Its methods are refused.
+  if (state_->instance.has_value()) {
+    state_->first_refusal.Update(absl::AlreadyExistsError("a worker hosts only one instance"));
+  }
+  state_->instance = options;
+  state_->instance_initializer = std::move(initializer);
 }
 
 absl::Status Worker::Start() {

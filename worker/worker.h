@@ -58,6 +58,26 @@ struct WorkerOptions {
   uint64_t shared_cache_bytes = uint64_t{256} << 20;
 };
 
+enum class InstanceMode : uint8_t {
+  // One task at a time, in the order of the calls. It keeps the worker to itself even while it
+  // waits, so the instance needs no lock.
+  kSync,
+
+  // Many tasks in flight, whose methods run on several threads at once.
+  kAsync,
+};
+
+// For an InstanceHost. They replace WorkerOptions::slots, and hold for all of the worker's
+// handlers.
+struct InstanceOptions {
+  InstanceMode mode = InstanceMode::kSync;
+
+  // For kAsync: how many calls may be begun and unanswered, from 1 to 16,384, and how many methods
+  // run at once. Default: UsableCpus().
+  uint32_t max_in_flight = 4096;
+  uint32_t threads = 0;
+};
+
 // Runs handlers for a coordinator. It keeps trying until the coordinator is there, and keeps
 // running when the connection breaks. Thread-safe, but a handler must not call Run, Wait or Stop.
 class Worker {
@@ -74,7 +94,7 @@ class Worker {
   // Registers `function`, which takes `(In)` or `(In, TaskContext&)` and returns `Out` or
   // `absl::StatusOr<Out>`. `In` and `Out` have a Codec: Packet, std::string, a protobuf message. It
   // is called on up to `slots` threads at once. An error, an exception or an input that is no `In`
-  // fails the task, not the worker.
+  // fails the task, not the worker. Where `Out` is void it returns an absl::Status or nothing.
   //
   // Fails with ALREADY_EXISTS if the name is taken, INVALID_ARGUMENT if it is malformed or begins
   // with "towline.", and FAILED_PRECONDITION after Start. Start repeats the first such error.
@@ -105,7 +125,8 @@ class Worker {
 
   // Begins to leave, and returns at once: takes nothing new, gives back what has not started, and
   // ends when the running tasks have. Those that outlast `grace` are cancelled and run elsewhere,
-  // at no cost to their retries. A further call can only shorten the grace.
+  // at no cost to their retries. Pinned tasks are not given back: it runs those that it has, and
+  // the ones left after `grace` fail. A further call can only shorten the grace.
   void Drain(absl::Duration grace = absl::InfiniteDuration());
 
   // Drain without grace, then Wait. It takes a few seconds at most: a handler that ignores its
@@ -123,7 +144,13 @@ class Worker {
   friend absl::Status HandleCommands(Worker& worker);
   friend absl::Status HandleCommandsWithGpus(Worker& worker, Gpus gpus);
 
+  template <typename T>
+  friend class InstanceHost;
+
   struct State;
+
+  // Start returns what is wrong with this call.
+  void HostInstance(const InstanceOptions& options, std::function<absl::Status()> initializer);
 
   // As HandleRaw. With `reserved` the name may begin with "towline.".
   absl::Status Register(absl::string_view name, Handler handler, HandlerOptions options,
