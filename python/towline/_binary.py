@@ -3,12 +3,15 @@
 import os
 import shutil
 
-# Where a wheel has the program.
-PACKAGED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bin", "towline")
+# Where installing the wheel puts the program: PREFIX/bin for PREFIX/lib/pythonX.Y/site-packages,
+# and FOLDER/bin for pip's --target FOLDER.
+_SITE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_PREFIX = os.path.join(_SITE, "../../..") if _SITE.endswith("-packages") else _SITE
+PACKAGED = os.path.join(_PREFIX, "bin", "towline")
 
 
 def find_binary() -> str:
-    """Returns $TOWLINE_BINARY, else the program in this package, else the one on PATH.
+    """Returns $TOWLINE_BINARY, else the program installed with this package, else the one on PATH.
 
     Raises:
         FileNotFoundError: There is none, or the variable names none.
