@@ -16,8 +16,10 @@ build_packages=(
   python3-cloudpickle python3-grpcio python3-protobuf
 )
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
+# gRPC would otherwise bring version 1.3 of golang-protobuf, which panics on protoc-gen-go's stubs.
 go_packages=(
-  golang-go golang-google-grpc-dev golang-google-protobuf-dev protoc-gen-go protoc-gen-go-grpc
+  golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev golang-google-protobuf-dev
+  protoc-gen-go protoc-gen-go-grpc
 )
 dist_packages=(git python3-hatchling python3-pip python3-venv)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
