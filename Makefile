@@ -1,7 +1,8 @@
 PREFIX ?= /usr/local
 TOWLINE := bazel-bin/cli/towline
+PYTHON := /usr/bin/python3
 
-.PHONY: build demo test install deps lint bench
+.PHONY: build demo test test-interop test-dist test-conda install dist deps lint bench
 
 build: deps
 	bazel build //cli:towline
@@ -11,6 +12,26 @@ demo: build
 
 test: deps
 	bazel test //...
+
+# Clients and workers in C++, Python, Node.js and Go, each against all.
+test-interop:
+	@tools/deps.sh interop
+	bazel build //cli:towline //tests/interop:peer
+	examples/go/go.sh build -o .build/go/
+	@tools/suites.sh $(PYTHON) tests/interop/languages_test.py
+
+# The wheel, and `pip install` from the git URL of this checkout's last commit.
+test-dist: dist
+	@tools/suites.sh $(PYTHON) tests/dist/wheel_test.py
+
+# The Python package's tests, on conda-forge's current grpcio and protobuf.
+test-conda: build
+	@folder=$$(tools/deps.sh python) && tools/suites.sh "$$folder/python" tests/python/*_test.py
+
+dist: build
+	@tools/deps.sh dist
+	rm -f dist/*.whl
+	TOWLINE_PREBUILT=$(TOWLINE) $(PYTHON) -m hatchling build --target wheel --directory dist
 
 install: build
 	@tools/install.sh $(TOWLINE) "$(DESTDIR)$(PREFIX)"
