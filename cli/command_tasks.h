@@ -4,6 +4,7 @@
 #ifndef TOWLINE_CLI_COMMAND_TASKS_H_
 #define TOWLINE_CLI_COMMAND_TASKS_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -85,7 +86,7 @@ class ReturnedFiles {
   using Sink = Blobs::Sink;
 
   // Reads a task's output once: passes its streams on, writes its files, and returns the rest. A
-  // file appears whole, durably, and only after all of the output has been read and checked. If
+  // file appears whole, and only after all of the output has been read and checked. If
   // `asked` is not null, only those paths and what is below them are accepted.
   //
   // `trouble` is set, and the task is to be counted as failed, if its files could not be written:
@@ -96,10 +97,10 @@ class ReturnedFiles {
                                           Sink on_stderr, absl::Status& trouble);
 
  private:
-  std::string folder_;
+  using PathDigest = std::array<char, 16>;
 
-  // By a digest of the path: the index of the task that returned it.
-  absl::flat_hash_map<std::pair<uint64_t, uint64_t>, uint64_t> owners_;
+  std::string folder_;
+  absl::flat_hash_map<PathDigest, uint64_t> owners_;  // The index of the task that returned it.
 };
 
 // The topic of a task's live output, whose events are v1::OutputChunk, and a glob for all tasks of

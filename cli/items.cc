@@ -32,6 +32,10 @@ bool IsLowSurrogate(uint32_t unit) { return (unit & 0xFC00) == 0xDC00; }
 
 }  // namespace
 
+absl::Status BadLine(uint64_t line, absl::string_view problem) {
+  return absl::InvalidArgumentError(absl::StrCat("line ", line, " of the input ", problem));
+}
+
 ItemSplitter::ItemSplitter(Separator separator, Sink sink)
     : separator_(separator),
       sink_(std::move(sink)),
@@ -88,7 +92,7 @@ absl::Status ItemSplitter::DecodeUtf16() {
 }
 
 absl::Status ItemSplitter::Split(absl::string_view text) {
-  const bool lines = separator_ == Separator::kLine;
+  const bool lines = separator_ != Separator::kNul;
   const auto ends_item = [lines](char c) {
     return c == '\0' || (lines && (c == '\n' || c == '\r'));
   };
@@ -114,17 +118,17 @@ absl::Status ItemSplitter::Split(absl::string_view text) {
 
 absl::Status ItemSplitter::EndItem() {
   ++number_;
-  if (separator_ == Separator::kLine) {
-    // Any line can have a mark, since files are joined with `cat`.
-    if (absl::StartsWith(item_, kUtf8Mark)) item_.erase(0, kUtf8Mark.size());
-    if (item_.empty()) return absl::OkStatus();
+  // Any line can have a mark, since files are joined with `cat`.
+  if (separator_ != Separator::kNul && absl::StartsWith(item_, kUtf8Mark)) {
+    item_.erase(0, kUtf8Mark.size());
   }
+  if (separator_ == Separator::kLine && item_.empty()) return absl::OkStatus();
   return sink_(std::exchange(item_, ""));
 }
 
 absl::Status ItemSplitter::Error(absl::string_view problem) const {
-  return absl::InvalidArgumentError(absl::StrCat(separator_ == Separator::kLine ? "line " : "item ",
-                                                 number_, " of the input ", problem));
+  if (separator_ != Separator::kNul) return BadLine(number_, problem);
+  return absl::InvalidArgumentError(absl::StrCat("item ", number_, " of the input ", problem));
 }
 
 absl::Status ReadStdin(const Latch& stop,

@@ -19,10 +19,16 @@ namespace towline::cli {
 
 inline constexpr size_t kMaxItemBytes = 16 * kMiB;
 
+// INVALID_ARGUMENT: "line 3 of the input PROBLEM".
+absl::Status BadLine(uint64_t line, absl::string_view problem);
+
 enum class Separator : uint8_t {
   // LF, CRLF or CR. Empty lines and byte-order marks are dropped, and UTF-16 that begins with its
   // mark becomes UTF-8. All other bytes stay as they are.
   kLine,
+
+  // The same, with empty lines.
+  kEveryLine,
 
   // NUL. No byte is touched, and an item can be empty.
   kNul,
@@ -42,6 +48,9 @@ class ItemSplitter {
 
   // Ends the stream. The last item needs no separator.
   absl::Status Finish();
+
+  // For the sink: the number of the line or item that it is given, from 1.
+  uint64_t number() const { return number_ - 1; }
 
  private:
   enum class Encoding : uint8_t { kUnknown, kBytes, kUtf16Little, kUtf16Big };

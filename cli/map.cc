@@ -154,7 +154,8 @@ class Map final : public Subcommand {
     TOWLINE_ASSIGN_OR_RETURN(const v1::Command command, task_.MakeCommand(/*literal=*/false));
     uint64_t index = 0;
     TOWLINE_RETURN_IF_ERROR(ReadItems(separator(), Latch(), [&](const std::string& item) {
-      return Print(QuoteCommand(ExpandCommand(command, item, index++, 0)) + "\n");
+      const absl::StatusOr<std::string> line = DescribeCommand(command, {{item}, index++});
+      return line.ok() ? Print(*line + "\n") : line.status();
     }));
     return kExitOk;
   }

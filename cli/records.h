@@ -45,6 +45,10 @@ struct RecordOptions {
 
   // For kGrid. The last varies fastest.
   std::vector<Parameter> parameters;
+
+  // Told, once for each kind, of what is read as it stands but may be a slip: a line that ends with
+  // a space, a row of totals. RecordFlags makes it write to stderr.
+  std::function<void(const absl::Status& doubt)> on_doubt = [](const absl::Status& /*doubt*/) {};
 };
 
 // --csv, --delimiter, --header-line, --no-header, --jsonl and --param.
@@ -68,7 +72,8 @@ class RecordFlags {
 using RecordSink = std::function<absl::Status(Item item)>;
 
 // Parses a stream, cut anywhere into pieces, and hands each item on as soon as it is whole. Memory
-// is bounded by the size of one record.
+// is bounded by the size of a record. Only to find a CSV header without `required_fields` or
+// `header_line` does it read ahead, by 16 rows.
 //
 // Errors are the sink's, or INVALID_ARGUMENT with the cause and the line. After one, make no
 // further call. The items before it have been handed on.

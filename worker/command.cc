@@ -1,46 +1,46 @@
 #include "worker/command.h"
 
-#include <fcntl.h>
 #include <sys/wait.h>
 
 #include <cerrno>
-#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <source_location>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/algorithm/container.h"
 #include "absl/base/thread_annotations.h"
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "common/file.h"
 #include "common/limits.h"
-#include "common/status.h"
-#include "worker/command_result.h"
+#include "worker/command_files.h"
+#include "worker/command_folder.h"
+#include "worker/command_live.h"
 #include "worker/guardian.h"
-#include "worker/guardian_protocol.h"
 #include "worker/spool.h"
 
 namespace towline {
 namespace {
 
 using internal::Guardian;
+using internal::LiveOutput;
 using internal::Program;
 using internal::ProgramEnd;
 using internal::Spool;
+using internal::TaskFolder;
 
-// Linux takes no longer argument.
-constexpr size_t kMaxItemBytes = 128 * kKiB - 1;
+// A larger result goes from its files straight into a blob.
+constexpr size_t kMaxInlineResultBytes = 2 * kMiB;
 
 // A shell's exit codes.
 constexpr int kCannotRun = 126;
 constexpr int kNotFound = 127;
 constexpr int kSignalBase = 128;
 
-absl::Status Validate(const v1::Command& command, const Packet& item) {
+absl::Status Validate(const v1::Command& command) {
   if (command.argv().empty()) {
     return absl::InvalidArgumentError(
         "the task's shared packet must be a towline.v1.Command with an `argv`");
@@ -56,14 +56,18 @@ absl::Status Validate(const v1::Command& command, const Packet& item) {
           absl::StrCat("the command's variable `", variable, "` is not NAME=VALUE"));
     }
   }
-  if (command.literal()) return absl::OkStatus();
-  if (item.has_blob() || item.data().size() > kMaxItemBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the item is over the ", kMaxItemBytes, " bytes that an argument can have"));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Item> ReadInput(TaskContext& context, TaskFolder& folder) {
+  if (!IsCommandInput(context.input())) {
+    if (!context.input().has_blob()) return Item{.text = context.input().data()};
+    return absl::InvalidArgumentError("the item is far over the size that an argument can have");
   }
-  return has_nul(item.data())
-             ? absl::InvalidArgumentError("the item holds a NUL byte, which no argument can")
-             : absl::OkStatus();
+  v1::CommandInput input;
+  TOWLINE_RETURN_IF_ERROR(
+      ReadParcel([&](Blobs::Sink sink) { return context.ReadInput(sink); }, input, folder.sinks()));
+  return ToItem(std::move(input));
 }
 
 void SetVariable(std::string variable, std::vector<std::string>& environment) {
@@ -72,50 +76,23 @@ void SetVariable(std::string variable, std::vector<std::string>& environment) {
   environment.push_back(std::move(variable));
 }
 
-// Opens a folder that this user may enter: "/." needs that right, which O_PATH alone does not.
-absl::StatusOr<FileDescriptor> OpenFolder(const std::string& path) {
-  FileDescriptor folder(open((path + "/.").c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
-  if (!folder.is_open()) return SystemError(errno, absl::StrCat("cannot enter the folder ", path));
-  return folder;
-}
-
-// Sets `folder` of `program`, and `scratch_folder` if it had to make one.
-absl::Status ChooseFolder(const v1::Command& command, Program& program) {
-  if (!command.folder().empty()) {
-    absl::StatusOr<FileDescriptor> folder = OpenFolder(command.folder());
-    if (folder.ok()) {
-      program.folder = *std::move(folder);
-      return absl::OkStatus();
-    }
-    // A worker that is out of descriptors may well have the folder.
-    if (command.strict_folder() || absl::IsResourceExhausted(folder.status())) {
-      return folder.status();
-    }
-  }
-  std::string path = absl::StrCat(internal::TemporaryFolder(), "/towline-task-XXXXXX");
-  if (mkdtemp(path.data()) == nullptr) {
-    return SystemError(errno, absl::StrCat("cannot create a scratch folder in ",
-                                           internal::TemporaryFolder(), " (the worker's TMPDIR)"));
-  }
-  program.scratch_folder = path;
-  TOWLINE_ASSIGN_OR_RETURN(program.folder, OpenFolder(path));
-  return absl::OkStatus();
-}
-
 std::vector<std::string> MakeEnvironment(const v1::Command& command, const std::string& folder,
-                                         const TaskContext& context) {
+                                         const GpuPool::Lease& gpus, const TaskContext& context) {
   std::vector<std::string> environment = internal::InheritedEnvironment();
   if (absl::StartsWith(folder, "/")) SetVariable("PWD=" + folder, environment);
   for (const std::string& variable : command.environment()) SetVariable(variable, environment);
   SetVariable(absl::StrCat("TOWLINE_INDEX=", context.index()), environment);
   SetVariable(absl::StrCat("TOWLINE_ATTEMPT=", context.attempt()), environment);
+  if (gpus != nullptr) SetVariable(absl::StrCat(kGpuVariable, "=", *gpus), environment);
   return environment;
 }
 
 // Fills in the exit code and the signal, and returns what went wrong, or "".
-std::string Interpret(const ProgramEnd& end, const std::string& program,
+std::string Interpret(const ProgramEnd& end, const v1::Command& command, const std::string& program,
                       v1::CommandResult& result) {
-  const auto name = [&program] { return QuoteCommand({program}); };
+  const auto name = [&] {
+    return command.shell() && end.start_error == 0 ? "the script" : QuoteCommand({program});
+  };
   if (end.start_error != 0) {
     result.set_exit_code(end.start_error == ENOENT ? kNotFound : kCannotRun);
     if (end.start_error == ENOENT && !absl::StrContains(program, '/')) {
@@ -137,62 +114,119 @@ std::string Interpret(const ProgramEnd& end, const std::string& program,
   return absl::StrCat(name(), " ended with exit code ", result.exit_code());
 }
 
+// What a program has written.
+struct Streams {
+  Spool stdout_data;
+  Spool stderr_data;
+};
+
+// The parcel refers to `streams`.
+Parcel MakeParcel(const v1::CommandResult& result, const Streams& streams) {
+  Parcel parcel(result);
+  const auto add = [&parcel](int field, const Spool& spool) {
+    parcel.AddBytesField(field, spool.size_bytes(), [&spool](uint64_t offset, size_t size) {
+      return spool.Read(offset, size);
+    });
+  };
+  add(v1::CommandResult::kStdoutDataFieldNumber, streams.stdout_data);
+  add(v1::CommandResult::kStderrDataFieldNumber, streams.stderr_data);
+  return parcel;
+}
+
+absl::Status SetOutput(const Parcel& parcel, TaskContext& context) {
+  TOWLINE_ASSIGN_OR_RETURN(context.output(), parcel.MakePacket(kMaxInlineResultBytes));
+  if (parcel.size_bytes() <= kMaxInlineResultBytes) return absl::OkStatus();
+  return context.UploadOutput(
+      [&parcel](uint64_t offset, size_t max_bytes) { return parcel.Read(offset, max_bytes); });
+}
+
 // The handler. It keeps a guardian for each command that has run at once. Thread-safe.
 class CommandRunner {
  public:
+  CommandRunner(Endpoint endpoint, Gpus gpus)
+      : gpus_(std::move(gpus)), live_(std::move(endpoint)) {}
+
   absl::Status Run(TaskContext& context);
 
  private:
-  absl::StatusOr<ProgramEnd> RunProgram(const Program& program, const TaskContext& context,
-                                        Spool& stdout_data, Spool& stderr_data);
+  // `live` can be null.
+  absl::StatusOr<ProgramEnd> RunProgram(const v1::Command& command, const TaskContext& context,
+                                        const std::string& folder, Program& program,
+                                        Streams& streams, LiveOutput::Run* live);
   absl::StatusOr<std::unique_ptr<Guardian>> TakeGuardian();
+
+  GpuPool gpus_;
+  LiveOutput live_;
+  internal::CommandCache cache_;
 
   absl::Mutex mutex_;
   std::vector<std::unique_ptr<Guardian>> idle_guardians_ ABSL_GUARDED_BY(mutex_);
 };
 
 absl::Status CommandRunner::Run(TaskContext& context) {
-  const absl::StatusOr<v1::Command> command = FromPacket<v1::Command>(context.shared());
-  if (!command.ok()) return WithContext(command.status(), "bad shared packet");
-  TOWLINE_RETURN_IF_ERROR(Validate(*command, context.input()));
+  TaskFolder folder;
+  v1::Command command;
+  TOWLINE_RETURN_IF_ERROR(ReadParcel([&](Blobs::Sink sink) { return cache_.Read(context, sink); },
+                                     command, folder.sinks()));
+  TOWLINE_RETURN_IF_ERROR(Validate(command));
+  TOWLINE_ASSIGN_OR_RETURN(const Item item,
+                           command.literal() ? Item() : ReadInput(context, folder));
+  const Bindings bindings = {item, context.index(), context.slot()};
+  TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> returns,
+                           ExpandReturns(command, bindings));
 
   Program program;
-  const absl::Cleanup remove_scratch = [&program] {
-    if (!program.scratch_folder.empty()) internal::RemoveTree(program.scratch_folder);
-  };
-  TOWLINE_RETURN_IF_ERROR(ChooseFolder(*command, program));
-  const bool in_scratch = !program.scratch_folder.empty();
-  program.argv = ExpandCommand(*command, context.input().data(), context.index(), context.slot());
-  program.environment =
-      MakeEnvironment(*command, in_scratch ? program.scratch_folder : command->folder(), context);
+  TOWLINE_ASSIGN_OR_RETURN(program.argv, ExpandCommand(command, bindings));
+  TOWLINE_ASSIGN_OR_RETURN(program.folder, folder.Open(command, returns));
+  if (folder.is_scratch()) program.scratch_folder = folder.path();
 
-  Spool stdout_data;
-  Spool stderr_data;
+  Streams streams;
+  LiveOutput::Run live(live_, context);
   TOWLINE_ASSIGN_OR_RETURN(const ProgramEnd end,
-                           RunProgram(program, context, stdout_data, stderr_data));
+                           RunProgram(command, context, folder.path(), program, streams,
+                                      command.no_live_output() ? nullptr : &live));
   v1::CommandResult result;
-  std::string trouble = Interpret(end, program.argv[0], result);
-  TOWLINE_RETURN_IF_ERROR(WithContext(
-      internal::WriteCommandResult(result, std::move(stdout_data), std::move(stderr_data), context),
-      "cannot store the command's output"));
-  if (trouble.empty()) return absl::OkStatus();
-  if (in_scratch) {
-    absl::StrAppend(&trouble, "; it ran in a scratch folder",
-                    command->folder().empty() ? "" : ", as the worker cannot enter ",
-                    command->folder());
+  result.set_run_id(live.End());
+  std::string trouble = Interpret(end, command, program.argv[0], result);
+  Parcel parcel = MakeParcel(result, streams);
+  for (const std::string& path : returns) {
+    if (!trouble.empty() || context.cancelled()) break;
+    const absl::Status added = AddFiles(absl::StrCat(folder.path(), "/", path), path, parcel);
+    if (added.ok()) continue;
+    trouble = absl::IsNotFound(added) && !folder.Has(path)
+                  ? absl::StrCat("the command did not make ", QuoteCommand({path}))
+                  : absl::StrCat("cannot return ", added.message());
+    parcel = MakeParcel(result, streams);
   }
-  return absl::UnknownError(trouble);
+  TOWLINE_RETURN_IF_ERROR(
+      WithContext(SetOutput(parcel, context), "cannot store the command's output"));
+  if (!trouble.empty()) return absl::UnknownError(trouble + folder.Explain(command));
+  live.Succeed();
+  return absl::OkStatus();
 }
 
-absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const Program& program,
-                                                     const TaskContext& context, Spool& stdout_data,
-                                                     Spool& stderr_data) {
+absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const v1::Command& command,
+                                                     const TaskContext& context,
+                                                     const std::string& folder, Program& program,
+                                                     Streams& streams, LiveOutput::Run* live) {
+  // The lease outlives the guardian, which waits for the program's processes if the run fails.
+  const auto held = context.resources().find(kGpuResource);
+  TOWLINE_ASSIGN_OR_RETURN(
+      const GpuPool::Lease gpus,
+      gpus_.Take(held == context.resources().end() ? 0 : held->second, context.stop_token()));
+  program.environment = MakeEnvironment(command, folder, gpus, context);
+
+  const auto into = [live](Spool& spool, v1::OutputStream stream) {
+    return [live, &spool, stream](absl::string_view piece) {
+      if (live != nullptr) live->Append(stream, piece);
+      return spool.Append(piece);
+    };
+  };
   TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Guardian> guardian, TakeGuardian());
   TOWLINE_ASSIGN_OR_RETURN(const ProgramEnd end,
-                           guardian->Run(
-                               program, context.stop_token(),
-                               [&](absl::string_view piece) { return stdout_data.Append(piece); },
-                               [&](absl::string_view piece) { return stderr_data.Append(piece); }));
+                           guardian->Run(program, context.stop_token(),
+                                         into(streams.stdout_data, v1::OUTPUT_STREAM_STDOUT),
+                                         into(streams.stderr_data, v1::OUTPUT_STREAM_STDERR)));
   const absl::MutexLock lock(&mutex_);
   idle_guardians_.push_back(std::move(guardian));
   return end;
@@ -210,13 +244,15 @@ absl::StatusOr<std::unique_ptr<Guardian>> CommandRunner::TakeGuardian() {
 
 }  // namespace
 
-absl::Status HandleCommands(Worker& worker) {
+absl::Status HandleCommands(Worker& worker) { return HandleCommandsWithGpus(worker, {}); }
+
+absl::Status HandleCommandsWithGpus(Worker& worker, Gpus gpus) {
   return worker.Register(
       kCommandHandler,
-      [runner = std::make_shared<CommandRunner>()](TaskContext& context) {
-        return runner->Run(context);
-      },
-      {.stream_input = true}, std::source_location::current(), /*reserved=*/true);
+      [runner = std::make_shared<CommandRunner>(worker.endpoint(), std::move(gpus))](
+          TaskContext& context) { return runner->Run(context); },
+      {.stream_input = true, .stream_shared = true}, std::source_location::current(),
+      /*reserved=*/true);
 }
 
 }  // namespace towline

@@ -5,12 +5,16 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/synchronization/mutex.h"
 
 namespace towline {
 
@@ -37,6 +41,26 @@ std::optional<std::string> InheritedGpus();
 absl::StatusOr<Gpus> ChooseGpus(absl::string_view wanted,
                                 std::map<std::string, uint32_t>& resources,
                                 const std::optional<std::string>& inherited = InheritedGpus());
+
+// Hands out a worker's GPUs. Thread-safe.
+class GpuPool {
+ public:
+  // A command's CUDA_VISIBLE_DEVICES, or null to leave that as it is. The GPUs are free again when
+  // the last copy goes, which must be before the pool does.
+  using Lease = std::shared_ptr<const std::string>;
+
+  explicit GpuPool(Gpus gpus);
+
+  // Waits until `count` are free. The coordinator sees to that, but for a task that it has given up
+  // and whose processes are still ending. CANCELLED on `stop`.
+  absl::StatusOr<Lease> Take(uint32_t count, const std::stop_token& stop);
+
+ private:
+  const Gpus gpus_;
+
+  absl::Mutex mutex_;
+  std::vector<bool> taken_ ABSL_GUARDED_BY(mutex_);
+};
 
 }  // namespace towline
 

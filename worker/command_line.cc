@@ -1,22 +1,34 @@
-// From a Command and an item to the words of a command line.
+#include "worker/command_line.h"
 
 #include <array>
+#include <optional>
+#include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "absl/types/span.h"
+#include "absl/strings/strip.h"
+#include "common/limits.h"
+#include "common/status.h"
 #include "common/text.h"
-#include "worker/command.h"
+#include "worker/command_script.h"
 
 namespace towline {
 namespace {
 
+using internal::FilledScript;
+using internal::kHole;
+using internal::Quoting;
+
 constexpr size_t kNone = absl::string_view::npos;
+
+// Linux takes no longer argument.
+constexpr size_t kMaxValueBytes = 128 * kKiB - 1;
 
 // As `basename` and `dirname` do, this takes "a/b/" for "a/b".
 absl::string_view WithoutTrailingSlashes(absl::string_view path) {
@@ -41,34 +53,155 @@ absl::string_view WithoutExtension(absl::string_view path) {
   return dot != kNone && name != kNone && dot > name ? path.substr(0, dot) : path;
 }
 
-struct Placeholder {
-  absl::string_view name;  // With its braces.
-  absl::string_view value;
+// What can follow a field's name in a placeholder, in the order in which it is tried.
+struct Part {
+  absl::string_view suffix;
+  absl::string_view (*of)(absl::string_view);
 };
+constexpr std::array<Part, 5> kParts = {{
+    {"", [](absl::string_view value) { return value; }},
+    {"/.", [](absl::string_view path) { return WithoutExtension(BaseName(path)); }},
+    {"//", Folder},
+    {"/", BaseName},
+    {".", WithoutExtension},
+}};
 
-// Appends `word` to `out` with its placeholders replaced, and returns whether it had any.
-bool Expand(absl::string_view word, absl::Span<const Placeholder> placeholders, std::string& out) {
-  const auto starts = [&](absl::string_view text) -> const Placeholder* {
-    const auto* found = absl::c_find_if(
-        placeholders, [&](const Placeholder& each) { return absl::StartsWith(text, each.name); });
-    return found == placeholders.end() ? nullptr : found;
+bool IsNumber(absl::string_view text) {
+  return !text.empty() && absl::c_all_of(text, absl::ascii_isdigit);
+}
+
+// Returns what is between the braces that `text` begins with, if there are no others.
+std::optional<absl::string_view> Braced(absl::string_view text) {
+  if (!absl::ConsumePrefix(&text, "{")) return std::nullopt;
+  const size_t end = text.find_first_of("{}");
+  if (end == kNone || text[end] != '}') return std::nullopt;
+  return text.substr(0, end);
+}
+
+// Returns the field that `inside` must be meant as, or "" if it may be some language's braces.
+absl::string_view ApparentField(absl::string_view inside) {
+  const auto is_letter = [](char c) {
+    return absl::ascii_isalnum(c) || c == '_' || c == '-' || !absl::ascii_isascii(c);
   };
-  bool replaced = false;
-  while (!word.empty()) {
-    if (const Placeholder* placeholder = starts(word)) {
-      absl::StrAppend(&out, placeholder->value);
-      word.remove_prefix(placeholder->name.size());
-      replaced = true;
-    } else if (const Placeholder* inner = word[0] == '{' ? starts(word.substr(1)) : nullptr;
-               inner != nullptr && absl::StartsWith(word.substr(1 + inner->name.size()), "}")) {
-      absl::StrAppend(&out, inner->name);
-      word.remove_prefix(inner->name.size() + 2);
-    } else {
-      out.push_back(word[0]);
-      word.remove_prefix(1);
+  const auto fits = [&](char c) { return is_letter(c) || c == ' ' || c == '.'; };
+  for (const Part& part : kParts) {
+    absl::string_view name = inside;
+    if (absl::ConsumeSuffix(&name, part.suffix) && !name.empty() && is_letter(name.front()) &&
+        is_letter(name.back()) && absl::c_all_of(name, fits) && !absl::StrContains(name, "..")) {
+      return name;
     }
   }
-  return replaced;
+  return "";
+}
+
+// Returns null if there is none.
+absl::StatusOr<const Item::Field*> FindField(const Item& item, absl::string_view name) {
+  const std::string folded = FoldFieldName(name);
+  for (const bool exact : {true, false}) {
+    const Item::Field* found = nullptr;
+    for (const Item::Field& field : item.fields) {
+      if (field.name.size() != name.size()) continue;
+      if (exact ? field.name != name : FoldFieldName(field.name) != folded) continue;
+      if (std::exchange(found, &field) == nullptr) continue;
+      return absl::InvalidArgumentError(absl::StrCat(
+          "two fields are called `", name, "`; rename one, or give its place, as in {1}"));
+    }
+    if (found != nullptr) return found;
+  }
+  size_t place = 0;
+  const bool known =
+      IsNumber(name) && absl::SimpleAtoi(name, &place) && place >= 1 && place <= item.fields.size();
+  return known ? &item.fields[place - 1] : nullptr;
+}
+
+absl::Status UnknownField(const Item& item, absl::string_view inside) {
+  constexpr size_t kMaxListBytes = 400;
+  std::string known;
+  for (size_t i = 0; i < item.fields.size() && known.size() <= kMaxListBytes; ++i) {
+    const std::string& name = item.fields[i].name;
+    absl::StrAppend(&known, " {", name.empty() ? absl::StrCat(i + 1) : name, "}");
+  }
+  return absl::InvalidArgumentError(absl::StrCat("there is no field {", ApparentField(inside),
+                                                 "}, only", ToUtf8(known, kMaxListBytes),
+                                                 "; for plain braces, write {{", inside, "}}"));
+}
+
+using Value = std::optional<std::string>;
+
+// Returns the value of "{inside}", or nothing if that is no placeholder.
+absl::StatusOr<Value> Evaluate(absl::string_view inside, const Bindings& bindings, bool fields) {
+  if (inside == "#") return absl::StrCat(bindings.index + 1);
+  if (inside == "%") return absl::StrCat(bindings.slot + 1);
+  for (const Part& part : kParts) {
+    if (inside == part.suffix) return std::string(part.of(bindings.item.text));
+  }
+  if (!fields || bindings.item.fields.empty()) return std::nullopt;
+  for (const Part& part : kParts) {
+    absl::string_view name = inside;
+    if (!absl::ConsumeSuffix(&name, part.suffix)) continue;
+    TOWLINE_ASSIGN_OR_RETURN(const Item::Field* field, FindField(bindings.item, name));
+    if (field != nullptr) return std::string(part.of(field->value));
+  }
+  if (ApparentField(inside).empty()) return std::nullopt;
+  return UnknownField(bindings.item, inside);
+}
+
+absl::Status CheckValue(absl::string_view value) {
+  if (value.size() > kMaxValueBytes) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the item is over the ", kMaxValueBytes, " bytes that an argument can have"));
+  }
+  return absl::StrContains(value, '\0')
+             ? absl::InvalidArgumentError("the item holds a NUL byte, which no argument can")
+             : absl::OkStatus();
+}
+
+// Text with a kHole for each of its placeholders, and their values.
+struct Template {
+  std::string text;
+  std::vector<std::string> values;
+};
+
+absl::StatusOr<Template> Parse(absl::string_view text, const Bindings& bindings, bool script) {
+  if (absl::StrContains(text, kHole)) {
+    return absl::InvalidArgumentError("a command's words and paths cannot hold NUL");
+  }
+  Template parsed;
+  for (size_t at = 0; at < text.size();) {
+    const absl::string_view rest = text.substr(at);
+    const bool after_dollar = at > 0 && text[at - 1] == '$';
+    if (const auto inside = Braced(rest); inside && !(script && after_dollar && !inside->empty())) {
+      TOWLINE_ASSIGN_OR_RETURN(Value value, Evaluate(*inside, bindings, !after_dollar));
+      if (value.has_value()) {
+        TOWLINE_RETURN_IF_ERROR(CheckValue(*value));
+        parsed.text += kHole;
+        parsed.values.push_back(*std::move(value));
+        at += inside->size() + 2;
+        continue;
+      }
+    } else if (const auto inner = rest[0] == '{' ? Braced(rest.substr(1)) : std::nullopt;
+               inner && absl::StartsWith(rest.substr(inner->size() + 3), "}")) {
+      const absl::StatusOr<Value> value = Evaluate(*inner, bindings, /*fields=*/true);
+      if (!value.ok() || value->has_value()) {
+        absl::StrAppend(&parsed.text, "{", *inner, "}");
+        at += inner->size() + 4;
+        continue;
+      }
+    }
+    parsed.text += text[at++];
+  }
+  return parsed;
+}
+
+std::string Fill(const Template& parsed) {
+  std::string word;
+  auto value = parsed.values.begin();
+  for (const char c : parsed.text) c == kHole ? word += * value++ : word += c;
+  return word;
+}
+
+bool IsReadable(absl::string_view text) {
+  return IsUtf8(text) && absl::c_none_of(text, absl::ascii_iscntrl);
 }
 
 std::string QuoteWord(absl::string_view word) {
@@ -76,7 +209,7 @@ std::string QuoteWord(absl::string_view word) {
     return absl::ascii_isalnum(c) || absl::StrContains("%+,-./:=@_", c);
   };
   if (!word.empty() && absl::c_all_of(word, is_plain)) return std::string(word);
-  if (IsUtf8(word) && absl::c_none_of(word, absl::ascii_iscntrl)) {
+  if (IsReadable(word)) {
     return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
   }
   std::string quoted = "$'";
@@ -92,27 +225,131 @@ std::string QuoteWord(absl::string_view word) {
   return quoted + "'";
 }
 
+absl::StatusOr<Template> ParseScript(const v1::Command& command, const Bindings& bindings) {
+  const std::string script = absl::StrJoin(command.argv(), " ");
+  if (command.literal()) return Template{script};
+  TOWLINE_ASSIGN_OR_RETURN(Template parsed, Parse(script, bindings, /*script=*/true));
+  if (!parsed.values.empty()) return parsed;
+
+  TOWLINE_RETURN_IF_ERROR(CheckValue(bindings.item.text));
+  absl::StripTrailingAsciiWhitespace(&parsed.text);
+  parsed.text += {' ', kHole};
+  parsed.values = {bindings.item.text};
+  TOWLINE_ASSIGN_OR_RETURN(const FilledScript trial,
+                           internal::FillScript(parsed.text, [](size_t, Quoting) { return ""; }));
+  if (trial.ends_with_argument) return parsed;
+  return absl::InvalidArgumentError(
+      "the script does not end in a command that the item can follow; put {} where it belongs");
+}
+
+// The values reach the shell as arguments, and the script as variables. So even a mistake about
+// the quoting around a hole could not make a value run.
+absl::StatusOr<std::vector<std::string>> ShellArguments(const Template& script) {
+  absl::Status status;
+  const auto variable = [&](size_t hole, Quoting quoting) {
+    const std::string name = absl::StrCat("towline_", hole + 1);
+    if (quoting == Quoting::kArithmetic) {
+      // The shell would evaluate anything else as an expression.
+      if (const std::string& value = script.values[hole];
+          !IsNumber(absl::StripPrefix(value, "-"))) {
+        status = absl::InvalidArgumentError(
+            absl::StrCat("a placeholder in $((...)) must be a whole number, not ",
+                         ToUtf8(QuoteWord(value), 80)));
+      }
+      return absl::StrCat("${", name, "}");
+    }
+    // This is one word inside double quotes, outside them, and in a here-document.
+    const std::string word = absl::StrCat("${", name, "+\"$", name, "\"}");
+    return quoting == Quoting::kSingle ? absl::StrCat("'", word, "'") : word;
+  };
+  TOWLINE_ASSIGN_OR_RETURN(const FilledScript filled, internal::FillScript(script.text, variable));
+  TOWLINE_RETURN_IF_ERROR(status);
+
+  std::string text;
+  for (size_t i = 1; i <= script.values.size(); ++i) {
+    absl::StrAppend(&text, "towline_", i, "=${", i, "}; ");
+  }
+  absl::StrAppend(&text, text.empty() ? "" : "set --; ", filled.text);
+  std::vector<std::string> argv = {"/bin/sh", "-c", std::move(text), "sh"};
+  argv.insert(argv.end(), script.values.begin(), script.values.end());
+  return argv;
+}
+
+// Returns the script with its values written out, or "" if that would not be one faithful line.
+std::string ReadableScript(const Template& script) {
+  bool faithful = true;
+  const auto spell = [&](size_t hole, Quoting quoting) {
+    const std::string& value = script.values[hole];
+    faithful &= quoting != Quoting::kText;
+    if (quoting == Quoting::kSingle) return absl::StrReplaceAll(value, {{"'", "'\\''"}});
+    if (quoting != Quoting::kDouble) return QuoteWord(value);
+    return absl::StrReplaceAll(value, {{"\\", "\\\\"}, {"$", "\\$"}, {"`", "\\`"}, {"\"", "\\\""}});
+  };
+  absl::StatusOr<FilledScript> filled = internal::FillScript(script.text, spell);
+  return filled.ok() && faithful && IsReadable(filled->text) ? std::move(filled->text) : "";
+}
+
 }  // namespace
 
-std::vector<std::string> ExpandCommand(const v1::Command& command, absl::string_view item,
-                                       uint64_t index, uint32_t slot) {
-  if (command.literal()) return {command.argv().begin(), command.argv().end()};
-  const std::string number = absl::StrCat(index + 1);
-  const std::string slot_number = absl::StrCat(slot + 1);
-  const std::array<Placeholder, 7> placeholders = {{{"{}", item},
-                                                    {"{.}", WithoutExtension(item)},
-                                                    {"{/}", BaseName(item)},
-                                                    {"{//}", Folder(item)},
-                                                    {"{/.}", WithoutExtension(BaseName(item))},
-                                                    {"{#}", number},
-                                                    {"{%}", slot_number}}};
-  std::vector<std::string> argv;
-  bool replaced = false;
-  for (const std::string& word : command.argv()) {
-    replaced |= Expand(word, placeholders, argv.emplace_back());
+absl::StatusOr<std::vector<std::string>> ExpandCommand(const v1::Command& command,
+                                                       const Bindings& bindings) {
+  if (command.shell()) {
+    TOWLINE_ASSIGN_OR_RETURN(const Template script, ParseScript(command, bindings));
+    return ShellArguments(script);
   }
-  if (!replaced) argv.emplace_back(item);
+  std::vector<std::string> argv(command.argv().begin(), command.argv().end());
+  if (command.literal()) return argv;
+  bool replaced = false;
+  for (std::string& word : argv) {
+    TOWLINE_ASSIGN_OR_RETURN(const Template parsed, Parse(word, bindings, /*script=*/false));
+    replaced |= !parsed.values.empty();
+    word = Fill(parsed);
+  }
+  if (replaced) return argv;
+  TOWLINE_RETURN_IF_ERROR(CheckValue(bindings.item.text));
+  argv.push_back(bindings.item.text);
   return argv;
+}
+
+absl::StatusOr<std::string> DescribeCommand(const v1::Command& command, const Bindings& bindings) {
+  TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> argv, ExpandCommand(command, bindings));
+  if (command.shell()) {
+    TOWLINE_ASSIGN_OR_RETURN(const Template script, ParseScript(command, bindings));
+    if (std::string line = ReadableScript(script); !line.empty()) return line;
+  }
+  return QuoteCommand(argv);
+}
+
+absl::StatusOr<std::string> ExpandWord(absl::string_view word, const Bindings& bindings) {
+  TOWLINE_ASSIGN_OR_RETURN(const Template parsed, Parse(word, bindings, /*script=*/false));
+  return Fill(parsed);
+}
+
+bool HasPlaceholder(absl::string_view word, bool has_fields) {
+  Item item;
+  if (has_fields) item.fields.emplace_back();
+  const absl::StatusOr<Template> parsed = Parse(word, {item}, /*script=*/false);
+  return !parsed.ok() || !parsed->values.empty();
+}
+
+std::vector<std::string> RequiredFields(absl::string_view word) {
+  std::vector<std::string> names;
+  for (size_t at = word.find('{'); at != kNone; at = word.find('{', at + 1)) {
+    const std::optional<absl::string_view> inside = Braced(word.substr(at));
+    if (!inside.has_value()) continue;
+    const char before = at == 0 ? ' ' : word[at - 1];
+    const bool escaped =
+        before == '{' && absl::StartsWith(word.substr(at + inside->size() + 2), "}");
+    const absl::string_view name = ApparentField(*inside);
+    if (before != '$' && !escaped && !name.empty() && !IsNumber(name)) names.emplace_back(name);
+  }
+  return names;
+}
+
+std::string FoldFieldName(absl::string_view name) {
+  std::string folded(name);
+  for (char& c : folded) c = c == ' ' || c == '-' ? '_' : absl::ascii_tolower(c);
+  return folded;
 }
 
 std::string QuoteCommand(const std::vector<std::string>& argv) {

@@ -49,6 +49,9 @@ absl::StatusOr<std::string> DescribeCommand(const v1::Command& command, const Bi
 // Returns `word`, such as a path, with its placeholders replaced.
 absl::StatusOr<std::string> ExpandWord(absl::string_view word, const Bindings& bindings);
 
+// Whether `word` has one, for items with fields or for those without.
+bool HasPlaceholder(absl::string_view word, bool has_fields);
+
 // Returns the names of the fields that `word` cannot do without: "in" for "{in/.}-{2}".
 std::vector<std::string> RequiredFields(absl::string_view word);
 

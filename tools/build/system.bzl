@@ -64,6 +64,9 @@ def _system_libraries_impl(ctx):
     for name, packages in _LIBRARIES.items():
         lines.append(_library(name, [_link_flag(ctx, packages), "-pthread", "-lm"]))
 
+    # It has no pkg-config file.
+    lines.append(_library("csv", ["-l:libcsv.a"]))
+
     # Reflection registers itself from a static initialiser, which nothing refers to.
     lines.append(_library(
         "grpc_reflection",

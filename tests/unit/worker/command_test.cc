@@ -41,7 +41,7 @@ v1::Command Template(const Words& argv) {
 }
 
 Words Expand(const Words& argv, const std::string& item) {
-  return ExpandCommand(Template(argv), item, /*index=*/4, /*slot=*/1);
+  return ExpandCommand(Template(argv), {.item = {item}, .index = 4, .slot = 1}).value();
 }
 
 TEST(ExpandCommandTest, TakesPathsApart) {
@@ -63,7 +63,7 @@ TEST(ExpandCommandTest, ReplacesOnlyPlaceholders) {
               ElementsAre("awk", "{{print}}", "{}", "{/.}", "f"));
   v1::Command literal = Template({"find", "{}", "{{}}"});
   literal.set_literal(true);
-  EXPECT_THAT(ExpandCommand(literal, "ignored", 0, 0), ElementsAre("find", "{}", "{{}}"));
+  EXPECT_THAT(ExpandCommand(literal, {{"ignored"}}).value(), ElementsAre("find", "{}", "{{}}"));
 }
 
 TEST(QuoteCommandTest, QuotesWhatAShellWouldTouch) {

@@ -1,0 +1,41 @@
+// The formats behind RecordParser, each of which reads decoded lines.
+
+#ifndef TOWLINE_CLI_RECORD_FORMATS_H_
+#define TOWLINE_CLI_RECORD_FORMATS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "cli/records.h"
+
+namespace towline::cli {
+
+// As many as a spreadsheet has columns.
+inline constexpr size_t kMaxFields = 16384;
+
+class LineFormat {
+ public:
+  virtual ~LineFormat() = default;
+
+  // Takes every line, without its end.
+  virtual absl::Status Add(std::string line, uint64_t number) = 0;
+  virtual absl::Status Finish() { return absl::OkStatus(); }
+};
+
+// In records_csv.cc. It needs UTF-8.
+std::unique_ptr<LineFormat> MakeCsvFormat(const RecordOptions& options, RecordSink sink);
+
+// In records_json.cc. `line` is UTF-8, and not blank.
+absl::StatusOr<Item> ParseJsonLine(std::string line, uint64_t number);
+
+// Makes the item of a row or of a point in a grid. The fields are not empty.
+Item MakeRecord(std::vector<Item::Field> fields, uint64_t line);
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_RECORD_FORMATS_H_
