@@ -69,19 +69,13 @@ absl::Status AwaitTasks(Client& client, std::vector<std::string>& groups, absl::
   return absl::OkStatus();
 }
 
-// Returns why the waiting tasks wait if none runs and no worker can take them, else nothing.
+// Returns why the waiting tasks wait if every unfinished group is stalled, else nothing.
 absl::StatusOr<std::string> FindStall(Client& client, absl::Time deadline) {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::GroupInfo> groups, client.ListGroups(deadline));
   std::vector<std::string> reasons;
   for (const v1::GroupInfo& group : groups) {
-    if (group.counts().running() > 0) return "";
-    for (const std::string& reason : group.waiting_reasons()) {
-      if (absl::StartsWith(reason, "no worker")) {
-        reasons.push_back(reason);
-      } else if (!absl::StrContains(reason, "depend")) {
-        return "";  // Such as a retry's backoff, which ends by itself.
-      }
-    }
+    if (!group.stalled() && group.counts().waiting() + group.counts().running() > 0) return "";
+    reasons.insert(reasons.end(), group.waiting_reasons().begin(), group.waiting_reasons().end());
   }
   return absl::StrJoin(reasons, "; ");
 }
