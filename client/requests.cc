@@ -141,8 +141,7 @@ absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
                 .leave_blobs = options.leave_blobs};
 }
 
-absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes,
-                           absl::Time deadline) {
+absl::Status CheckPacket(const Packet& packet) {
   TOWLINE_RETURN_IF_ERROR(CheckText("a packet's type", packet.type(), kMaxNameBytes));
   size_t metadata_bytes = 0;
   for (const auto& [key, value] : packet.metadata()) {
@@ -156,6 +155,12 @@ absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes,
   if (packet.has_blob() && !packet.data().empty()) {
     return absl::InvalidArgumentError("a packet has both data and a blob");
   }
+  return absl::OkStatus();
+}
+
+absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes,
+                           absl::Time deadline) {
+  TOWLINE_RETURN_IF_ERROR(CheckPacket(packet));
   return backend.blobs.Deflate(packet, max_bytes, deadline);
 }
 

@@ -40,6 +40,9 @@ absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
 absl::Status PrepareInput(Backend& backend, Input& input, const std::string* key,
                           absl::Time deadline);
 
+// Checks all of a packet but the size of its data.
+absl::Status CheckPacket(const Packet& packet);
+
 // Checks a packet, and moves its data into a blob if it is over `max_bytes`.
 absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes, absl::Time deadline);
 
