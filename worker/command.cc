@@ -59,9 +59,9 @@ absl::Status Validate(const v1::Command& command) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Item> ReadInput(TaskContext& context, TaskFolder& folder) {
+absl::StatusOr<CommandItem> ReadInput(TaskContext& context, TaskFolder& folder) {
   if (!IsCommandInput(context.input())) {
-    if (!context.input().has_blob()) return Item{.text = context.input().data()};
+    if (!context.input().has_blob()) return CommandItem{.text = context.input().data()};
     return absl::InvalidArgumentError("the item is far over the size that an argument can have");
   }
   v1::CommandInput input;
@@ -169,8 +169,8 @@ absl::Status CommandRunner::Run(TaskContext& context) {
   TOWLINE_RETURN_IF_ERROR(ReadParcel([&](Blobs::Sink sink) { return cache_.Read(context, sink); },
                                      command, folder.sinks()));
   TOWLINE_RETURN_IF_ERROR(Validate(command));
-  TOWLINE_ASSIGN_OR_RETURN(const Item item,
-                           command.literal() ? Item() : ReadInput(context, folder));
+  TOWLINE_ASSIGN_OR_RETURN(const CommandItem item,
+                           command.literal() ? CommandItem() : ReadInput(context, folder));
   const Bindings bindings = {item, context.index(), context.slot()};
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> returns,
                            ExpandReturns(command, bindings));

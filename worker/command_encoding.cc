@@ -178,10 +178,10 @@ bool IsCommandInput(const Packet& input) {
   return input.type() == "type.googleapis.com/towline.v1.CommandInput";
 }
 
-v1::CommandInput ToCommandInput(const Item& item) {
+v1::CommandInput ToCommandInput(const CommandItem& item) {
   v1::CommandInput input;
   input.set_item(item.text);
-  for (const Item::Field& field : item.fields) {
+  for (const CommandItem::Field& field : item.fields) {
     v1::CommandInput::Field& added = *input.add_fields();
     added.set_name(field.name);
     added.set_value(field.value);
@@ -189,8 +189,8 @@ v1::CommandInput ToCommandInput(const Item& item) {
   return input;
 }
 
-Item ToItem(v1::CommandInput input) {
-  Item item = {.text = std::move(*input.mutable_item())};
+CommandItem ToItem(v1::CommandInput input) {
+  CommandItem item = {.text = std::move(*input.mutable_item())};
   for (v1::CommandInput::Field& field : *input.mutable_fields()) {
     item.fields.push_back({std::move(*field.mutable_name()), std::move(*field.mutable_value())});
   }

@@ -118,8 +118,8 @@ absl::Status ReadParcel(ByteSource source, google::protobuf::MessageLite& head,
 // Whether a task's input is a CommandInput, and not the bytes of an item.
 bool IsCommandInput(const Packet& input);
 
-v1::CommandInput ToCommandInput(const Item& item);
-Item ToItem(v1::CommandInput input);
+v1::CommandInput ToCommandInput(const CommandItem& item);
+CommandItem ToItem(v1::CommandInput input);
 
 }  // namespace towline
 

@@ -95,11 +95,12 @@ absl::string_view ApparentField(absl::string_view inside) {
 }
 
 // Returns null if there is none.
-absl::StatusOr<const Item::Field*> FindField(const Item& item, absl::string_view name) {
+absl::StatusOr<const CommandItem::Field*> FindField(const CommandItem& item,
+                                                    absl::string_view name) {
   const std::string folded = FoldFieldName(name);
   for (const bool exact : {true, false}) {
-    const Item::Field* found = nullptr;
-    for (const Item::Field& field : item.fields) {
+    const CommandItem::Field* found = nullptr;
+    for (const CommandItem::Field& field : item.fields) {
       if (field.name.size() != name.size()) continue;
       if (exact ? field.name != name : FoldFieldName(field.name) != folded) continue;
       if (std::exchange(found, &field) == nullptr) continue;
@@ -114,7 +115,7 @@ absl::StatusOr<const Item::Field*> FindField(const Item& item, absl::string_view
   return known ? &item.fields[place - 1] : nullptr;
 }
 
-absl::Status UnknownField(const Item& item, absl::string_view inside) {
+absl::Status UnknownField(const CommandItem& item, absl::string_view inside) {
   constexpr size_t kMaxListBytes = 400;
   std::string known;
   for (size_t i = 0; i < item.fields.size() && known.size() <= kMaxListBytes; ++i) {
@@ -139,7 +140,7 @@ absl::StatusOr<Value> Evaluate(absl::string_view inside, const Bindings& binding
   for (const Part& part : kParts) {
     absl::string_view name = inside;
     if (!absl::ConsumeSuffix(&name, part.suffix)) continue;
-    TOWLINE_ASSIGN_OR_RETURN(const Item::Field* field, FindField(bindings.item, name));
+    TOWLINE_ASSIGN_OR_RETURN(const CommandItem::Field* field, FindField(bindings.item, name));
     if (field != nullptr) return std::string(part.of(field->value));
   }
   if (ApparentField(inside).empty()) return std::nullopt;
@@ -326,7 +327,7 @@ absl::StatusOr<std::string> ExpandWord(absl::string_view word, const Bindings& b
 }
 
 bool HasPlaceholder(absl::string_view word, bool has_fields) {
-  Item item;
+  CommandItem item;
   if (has_fields) item.fields.emplace_back();
   const absl::StatusOr<Template> parsed = Parse(word, {item}, /*script=*/false);
   return !parsed.ok() || !parsed->values.empty();

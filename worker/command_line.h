@@ -15,7 +15,7 @@
 namespace towline {
 
 // What one task works on: a line, or a record with fields.
-struct Item {
+struct CommandItem {
   struct Field {
     std::string name;  // Empty if it is known only by its place.
     std::string value;
@@ -30,9 +30,14 @@ struct Item {
   uint64_t line = 0;
 };
 
+// towline::Item is what a queue holds.
+namespace cli {
+using Item = CommandItem;
+}  // namespace cli
+
 // What a task's placeholders stand for. The numbers count from 0.
 struct Bindings {
-  const Item& item;
+  const CommandItem& item;
   uint64_t index = 0;
   uint32_t slot = 0;
 };
