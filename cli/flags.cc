@@ -5,12 +5,57 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
 namespace towline::cli {
+namespace {
+
+// How many letters must be added, dropped, changed or swapped with the next to make `b` of `a`.
+size_t Distance(absl::string_view a, absl::string_view b) {
+  std::vector<std::vector<size_t>> cost(a.size() + 1, std::vector<size_t>(b.size() + 1));
+  for (size_t i = 0; i <= a.size(); ++i) {
+    for (size_t j = 0; j <= b.size(); ++j) {
+      cost[i][j] = i + j;
+      if (i == 0 || j == 0) continue;
+      cost[i][j] = std::min({cost[i - 1][j] + 1, cost[i][j - 1] + 1,
+                             cost[i - 1][j - 1] + (a[i - 1] == b[j - 1] ? 0 : 1)});
+      if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1]) {
+        cost[i][j] = std::min(cost[i][j], cost[i - 2][j - 2] + 1);
+      }
+    }
+  }
+  return cost[a.size()][b.size()];
+}
+
+std::string Stem(absl::string_view name) {
+  constexpr size_t kLongestName = 64;
+  while (absl::ConsumePrefix(&name, "-")) {
+  }
+  return absl::AsciiStrToLower(name.substr(0, kLongestName));
+}
+
+}  // namespace
+
+std::string DidYouMean(absl::string_view typed, const std::vector<std::string>& known) {
+  const std::string stem = Stem(typed);
+  const size_t tolerance = (stem.size() + 1) / 3;
+  const std::string* best = nullptr;
+  size_t least = tolerance + 1;
+  for (const std::string& name : known) {
+    size_t distance = Distance(stem, Stem(name));
+    if (stem.size() >= 3 && absl::StartsWith(Stem(name), stem)) {
+      distance = std::min(distance, tolerance);
+    }
+    if (distance < least) best = &name;
+    least = std::min(least, distance);
+  }
+  return best == nullptr ? "" : absl::StrCat("; did you mean ", *best, "?");
+}
 
 absl::Status ParseValue(const std::string& text, std::string& value) {
   if (text.empty()) return absl::InvalidArgumentError("the value is empty");
@@ -41,6 +86,11 @@ absl::StatusOr<std::pair<std::string, std::string>> SplitAssignment(const std::s
     return absl::InvalidArgumentError("expected NAME=VALUE");
   }
   return std::pair(text.substr(0, equals), text.substr(equals + 1));
+}
+
+std::vector<std::string> Flags::Flag::Spellings() const {
+  if (kind == Kind::kRequired || kind == Kind::kOptional) return {};
+  return absl::StrSplit(names, ',');
 }
 
 void Flags::Switch(std::string names, bool& value, std::string help, bool when_given) {
@@ -91,15 +141,17 @@ absl::StatusOr<std::optional<std::string>> Flags::Parse(std::vector<std::string>
   } catch (const CLI::CallForHelp&) {
     return help;
   } catch (const CLI::Error& error) {
+    for (const std::string& word : parser.remaining()) {
+      if (word == "--") break;
+      if (absl::StartsWith(word, "-")) return NoSuchFlag(word);
+    }
     return absl::InvalidArgumentError(error.what());
   }
 
   if (rest_ != nullptr) {
     *rest_ = parser.remaining();
     for (const std::string& word : *rest_) {
-      if (absl::StartsWith(word, "-")) {
-        return absl::InvalidArgumentError(absl::StrCat("there is no flag ", word));
-      }
+      if (absl::StartsWith(word, "-")) return NoSuchFlag(word);
       if (!flags_among_rest_) break;
     }
     // A "--" after the command's first word is the command's own.
@@ -113,6 +165,16 @@ absl::StatusOr<std::optional<std::string>> Flags::Parse(std::vector<std::string>
     }
   }
   return std::nullopt;
+}
+
+absl::Status Flags::NoSuchFlag(const std::string& word) const {
+  std::vector<std::string> known = {"--help"};
+  for (const Flag& flag : flags_) {
+    for (std::string& name : flag.Spellings()) known.push_back(std::move(name));
+  }
+  const std::string name = word.substr(0, word.find('='));
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no flag ", name, DidYouMean(name, known)));
 }
 
 }  // namespace towline::cli

@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "common/status.h"
 
@@ -56,10 +57,26 @@ absl::Status ParseValue(const std::string& text, std::map<std::string, T>& value
   return ParseValue(assignment.second, values[assignment.first]);
 }
 
+// Returns "; did you mean NAME?" for the one of `known` that `typed` may be a slip for, or "".
+std::string DidYouMean(absl::string_view typed, const std::vector<std::string>& known);
+
 // What one subcommand accepts. It keeps the parser's heavy header in a single source file. The
 // variables that it is given must outlive it, and keep their values where a flag is not used.
 class Flags {
  public:
+  enum class Kind : uint8_t { kSwitch, kValue, kRequired, kOptional };
+
+  struct Flag {
+    // "-j" and "--jobs". None for an argument that is known by its place.
+    std::vector<std::string> Spellings() const;
+
+    Kind kind;
+    std::string names;
+    std::string value_name;
+    std::string help;
+    std::function<absl::Status(const std::string&)> set;
+  };
+
   // A flag without a value, which sets `value` to `when_given`. `names` is like "-0,--null".
   void Switch(std::string names, bool& value, std::string help, bool when_given = true);
 
@@ -86,16 +103,10 @@ class Flags {
   // Sets the variables. Returns the list of flags, for people, if the arguments ask for help.
   absl::StatusOr<std::optional<std::string>> Parse(std::vector<std::string> arguments) const;
 
- private:
-  enum class Kind : uint8_t { kSwitch, kValue, kRequired, kOptional };
+  const std::vector<Flag>& list() const { return flags_; }
 
-  struct Flag {
-    Kind kind;
-    std::string names;
-    std::string value_name;
-    std::string help;
-    std::function<absl::Status(const std::string&)> set;
-  };
+ private:
+  absl::Status NoSuchFlag(const std::string& word) const;
 
   std::vector<Flag> flags_;
   std::vector<std::string>* rest_ = nullptr;

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "cli/completion.h"
 #include "cli/flags.h"
 #include "cli/signals.h"
 #include "cli/subcommand.h"
@@ -20,6 +21,8 @@ namespace {
 
 constexpr char kVersion[] = "0.1.0";
 
+std::vector<std::unique_ptr<Subcommand>> MakeAll();
+
 // In the order of `towline --help`.
 constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     // clang-format off
@@ -27,6 +30,7 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     SubmitSubcommand,
     WaitSubcommand,
     StatusSubcommand,
+    LogsSubcommand,
     CancelSubcommand,
     RetrySubcommand,
     ReleaseSubcommand,
@@ -38,8 +42,24 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     WorkersSubcommand,
     DrainSubcommand,
     BenchSubcommand,
+    [] { return CompletionSubcommand(MakeAll); },
     // clang-format on
 };
+
+std::vector<std::unique_ptr<Subcommand>> MakeAll() {
+  std::vector<std::unique_ptr<Subcommand>> all;
+  for (const auto make : kSubcommands) all.push_back(make());
+  return all;
+}
+
+absl::Status NoSuchSubcommand(const std::string& word) {
+  std::vector<std::string> names = {"--help", "--version"};
+  for (const auto make : kSubcommands) names.emplace_back(make()->help().name);
+  std::string hint = DidYouMean(word, names);
+  if (hint.empty() && word.starts_with('-')) hint = "; flags come after the subcommand";
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no subcommand `", word, "`", hint, " (see `towline --help`)"));
+}
 
 std::string Overview() {
   std::string text =
@@ -47,7 +67,7 @@ std::string Overview() {
       "Usage: towline SUBCOMMAND [FLAGS] ...\n\n";
   for (const auto make : kSubcommands) {
     const Help help = make()->help();
-    absl::StrAppendFormat(&text, "  %-9s %s\n", help.name, help.summary);
+    absl::StrAppendFormat(&text, "  %-11s %s\n", help.name, help.summary);
   }
   return text +
          "\nExample:\n"
@@ -90,8 +110,7 @@ absl::StatusOr<int> Dispatch(std::vector<std::string> words) {
       return ParseAndRun(*subcommand, {words.begin() + 1, words.end()});
     }
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("there is no subcommand `", words[0], "` (see `towline --help`)"));
+  return NoSuchSubcommand(words[0]);
 }
 
 int Main(std::vector<std::string> words) {

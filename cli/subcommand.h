@@ -2,6 +2,7 @@
 #define TOWLINE_CLI_SUBCOMMAND_H_
 
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "cli/flags.h"
@@ -31,6 +32,9 @@ class Subcommand {
 
   virtual void Declare(Flags& flags) = 0;
 
+  // What can follow its name, as "put" does "queue". They must not outlive it.
+  virtual std::vector<std::unique_ptr<Subcommand>> Actions() { return {}; }
+
   // Called once the flags are parsed. Returns the exit status, or an error for `main` to print:
   // INVALID_ARGUMENT becomes kExitUsage, and any other kExitRefused.
   virtual absl::StatusOr<int> Run() = 0;
@@ -40,6 +44,7 @@ std::unique_ptr<Subcommand> MapSubcommand();
 std::unique_ptr<Subcommand> SubmitSubcommand();
 std::unique_ptr<Subcommand> WaitSubcommand();
 std::unique_ptr<Subcommand> StatusSubcommand();
+std::unique_ptr<Subcommand> LogsSubcommand();
 std::unique_ptr<Subcommand> CancelSubcommand();
 std::unique_ptr<Subcommand> RetrySubcommand();
 std::unique_ptr<Subcommand> ReleaseSubcommand();

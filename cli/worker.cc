@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "cli/connection.h"
 #include "cli/signals.h"
 #include "cli/subcommand.h"
@@ -20,8 +21,11 @@ class RunWorker final : public Subcommand {
     return {"worker", "Run a worker", "",
             "It keeps trying until the coordinator is there. SIGTERM or Ctrl-C drains it, and a\n"
             "second signal stops it at once. Neither costs a task a retry.\n\n"
+            "A command with --resource gpu=N gets N GPUs to itself, as $CUDA_VISIBLE_DEVICES. If\n"
+            "that is set here, the worker uses no others.\n\n"
             "Example:\n"
-            "  towline worker --exec --slots 8 --label gpu=a100 --resource licence=2\n"};
+            "  towline worker --exec --slots 8 --label gpu=a100 --resource licence=2\n"
+            "  towline worker --exec --gpus 0,1\n"};
   }
 
   void Declare(Flags& flags) override {
@@ -30,6 +34,7 @@ class RunWorker final : public Subcommand {
     flags.Value("--name", "NAME", options_.name, "Replaces any worker of this name (HOST-PID)");
     flags.Value("--label", "LABEL=VALUE", options_.labels, "What tasks can --require; repeatable");
     flags.Value("--resource", "NAME=N", options_.resources, "Units for tasks to hold; repeatable");
+    flags.Value("--gpus", "LIST", gpus_, "GPUs for commands, as in 0,1 ($CUDA_VISIBLE_DEVICES)");
     flags.Value("--grace", "TIME", grace_,
                 "How long a drain lets tasks finish (signal: 25s, else no limit)");
     flags.Value("--adoption-grace", "TIME", options_.adoption_grace,
@@ -40,10 +45,16 @@ class RunWorker final : public Subcommand {
   absl::StatusOr<int> Run() override {
     CatchSignals(2);
     options_.drain_grace = grace_.value_or(absl::InfiniteDuration());
+    if (!exec_ && !gpus_.empty()) return absl::InvalidArgumentError("--gpus needs --exec");
+    TOWLINE_ASSIGN_OR_RETURN(const Gpus gpus,
+                             exec_ ? ChooseGpus(gpus_, options_.resources) : Gpus());
     Worker worker(options_);
-    if (exec_) TOWLINE_RETURN_IF_ERROR(HandleCommands(worker));
+    if (exec_) TOWLINE_RETURN_IF_ERROR(HandleCommandsWithGpus(worker, gpus));
     TOWLINE_RETURN_IF_ERROR(worker.Start());
     Note(absl::StrCat("worker ", worker.name(), " has ", Count(worker.slots(), "slot"),
+                      gpus.ids.empty() ? ""
+                                       : absl::StrCat(" and ", Count(gpus.ids.size(), "GPU"), " (",
+                                                      absl::StrJoin(gpus.ids, ","), ")"),
                       exec_ ? ", and runs commands" : "; it runs commands only with --exec"));
 
     Latch ended;
@@ -70,6 +81,7 @@ class RunWorker final : public Subcommand {
 
   WorkerOptions options_;
   bool exec_ = false;
+  std::string gpus_;
   std::optional<absl::Duration> grace_;
 };
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +17,7 @@
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
 #include "common/status.h"
+#include "common/time.h"
 
 namespace towline::cli {
 namespace {
@@ -24,22 +26,42 @@ using WorkerList = std::vector<v1::WorkerInfo>;
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
 constexpr absl::Duration kExplainAfter = absl::Seconds(3);
+constexpr absl::Duration kDrainPollInterval = absl::Milliseconds(200);
 
-template <typename T>
-std::string Assignments(const google::protobuf::Map<std::string, T>& map) {
-  const std::map<std::string, T> sorted(map.begin(), map.end());
-  return map.empty() ? "-" : absl::StrJoin(sorted, ",", absl::PairFormatter("="));
+std::string OrDash(std::string text) { return text.empty() ? "-" : std::move(text); }
+
+std::string Labels(const v1::WorkerInfo& worker) {
+  const std::map<std::string, std::string> sorted(worker.labels().begin(), worker.labels().end());
+  return OrDash(absl::StrJoin(sorted, " ", absl::PairFormatter("=")));
+}
+
+std::string Resources(const v1::WorkerInfo& worker) {
+  const std::map<std::string, uint32_t> sorted(worker.resources().begin(),
+                                               worker.resources().end());
+  return OrDash(absl::StrJoin(sorted, " ", [&worker](std::string* out, const auto& resource) {
+    absl::StrAppend(out, resource.first, "=", resource.second);
+    const auto used = worker.resources_in_use().find(resource.first);
+    if (used != worker.resources_in_use().end() && used->second > 0) {
+      absl::StrAppend(out, " (", used->second, " in use)");
+    }
+  }));
+}
+
+std::string Age(const google::protobuf::Timestamp& since) {
+  return ShortDuration(std::max(absl::Now() - FromProto(since), absl::ZeroDuration()));
 }
 
 std::string WorkerTable(const WorkerList& workers) {
+  if (workers.empty()) return "There are no workers. To start one: towline worker --exec\n";
   std::vector<std::vector<std::string>> rows = {{"WORKER", "STATE", "SLOTS", "HELD", "SUCCEEDED",
-                                                 "FAILED", "LABELS", "RESOURCES", "HANDLERS"}};
+                                                 "FAILED", "UP", "LABELS", "RESOURCES",
+                                                 "HANDLERS"}};
   std::string details;
   for (const v1::WorkerInfo& worker : workers) {
     rows.push_back({worker.name(), StateName(worker.state()), absl::StrCat(worker.slots()),
                     absl::StrCat(worker.held()), absl::StrCat(worker.succeeded()),
-                    absl::StrCat(worker.failed()), Assignments(worker.labels()),
-                    Assignments(worker.resources()), absl::StrJoin(worker.handlers(), ",")});
+                    absl::StrCat(worker.failed()), Age(worker.join_time()), Labels(worker),
+                    Resources(worker), absl::StrJoin(worker.handlers(), " ")});
     if (!worker.state_detail().empty()) {
       absl::StrAppend(&details, Printable(worker.name() + ": " + worker.state_detail()), "\n");
     }
@@ -47,10 +69,46 @@ std::string WorkerTable(const WorkerList& workers) {
   return absl::StrCat(FormatTable(rows), details.empty() ? "" : "\n", details);
 }
 
+// Returns a line for each of a worker's tasks that a bounded search finds. Tasks start in order, so
+// it looks around the place that each group has come to.
+std::string HeldTasks(Client& client, const v1::WorkerInfo& worker) {
+  constexpr uint64_t kReach = 16384;
+  constexpr uint64_t kMaxLines = 16;
+  constexpr int kMaxGroups = 32;
+  std::string lines;
+  uint64_t found = 0;
+  int searched = 0;
+  for (const v1::GroupInfo& group : client.ListGroups().value_or(std::vector<v1::GroupInfo>())) {
+    const v1::TaskCounts& counts = group.counts();
+    if (counts.running() == 0) continue;
+    if (found >= std::min(worker.held(), kMaxLines) || ++searched > kMaxGroups) break;
+    const uint64_t front = counts.total() - counts.waiting();
+    TaskQuery query;
+    for (uint64_t index = front - std::min(front, kReach);
+         index < std::min(counts.total(), front + kReach); ++index) {
+      query.indices.push_back(index);
+    }
+    // The group may have gone meanwhile.
+    for (const v1::TaskInfo& task :
+         client.GetTasks(GroupRef::Id(group.id()), query).value_or(std::vector<v1::TaskInfo>())) {
+      if (task.state() != v1::TASK_STATE_RUNNING || task.worker() != worker.name()) continue;
+      if (++found > kMaxLines) break;
+      absl::StrAppend(&lines, "  task ", task.index(), " of ", Printable(GroupLabel(group)),
+                      ", running for ", Age(task.dispatch_time()), "\n");
+    }
+  }
+  found = std::min(found, kMaxLines);
+  if (found > 0 && found < worker.held()) {
+    absl::StrAppend(&lines, "  and ", worker.held() - found, " more\n");
+  }
+  return lines;
+}
+
 class Workers final : public Subcommand {
  public:
   Help help() const override {
     return {"workers", "List the workers, or wait until there are enough", "",
+            "HELD counts the tasks that a worker is running or has fetched ahead.\n\n"
             "Example:\n"
             "  towline workers --wait 4 --timeout 2m\n"};
   }
@@ -119,26 +177,69 @@ class Drain final : public Subcommand {
  public:
   Help help() const override {
     return {"drain", "Ask a worker to finish what it has started, and leave", "NAME",
+            "It lists the tasks that the worker is still running. Giving up the wait does not end\n"
+            "the drain.\n\n"
             "Example:\n"
-            "  towline drain gpu-box-3\n"};
+            "  towline drain gpu-box-3 --wait && ssh gpu-box-3 reboot\n"};
   }
 
   void Declare(Flags& flags) override {
     flags.Required("NAME", name_, "The worker, as `towline workers` names it");
+    flags.Switch("--wait", wait_, "Return only when it has left");
+    flags.Value("--timeout", "TIME", timeout_, "The same, but give up after this long");
     connection_.Declare(flags);
   }
 
   absl::StatusOr<int> Run() override {
     TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Connection> connection,
                              Connection::Open(connection_));
-    TOWLINE_RETURN_IF_ERROR(connection->client().DrainWorker(name_));
-    TOWLINE_RETURN_IF_ERROR(Print(Printable(name_) + ": draining\n"));
+    Client& client = connection->client();
+    TOWLINE_ASSIGN_OR_RETURN(std::optional<v1::WorkerInfo> worker, Find(client));
+    const absl::Status asked = client.DrainWorker(name_);
+    if (!asked.ok()) return absl::Status(asked.code(), absl::StrCat(asked.message(), hint_));
+
+    const absl::Time deadline = absl::Now() + timeout_.value_or(absl::InfiniteDuration());
+    const std::string name = Printable(name_);
+    for (std::optional<uint64_t> told; worker.has_value();) {
+      if (told != worker->held() && (worker->held() > 0 || !told.has_value())) {
+        const std::string tasks = told.has_value() ? "" : HeldTasks(client, *worker);
+        const std::string left = ", and waiting for " + Count(worker->held(), "task");
+        TOWLINE_RETURN_IF_ERROR(
+            Print(absl::StrCat(name, ": draining", worker->held() > 0 ? left : "", "\n", tasks)));
+        told = worker->held();
+      }
+      if (!wait_ && !timeout_.has_value()) return kExitOk;
+      if (absl::Now() >= deadline) {
+        return absl::DeadlineExceededError(absl::StrCat(
+            "timed out: ", name_, " goes on draining, with ", Count(worker->held(), "task")));
+      }
+      absl::SleepFor(kDrainPollInterval);
+      const uint64_t incarnation = worker->incarnation();
+      TOWLINE_ASSIGN_OR_RETURN(worker, Find(client));
+      // A service manager may have started it again.
+      if (worker.has_value() && worker->incarnation() != incarnation) worker.reset();
+    }
+    TOWLINE_RETURN_IF_ERROR(Print(name + ": has left\n"));
     return kExitOk;
   }
 
  private:
+  absl::StatusOr<std::optional<v1::WorkerInfo>> Find(Client& client) {
+    TOWLINE_ASSIGN_OR_RETURN(const WorkerList workers, client.ListWorkers());
+    std::vector<std::string> others;
+    for (const v1::WorkerInfo& worker : workers) {
+      if (worker.name() == name_) return worker;
+      others.push_back(worker.name());
+    }
+    hint_ = DidYouMean(name_, others);
+    return std::nullopt;
+  }
+
   std::string name_;
+  bool wait_ = false;
+  std::optional<absl::Duration> timeout_;
   ConnectionFlags connection_;
+  std::string hint_;  // If there is no such worker.
 };
 
 }  // namespace
