@@ -10,6 +10,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from towline.async_client import AsyncClient as AsyncClient
+    from towline.client import Client as Client
     from towline.codec import Packet as Packet
     from towline.codec import from_packet as from_packet
     from towline.codec import pack_arguments as pack_arguments
@@ -17,8 +19,22 @@ if TYPE_CHECKING:
     from towline.codec import to_packet as to_packet
     from towline.errors import TaskError as TaskError
     from towline.errors import TowlineError as TowlineError
+    from towline.events import AsyncSubscription as AsyncSubscription
+    from towline.events import Event as Event
+    from towline.events import Subscription as Subscription
+    from towline.futures import AsyncFuture as AsyncFuture
+    from towline.futures import Future as Future
+    from towline.results import Result as Result
 
 _MODULES = {
+    "AsyncClient": "async_client",
+    "AsyncFuture": "futures",
+    "AsyncSubscription": "events",
+    "Client": "client",
+    "Event": "events",
+    "Future": "futures",
+    "Result": "results",
+    "Subscription": "events",
     "Packet": "codec",
     "TaskError": "errors",
     "TowlineError": "errors",

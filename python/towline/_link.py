@@ -50,7 +50,9 @@ class Link:
         self._duplex: Duplex | None = None
 
     def start(self) -> None:
-        self._thread.start()
+        """Begins to connect, unless it has. Not from two threads at once."""
+        if self._thread.ident is None:
+            self._thread.start()
 
     def flush(self) -> None:
         """Says that the peer may have a message. Needs the peer's lock."""

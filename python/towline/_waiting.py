@@ -143,3 +143,14 @@ def blocking(
         return cast(T, block(getattr(self.aio, name)(*args, **kwargs)))
 
     return run
+
+
+def forwarded(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """As `blocking`, for a method that does not wait."""
+    name = method.__name__
+
+    @functools.wraps(method)
+    def run(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return cast(T, getattr(self.aio, name)(*args, **kwargs))
+
+    return run

@@ -28,6 +28,14 @@ from towline.v1.packet_pb2 import Packet as Packet
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
+# The type that a call is told to read. Untold, it reads bytes.
+if typing.TYPE_CHECKING:
+    import typing_extensions
+
+    V = typing_extensions.TypeVar("V", default=bytes)
+else:
+    V = TypeVar("V")
+
 # A packet, or just the data of one that has nothing else, which is much cheaper to make.
 Payload = bytes | Packet
 

@@ -107,6 +107,13 @@ class TaskError(TowlineError):
 _BY_CODE = {kind.code: kind for kind in TowlineError.__subclasses__() if kind is not TaskError}
 
 
+def fresh(error: TowlineError, context: str = "") -> TowlineError:
+    """A copy to raise, so that an error that many calls share gathers no tracebacks."""
+    copy = type(error)(f"{context}: {error}") if context else type(error)(*error.args)
+    copy.__cause__ = error.__cause__
+    return copy
+
+
 def from_status(code: int, message: str) -> TowlineError:
     """The error that stands for a gRPC status."""
     return _BY_CODE.get(code, TowlineError)(message)

@@ -1,8 +1,10 @@
 """What the Python package's tests share, on top of tests/e2e/fixture.py."""
 
+import concurrent.futures
 import os
 import sys
 import textwrap
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -31,3 +33,25 @@ class PythonTest(TowlineTest):
         script.write_text(textwrap.dedent(source))
         env = {"TOWLINE_ADDRESS": self.address} | options.pop("env", {})
         return self.spawn([sys.executable, script, *arguments], env=env, **options)
+
+
+class ClientTest(PythonTest):
+    """Each test has a coordinator, and `self.client`."""
+
+    def setUp(self):
+        super().setUp()
+        self.serve()
+        self.client = self.enterContext(towline.Client(self.address))
+
+    def in_thread(self, function, *arguments):
+        """Calls a function on a new thread, and returns its future."""
+        future = concurrent.futures.Future()
+
+        def run():
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:
+                future.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        return future

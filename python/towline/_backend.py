@@ -1,0 +1,247 @@
+"""What all parts of one client share: its session, its blobs, and the way that it waits."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from towline import _limits as limits
+from towline._channel import Channel
+from towline._session import Call, Session, Unary
+from towline._waiting import NEVER, Signal, until
+from towline.blobs import AsyncBlobs
+from towline.codec import Packet, Payload, to_payload
+from towline.errors import ClosedError, InvalidArgumentError
+from towline.v1 import coordinator_pb2 as pb
+
+T = TypeVar("T")
+
+# Called with True before a wait for a result, an event or an item, and with False after it. No lock
+# is held. What it returns, unless None, is awaited. A worker gives up a task's slot with it.
+BlockHook = Callable[[bool], Awaitable[object] | None]
+
+# Submitting and publishing wait while this much is not yet accepted.
+MAX_UNACCEPTED_BYTES = 16 * limits.MIB
+
+# What a batch and each of its packets take in memory beside their data.
+_BATCH_OVERHEAD_BYTES = 2 * limits.KIB
+_PACKET_OVERHEAD_BYTES = 128
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
+
+
+def random_id() -> str:
+    return os.urandom(16).hex()
+
+
+def size_of(payload: Payload) -> int:
+    return len(payload) if isinstance(payload, bytes) else payload.ByteSize()
+
+
+def check_text(what: str, text: str) -> str:
+    limits.check_limit(what, len(text.encode(errors="replace")), limits.MAX_NAME_BYTES, "bytes")
+    if _CONTROL_CHARACTER.search(text):
+        raise InvalidArgumentError(f"{what} must have no control characters")
+    return text
+
+
+class Connection:
+    """What a client shares with the clients that it lends to tasks."""
+
+    def __init__(self, channel: Channel, patience: float) -> None:
+        self.session = Session(channel, patience)
+        self.blobs = AsyncBlobs(channel, patience)
+        self.publisher_id = random_id()
+        self.next_event_sequence = 1
+
+
+class Backend:
+    """Thread-safe, but `open` and the attributes that change need `lock`, the session's."""
+
+    def __init__(
+        self, connection: Connection, *, durable: bool = True, on_block: BlockHook | None = None
+    ) -> None:
+        self.connection = connection
+        self.session = connection.session
+        self.blobs = connection.blobs
+        self.lock = self.session.lock
+        self.durable = durable
+        self.on_block = on_block
+        self.unaccepted_bytes = 0
+        self.answered = Signal()  # A batch was accepted or refused.
+        self.closing = False
+        self.closed = False
+        self.ended = Signal()
+        # What to do, with the lock held, when the client closes.
+        self.finalizers: dict[object, Callable[[], None]] = {}
+
+    def check_open(self) -> None:
+        if self.closing:
+            raise ClosedError("the client is closed")
+
+    def open(self, call: Call, patience: float | None = None) -> None:
+        """Opens a call, which ends with this client. If that is closed, it does so at once."""
+        call.owner = self
+        if self.closed:
+            call.on_error(ClosedError("the client is closed"))
+        else:
+            self.session.open(call, patience)
+
+    def end(self) -> None:
+        """Ends every call and wait with ClosedError."""
+        with self.lock:
+            self.closing = self.closed = True
+            while self.finalizers:
+                self.finalizers.popitem()[1]()
+            error = ClosedError("the client was closed")
+            self.session.fail_if(lambda call: call.owner is self, error)
+        self.ended.notify()
+
+    async def wait(
+        self,
+        look: Callable[[], T | None],
+        signal: Signal,
+        deadline: float,
+        what: str,
+        *,
+        parks: bool = False,
+    ) -> T:
+        """Returns the first true value of `look`, which is called with the lock held.
+
+        With `parks` the wait may be long, and the block hook hears of it.
+        """
+
+        def locked() -> T | None:
+            with self.lock:
+                value = look()
+            if not value and self.closed:
+                raise ClosedError("the client was closed")
+            return value
+
+        if value := locked():
+            return value
+        hook = self.on_block if parks else None
+        if hook and (pause := hook(True)):
+            await pause
+        try:
+            value = await until(locked, (signal, self.ended), deadline)
+        finally:
+            if hook and (pause := hook(False)):
+                await pause
+        if not value:
+            raise self.session.timed_out(what)
+        return value
+
+    async def invoke(
+        self,
+        message: pb.Call,
+        deadline: float = NEVER,
+        *,
+        patience: float | None = None,
+        parks: bool = False,
+    ) -> pb.Reply:
+        """Makes a unary call, which must be safe to repeat, and waits for it."""
+        call = Unary(message)
+        try:
+            with self.lock:
+                self.open(call, patience)
+            what = "the coordinator's answer"
+            await self.wait(lambda: call.answer, call.ended, deadline, what, parks=parks)
+        finally:
+            with self.lock:
+                self.session.abandon(call)
+        return call.reply()
+
+    async def prepare(
+        self, value: object, deadline: float, max_bytes: int = limits.MAX_PACKET_BYTES
+    ) -> Payload:
+        """Encodes and checks a value, and moves its data into a blob if it is over `max_bytes`."""
+        payload = to_payload(value)
+        if isinstance(payload, Packet):
+            # A bad packet must not get the others of its batch refused.
+            check_text("a packet's type", payload.type)
+            size = sum(len((key + text).encode()) for key, text in payload.metadata.items())
+            limits.check_limit("a packet's metadata", size, limits.MAX_METADATA_BYTES, "bytes")
+            if payload.HasField("blob") and payload.data:
+                raise InvalidArgumentError("a packet has both data and a blob")
+        return await self.blobs.deflate(payload, max_bytes, deadline)
+
+    async def prepare_all(self, values: Iterable[object], deadline: float) -> list[Payload]:
+        return [
+            value
+            if type(value) is bytes and len(value) <= limits.MAX_PLAIN_BYTES
+            else await self.prepare(value, deadline)
+            for value in values
+        ]
+
+    async def room(self, deadline: float = NEVER) -> None:
+        """Waits until more may be submitted or published."""
+        if self.unaccepted_bytes > MAX_UNACCEPTED_BYTES:
+            await self.wait(
+                lambda: self.unaccepted_bytes <= MAX_UNACCEPTED_BYTES,
+                self.answered,
+                deadline,
+                "earlier tasks or events to be accepted",
+            )
+        self.check_open()
+
+
+class Batch(Call):
+    """A call that gathers packets until it is sent, and counts as unaccepted until `settle`."""
+
+    is_batch = True
+
+    def __init__(self, backend: Backend, message: pb.Call) -> None:
+        super().__init__(message)
+        self.backend = backend
+        self.count = 0
+        self.exclusive = False  # No later call may add to it.
+        self._load_bytes = 0
+        self._memory_bytes = _BATCH_OVERHEAD_BYTES + message.ByteSize()
+        backend.unaccepted_bytes += self._memory_bytes
+
+    def is_growing(self) -> bool:
+        return not self.exclusive and self._load_bytes < limits.BATCH_BYTES
+
+    def may_grow(self) -> bool:
+        return self.is_growing() and self.backend.session.may_amend(self)
+
+    def fill(
+        self, add: Callable[..., Packet], payloads: list[Payload], start: int, max_bytes: float
+    ) -> int:
+        """Adds payloads from `start` until the batch is full. Returns where it stopped."""
+        load, end = self._load_bytes, start
+        while end < len(payloads) and load < max_bytes:
+            payload = payloads[end]
+            if isinstance(payload, bytes):
+                add(data=payload)
+                load += len(payload) + limits.BATCH_ITEM_BYTES
+            else:
+                add().CopyFrom(payload)
+                load += payload.ByteSize() + limits.BATCH_ITEM_BYTES
+            end += 1
+        slack = (end - start) * (limits.BATCH_ITEM_BYTES - _PACKET_OVERHEAD_BYTES)
+        self.charge(load - self._load_bytes, slack)
+        self.count += end - start
+        return end
+
+    def charge(self, load_bytes: int, slack_bytes: int = 0) -> None:
+        """Counts towards the batch's size, and but for the slack towards the client's memory."""
+        self._load_bytes += load_bytes
+        self._memory_bytes += load_bytes - slack_bytes
+        self.backend.unaccepted_bytes += load_bytes - slack_bytes
+
+    def on_send(self) -> int:
+        return max(self._load_bytes, self._memory_bytes)
+
+    def settle(self) -> None:
+        self.backend.unaccepted_bytes -= self._memory_bytes
+        self._memory_bytes = 0
+        self.backend.answered.notify()
+
+
+def names_blob(payload: Payload) -> bool:
+    """Such a packet gets a batch of its own, so that a missing blob has no others refused."""
+    return isinstance(payload, Packet) and payload.HasField("blob")

@@ -1,0 +1,80 @@
+"""A WaitAll that resumes from its cursor, and is acknowledged as its results are consumed."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+
+from towline._limits import KIB
+from towline._session import Call, Session
+from towline.errors import TowlineError
+from towline.v1 import coordinator_pb2 as pb
+
+# How much of a stream is consumed before that is worth a message.
+ACKNOWLEDGE_BYTES = 256 * KIB
+_ACKNOWLEDGE_RESULTS = 1024
+
+
+class Chunk:
+    """One response. Until it is consumed the coordinator keeps its blobs, and sends only 8 MiB."""
+
+    def __init__(self, feed: Feed, response: pb.WaitAllResponse) -> None:
+        self.feed = feed
+        self.results = list(response.results)
+        self.group_id = response.cursor.group_id
+        self.position = response.cursor.position
+        self.consumed = False
+        self.has_blobs = any(result.output.HasField("blob") for result in self.results)
+        share = len(self.results) * ACKNOWLEDGE_BYTES // _ACKNOWLEDGE_RESULTS
+        self.weight_bytes = ACKNOWLEDGE_BYTES if self.has_blobs else share + response.ByteSize()
+
+    def consume(self) -> None:
+        """Needs the session's lock."""
+        self.consumed = True
+        self.results = []
+        self.feed.acknowledge()
+
+
+class Feed(Call):
+    """Gives each chunk, and the error that ends it if any, to callbacks that must not block."""
+
+    is_stream = True
+
+    def __init__(
+        self,
+        session: Session,
+        request: pb.WaitAllRequest,
+        on_chunk: Callable[[Chunk], None],
+        on_error: Callable[[Feed, TowlineError], None],
+    ) -> None:
+        super().__init__(pb.Call(wait_all=request))
+        self.request = self.message.wait_all
+        self._session = session
+        self._on_chunk = on_chunk
+        self._on_error = on_error
+        self._unconsumed: collections.deque[Chunk] = collections.deque()
+        self._unacknowledged_bytes = 0
+
+    def acknowledge(self) -> None:
+        position = 0
+        while self._unconsumed and self._unconsumed[0].consumed:
+            chunk = self._unconsumed.popleft()
+            self._unacknowledged_bytes += chunk.weight_bytes
+            position = chunk.position
+        if position and self._unacknowledged_bytes >= ACKNOWLEDGE_BYTES:
+            self._unacknowledged_bytes = 0
+            self._session.acknowledge(self, position)
+
+    def on_reply(self, reply: pb.Reply) -> bool:
+        response = reply.wait_all
+        if response.HasField("cursor"):
+            self.request.group.id = response.cursor.group_id
+            self.request.cursor.CopyFrom(response.cursor)
+        chunk = Chunk(self, response)
+        news = bool(chunk.results) or reply.last
+        self._unconsumed.append(chunk)
+        self._on_chunk(chunk)
+        return news
+
+    def on_error(self, error: TowlineError) -> None:
+        self._on_error(self, error)

@@ -1,0 +1,208 @@
+"""Gathers tasks into Submit calls that are safe to repeat."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from towline import _limits as limits
+from towline._backend import Backend, Batch, names_blob, random_id
+from towline.codec import Payload
+from towline.errors import (
+    ClosedError,
+    InternalError,
+    NotFoundError,
+    OutOfRangeError,
+    TowlineError,
+)
+from towline.options import Recipe
+from towline.v1 import coordinator_pb2 as pb
+from towline.v1.group_pb2 import GroupRef
+
+# How long an anonymous group outlives a client that has vanished, on top of the client's patience.
+_ANONYMOUS_KEEP_SECONDS = 60
+_LONGEST_ANONYMOUS_KEEP_SECONDS = 24 * 3600
+
+
+class Listener(Protocol):
+    """Hears the answers to its tasks, with the lock held. It numbers them by their *places*."""
+
+    def on_accepted(self, places: range, group_id: int, indices: Sequence[int]) -> None: ...
+
+    def on_refused(self, places: range, error: TowlineError) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    """How the tasks of one call find those that their group already has, and whether it is the
+    last call."""
+
+    keys: Sequence[bytes] | None = None
+    first_index: int | None = None
+    seal: bool = False
+
+
+UNNAMED = Naming()
+
+
+class _Submit(Batch):
+    def __init__(self, lane: Lane, listener: Listener, recipe: Recipe, first_place: int) -> None:
+        message = pb.Call()
+        message.submit.MergeFromString(recipe.header)
+        super().__init__(lane.backend, message)
+        self.request = message.submit
+        self.lane = lane
+        self.listener = listener
+        self.recipe = recipe
+        self.first_place = first_place
+
+    @property
+    def places(self) -> range:
+        return range(self.first_place, self.first_place + self.count)
+
+    def on_send(self) -> int:
+        # A repeat must not make a new group where the one that it may have reached is gone.
+        if self.transmissions and self.lane.group_id and not self.lane.anonymous:
+            self.request.group.id = self.lane.group_id
+        return super().on_send()
+
+    def on_reply(self, reply: pb.Reply) -> bool:
+        receipt = reply.submit
+        if not reply.HasField("submit") or len(receipt.indices) != len(self.request.keys):
+            self.on_error(InternalError("the coordinator's answer does not match the Submit"))
+            return True
+        self.lane.settle(self)
+        self.lane.group_id = receipt.group_id
+        first = receipt.first_index
+        indices = list(receipt.indices) or range(first, first + self.count)
+        self.listener.on_accepted(self.places, receipt.group_id, indices)
+        return True
+
+    def on_error(self, error: TowlineError) -> None:
+        self.lane.on_error(self, error)
+
+
+class Lane:
+    """One line of batches into one group. The backend's lock guards it.
+
+    With no `group` it makes an anonymous one, which `close` releases. The children of a task get
+    keys that count them, so that another attempt of their parent finds them.
+    """
+
+    def __init__(self, backend: Backend, group: GroupRef | None) -> None:
+        self.backend = backend
+        self.anonymous = group is None
+        self.group = GroupRef(token=random_id()) if group is None else group
+        self.group_id = 0  # Once it is known.
+        self.broken: TowlineError | None = None  # An anonymous group that can take no more.
+        self._counts_children = self.group.HasField("parent")
+        self._size = 0
+        self._used = False
+        self._unanswered: dict[_Submit, None] = {}  # Oldest first.
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unanswered
+
+    def add(
+        self,
+        listener: Listener,
+        first_place: int,
+        recipe: Recipe,
+        payloads: list[Payload],
+        naming: Naming = UNNAMED,
+    ) -> None:
+        """Adds tasks, to the newest batch as far as they suit it. No `payloads` make one batch."""
+        # Tasks that could be refused for their own sake must not take other calls' with them.
+        exclusive = naming is not UNNAMED or recipe.whole or any(map(names_blob, payloads))
+        keys = naming.keys
+        if keys is None and naming.first_index is None and self._counts_children:
+            keys = [b"\0%d" % n for n in range(self._size, self._size + len(payloads))]
+            self._size += len(payloads)
+        max_bytes = math.inf if recipe.whole else limits.BATCH_BYTES
+        start = 0
+        while True:
+            batch = next(reversed(self._unanswered), None)
+            if (
+                exclusive
+                or not batch
+                or batch.listener is not listener
+                or batch.recipe != recipe
+                or not batch.may_grow()
+            ):
+                batch = _Submit(self, listener, recipe, first_place + start)
+                batch.exclusive = exclusive
+                index = None if naming.first_index is None else naming.first_index + start
+                self._address(batch.request, index, keyed=bool(keys))
+            end = batch.fill(batch.request.inputs.add, payloads, start, max_bytes)
+            if keys:
+                batch.request.keys.extend(keys[start:end])
+                batch.charge(sum(map(len, keys[start:end])))
+            if self.anonymous:
+                self._size += end - start
+            if naming.seal and end == len(payloads):
+                batch.request.seal = True
+            if batch.is_open:
+                self.backend.session.flush()
+            else:
+                self._unanswered[batch] = None
+                self.backend.open(batch)
+            if end == len(payloads):
+                return
+            start = end
+
+    def close(self, error: TowlineError) -> None:
+        """Ends an anonymous group: refuses what is unanswered, and releases the rest."""
+        if not self.anonymous or self.broken:
+            return
+        self.broken = error
+        for batch in list(self._unanswered):
+            self.backend.session.abandon(batch)
+            self.settle(batch)
+            batch.listener.on_refused(batch.places, error)
+        if self._used:
+            self.backend.session.post(pb.Call(release=pb.ReleaseRequest(group=self.group)))
+
+    def settle(self, batch: _Submit) -> None:
+        del self._unanswered[batch]
+        batch.settle()
+
+    def on_error(self, batch: _Submit, error: TowlineError) -> None:
+        if self.anonymous:
+            if isinstance(error, OutOfRangeError):
+                if batch is not next(iter(self._unanswered)):
+                    self.backend.open(batch)  # It is behind a refusal that is still on its way.
+                    return
+                self.close(NotFoundError("the coordinator has lost the tasks' anonymous group"))
+                return
+            if isinstance(error, ClosedError) or error is self.backend.session.outage:
+                self.close(error)  # Nobody knows whether the batch was accepted.
+                return
+            self._close_gap(batch)
+        self.settle(batch)
+        batch.listener.on_refused(batch.places, error)
+
+    def _address(self, request: pb.SubmitRequest, first_index: int | None, keyed: bool) -> None:
+        self._used = True
+        request.group.CopyFrom(self.group)
+        if self.anonymous:
+            request.first_index = self._size
+            keep = _ANONYMOUS_KEEP_SECONDS + self.backend.session.patience
+            request.group_options.keep.FromSeconds(int(min(keep, _LONGEST_ANONYMOUS_KEEP_SECONDS)))
+        elif first_index is not None:
+            request.first_index = first_index
+        elif not keyed:
+            request.request_id = random_id()
+
+    def _close_gap(self, refused: _Submit) -> None:
+        """The batches after a refused one would leave a gap, so they go again, renumbered."""
+        self._size -= refused.count
+        batches = list(self._unanswered)
+        later = batches[batches.index(refused) + 1 :]
+        for batch in later:
+            self.backend.session.abandon(batch)
+        for batch in later:
+            batch.request.first_index -= refused.count
+            self.backend.open(batch)

@@ -1,0 +1,123 @@
+"""Turns inputs into tasks, and for a map their results into a stream, in bounded memory."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence, Sized
+from typing import TypeVar
+
+from towline import _limits as limits
+from towline._backend import Backend, size_of
+from towline._lane import Lane
+from towline._tracker import TaskStream
+from towline._waiting import sleep
+from towline.codec import Packet, Payload, V
+from towline.errors import InvalidArgumentError, fresh
+from towline.options import SubmitOptions, make_recipe
+from towline.results import Result, Stream, wrap
+
+T = TypeVar("T")
+
+Inputs = Iterable[object] | AsyncIterable[object]
+
+MAX_PENDING = 65536
+_MAX_PENDING_BYTES = 128 * limits.MIB
+_GULP_INPUTS = 1024
+
+
+def several(values: T) -> T:
+    """Refuses text where a list belongs, which would be taken apart."""
+    if isinstance(values, str | bytes | bytearray):
+        raise TypeError("expected several values, but got one str or bytes; put it in a list")
+    return values
+
+
+def zip_inputs(lists: Sequence[Inputs]) -> Inputs:
+    """One list as it is, and several as tuples, which travel as `Arguments`."""
+    lists = [several(inputs) for inputs in lists]
+    if len(lists) == 1:
+        return lists[0]
+    iterables = [inputs for inputs in lists if isinstance(inputs, Iterable)]
+    if not lists or len(iterables) < len(lists):
+        raise TypeError("a map takes one or more iterables, or one asynchronous iterable")
+    lengths = [len(inputs) for inputs in lists if isinstance(inputs, Sized)]
+    if len(set(lengths)) > 1:
+        raise InvalidArgumentError(f"the lists of inputs differ in length: {lengths}")
+    return zip(*iterables, strict=True)
+
+
+async def gulps(
+    backend: Backend, inputs: Inputs, deadline: float, most: int = _GULP_INPUTS
+) -> AsyncGenerator[list[Payload], None]:
+    """Prepares inputs, many at a time only where asking for the next cannot block."""
+    if not isinstance(inputs, Iterable):
+        async for value in inputs:
+            yield [await backend.prepare(value, deadline)]
+        return
+    most = min(most, _GULP_INPUTS) if isinstance(inputs, Sized) else 1
+    gulp: list[Payload] = []
+    size = 0
+    for count, value in enumerate(inputs, 1):
+        if type(value) is not bytes or len(value) > limits.MAX_PLAIN_BYTES:
+            value = await backend.prepare(value, deadline)
+        gulp.append(value)
+        size += size_of(value)
+        if len(gulp) >= most or size >= limits.BATCH_BYTES:
+            yield gulp
+            gulp, size = [], 0
+        if count % _GULP_INPUTS == 0:
+            await sleep(0)
+    if gulp:
+        yield gulp
+
+
+def start_map(
+    backend: Backend,
+    lane: Lane | None,
+    handler: str,
+    inputs: Inputs,
+    options: SubmitOptions,
+    *,
+    read: Callable[[Packet], V],
+    ordered: bool,
+    max_pending: int,
+    with_execution: bool,
+    leave_blobs: bool,
+    deadline: float,
+) -> Stream[Result[V]]:
+    """Inputs are taken as the stream is read, while fewer than `max_pending` results are unread."""
+    if max_pending < 1:
+        raise InvalidArgumentError("max_pending must be at least 1")
+    if len(options.get("workers", ())) > 1:
+        raise InvalidArgumentError("a map can be pinned to one worker; for several, broadcast")
+    tasks = TaskStream(backend, lane, ordered=ordered, with_execution=with_execution)
+
+    async def batches() -> AsyncGenerator[Sequence[Result[V]], None]:
+        recipe = await make_recipe(backend, handler, options, deadline)
+        most = max(1, max_pending // 4)
+        source = gulps(backend, inputs, deadline, most)
+        sizes: collections.deque[int] = collections.deque()  # Of the inputs with unread results.
+        pending_bytes = 0
+        more = True
+        while more or sizes:
+            has_room = len(sizes) + most <= max_pending and pending_bytes < _MAX_PENDING_BYTES
+            if more and has_room and not tasks.is_ready:
+                if payloads := await anext(source, None):
+                    await backend.room(deadline)
+                    tasks.push(recipe, payloads)
+                    added = list(map(size_of, payloads))
+                    sizes += added
+                    pending_bytes += sum(added)
+                more = bool(payloads)
+                continue
+            delivery = await tasks.take(deadline)
+            if delivery.error:
+                raise fresh(delivery.error)
+            # In completion order these are other inputs' sizes, which evens out.
+            pending_bytes -= sum(sizes.popleft() for _ in delivery.places)
+            messages = zip(delivery.places, delivery.results, strict=True)
+            fetch = delivery.has_blobs and not leave_blobs
+            async for batch in wrap(backend, messages, delivery.group_id, read, fetch, deadline):
+                yield batch
+
+    return Stream(batches(), tasks.close)

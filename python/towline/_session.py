@@ -1,0 +1,280 @@
+"""Many calls on one CoordinatorService.Session stream. Nothing here knows what the calls mean."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from towline._channel import Channel
+from towline._limits import BATCH_BYTES
+from towline._link import Link
+from towline._waiting import NEVER, Signal, until
+from towline.errors import (
+    ClosedError,
+    DeadlineExceededError,
+    InternalError,
+    TowlineError,
+    UnavailableError,
+    fresh,
+    from_status,
+)
+from towline.v1 import coordinator_pb2 as pb
+
+# A batch that can still grow is held back while this many are unanswered. That is all the batching
+# policy there is: an idle session sends a lone task at once, and a busy one sends thousands.
+_MAX_UNANSWERED_BATCHES = 4
+
+# A connection that brought nothing new ends an outage only if it lasted this long.
+_STEADY_SECONDS = 1.0
+
+
+class _State(enum.Enum):
+    """Of a call, on the current connection."""
+
+    ENDED = enum.auto()
+    QUEUED = enum.auto()
+    SENT = enum.auto()
+    ANSWERED = enum.auto()
+
+
+class Call:
+    """One call, which must be safe to repeat: it is sent on each connection until it ends.
+
+    The session's lock guards it and is held in every method, so none may block or run user code.
+    """
+
+    is_stream = False  # It has any number of replies.
+    is_batch = False  # Its owner may add to it while Session.may_amend.
+
+    def __init__(self, message: pb.Call) -> None:
+        self.message = message
+        self.owner: object = None
+        self.transmissions = 0  # On how many connections it has been sent.
+        self._state = _State.ENDED
+        self._patience = 0.0
+        self._troubled_since = NEVER
+
+    @property
+    def is_open(self) -> bool:
+        return self._state is not _State.ENDED
+
+    def is_growing(self) -> bool:
+        """Whether waiting could make this batch larger."""
+        return False
+
+    def on_send(self) -> int:
+        """The last moment to change `message`. Returns about how large it is."""
+        return self.message.ByteSize()
+
+    def on_reply(self, reply: pb.Reply) -> bool:
+        """A reply that is no refusal. Returns whether it told anything new."""
+        return True
+
+    def on_error(self, error: TowlineError) -> None:
+        """The call has ended: it was refused, outlasted its patience, or the session was closed."""
+
+
+class Unary(Call):
+    """A call that keeps its answer."""
+
+    def __init__(self, message: pb.Call) -> None:
+        super().__init__(message)
+        self.ended = Signal()
+        self.answer: pb.Reply | TowlineError | None = None
+
+    def reply(self) -> pb.Reply:
+        """The answer, once there is one. Raises it if it is an error."""
+        assert self.answer is not None
+        if isinstance(self.answer, TowlineError):
+            raise fresh(self.answer)
+        return self.answer
+
+    def on_reply(self, reply: pb.Reply) -> bool:
+        self.answer = reply
+        self.ended.notify()
+        return True
+
+    def on_error(self, error: TowlineError) -> None:
+        self.answer = error
+        self.ended.notify()
+
+
+class Session:
+    """Sends calls in order, routes their replies, and sends them again after a broken connection.
+
+    `lock` guards the session, its calls and whatever they update, so that a message with thousands
+    of results takes it once. Methods that are not coroutines need it held. The session connects
+    when the first call is opened, and a call rides through an outage of up to `patience` seconds.
+    """
+
+    def __init__(self, channel: Channel, patience: float) -> None:
+        self.lock = threading.RLock()
+        self.channel = channel
+        self.patience = patience
+        self.pid = os.getpid()
+        self._link = Link(channel, "CoordinatorService/Session", self)
+        self._closed = False
+        self._last_id = 0
+        self._calls: dict[int, Call] = {}  # In the order of their ids.
+        self._quiet = Signal()  # No call is open, or the connection broke.
+        self.outage: TowlineError | None = None  # Until the coordinator is heard again.
+
+        # These belong to the current connection.
+        self._queue: collections.deque[Call] = collections.deque()
+        self._notes: list[pb.Call] = []  # Acknowledge and HangUp, which pass the queue.
+        self._unanswered_batches = 0
+        self._first_heard = NEVER
+        self._progressed = False
+
+    def open(self, call: Call, patience: float | None = None) -> None:
+        """Queues a call that is not open."""
+        if self._closed:
+            raise ClosedError("the client is closed")
+        if self.pid != os.getpid():
+            raise ClosedError("a client does not survive fork; use the start method `spawn`")
+        self._last_id += 1
+        call.message.id = self._last_id
+        call.transmissions = 0
+        call._state = _State.QUEUED
+        call._patience = self.patience if patience is None else patience
+        call._troubled_since = NEVER
+        self._calls[self._last_id] = call
+        self._queue.append(call)
+        self._link.start()
+        self.flush()
+
+    def post(self, message: pb.Call) -> None:
+        """Opens a unary call whose answer nobody waits for, unless the session is closed."""
+        if not self._closed and self.pid == os.getpid():
+            self.open(Call(message))
+
+    def may_amend(self, batch: Call) -> bool:
+        """Whether adding to a batch is still like making a new call."""
+        return not batch.transmissions and self._calls.get(self._last_id) is batch
+
+    def flush(self) -> None:
+        """Sends what is ready. Call it after a batch has stopped growing."""
+        if self._notes or self._may_send_next():
+            self._link.flush()
+
+    def acknowledge(self, stream: Call, position: int) -> None:
+        """Says that a stream's replies up to `position` are consumed."""
+        if stream._state in (_State.SENT, _State.ANSWERED):
+            note = pb.Acknowledge(position=position)
+            self._notes.append(pb.Call(id=stream.message.id, acknowledge=note))
+            self.flush()
+
+    def abandon(self, call: Call) -> None:
+        """Ends a call, if it is open, without telling it."""
+        if call._state is _State.QUEUED:
+            if call in self._queue:
+                self._queue.remove(call)
+        elif call.is_open and not call.is_batch:
+            self._notes.append(pb.Call(id=call.message.id, hang_up=pb.HangUp()))
+        if call.is_open:
+            self._forget(call)
+            self.flush()
+
+    def fail_if(self, condition: Callable[[Call], bool], error: TowlineError) -> None:
+        for call in [call for call in self._calls.values() if condition(call)]:
+            if call.is_open:  # The end of an earlier one can make its owner abandon it.
+                self.abandon(call)
+                call.on_error(error)
+
+    def timed_out(self, what: str) -> DeadlineExceededError:
+        """The error of a wait for `what`. It tells of an outage. Needs no lock."""
+        cause = f": {outage}" if (outage := self.outage) else ""
+        return DeadlineExceededError(f"the timeout passed while waiting for {what}{cause}")
+
+    async def close(self, deadline: float) -> None:
+        """Waits for the open calls, but only while connected. Ends the rest, and disconnects."""
+        try:
+            await until(lambda: not self._calls or self.outage, [self._quiet], deadline)
+        finally:
+            with self.lock:
+                self._closed = True
+                self.fail_if(lambda _: True, ClosedError("the client was closed"))
+            self._link.stop()
+            self.channel.close()
+
+    # The rest serves the link.
+
+    def on_connect(self) -> None:
+        # Streams resume after the calls that may have taken effect, so that what those did is
+        # answered before a stream tells of it.
+        self._queue = collections.deque(
+            sorted(self._calls.values(), key=lambda c: c.is_stream if c.transmissions else 2)
+        )
+
+    def next_message(self) -> bytes | None:
+        calls, self._notes = self._notes, []
+        size = 0
+        while size < BATCH_BYTES and self._may_send_next():
+            call = self._queue.popleft()
+            size += call.on_send()
+            call._state = _State.SENT
+            call.transmissions += 1
+            self._unanswered_batches += call.is_batch
+            calls.append(call.message)
+        return pb.SessionRequest(calls=calls).SerializeToString() if calls else None
+
+    def on_message(self, data: bytes) -> None:
+        if self._first_heard == NEVER:
+            self._first_heard = time.monotonic()
+            self.outage = None
+        for reply in pb.SessionResponse.FromString(data).replies:
+            if call := self._calls.get(reply.id):  # Otherwise it was abandoned.
+                self._route(call, reply)
+        self.flush()
+
+    def on_disconnect(self, error: TowlineError) -> bool:
+        now = time.monotonic()
+        healthy = self._progressed or now - self._first_heard >= _STEADY_SECONDS
+        self._queue.clear()
+        self._notes.clear()
+        self._unanswered_batches, self._first_heard, self._progressed = 0, NEVER, False
+        self.outage = error
+        self._quiet.notify()
+        # Each call has its own clock, so a connection that serves others but never this one, as
+        # when the coordinator's disk is full, does not keep it waiting for ever.
+        for call in self._calls.values():
+            served = healthy and call._state is not _State.SENT
+            call._troubled_since = now if served else min(call._troubled_since, now)
+            call._state = _State.QUEUED
+        final = not isinstance(error, UnavailableError)
+        self.fail_if(lambda call: final or now - call._troubled_since >= call._patience, error)
+        return True
+
+    def _may_send_next(self) -> bool:
+        if not self._queue:
+            return False
+        busy = self._unanswered_batches >= _MAX_UNANSWERED_BATCHES
+        return not (busy and self._queue[0].is_growing() and self.may_amend(self._queue[0]))
+
+    def _route(self, call: Call, reply: pb.Reply) -> None:
+        if call._state is _State.QUEUED:
+            raise InternalError("the coordinator answered a call that was not made")
+        if reply.HasField("refusal"):
+            error = from_status(reply.refusal.code, reply.refusal.message)
+            # It may have taken effect. Ending the stream repeats it, and those after it, in order.
+            if isinstance(error, UnavailableError):
+                raise error
+            self._forget(call)
+            call.on_error(error)
+            return
+        call._state = _State.ANSWERED
+        if reply.last or not call.is_stream:
+            self._forget(call)
+        self._progressed |= call.on_reply(reply)
+
+    def _forget(self, call: Call) -> None:
+        if call._state is not _State.QUEUED:
+            self._unanswered_batches -= call.is_batch
+        call._state = _State.ENDED
+        self._calls.pop(call.message.id, None)
+        if not self._calls:
+            self._quiet.notify()

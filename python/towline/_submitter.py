@@ -1,0 +1,212 @@
+"""What a client knows about the groups that it adds to."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+
+from towline import _limits as limits
+from towline._backend import Backend
+from towline._lane import UNNAMED, Lane, Naming
+from towline._map import gulps
+from towline._waiting import Signal
+from towline.codec import Packet, Payload, V
+from towline.errors import InvalidArgumentError, TowlineError, fresh
+from towline.futures import AsyncFuture, FutureTracker
+from towline.options import Group, Recipe, RunOptions, SubmitOptions, make_recipe, to_group_ref
+from towline.v1.group_pb2 import GroupRef
+from towline.v1.task_pb2 import TaskRef
+
+# Groups that nothing waits for are followed until there are this many, and recipes remembered.
+_IDLE_GROUPS = 64
+_MAX_RECIPES = 256
+
+# The most that the inputs of a broadcast may take together, so that they fit in one request.
+_MAX_BROADCAST_BYTES = 8 * limits.MIB
+
+
+def take_naming(count: int, options: RunOptions) -> Naming:
+    """Takes what names `count` tasks out of the options."""
+    keys, first_index = options.pop("keys", None), options.pop("first_index", None)
+    seal = options.pop("seal", False)
+    if keys is None:
+        return Naming(None, first_index, seal) if seal or first_index is not None else UNNAMED
+    if len(keys) != count:
+        raise InvalidArgumentError(f"there are {len(keys)} keys for {count} inputs")
+    encoded = [key.encode() if isinstance(key, str) else bytes(key) for key in keys]
+    limits.check_limit("a key", max(map(len, encoded), default=0), limits.MAX_KEY_BYTES, "bytes")
+    return Naming(encoded, first_index, seal)
+
+
+class _Receipts:
+    """Hears the answers to tasks whose results nobody fetches."""
+
+    def __init__(self) -> None:
+        self.runs: dict[tuple[int, int], tuple[int, Sequence[int]]] = {}  # By their places.
+        self.error: TowlineError | None = None
+
+    def on_accepted(self, places: range, group_id: int, indices: Sequence[int]) -> None:
+        self.runs[places.start, places.stop] = (group_id, indices)
+
+    def on_refused(self, places: range, error: TowlineError) -> None:
+        self.error = self.error or error
+
+
+class Submitter:
+    """The group None is an anonymous one, or with a `parent` that task's children. Thread-safe."""
+
+    def __init__(self, backend: Backend, parent: TaskRef | None) -> None:
+        self._backend = backend
+        self.children = None if parent is None else Lane(backend, GroupRef(parent=parent))
+        self.groups: dict[str, None] = {}  # The named ones, in the order of first use.
+        self._trackers: dict[tuple[Group | None, bool], FutureTracker] = {}
+        self._sweep_size = _IDLE_GROUPS
+        self._recipes: dict[str, Recipe] = {}  # Those without options, by handler.
+        self._settled = Signal()
+
+    async def submit(
+        self,
+        group: Group | None,
+        handler: str,
+        values: Sequence[object],
+        naming: Naming,
+        read: Callable[[Packet], V],
+        options: SubmitOptions,
+        deadline: float,
+    ) -> list[AsyncFuture[V]]:
+        if group is None and (naming is not UNNAMED or "keep" in options) and not self.children:
+            raise InvalidArgumentError("keys, first_index, seal and keep need a named group")
+        recipe = await self._recipe(handler, options, deadline)
+        futures: list[AsyncFuture[V]] = []
+
+        def push(payloads: list[Payload], part: Naming) -> None:
+            futures.extend(self._tracker(group, recipe).submit(recipe, payloads, part, read))
+
+        await self._pour(push, recipe, values, naming, deadline)
+        return futures
+
+    async def enqueue(
+        self,
+        group: Group,
+        handler: str,
+        values: Iterable[object],
+        naming: Naming,
+        options: SubmitOptions,
+        deadline: float,
+    ) -> list[TaskRef]:
+        recipe = await self._recipe(handler, options, deadline)
+        lane = Lane(self._backend, to_group_ref(group))
+        receipts = _Receipts()
+        count = 0
+
+        def push(payloads: list[Payload], part: Naming) -> None:
+            nonlocal count
+            if receipts.error:
+                raise fresh(receipts.error)
+            lane.add(receipts, count, recipe, payloads, part)
+            count += len(payloads)
+
+        await self._pour(push, recipe, values, naming, deadline)
+        if not count:
+            with self._backend.lock:
+                push([], Naming())  # This creates the group.
+        backend = self._backend
+        await backend.wait(lambda: lane.is_idle, backend.answered, deadline, "tasks to be accepted")
+        if receipts.runs and isinstance(group, str):
+            self.groups[group] = None
+        if receipts.error:
+            raise fresh(receipts.error)
+        return [
+            TaskRef(group_id=group_id, index=index)
+            for _, (group_id, indices) in sorted(receipts.runs.items())
+            for index in indices
+        ]
+
+    async def drain(self, deadline: float) -> None:
+        await self._backend.wait(
+            lambda: all(tracker.is_idle for tracker in self._trackers.values()),
+            self._settled,
+            deadline,
+            "the submitted tasks",
+            parks=True,
+        )
+        self.raise_untold()
+
+    def raise_untold(self, group: Group | None = None) -> None:
+        """Raises the error of a Submit, to `group` or to any, that no future has raised."""
+        with self._backend.lock:
+            for (name, _), tracker in self._trackers.items():
+                if tracker.untold and group in (None, name):
+                    error, tracker.untold = tracker.untold, None
+                    if isinstance(name, str) and not tracker.lane.group_id:
+                        self.groups.pop(name, None)
+                    raise fresh(error, "an earlier submit failed")
+
+    def forget(self, group: Group) -> None:
+        """This client is about to release the group."""
+        with self._backend.lock:
+            names = [group]
+            for (name, _), tracker in self._trackers.items():
+                if name is not None and group in (name, tracker.lane.group_id):
+                    tracker.released, tracker.untold = True, None
+                    tracker.lane.group_id = 0
+                    names.append(name)
+            for name in names:
+                if isinstance(name, str):
+                    self.groups.pop(name, None)
+
+    async def _recipe(self, handler: str, options: SubmitOptions, deadline: float) -> Recipe:
+        if not options and (recipe := self._recipes.get(handler)):
+            return recipe
+        recipe = await make_recipe(self._backend, handler, options, deadline)
+        if not options and len(self._recipes) < _MAX_RECIPES:
+            self._recipes[handler] = recipe
+        return recipe
+
+    async def _pour(
+        self,
+        push: Callable[[list[Payload], Naming], None],
+        recipe: Recipe,
+        values: Iterable[object],
+        naming: Naming,
+        deadline: float,
+    ) -> None:
+        """Calls `push`, with the lock held, for each part of the values as there is room for it."""
+        backend = self._backend
+        count = 0
+
+        async def pour(payloads: list[Payload], part: Naming) -> None:
+            await backend.room(deadline)
+            with backend.lock:
+                backend.check_open()
+                push(payloads, part)
+
+        if recipe.whole or (isinstance(values, Sequence) and len(values) == 1):
+            values = list(values)
+            most = min(limits.MAX_PACKET_BYTES, _MAX_BROADCAST_BYTES // max(len(values), 1))
+            await pour([await backend.prepare(value, deadline, most) for value in values], naming)
+            return
+        async for payloads in gulps(backend, values, deadline):
+            keys = naming.keys and naming.keys[count : count + len(payloads)]
+            index = None if naming.first_index is None else naming.first_index + count
+            await pour(payloads, Naming(keys, index) if keys or index is not None else UNNAMED)
+            count += len(payloads)
+        if naming.seal:
+            await pour([], Naming(seal=True))
+
+    def _tracker(self, group: Group | None, recipe: Recipe) -> FutureTracker:
+        # Durability is fixed for a group, so there are two anonymous ones.
+        key = (group, group is not None or bool(self.children) or recipe.durable)
+        if not (tracker := self._trackers.get(key)):
+            if len(self._trackers) >= self._sweep_size:
+                self._sweep()
+            lane = self.children if group is None else Lane(self._backend, to_group_ref(group))
+            tracker = self._trackers[key] = FutureTracker(self._backend, lane, self._settled)
+        if isinstance(group, str):
+            self.groups[group] = None
+        return tracker
+
+    def _sweep(self) -> None:
+        for key, tracker in list(self._trackers.items()):
+            if key[0] is not None and tracker.is_idle and not tracker.untold:
+                self._trackers.pop(key).close()
+        self._sweep_size = max(_IDLE_GROUPS, 2 * len(self._trackers))

@@ -1,0 +1,316 @@
+"""Submits tasks and fetches their results, a batch at a time."""
+
+from __future__ import annotations
+
+import abc
+import collections
+import dataclasses
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from towline._backend import Backend, random_id
+from towline._feed import Chunk, Feed
+from towline._lane import UNNAMED, Lane, Naming
+from towline._limits import MAX_TASKS_PER_CALL
+from towline._waiting import NEVER, Signal
+from towline.codec import Payload
+from towline.errors import ClosedError, InternalError, TowlineError
+from towline.options import Recipe
+from towline.v1 import coordinator_pb2 as pb
+from towline.v1.task_pb2 import Result
+
+
+class Delivery(NamedTuple):
+    """Some tasks, by their places, with a result each, or else the error that they share: they
+    were refused, or the coordinator was lost."""
+
+    places: Sequence[int]
+    results: Sequence[Result] = ()
+    error: TowlineError | None = None
+    group_id: int = 0
+    has_blobs: bool = False  # Some outputs are blobs.
+
+
+@dataclasses.dataclass
+class _Watch:
+    group_id: int
+    places: dict[int, int] = dataclasses.field(default_factory=dict)  # By index.
+    horizon: int = 0  # No result from this index on has come yet.
+
+
+class Tracker(abc.ABC):
+    """Gives each task that is pushed a *place*, counting from 0, and delivers its result once.
+
+    With no `lane` the tasks are in an anonymous group of their own, and if that is lost, later ones
+    go into a new one. With `ordered`, results come in the order of their places. Methods that are
+    not coroutines take the backend's lock, or have it already if they are callbacks.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        lane: Lane | None = None,
+        *,
+        ordered: bool = False,
+        with_execution: bool = False,
+    ) -> None:
+        self.backend = backend
+        self.lock = backend.lock
+        self.lane = lane or Lane(backend, None)
+        self.pending = 0  # Tasks that are pushed and not yet delivered.
+        self.closed = False
+        self._ordered = ordered
+        self._with_execution = with_execution
+        self._next_place = 0
+        self._unaccepted: set[int] = set()
+        self._indices: dict[int, int] = {}  # By place, from acceptance to delivery.
+        self._watches: dict[Feed, _Watch] = {}
+        self._follower: Feed | None = None
+        self._next_listed = 0  # The first place that no ordered list has asked for.
+        with self.lock:
+            backend.check_open()
+            backend.finalizers[self] = self.close
+
+    @abc.abstractmethod
+    def _deliver(self, delivery: Delivery, chunk: Chunk | None) -> None:
+        """Must consume the chunk, sooner or later."""
+
+    def push(self, recipe: Recipe, payloads: list[Payload], naming: Naming = UNNAMED) -> range:
+        """Adds tasks without waiting, and returns their places.
+
+        Payloads come from Backend.prepare, and Backend.room bounds what is unaccepted. Nothing is
+        delivered while the caller holds `lock`.
+        """
+        with self.lock:
+            self.backend.check_open()
+            if self.closed:
+                raise ClosedError("the stream of tasks is closed")
+            if error := self.lane.broken:
+                self._end_watches(error)
+                self.lane = Lane(self.backend, None)
+            places = range(self._next_place, self._next_place + len(payloads))
+            self._next_place = places.stop
+            self.pending += len(places)
+            self._unaccepted.update(places)
+            self.lane.add(self, places.start, recipe, payloads, naming)
+            return places
+
+    async def cancel(
+        self, places: Collection[int], *, only_unstarted: bool = False, deadline: float = NEVER
+    ) -> int:
+        """Returns how many tasks this call cancelled. Their results say so, as any other's."""
+        await self.backend.wait(
+            lambda: self._unaccepted.isdisjoint(places),
+            self.backend.answered,
+            deadline,
+            "a task to be accepted",
+        )
+        with self.lock:
+            indices = [self._indices[place] for place in places if place in self._indices]
+            group_id = self.lane.group_id
+        cancelled = 0
+        for start in range(0, len(indices), MAX_TASKS_PER_CALL):
+            call = _cancellation(group_id, indices[start : start + MAX_TASKS_PER_CALL])
+            call.cancel.only_unstarted = only_unstarted
+            call.cancel.request_id = random_id()
+            cancelled += (await self.backend.invoke(call, deadline)).cancel.cancelled
+        return cancelled
+
+    def discard(self, place: int) -> None:
+        """Cancels an accepted task, without waiting."""
+        with self.lock:
+            if place in self._indices:
+                self.backend.session.post(_cancellation(self.lane.group_id, [self._indices[place]]))
+
+    def close(self) -> None:
+        """Delivers ClosedError for what is pending. An anonymous group is released."""
+        with self.lock:
+            self.closed = True
+            self.backend.finalizers.pop(self, None)
+            error = ClosedError("the client was closed")
+            self.lane.close(error)
+            self._end_watches(error)
+            self._fail(sorted(self._indices), error)
+
+    def on_accepted(self, places: range, group_id: int, indices: Sequence[int]) -> None:
+        if self.closed:
+            self.on_refused(places, ClosedError("the client was closed"))
+            return
+        self._unaccepted.difference_update(places)
+        self._indices.update(zip(places, indices, strict=True))
+        if self._ordered and not self.lane.anonymous:
+            self._list_next()
+        elif places:
+            self._follow(group_id, places, indices)
+
+    def on_refused(self, places: range, error: TowlineError) -> None:
+        self._unaccepted.difference_update(places)
+        self._fail(places, error)
+        if self.lane.broken:
+            self._end_watches(error)
+
+    def _follow(self, group_id: int, places: range, indices: Sequence[int]) -> None:
+        follower = self._follower
+        # The follower of an earlier group of this name ends by itself, since that group is gone.
+        if follower not in self._watches or self._watches[follower].group_id != group_id:
+            first = 0 if self.lane.anonymous else indices[0]
+            follower = self._follower = self._open(
+                _Watch(group_id, horizon=first), follow=True, first_index=first
+            )
+        watch = self._watches[follower]
+        if self.lane.anonymous:
+            watch.places.update(zip(indices, places, strict=True))
+            return
+        # Tasks that the group had before may be behind the follower, and are asked for by name.
+        behind: list[dict[int, int]] = []
+        for place, index in zip(places, indices, strict=True):
+            if index >= watch.horizon and index not in watch.places:
+                watch.places[index] = place
+                continue
+            if not behind or index in behind[-1]:
+                behind.append({})
+            behind[-1][index] = place
+        for listed in behind:
+            self._open(_Watch(group_id, listed), indices=listed)
+
+    def _list_next(self) -> None:
+        """In a group that others add to, asks for the next stretch of this tracker's own tasks."""
+        if self._watches or self._is_backed_up():
+            return
+        listed: dict[int, int] = {}
+        while len(listed) < MAX_TASKS_PER_CALL and self._next_listed < self._next_place:
+            index = self._indices.get(self._next_listed)
+            if self._next_listed in self._unaccepted or index in listed:
+                break
+            if index is not None:
+                listed[index] = self._next_listed
+            self._next_listed += 1
+        if listed:
+            self._open(_Watch(self.lane.group_id, listed), indices=listed)
+
+    def _is_backed_up(self) -> bool:
+        return False
+
+    def _open(
+        self, watch: _Watch, follow: bool = False, first_index: int = 0, indices: Iterable[int] = ()
+    ) -> Feed:
+        request = pb.WaitAllRequest(
+            order=pb.ORDER_INDEX if self._ordered else pb.ORDER_COMPLETION,
+            follow=follow,
+            first_index=first_index,
+            indices=indices,
+            with_execution=self._with_execution,
+        )
+        request.group.id = watch.group_id
+        feed = Feed(self.backend.session, request, self._on_chunk, self._on_feed_error)
+        self._watches[feed] = watch
+        self.backend.open(feed)
+        return feed
+
+    def _on_chunk(self, chunk: Chunk) -> None:
+        feed = chunk.feed
+        watch = self._watches[feed]
+        places, results = [], []
+        for result in chunk.results:
+            index = result.index
+            if index >= watch.horizon:
+                watch.horizon = index + 1
+            # Otherwise it is another client's task, or a later generation.
+            if (place := watch.places.pop(index, None)) is not None:
+                del self._indices[place]
+                places.append(place)
+                results.append(result)
+        if places:
+            self.pending -= len(places)
+            self._deliver(Delivery(places, results, None, watch.group_id, chunk.has_blobs), chunk)
+        else:
+            chunk.consume()
+        if not feed.is_open and feed in self._watches:
+            self._end_watch(feed, InternalError("the coordinator left out results"))
+            if self._ordered and not self.lane.anonymous:
+                self._list_next()
+
+    def _on_feed_error(self, feed: Feed, error: TowlineError) -> None:
+        self._end_watch(feed, error)
+        self.lane.close(error)
+
+    def _end_watch(self, feed: Feed, error: TowlineError) -> None:
+        self.backend.session.abandon(feed)
+        if watch := self._watches.pop(feed, None):
+            self._fail(list(watch.places.values()), error)
+
+    def _end_watches(self, error: TowlineError) -> None:
+        for feed in list(self._watches):
+            self._end_watch(feed, error)
+
+    def _fail(self, places: Sequence[int], error: TowlineError) -> None:
+        for place in places:
+            self._indices.pop(place, None)
+        if places:
+            self.pending -= len(places)
+            self._deliver(Delivery(places, error=error), None)
+
+
+class TaskStream(Tracker):
+    """A tracker whose deliveries one reader takes, on its own thread or loop.
+
+    recipe = await make_recipe(backend, "resize", {"retries": 2})
+    places = stream.push(recipe, await backend.prepare_all(values, deadline))
+    delivery = await stream.take()
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        lane: Lane | None = None,
+        *,
+        ordered: bool = False,
+        with_execution: bool = False,
+    ) -> None:
+        self._deliveries: collections.deque[tuple[Delivery, Chunk | None]] = collections.deque()
+        self._in_hand: Chunk | None = None
+        self.changed = Signal()
+        super().__init__(backend, lane, ordered=ordered, with_execution=with_execution)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `take` has a delivery at hand."""
+        return bool(self._deliveries)
+
+    async def take(self, deadline: float = NEVER) -> Delivery:
+        """Waits for the next delivery. Raises ClosedError after the last, once closed.
+
+        The coordinator may forget the previous one now, so fetch its blobs first.
+        """
+        with self.lock:
+            if self._in_hand:
+                self._in_hand.consume()
+                self._in_hand = None
+            if self._ordered and not self.lane.anonymous and not self.closed:
+                self._list_next()
+        return await self.backend.wait(self._pop, self.changed, deadline, "a result", parks=True)
+
+    def close(self) -> None:
+        super().close()
+        self.changed.notify()
+
+    def _pop(self) -> Delivery | None:
+        if self._deliveries:
+            delivery, self._in_hand = self._deliveries.popleft()
+            return delivery
+        if self.closed:
+            raise ClosedError("the stream of tasks is closed")
+        return None
+
+    def _deliver(self, delivery: Delivery, chunk: Chunk | None) -> None:
+        self._deliveries.append((delivery, chunk))
+        self.changed.notify()
+
+    def _is_backed_up(self) -> bool:
+        return bool(self._deliveries)
+
+
+def _cancellation(group_id: int, indices: Sequence[int]) -> pb.Call:
+    call = pb.Call(cancel=pb.CancelRequest(indices=indices))
+    call.cancel.group.id = group_id
+    return call

@@ -1,0 +1,367 @@
+"""Events: publishing to topics and listening to them. event.proto specifies what they promise."""
+
+from __future__ import annotations
+
+import collections
+import datetime
+import re
+from collections.abc import Callable
+from typing import Generic, Self
+
+from towline import _limits as limits
+from towline._backend import Backend, Batch, names_blob
+from towline._feed import ACKNOWLEDGE_BYTES
+from towline._session import Call
+from towline._waiting import NEVER, Signal, block, deadline_after
+from towline.codec import Packet, V
+from towline.errors import (
+    ClosedError,
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    TowlineError,
+    fresh,
+)
+from towline.v1 import coordinator_pb2 as pb
+from towline.v1 import event_pb2
+
+_WINDOW_BYTES = 8 * limits.MIB
+_NAME = re.compile(r"[A-Za-z0-9._/:-]{1,256}")
+_RESERVED = re.compile(r"towline\.(?!group\.[0-9]+\.)")
+
+
+def check_topic(topic: str) -> str:
+    """The coordinator checks this too, but its answer would come after `publish` has returned."""
+    if not _NAME.fullmatch(topic):
+        rule = 'use 1 to 256 ASCII letters, digits and characters of "._-/:"'
+    elif _RESERVED.match(topic):
+        rule = 'names that begin with "towline." are the coordinator\'s own'
+    else:
+        return topic
+    raise InvalidArgumentError(f"the topic {topic[: limits.MAX_NAME_BYTES]!r} is invalid: {rule}")
+
+
+class _Publish(Batch):
+    def __init__(
+        self, publisher: Publisher, topic: str, options: event_pb2.TopicOptions | None
+    ) -> None:
+        backend = publisher.backend
+        request = event_pb2.PublishRequest(
+            topic=check_topic(topic), options=options, publisher=backend.connection.publisher_id
+        )
+        super().__init__(backend, pb.Call(publish=request))
+        self.request = self.message.publish
+        self.subject = (topic, options)
+        self._publisher = publisher
+
+    def on_send(self) -> int:
+        # The session sends calls in order, and repeats them in order, as sequences need it.
+        if not self.transmissions:
+            self.request.first_sequence = self.backend.connection.next_event_sequence
+            self.backend.connection.next_event_sequence += self.count
+        return super().on_send()
+
+    def on_reply(self, reply: pb.Reply) -> bool:
+        self.settle()
+        return True
+
+    def on_error(self, error: TowlineError) -> None:
+        context = f"cannot publish to `{self.request.topic}`"
+        self._publisher.error = self._publisher.error or fresh(error, context)
+        self.settle()
+
+    def settle(self) -> None:
+        del self._publisher.unanswered[self]
+        super().settle()
+
+
+class Publisher:
+    """Publishes through a client, with a flush and errors of its own. Thread-safe."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.unanswered: dict[_Publish, None] = {}  # Oldest first.
+        self.error: TowlineError | None = None  # The first that has not been raised.
+
+    async def publish(
+        self,
+        topic: str,
+        value: object,
+        deadline: float = NEVER,
+        options: event_pb2.TopicOptions | None = None,
+    ) -> None:
+        backend = self.backend
+        payload = await backend.prepare(value, deadline)
+        await backend.room(deadline)
+        alone = names_blob(payload)
+        with backend.lock:
+            backend.check_open()
+            self.raise_untold()
+            batch = next(reversed(self.unanswered), None)
+            if alone or not batch or batch.subject != (topic, options) or not batch.may_grow():
+                batch = _Publish(self, topic, options)
+                batch.exclusive = alone
+                self.unanswered[batch] = None
+                backend.open(batch)
+            batch.fill(batch.request.events.add, [payload], 0, limits.BATCH_BYTES)
+            backend.session.flush()
+
+    async def flush(self, deadline: float = NEVER) -> None:
+        with self.backend.lock:
+            earlier = set(self.unanswered)
+        await self.backend.wait(
+            lambda: earlier.isdisjoint(self.unanswered),
+            self.backend.answered,
+            deadline,
+            "events to be accepted",
+        )
+        self.raise_untold()
+
+    def raise_untold(self) -> None:
+        error, self.error = self.error, None
+        if error:
+            raise error
+
+
+class Event(Generic[V]):
+    """`number` counts the events of its topic, and `position` orders it among those of all."""
+
+    __slots__ = ("_batch", "_read", "number", "packet", "position")
+
+    def __init__(
+        self, batch: event_pb2.EventBatch, offset: int, packet: Packet, read: Callable[[Packet], V]
+    ) -> None:
+        self.packet = packet
+        self.number = batch.first_number + offset
+        self.position = batch.first_position + offset
+        self._batch = batch
+        self._read = read
+
+    @property
+    def value(self) -> V:
+        return self._read(self.packet)
+
+    @property
+    def topic(self) -> str:
+        return self._batch.topic
+
+    @property
+    def publisher(self) -> str:
+        """The `publisher_id` of the client that published it."""
+        return self._batch.publisher
+
+    @property
+    def publish_time(self) -> datetime.datetime:
+        """When the coordinator accepted it."""
+        seconds = self._batch.publish_time.ToMicroseconds() / 1e6
+        return datetime.datetime.fromtimestamp(seconds, datetime.UTC)
+
+    def __repr__(self) -> str:
+        return f"<Event {self.number} of {self.topic}: {self.packet.data[:60]!r}>"
+
+
+class _Inbox(Call):
+    """A Subscribe that resumes from its cursor, and whose responses wait for a reader."""
+
+    is_stream = True
+
+    def __init__(self, request: event_pb2.SubscribeRequest, changed: Signal) -> None:
+        super().__init__(pb.Call(subscribe=request))
+        self.parcels: collections.deque[tuple[event_pb2.SubscribeResponse, int]]
+        self.parcels = collections.deque()
+        self.error: TowlineError | None = None
+        self.taken: event_pb2.EventCursor | None = None
+        self._changed = changed
+
+    def on_send(self) -> int:
+        # Each connection has a window of its own. So that these do not add up behind a stalled
+        # reader, what is beyond the first is asked for again.
+        waiting_bytes = sum(size for _, size in self.parcels)
+        while waiting_bytes > _WINDOW_BYTES and len(self.parcels) > 1:
+            waiting_bytes -= self.parcels.pop()[1]
+        if cursor := self.parcels[-1][0].cursor if self.parcels else self.taken:
+            self.message.subscribe.cursor.CopyFrom(cursor)
+        return super().on_send()
+
+    def on_reply(self, reply: pb.Reply) -> bool:
+        # A copy, since a response that lay in its message would keep all of that in memory.
+        response = event_pb2.SubscribeResponse()
+        response.CopyFrom(reply.subscribe)
+        self.parcels.append((response, response.ByteSize()))
+        if reply.last:
+            self.error = InternalError("the coordinator ended the subscription")
+        self._changed.notify()
+        return bool(response.batches)
+
+    def on_error(self, error: TowlineError) -> None:
+        self.error = error
+        self._changed.notify()
+
+
+class AsyncSubscription(Generic[V]):
+    """The events of some topics, in the order in which they were accepted, with no gap or repeat
+    across restarts of the coordinator. About 8 MiB of them wait here, and the rest in their topics.
+
+    One thread or task at a time may read it, and any may close it.
+    """
+
+    def __init__(
+        self, backend: Backend, request: event_pb2.SubscribeRequest, read: Callable[[Packet], V]
+    ) -> None:
+        self._backend = backend
+        self._request = request
+        self._read = read
+        self._changed = Signal()
+        self._inbox = _Inbox(request, self._changed)
+        self._closed = False
+        self._events: collections.deque[Event[V]] = collections.deque()
+        self._passed = request.cursor  # The place after `_events`.
+        self._unacknowledged_bytes = 0
+        self._rewound_to: int | None = None
+
+    async def start(self, deadline: float) -> Self:
+        """Returns once the coordinator has sent the first cursor."""
+        try:
+            with self._backend.lock:
+                self._backend.open(self._inbox)
+            await self._take(deadline, parks=False)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    @property
+    def cursor(self) -> event_pb2.EventCursor:
+        """The place after the events that have been returned. Subscribe with it to go on."""
+        position = self._events[0].position if self._events else self._passed.position
+        return event_pb2.EventCursor(position=position, origin=self._passed.origin)
+
+    async def get(self, timeout: float | None = None) -> Event[V]:
+        """The next event. It can be called again after a TimeoutError.
+
+        OutOfRangeError means that events were dropped before they were read.
+        """
+        deadline = deadline_after(timeout)
+        while not (event := await self._poll(deadline)):
+            pass
+        return event
+
+    async def poll(self, timeout: float | None = None) -> Event[V] | None:
+        """As `get`, but it also returns, with None, when the cursor has moved without an event."""
+        return await self._poll(deadline_after(timeout))
+
+    def close(self) -> None:
+        """Ends iteration, and makes `get` raise ClosedError."""
+        with self._backend.lock:
+            self._closed = True
+            self._backend.session.abandon(self._inbox)
+        self._changed.notify()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event[V]:
+        try:
+            return await self.get()
+        except ClosedError:
+            if not self._closed:
+                raise
+        raise StopAsyncIteration
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    async def _poll(self, deadline: float) -> Event[V] | None:
+        if not self._events or self._closed:
+            await self._take(deadline, parks=True)
+            if not self._events:
+                return None
+        event = self._events[0]
+        if event.packet.HasField("blob"):
+            try:
+                event.packet = await self._backend.blobs.inflate(event.packet)
+            except NotFoundError:
+                if self._rewound_to == event.position:
+                    raise
+                self._rewind()
+                return None
+        return self._events.popleft()
+
+    async def _take(self, deadline: float, parks: bool) -> None:
+        def take() -> event_pb2.SubscribeResponse | None:
+            inbox = self._inbox
+            if self._closed:
+                raise ClosedError("the subscription is closed")
+            if not inbox.parcels:
+                if inbox.error:
+                    raise fresh(inbox.error)
+                return None
+            response, size = inbox.parcels.popleft()
+            inbox.taken = response.cursor
+            self._unacknowledged_bytes += size
+            if self._unacknowledged_bytes >= ACKNOWLEDGE_BYTES:
+                self._unacknowledged_bytes = 0
+                self._backend.session.acknowledge(inbox, response.cursor.position)
+            return response
+
+        response = await self._backend.wait(take, self._changed, deadline, "an event", parks=parks)
+        self._passed = response.cursor
+        self._events.extend(
+            Event(batch, offset, packet, self._read)
+            for batch in response.batches
+            for offset, packet in enumerate(batch.events)
+        )
+
+    def _rewind(self) -> None:
+        """A blob can go with its event while that waits here. Whether this is a gap or the way of a
+        keep-latest topic is for the coordinator to say, so the subscription begins again there."""
+        self._passed = self.cursor
+        self._rewound_to = self._passed.position
+        self._events.clear()
+        self._request.cursor.CopyFrom(self._passed)
+        with self._backend.lock:
+            if not self._closed:
+                self._backend.session.abandon(self._inbox)
+                self._inbox = _Inbox(self._request, self._changed)
+                self._backend.open(self._inbox)
+
+
+class Subscription(Generic[V]):
+    """AsyncSubscription, blocking."""
+
+    def __init__(self, aio: AsyncSubscription[V]) -> None:
+        self.aio = aio
+
+    @property
+    def cursor(self) -> event_pb2.EventCursor:
+        return self.aio.cursor
+
+    def get(self, timeout: float | None = None) -> Event[V]:
+        return block(self.aio.get(timeout))
+
+    def poll(self, timeout: float | None = None) -> Event[V] | None:
+        return block(self.aio.poll(timeout))
+
+    def close(self) -> None:
+        self.aio.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event[V]:
+        try:
+            return block(self.aio.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,240 @@
+"""The tasks that a client has submitted one by one."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Generic, Self
+
+from towline._backend import Backend
+from towline._feed import Chunk
+from towline._lane import Lane, Naming
+from towline._tracker import Delivery, Tracker
+from towline._waiting import Signal, block, blocking, deadline_after
+from towline.codec import Packet, Payload, V
+from towline.errors import InvalidArgumentError, NotFoundError, TowlineError, fresh
+from towline.options import Recipe
+from towline.results import Result
+from towline.v1 import task_pb2
+
+
+class AsyncFuture(Generic[V]):
+    """A submitted task. Awaiting it gives its value. Dropping it leaves the task running."""
+
+    __slots__ = ("__weakref__", "_changed", "_outcome", "_place", "_read", "_task", "_tracker")
+
+    def __init__(self, tracker: FutureTracker, place: int, read: Callable[[Packet], V]) -> None:
+        self._tracker = tracker
+        self._place = place
+        self._read = read
+        self._task: tuple[int, int] | None = None
+        self._outcome: Result[V] | TowlineError | None = None
+        self._changed: Signal | None = None  # Made when somebody waits.
+
+    @property
+    def aio(self) -> Self:
+        return self
+
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    async def result(self, timeout: float | None = None) -> V:
+        """The task's value. Raises TaskError if it failed. After a TimeoutError it goes on."""
+        return (await self.wait(timeout)).value
+
+    async def wait(self, timeout: float | None = None) -> Result[V]:
+        """The task's result. Raises only if there is none, as when the task was refused."""
+        if self._outcome is None:
+            await self._tracker.backend.wait(
+                self.done, self._signal(), deadline_after(timeout), "a result", parks=True
+            )
+        outcome = self._outcome
+        assert outcome is not None
+        if isinstance(outcome, TowlineError):
+            raise self._tracker.tell(outcome)
+        return outcome
+
+    async def accepted(self, timeout: float | None = None) -> task_pb2.TaskRef:
+        """Waits until the coordinator has the task, durably if its group is."""
+        return await self._accepted(deadline_after(timeout))
+
+    async def cancel(self, *, only_unstarted: bool = False, timeout: float | None = None) -> bool:
+        """Cancels the task, and returns whether this call did: not if it had finished."""
+        deadline = deadline_after(timeout)
+        places = [self._place]
+        return bool(
+            await self._tracker.cancel(places, only_unstarted=only_unstarted, deadline=deadline)
+        )
+
+    async def as_dependency(self, deadline: float) -> task_pb2.TaskRef:
+        if self._tracker.lane.anonymous:
+            raise InvalidArgumentError(
+                "a dependency is in an anonymous group, which forgets results; "
+                "submit it to a named group"
+            )
+        return await self._accepted(deadline)
+
+    def discard(self) -> None:
+        """Cancels the task without waiting."""
+        self._tracker.discard(self._place)
+
+    def __await__(self) -> Generator[Any, None, V]:
+        return self.result().__await__()
+
+    async def _accepted(self, deadline: float) -> task_pb2.TaskRef:
+        await self._tracker.backend.wait(
+            lambda: self._task or self._outcome, self._signal(), deadline, "a task to be accepted"
+        )
+        if self._task is None:
+            assert isinstance(self._outcome, TowlineError)
+            raise self._tracker.tell(self._outcome)
+        return task_pb2.TaskRef(group_id=self._task[0], index=self._task[1])
+
+    def _signal(self) -> Signal:
+        with self._tracker.lock:
+            self._changed = self._changed or Signal()
+            return self._changed
+
+    def _settle(self, outcome: Result[V] | TowlineError) -> None:
+        self._outcome = outcome
+        if self._changed:
+            self._changed.notify()
+
+
+class Future(Generic[V]):
+    """AsyncFuture, blocking."""
+
+    __slots__ = ("aio",)
+
+    def __init__(self, aio: AsyncFuture[V]) -> None:
+        self.aio = aio
+
+    def done(self) -> bool:
+        return self.aio.done()
+
+    def result(self, timeout: float | None = None) -> V:
+        """The task's value. Raises TaskError if it failed. After a TimeoutError it goes on."""
+        return self.wait(timeout).value
+
+    def wait(self, timeout: float | None = None) -> Result[V]:
+        """The task's result. Raises only if there is none, as when the task was refused."""
+        return block(self.aio.wait(timeout))
+
+    accepted = blocking(AsyncFuture.accepted)
+    cancel = blocking(AsyncFuture.cancel)
+
+
+class FutureTracker(Tracker):
+    """Settles the futures of one lane."""
+
+    def __init__(self, backend: Backend, lane: Lane | None, settled: Signal) -> None:
+        self.untold: TowlineError | None = None  # The first refusal that no future has raised.
+        self.released = False  # By this client, so that losing its tasks is no news.
+        self._settled = settled
+        self._futures: dict[int, AsyncFuture[Any]] = {}
+        self._discarded: set[int] = set()
+        self._downloads: collections.deque[Callable[[], None]] = collections.deque()
+        super().__init__(backend, lane)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.pending and not self._downloads
+
+    def submit(
+        self, recipe: Recipe, payloads: list[Payload], naming: Naming, read: Callable[[Packet], V]
+    ) -> list[AsyncFuture[V]]:
+        """Needs the lock."""
+        self.released = False
+        futures = []
+        for place in self.push(recipe, payloads, naming):
+            futures.append(future := AsyncFuture(self, place, read))
+            self._futures[place] = future
+        return futures
+
+    def tell(self, error: TowlineError) -> TowlineError:
+        if self.untold is error:
+            self.untold = None
+        return fresh(error)
+
+    def discard(self, place: int) -> None:
+        with self.lock:
+            if place in self._unaccepted:
+                self._discarded.add(place)
+            super().discard(place)
+
+    def on_accepted(self, places: range, group_id: int, indices: Sequence[int]) -> None:
+        for place, index in zip(places, indices, strict=True):
+            if future := self._futures.get(place):
+                future._task = (group_id, index)
+                if future._changed:
+                    future._changed.notify()
+        super().on_accepted(places, group_id, indices)
+        if self._discarded:
+            for place in self._discarded.intersection(places):
+                self._discarded.remove(place)
+                super().discard(place)
+
+    def on_refused(self, places: range, error: TowlineError) -> None:
+        if not self.closed:
+            self.untold = self.untold or error
+        self._discarded.difference_update(places)
+        super().on_refused(places, error)
+
+    def _deliver(self, delivery: Delivery, chunk: Chunk | None) -> None:
+        # A future is missing only if Ctrl-C struck in `submit`.
+        futures = [self._futures.pop(place, None) for place in delivery.places]
+        if error := delivery.error:
+            # A wait that merely ended has lost no task.
+            if isinstance(error, NotFoundError) and not self.released:
+                self.untold = self.untold or error
+            for doomed in filter(None, futures):
+                doomed._settle(error)
+        else:
+            large = []
+            for future, message in zip(futures, delivery.results, strict=True):
+                if future and delivery.has_blobs and message.output.HasField("blob"):
+                    large.append((weakref.ref(future), message))
+                elif future:
+                    future._settle(Result(message, delivery.group_id, message.index, future._read))
+            assert chunk is not None
+            if not large:
+                chunk.consume()
+            else:
+                self._downloads.append(lambda: self._download(large, delivery.group_id, chunk))
+                if len(self._downloads) == 1:
+                    name = "towline-download"
+                    threading.Thread(target=self._run_downloads, name=name, daemon=True).start()
+        self._settled.notify()
+
+    def _run_downloads(self) -> None:
+        while True:
+            self._downloads[0]()
+            with self.lock:
+                self._downloads.popleft()
+                self._settled.notify()
+                if not self._downloads:
+                    return
+
+    def _download(
+        self,
+        large: list[tuple[weakref.ref[AsyncFuture[Any]], task_pb2.Result]],
+        group_id: int,
+        chunk: Chunk,
+    ) -> None:
+        for reference, message in large:
+            if (future := reference()) is None:
+                continue
+            outcome: Result[Any] | TowlineError
+            try:
+                output = block(self.backend.blobs.inflate(message.output))
+                outcome = Result(message, group_id, message.index, future._read, output)
+            except TowlineError as error:
+                outcome = fresh(error, "cannot download a result")
+            except MemoryError:
+                outcome = TowlineError("there is not enough memory to download a result")
+            with self.lock:
+                future._settle(outcome)
+        with self.lock:
+            chunk.consume()

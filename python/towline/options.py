@@ -1,0 +1,188 @@
+"""The keyword options of the client and its calls. proto/towline/v1 specifies each in full."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+from google.protobuf.duration_pb2 import Duration
+
+from towline import _limits as limits
+from towline._backend import Backend, BlockHook, check_text
+from towline._waiting import NEVER
+from towline.codec import to_packet
+from towline.errors import InvalidArgumentError
+from towline.v1 import coordinator_pb2 as pb
+from towline.v1 import task_pb2
+from towline.v1.event_pb2 import EventCursor
+from towline.v1.group_pb2 import GroupRef
+
+if TYPE_CHECKING:
+    from towline.futures import AsyncFuture, Future
+
+Seconds = float | datetime.timedelta
+
+# A group's name or id.
+Group = str | int
+
+_LONGEST_SECONDS = 100 * 365 * 24 * 3600
+
+
+class TaskOptions(TypedDict, total=False):
+    """How tasks are run."""
+
+    retries: int  # After an error or a time-out. Default: 0.
+    retry_backoff: Seconds | None  # Before the first retry; it then doubles. Default: 0.1.
+    loss_retries: int | None  # After killing its worker. Default: 3.
+    task_timeout: Seconds | None  # The longest that one attempt may run.
+    at_most_once: bool
+    priority: int
+    required_labels: Mapping[str, str] | None
+    resources: Mapping[str, int] | None
+
+
+class SubmitOptions(TaskOptions, total=False):
+    """Those, and what else a run of tasks has in common."""
+
+    shared: object  # Given to every task beside its input, and sent once per batch.
+    dependencies: Iterable[Future[Any] | AsyncFuture[Any] | task_pb2.TaskRef]
+    workers: Sequence[str | task_pb2.WorkerRef]  # Pins the tasks. See towline.Instance.
+    yield_to: str  # Makes the tasks generators, whose items go into this queue.
+    deterministic: bool  # Every attempt of a generator yields the same, so it may run again.
+    match_keys_only: bool  # A task that is found by its key is the same, whatever its content.
+
+    # These count only if the call creates the group.
+    durable: bool | None
+    keep: Seconds | None
+    note: bytes
+
+
+class RunOptions(SubmitOptions, total=False):
+    """Those, for a call that adds many tasks."""
+
+    # Either finds tasks that the group has already, instead of adding them again.
+    keys: Sequence[bytes | str] | None
+    first_index: int | None
+
+    seal: bool  # Refuse further tasks in the group.
+    timeout: float | None
+
+
+class ClientOptions(TypedDict, total=False):
+    """What is missing comes from $TOWLINE_NAMESPACE, $TOWLINE_TOKEN_FILE, $TOWLINE_TOKEN, or the
+    token file that `towline serve` makes."""
+
+    namespace: str | None
+    token: str | None
+    token_file: str | os.PathLike[str] | None
+    patience: float  # For how many seconds a call rides through an outage. Default: 60.
+    connect_timeout: float  # For a coordinator that neither answers nor refuses. Default: 10.
+    durable: bool  # Whether groups are durable where a call does not say. Default: True.
+    on_block: BlockHook | None
+
+
+class WaitOptions(TypedDict, total=False):
+    """Which results of a group to read, and how."""
+
+    ordered: bool  # By index, which is the default, or else as the tasks finished.
+    follow: bool  # Also wait for tasks that are accepted later, until the group is sealed.
+    first_index: int
+    indices: Sequence[int]
+    only_failed: bool
+    only_finished: bool
+    with_execution: bool
+    leave_blobs: bool  # Leave large outputs as references in Result.packet, for `blobs`.
+
+
+class SubscribeOptions(TypedDict, total=False):
+    """Where a subscription begins, and what it leaves out."""
+
+    from_start: bool  # With the earliest events that are kept, instead of the next to come.
+    cursor: EventCursor | None  # Where another subscription to the same globs was.
+    exclude_own: bool  # Leave out the events that were published through this client.
+    allow_gaps: bool  # Go on where events were dropped before they were read.
+    timeout: float | None
+
+
+class Recipe(NamedTuple):
+    """All of a SubmitRequest that its tasks share. Tasks with equal ones can share a batch."""
+
+    header: bytes
+    durable: bool
+    whole: bool  # A broadcast, whose inputs must stay in one batch.
+
+
+def to_duration(value: Seconds | None) -> Duration | None:
+    """None, which leaves a field unset, also stands for infinity."""
+    seconds = value.total_seconds() if isinstance(value, datetime.timedelta) else value
+    if seconds is None or seconds == math.inf:
+        return None
+    if not 0 <= seconds <= _LONGEST_SECONDS:
+        raise InvalidArgumentError(f"a duration is 0 seconds to 100 years, not {value}")
+    duration = Duration()
+    duration.FromNanoseconds(round(seconds * 1e9))
+    return duration
+
+
+def to_group_ref(group: Group) -> GroupRef:
+    if isinstance(group, int):
+        return GroupRef(id=group)
+    if not isinstance(group, str) or not group:
+        raise InvalidArgumentError(f"a group is a name or an id, not {group!r}")
+    return GroupRef(name=check_text("the group's name", group))
+
+
+def check_names(options: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := set(options).difference(known):
+        raise TypeError(f"unknown option `{min(unknown)}`; there are: {', '.join(known)}")
+
+
+def to_task_options(options: TaskOptions) -> task_pb2.TaskOptions:
+    return task_pb2.TaskOptions(
+        retries=options.get("retries"),
+        retry_backoff=to_duration(options.get("retry_backoff")),
+        loss_retries=options.get("loss_retries"),
+        timeout=to_duration(options.get("task_timeout")),
+        at_most_once=options.get("at_most_once", False),
+        priority=options.get("priority"),
+        required_labels=options.get("required_labels"),
+        resources=options.get("resources"),
+    )
+
+
+async def make_recipe(
+    backend: Backend, handler: str, options: SubmitOptions, deadline: float = NEVER
+) -> Recipe:
+    """Waits only to upload a large shared packet, and for dependencies to be accepted."""
+    check_names(options, SubmitOptions.__annotations__)
+    request = pb.SubmitRequest(
+        handler=check_text("the handler's name", handler),
+        options=to_task_options(options),
+        match_keys_only=options.get("match_keys_only", False),
+    )
+    durable = options.get("durable")
+    request.group_options.durable = backend.durable if durable is None else durable
+    request.group_options.note = options.get("note", b"")
+    if keep := to_duration(options.get("keep")):
+        request.group_options.keep.CopyFrom(keep)
+    if "yield_to" in options:
+        request.options.yield_to.queue = options["yield_to"]
+        request.options.yield_to.deterministic = options.get("deterministic", False)
+    for worker in options.get("workers", ()):
+        request.workers.append(
+            task_pb2.WorkerRef(name=worker) if isinstance(worker, str) else worker
+        )
+    for dependency in options.get("dependencies", ()):
+        if not isinstance(dependency, task_pb2.TaskRef):
+            dependency = await dependency.aio.as_dependency(deadline)
+        request.dependencies.append(dependency)
+    if (shared := options.get("shared")) is not None:
+        payload = await backend.prepare(shared, deadline, limits.MAX_SHARED_BYTES)
+        request.shared.CopyFrom(to_packet(payload))
+    # A request that gRPC refuses would end the session, and every other call with it.
+    limits.check_limit("the options", request.ByteSize(), limits.MAX_PACKET_BYTES, "bytes")
+    header = request.SerializeToString(deterministic=True)
+    return Recipe(header, request.group_options.durable, len(request.workers) > 1)

@@ -1,0 +1,205 @@
+"""How tasks ended, one by one and as a stream."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from typing import Generic, Self, TypeVar
+
+from towline._backend import Backend
+from towline._feed import Chunk, Feed
+from towline._waiting import Signal, block
+from towline.codec import Packet, V
+from towline.errors import TaskError, TowlineError, fresh
+from towline.v1 import coordinator_pb2 as pb
+from towline.v1 import task_pb2
+
+T = TypeVar("T")
+
+
+class Result(Generic[V]):
+    """How one task ended. `index` is the place of its input in a map, or else its index."""
+
+    __slots__ = ("_group_id", "_message", "_output", "_read", "index")
+
+    def __init__(
+        self,
+        message: task_pb2.Result,
+        group_id: int,
+        index: int,
+        read: Callable[[Packet], V],
+        output: Packet | None = None,
+    ) -> None:
+        self.index = index
+        self._message = message
+        self._group_id = group_id
+        self._read = read
+        self._output = output
+
+    @property
+    def ok(self) -> bool:
+        return not self._message.HasField("failure")
+
+    @property
+    def value(self) -> V:
+        """What the handler returned, decoded anew each time. Raises TaskError on failure."""
+        if self._message.HasField("failure"):
+            raise TaskError(self._message.failure)
+        return self._read(self.packet)
+
+    @property
+    def failure(self) -> task_pb2.Failure | None:
+        """The reason, message, stack trace, worker and attempts of a task that failed."""
+        return None if self.ok else self._message.failure
+
+    @property
+    def packet(self) -> Packet:
+        """The output as it came. A failed task can have one too, such as a command's stderr."""
+        return self._message.output if self._output is None else self._output
+
+    @property
+    def task(self) -> task_pb2.TaskRef:
+        return task_pb2.TaskRef(group_id=self._group_id, index=self._message.index)
+
+    @property
+    def generation(self) -> int:
+        """0, plus one for each time that `retry` revived the task."""
+        return self._message.generation
+
+    @property
+    def execution(self) -> task_pb2.Execution:
+        """Where and when it ran. Empty unless the call asked for it with `with_execution`."""
+        return self._message.execution
+
+    def __repr__(self) -> str:
+        if failure := self.failure:
+            return f"<Result {self.index} failed: {failure.message}>"
+        data = self.packet.data
+        return f"<Result {self.index}: {data[:60]!r}{'...' if len(data) > 60 else ''}>"
+
+
+class Stream(Generic[T]):
+    """An iterator, for `for` and for `async for`, that one thread or task at a time may read.
+
+    To stop early, close it or leave its `with` block. Dropping it does the same.
+    """
+
+    def __init__(self, batches: AsyncGenerator[Sequence[T], None], end: Callable[[], None]) -> None:
+        self._batches = batches
+        self._end = end
+        self._items: collections.deque[T] = collections.deque()
+        self._closed = False
+
+    async def collect(self) -> list[T]:
+        """All that is left."""
+        with self:
+            items = list(self._items)
+            while await self._fill():
+                items += self._items
+            return items
+
+    def close(self) -> None:
+        self._closed = True
+        self._items.clear()
+        self._end()
+
+    async def _fill(self) -> bool:
+        try:
+            batch = None if self._closed else await anext(self._batches, None)
+        except BaseException:
+            self.close()
+            raise
+        if batch is None:
+            self.close()
+            return False
+        self._items = collections.deque(batch)
+        return True
+
+    def __next__(self) -> T:
+        while not self._items:
+            if not block(self._fill()):
+                raise StopIteration
+        return self._items.popleft()
+
+    async def __anext__(self) -> T:
+        while not self._items:
+            if not await self._fill():
+                raise StopAsyncIteration
+        return self._items.popleft()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if not self._closed:
+            self._end()
+
+
+async def wrap(
+    backend: Backend,
+    messages: Iterable[tuple[int, task_pb2.Result]],
+    group_id: int,
+    read: Callable[[Packet], V],
+    fetch_blobs: bool,
+    deadline: float,
+) -> AsyncGenerator[list[Result[V]], None]:
+    """The results of some messages, each with its index. Blobs are in memory one at a time."""
+    if not fetch_blobs:
+        yield [Result(message, group_id, index, read) for index, message in messages]
+        return
+    for index, message in messages:
+        output = await backend.blobs.inflate(message.output, deadline)
+        yield [Result(message, group_id, index, read, output)]
+
+
+def read_group(
+    backend: Backend,
+    request: pb.WaitAllRequest,
+    read: Callable[[Packet], V],
+    leave_blobs: bool,
+    deadline: float,
+) -> Stream[Result[V]]:
+    """Begins a WaitAll."""
+    inbox: collections.deque[Chunk | TowlineError] = collections.deque()
+    changed = Signal()
+
+    def arrive(news: Chunk | TowlineError) -> None:
+        inbox.append(news)
+        changed.notify()
+
+    feed = Feed(backend.session, request, arrive, lambda _, error: arrive(error))
+
+    async def batches() -> AsyncGenerator[Sequence[Result[V]], None]:
+        while True:
+            await backend.wait(
+                lambda: inbox or not feed.is_open, changed, deadline, "a result", parks=True
+            )
+            if not inbox:
+                return
+            if isinstance(chunk := inbox.popleft(), TowlineError):
+                raise fresh(chunk)
+            messages = [(message.index, message) for message in chunk.results]
+            fetch = chunk.has_blobs and not leave_blobs
+            async for batch in wrap(backend, messages, chunk.group_id, read, fetch, deadline):
+                yield batch
+            with backend.lock:
+                chunk.consume()
+
+    def end() -> None:
+        with backend.lock:
+            backend.session.abandon(feed)
+        changed.notify()
+
+    with backend.lock:
+        backend.check_open()
+        backend.open(feed)
+    return Stream(batches(), end)
