@@ -60,7 +60,7 @@ Commit Attempts::Begin(Worker& worker, AttemptId id, const TaskHandle& task, Wei
                          .send_time = context_.now,
                          .weight = static_cast<int32_t>(weight),
                          .went_to_idle_slot = worker.has_idle_slot()});
-  if (const v1::TaskOptions& options = task.chunk->spec->options; options.has_timeout()) {
+  if (const v1::TaskOptions& options = task.spec().options; options.has_timeout()) {
     SetTimeout(worker, id, context_.now + FromProto(options.timeout()) + kTimeoutSlack);
   }
   return ledger_.Start(task, id, worker);
@@ -147,7 +147,7 @@ void Attempts::OnOutcome(Worker& worker, const v1::Outcome& outcome) {
     ending.reason = v1::FAILURE_REASON_INVALID_OUTPUT;
     ending.message = valid.message();
   }
-  const v1::TaskOptions& options = task.chunk->spec->options;
+  const v1::TaskOptions& options = task.spec().options;
   if (options.has_timeout() && ending.reason != v1::FAILURE_REASON_TIMED_OUT &&
       ending.run_time > FromProto(options.timeout())) {
     ending.reason = v1::FAILURE_REASON_TIMED_OUT;
@@ -168,6 +168,8 @@ void Attempts::Judge(Worker& worker, const Lane& lane, const Ending& ending) {
     return;
   }
   ++worker.failed;
+  // Calls on an instance say nothing of how it does with other tasks.
+  if (lane.needs->pinned) return;
   const bool quick = ending.reason == v1::FAILURE_REASON_ERROR && ending.run_time < kQuickFailure;
   worker.quick_failures = quick ? worker.quick_failures + 1 : 0;
   if (worker.quick_failures < kFailuresBeforePause || worker.pause.pending()) return;
@@ -225,7 +227,8 @@ void Attempts::Adopt(Worker& worker, const v1::Claim& claim) {
     task = {};
   }
   if (task && (task->state == Task::State::kDelayed || task->state == Task::State::kReady) &&
-      task.chunk->gate_open() && !task.chunk->spec->options.at_most_once()) {
+      task.chunk->gate_open() && !task.spec().options.at_most_once() &&
+      (!task.spec().pinned() || task.spec().pin_key == worker.pin_key)) {
     const records::History& history = task.group->HistoryOf(task.index);
     if (history.generation() == claim.generation() &&
         history.attempts() == claim.earlier_attempts()) {
@@ -288,7 +291,7 @@ void Attempts::OnTimeout(Worker& worker, AttemptId id) {
       absl::c_linear_search(worker.connection->outbox.UnsentAttempts(), id)) {
     return SetTimeout(worker, id, context_.now + kTimeoutSlack);
   }
-  const std::string message = TimeoutMessage(task.chunk->spec->options);
+  const std::string message = TimeoutMessage(task.spec().options);
   const absl::Duration run_time = context_.now - attempt->second.send_time;
   scheduler_.AddRunTime(*attempt->second.line, run_time);
   ++worker.failed;

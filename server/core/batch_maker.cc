@@ -1,6 +1,8 @@
 #include "server/core/batch_maker.h"
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 
 #include "common/limits.h"
 #include "common/status.h"
@@ -24,14 +26,16 @@ static_assert(kMaxPacketBytes + kMaxSharedBytes + kBatchOverheadBytes +
 
 // Fills in what the tasks of a chunk have in common.
 void Describe(const TaskHandle& first, v1::Batch& batch) {
-  const Spec& spec = *first.chunk->spec;
+  const Spec& spec = first.spec();
   batch.set_handler(spec.handler);
   batch.set_group_id(first.group->id);
   if (spec.options.has_timeout()) *batch.mutable_timeout() = spec.options.timeout();
   if (!spec.options.resources().empty()) *batch.mutable_resources() = spec.options.resources();
+  if (spec.options.has_yield_to()) *batch.mutable_yield_to() = spec.options.yield_to();
+  batch.set_pinned(spec.pinned());
 }
 
-void AddDependencies(const Gate& gate, const Line::Gathered* gathered, v1::Batch& batch) {
+void AddDependencies(const Gate& gate, const Gathered* gathered, v1::Batch& batch) {
   for (size_t i = 0; i < gate.dependencies.size(); ++i) {
     v1::Dependency& dependency = *batch.add_dependencies();
     gate.dependencies[i].CopyTo(*dependency.mutable_task());
@@ -41,47 +45,55 @@ void AddDependencies(const Gate& gate, const Line::Gathered* gathered, v1::Batch
 
 }  // namespace
 
-bool BatchMaker::Send(Worker& worker, Line& line, const TaskHandle& first, Portion portion) {
-  const absl::StatusOr<const Page*> found = Prepare(line, first);
+uint64_t BatchMaker::Send(Worker& worker, const TaskHandle& first, Portion portion,
+                          Gathered& gathered) {
+  const uint64_t end = first.index + portion.tasks;
+  const absl::StatusOr<const Page*> found = Prepare(first, gathered);
   if (!found.ok()) {
-    const uint64_t count = Scheduler::RunLength(line, first, kMaxTasksPerCall);
-    scheduler_.Dequeue(line, first, count);
-    for (TaskHandle task = first; task.index < first.index + count; ++task.index) {
+    for (TaskHandle task = first; task.index < end; ++task.index) {
       ledger_.Finish(task,
                      {.reason = v1::FAILURE_REASON_DATA_LOSS, .message = found.status().message()});
     }
-    return true;
+    return portion.tasks;
   }
-  if (*found == nullptr) return false;
+  if (*found == nullptr) return 0;
   const Page& page = **found;
   const Chunk& chunk = *first.chunk;
   WorkerOutbox& outbox = worker.connection->outbox;
 
-  const bool same_shared = chunk.shared_hash && outbox.RememberShared(*chunk.shared_hash);
-  const bool send_shared = chunk.shared_hash && !same_shared;
-  size_t bytes = send_shared ? page.EntryBytes(chunk.tasks.size()) : 0;
+  const PageEntry input = first.input();
+  const std::optional<SharedPacket> shared = first.shared();
+  const bool same_shared = shared && outbox.RememberShared(shared->hash);
+  v1::Packet shared_packet;
+  if (shared && !same_shared) {
+    if (shared->entry.row == input.row) {
+      page.ReadInput(shared->entry.offset, shared_packet);
+    } else {
+      shared_packet = gathered.shared;
+    }
+  }
+  size_t bytes = shared_packet.ByteSizeLong();
   if (chunk.gate != nullptr) bytes += chunk.gate->dependencies.size() * kDependencyOverheadBytes;
-  const size_t first_bytes = kBatchOverheadBytes + page.EntryBytes(first.offset());
-  const bool send_outputs =
-      chunk.gate != nullptr && line.gathered.bytes <= kMaxGatheredBytes &&
-      bytes + first_bytes + line.gathered.bytes < kMaxResponseBytes - 2 * kKiB;
-  if (send_outputs) bytes += line.gathered.bytes;
+  const size_t first_bytes = kBatchOverheadBytes + page.EntryBytes(input.offset);
+  const bool send_outputs = chunk.gate != nullptr && gathered.bytes <= kMaxGatheredBytes &&
+                            bytes + first_bytes + gathered.bytes < kMaxResponseBytes - 2 * kKiB;
+  if (send_outputs) bytes += gathered.bytes;
 
   v1::Batch& batch = *outbox.Open(bytes + first_bytes).add_batches();
   Describe(first, batch);
   outbox.Charge(batch.ByteSizeLong() + bytes + kBatchItemBytes);
   batch.set_same_shared(same_shared);
-  if (send_shared) page.ReadInput(chunk.tasks.size(), *batch.mutable_shared());
+  if (shared && !same_shared) *batch.mutable_shared() = std::move(shared_packet);
   if (chunk.gate != nullptr)
-    AddDependencies(*chunk.gate, send_outputs ? &line.gathered : nullptr, batch);
+    AddDependencies(*chunk.gate, send_outputs ? &gathered : nullptr, batch);
 
-  const uint64_t end = first.index + Scheduler::RunLength(line, first, portion.tasks);
   const size_t room = std::min(outbox.spare_bytes(), kBatchBytes);
   Commit commit = 0;
   bytes = 0;
   TaskHandle task = first;
   for (; task.index < end && portion.weight > 0; ++task.index) {
-    const size_t input_bytes = page.EntryBytes(task.offset()) + kBatchItemBytes;
+    const size_t offset = input.offset + (task.index - first.index);
+    const size_t input_bytes = page.EntryBytes(offset) + kBatchItemBytes;
     if (task.index > first.index && bytes + input_bytes > room) break;
     bytes += input_bytes;
     const Weight weight =
@@ -95,34 +107,41 @@ bool BatchMaker::Send(Worker& worker, Line& line, const TaskHandle& first, Porti
     assignment.set_index(task.index);
     assignment.set_generation(history.generation());
     assignment.set_earlier_attempts(history.attempts());
-    page.ReadInput(task.offset(), *assignment.mutable_input());
+    page.ReadInput(offset, *assignment.mutable_input());
     commit = attempts_.Begin(worker, assignment.attempt_id(), task, weight);
   }
   outbox.Charge(bytes);
   outbox.HoldUntil(commit);
-  scheduler_.Dequeue(line, first, task.index - first.index);
-  return true;
+  return task.index - first.index;
 }
 
 // Returns the page of the inputs once all that the batch needs is in memory, and until then null.
-absl::StatusOr<const Page*> BatchMaker::Prepare(Line& line, const TaskHandle& first) {
+absl::StatusOr<const Page*> BatchMaker::Prepare(const TaskHandle& first, Gathered& gathered) {
   const Chunk& chunk = *first.chunk;
   if (chunk.gate != nullptr) {
-    TOWLINE_ASSIGN_OR_RETURN(const bool gathered, GatherOutputs(line, *chunk.gate));
-    if (!gathered) return nullptr;
+    TOWLINE_ASSIGN_OR_RETURN(const bool complete, GatherOutputs(*chunk.gate, gathered));
+    if (!complete) return nullptr;
+  }
+  const PageEntry input = first.input();
+  if (const std::optional<SharedPacket> shared = first.shared();
+      shared && shared->entry.row != input.row && gathered.shared_hash != shared->hash) {
+    TOWLINE_ASSIGN_OR_RETURN(const Page* page,
+                             context_.pages.Find(shared->entry.row, shared->entry.page_size));
+    if (page == nullptr) return nullptr;
+    gathered.shared.Clear();
+    page->ReadInput(shared->entry.offset, gathered.shared);
+    gathered.shared_hash = shared->hash;
   }
   // Read ahead, so that a backlog on disk is served as fast as one in memory.
   if (const Chunk* next = first.group->ChunkFrom(chunk.end_index());
       first.offset() == 0 && next != nullptr && next->tasks.front().state == Task::State::kReady) {
     context_.pages.Find(next->row, next->page_size()).IgnoreError();
   }
-  return context_.pages.Find(chunk.row, chunk.page_size());
+  return context_.pages.Find(input.row, input.page_size);
 }
 
-// Copies the outputs one by one, so that their pages need not be in memory together. Returns
-// whether it has all of them, or enough to know that they are too large.
-absl::StatusOr<bool> BatchMaker::GatherOutputs(Line& line, const Gate& gate) {
-  Line::Gathered& gathered = line.gathered;
+// Returns whether it has all of the outputs, or enough to know that they are too large.
+absl::StatusOr<bool> BatchMaker::GatherOutputs(const Gate& gate, Gathered& gathered) {
   if (gathered.gate_ticket != gate.ticket) gathered = {.gate_ticket = gate.ticket};
   while (gathered.bytes <= kMaxGatheredBytes &&
          gathered.outputs.size() < gate.dependencies.size()) {

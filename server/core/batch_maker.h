@@ -7,7 +7,6 @@
 #include "server/core/attempts.h"
 #include "server/core/context.h"
 #include "server/core/ledger.h"
-#include "server/core/scheduler.h"
 #include "server/core/worker.h"
 
 namespace towline::core {
@@ -23,19 +22,19 @@ class BatchMaker {
     Weight weight_per_task;  // A large input weighs more.
   };
 
-  BatchMaker(Context& context, Scheduler& scheduler, Ledger& ledger, Attempts& attempts)
-      : context_(context), scheduler_(scheduler), ledger_(ledger), attempts_(attempts) {}
+  BatchMaker(Context& context, Ledger& ledger, Attempts& attempts)
+      : context_(context), ledger_(ledger), attempts_(attempts) {}
 
-  // Sends tasks of `line` to `worker`, beginning with one from Scheduler::Peek, or fails them if
-  // what they need is damaged. Returns false if a page has to be read first.
-  bool Send(Worker& worker, Line& line, const TaskHandle& first, Portion portion);
+  // Sends ready tasks to `worker`, from `first` on, or fails them if what they need is damaged.
+  // `portion.tasks` of them must be able to share a batch. Returns how many it has dealt with: none
+  // if a page has to be read first.
+  uint64_t Send(Worker& worker, const TaskHandle& first, Portion portion, Gathered& gathered);
 
  private:
-  absl::StatusOr<const Page*> Prepare(Line& line, const TaskHandle& first);
-  absl::StatusOr<bool> GatherOutputs(Line& line, const Gate& gate);
+  absl::StatusOr<const Page*> Prepare(const TaskHandle& first, Gathered& gathered);
+  absl::StatusOr<bool> GatherOutputs(const Gate& gate, Gathered& gathered);
 
   Context& context_;
-  Scheduler& scheduler_;
   Ledger& ledger_;
   Attempts& attempts_;
 };

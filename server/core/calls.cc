@@ -3,13 +3,17 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <variant>
+#include <vector>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/core/hash.h"
 #include "server/core/subscription.h"
+#include "server/core/task_query.h"
 #include "server/core/validate.h"
 
 namespace towline::core {
@@ -32,6 +36,22 @@ void ForEachTask(Group& group, const Indices& indices,
       visit(task);
     }
   }
+}
+
+// Returns the tasks among `indices` that have failed, each once. The group keeps all of its tasks.
+std::vector<Corrections::Target> FindFailed(Group& group, const Indices& indices) {
+  std::vector<Corrections::Target> failed;
+  absl::flat_hash_set<uint64_t> seen;
+  int visited = 0;
+  ForEachTask(group, indices, [&](const TaskHandle& task) {
+    const int place = indices.empty() ? 0 : visited++;
+    if (task->state == Task::State::kDone &&
+        group.ResultFrom(task->position).reason() != v1::FAILURE_REASON_UNSPECIFIED &&
+        (indices.empty() || seen.insert(task.index).second)) {
+      failed.push_back({task, place});
+    }
+  });
+  return failed;
 }
 
 // One call. Each method fills in the reply and returns the commit that it must wait for.
@@ -84,6 +104,18 @@ class Handler {
       case v1::Call::kFinishTeam:
         reply_.mutable_finish_team();
         return parts_.teams.Finish(name_space_, call_.finish_team().team_id());
+      case v1::Call::kOpenQueue:
+        return OpenQueue();
+      case v1::Call::kCloseQueue:
+        return CloseQueue();
+      case v1::Call::kDeleteQueue:
+        return DeleteQueue();
+      case v1::Call::kGetQueue:
+        return GetQueue();
+      case v1::Call::kListQueues:
+        parts_.inspector.ListQueues(name_space_, call_.list_queues(),
+                                    *reply_.mutable_list_queues());
+        return context_.journal.latest();
       default:
         return absl::InternalError("the call has no single reply");
     }
@@ -108,12 +140,19 @@ class Handler {
     return group->last_commit;
   }
 
+  // Dispatch is not stored, so that goes for every task that a restart has recovered.
+  bool MayHaveStarted(const TaskHandle& task) const {
+    return task->state == Task::State::kRunning ||
+           task.group->HistoryOf(task.index).attempts() > 0 ||
+           context_.journal.PredatesStart(task.chunk->row);
+  }
+
   absl::StatusOr<Commit> Cancel() {
     const v1::CancelRequest& request = call_.cancel();
     const auto cancel = [&](Group& group) {
       uint64_t count = 0;
       ForEachTask(group, request.indices(), [&](const TaskHandle& task) {
-        if (task->finished()) return;
+        if (task->finished() || (request.only_unstarted() && MayHaveStarted(task))) return;
         const Worker* worker =
             task->state == Task::State::kRunning ? context_.workers.Find(task->worker) : nullptr;
         parts_.ledger.Abandon(task);
@@ -125,7 +164,9 @@ class Handler {
       });
       return count;
     };
-    TOWLINE_ASSIGN_OR_RETURN(const Changed changed, ChangeOnce(request, request.indices(), cancel));
+    TOWLINE_ASSIGN_OR_RETURN(
+        const Changed changed,
+        ChangeOnce(request, request.indices(), request.only_unstarted() ? 1 : 0, cancel));
     reply_.mutable_cancel()->set_cancelled(changed.count);
     return changed.commit;
   }
@@ -136,26 +177,27 @@ class Handler {
       if (group.anonymous()) {
         return absl::FailedPreconditionError("the tasks of an anonymous group cannot be retried");
       }
+      const std::vector<Corrections::Target> targets = FindFailed(group, request.indices());
+      TOWLINE_RETURN_IF_ERROR(parts_.corrections.Correct(group, targets, request));
+      if (request.has_note()) {
+        group.record.set_note(request.note());
+        parts_.ledger.Save(group);
+      }
       // All are revived before any gate is looked at, since they may depend on each other.
-      uint64_t count = 0;
       absl::btree_map<uint64_t, Chunk*> gated;
-      ForEachTask(group, request.indices(), [&](const TaskHandle& task) {
-        if (task->state != Task::State::kDone ||
-            group.ResultFrom(task->position).reason() == v1::FAILURE_REASON_UNSPECIFIED) {
-          return;
-        }
+      for (const auto& [task, place] : targets) {
         parts_.ledger.Revive(task);
         if (task.chunk->gate != nullptr) gated[task.chunk->first_index] = task.chunk;
-        ++count;
-      });
+      }
       for (const auto& [first_index, chunk] : gated) parts_.dependencies.Attach(group, *chunk);
-      if (count > 0) {
+      if (!targets.empty()) {
         ++group.retry_calls;
         parts_.ledger.RaiseBarrier(group);
       }
-      return count;
+      return targets.size();
     };
-    TOWLINE_ASSIGN_OR_RETURN(const Changed changed, ChangeOnce(request, request.indices(), retry));
+    TOWLINE_ASSIGN_OR_RETURN(const Changed changed, ChangeOnce(request, request.indices(),
+                                                               Corrections::Hash(request), retry));
     reply_.mutable_retry()->set_retried(changed.count);
     return changed.commit;
   }
@@ -166,7 +208,7 @@ class Handler {
       released = &group;
       return uint64_t{0};
     };
-    TOWLINE_RETURN_IF_ERROR(ChangeOnce(call_.release(), {}, note).status());
+    TOWLINE_RETURN_IF_ERROR(ChangeOnce(call_.release(), {}, 0, note).status());
     // Only now, since the request is remembered in the group's name.
     if (released != nullptr) parts_.retention.Release(*released);
     reply_.mutable_release();
@@ -178,6 +220,7 @@ class Handler {
                              context_.groups.Resolve(name_space_, call_.get_group().group()));
     if (group->anonymous()) parts_.retention.Touch(*group);
     parts_.inspector.Describe(*group, *reply_.mutable_get_group()->mutable_group());
+    reply_.mutable_get_group()->mutable_group()->set_note(group->record.note());
     return group->last_commit;
   }
 
@@ -190,11 +233,53 @@ class Handler {
     return context_.journal.latest();
   }
 
+  absl::StatusOr<Commit> OpenQueue() {
+    const v1::OpenQueueRequest& request = call_.open_queue();
+    TOWLINE_ASSIGN_OR_RETURN(Queue * queue,
+                             parts_.queues.Open(name_space_, request.queue(), request.options()));
+    parts_.queues.Use(*queue);
+    if (request.reopen()) {
+      records::Queue& record = parts_.queues.EditRecord(*queue);
+      record.set_closed(false);
+      record.clear_finished_writers();
+    }
+    Describe(*queue, *reply_.mutable_open_queue()->mutable_queue());
+    // It may take the name of one whose deletion is not yet stored.
+    return queue->durable() ? queue->last_commit : context_.journal.latest();
+  }
+
+  absl::StatusOr<Commit> CloseQueue() {
+    TOWLINE_ASSIGN_OR_RETURN(Queue * queue,
+                             parts_.queues.Resolve(name_space_, call_.close_queue().queue()));
+    parts_.transfers.Close(*queue, call_.close_queue());
+    reply_.mutable_close_queue();
+    return queue->last_commit;
+  }
+
+  absl::StatusOr<Commit> DeleteQueue() {
+    const v1::DeleteQueueRequest& request = call_.delete_queue();
+    TOWLINE_ASSIGN_OR_RETURN(Queue * queue, parts_.queues.Resolve(name_space_, request.queue()));
+    if (request.id() != 0 && request.id() != queue->id) {
+      return absl::NotFoundError(absl::StrCat(queue->Describe(), " has another id"));
+    }
+    parts_.transfers.Delete(*queue);
+    reply_.mutable_delete_queue();
+    return context_.journal.latest();
+  }
+
+  absl::StatusOr<Commit> GetQueue() {
+    TOWLINE_ASSIGN_OR_RETURN(const Queue* queue,
+                             parts_.queues.Resolve(name_space_, call_.get_queue().queue()));
+    Describe(*queue, *reply_.mutable_get_queue()->mutable_queue());
+    return queue->last_commit;
+  }
+
   // Applies `change` to the request's group, unless its request id shows that this was done before.
   template <typename Request>
   absl::StatusOr<Changed> ChangeOnce(const Request& request, const Indices& indices,
+                                     uint64_t details_hash,
                                      absl::FunctionRef<absl::StatusOr<uint64_t>(Group&)> change) {
-    uint64_t content_hash = Hash(call_.request_case(), 0);
+    uint64_t content_hash = Hash(call_.request_case(), details_hash);
     for (const uint64_t index : indices) content_hash = Hash(index, content_hash);
     const RequestLog::Request key{name_space_, request.request_id(), content_hash};
     TOWLINE_ASSIGN_OR_RETURN(const RequestLog::Entry* earlier, parts_.requests.Find(key));
@@ -220,7 +305,8 @@ class Handler {
 };
 
 bool StaysOpen(const v1::Call& call) {
-  return call.has_wait_all() || call.has_subscribe() || call.has_join_team() || call.has_barrier();
+  return call.has_wait_all() || call.has_subscribe() || call.has_join_team() ||
+         call.has_barrier() || call.has_get() || call.has_hold() || call.has_get_tasks();
 }
 
 absl::StatusOr<std::unique_ptr<OpenCall>> Open(Parts& parts, const CallKey& key,
@@ -229,8 +315,38 @@ absl::StatusOr<std::unique_ptr<OpenCall>> Open(Parts& parts, const CallKey& key,
   if (call.has_wait_all()) return parts.waits.Open(key, name_space, call.wait_all());
   if (call.has_join_team()) return parts.teams.Join(key, name_space, call.join_team());
   if (call.has_barrier()) return parts.teams.Arrive(key, name_space, call.barrier());
+  if (call.has_get_tasks()) {
+    TOWLINE_ASSIGN_OR_RETURN(Group * group,
+                             parts.context.groups.Resolve(name_space, call.get_tasks().group()));
+    if (group->anonymous()) parts.retention.Touch(*group);
+    return std::make_unique<TaskQuery>(parts.context, *group, call.get_tasks());
+  }
+  if (call.has_get() || call.has_hold()) {
+    const std::string& name = call.has_get() ? call.get().queue() : call.hold().queue();
+    TOWLINE_ASSIGN_OR_RETURN(Queue * queue, parts.queues.Resolve(name_space, name));
+    if (call.has_get()) return parts.leases.Get(key, *queue, call.get());
+    return parts.leases.Hold(key, parts.sessions.IsStream(key.first), *queue, call.hold());
+  }
   return std::make_unique<Subscription>(parts.context, parts.topic_table, parts.topics, key,
                                         name_space, call.subscribe());
+}
+
+// Put, Ack and Exchange stay open only if they find no room.
+absl::Status Transfer(Parts& parts, const CallKey& key, const std::string& name_space,
+                      const v1::Call& call) {
+  auto reply = std::make_unique<v1::Reply>();
+  reply->set_id(call.id());
+  TOWLINE_ASSIGN_OR_RETURN(const Transfers::Outcome outcome,
+                           parts.transfers.Try(name_space, call, Transfers::kLastInLine, *reply));
+  if (const Commit* commit = std::get_if<Commit>(&outcome)) {
+    parts.sessions.Answer(key.first, std::move(reply), *commit);
+    return absl::OkStatus();
+  }
+  TOWLINE_RETURN_IF_ERROR(parts.sessions.CheckRoom(key));
+  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<OpenCall> blocked,
+                           parts.transfers.Block(key, call, *std::get<Queue*>(outcome)));
+  parts.sessions.Start(key, std::move(blocked));
+  return absl::OkStatus();
 }
 
 absl::Status Handle(Parts& parts, PeerId peer, const std::string& name_space,
@@ -241,8 +357,11 @@ absl::Status Handle(Parts& parts, PeerId peer, const std::string& name_space,
                      "bytes of unread replies");
   }
   TOWLINE_RETURN_IF_ERROR(Validate(call));
+  const CallKey key(peer, call.id());
+  if (call.has_put() || call.has_ack() || call.has_exchange()) {
+    return Transfer(parts, key, name_space, call);
+  }
   if (StaysOpen(call)) {
-    const CallKey key(peer, call.id());
     TOWLINE_RETURN_IF_ERROR(sessions.CheckRoom(key));
     TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<OpenCall> open, Open(parts, key, name_space, call));
     sessions.Start(key, std::move(open));

@@ -2,6 +2,8 @@
 #define TOWLINE_SERVER_CORE_CONTEXT_H_
 
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -15,6 +17,7 @@
 #include "server/core/notices.h"
 #include "server/core/options.h"
 #include "server/core/page_cache.h"
+#include "server/core/pin_table.h"
 #include "server/core/timers.h"
 #include "server/core/worker_table.h"
 
@@ -23,12 +26,21 @@ namespace towline::core {
 // A session and the id of one of its calls.
 using CallKey = std::pair<PeerId, uint64_t>;
 
+using QueueId = uint64_t;
+
 // Consequences that one part of the core leaves for a part above it, and that Core::Flush works
 // off. So no part calls upwards, and a chain of failures or releases of any length needs no stack.
 struct Agenda {
   struct Abandoned {
     WorkerNumber worker;
     AttemptId attempt;
+  };
+
+  struct EndedGenerator {
+    std::string name_space;
+    std::string queue;
+    TaskKey task;
+    std::optional<v1::Failure> failure;
   };
 
   // Attempts whose task no longer needs them.
@@ -45,6 +57,19 @@ struct Agenda {
 
   // Groups whose parent task has ended.
   std::vector<GroupId> orphans;
+
+  // Groups that were released, by namespace and id.
+  std::vector<std::pair<std::string, GroupId>> released;
+
+  // Workers whose line of pinned tasks has changed, or that are gone.
+  absl::btree_set<PinKey> pins;
+
+  std::vector<EndedGenerator> ended_generators;
+
+  // Queues that have changed, that may have expired, and that have offered items to a Get.
+  absl::btree_set<QueueId> queues;
+  std::vector<QueueId> idle_queues;
+  absl::btree_set<QueueId> offering_queues;
 
   // Groups with news for their readers.
   absl::btree_set<GroupId> changed;
@@ -72,6 +97,7 @@ struct Context {
   BlobTable blobs{journal, timers};
   GroupTable groups;
   WorkerTable workers;
+  PinTable pins;
   uint64_t kept_tasks = 0;  // In all chunks.
 
   Agenda agenda;

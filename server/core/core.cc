@@ -1,6 +1,7 @@
 #include "server/core/core.h"
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -25,7 +26,24 @@ bool WorkOff(Items& items, Handler handle) {
   return true;
 }
 
-// Does one kind of outstanding work, and returns whether there was any.
+// These do one kind of outstanding work, and return whether there was any.
+
+bool StepQueues(Parts& parts) {
+  Agenda& agenda = parts.context.agenda;
+  const auto end_writer = [&](const Agenda::EndedGenerator& generator) {
+    parts.transfers.OnGeneratorEnded(generator);
+  };
+  const auto expire = [&](QueueId id) {
+    Queue* queue = parts.queues.Find(id);
+    if (queue != nullptr && parts.queues.Expired(*queue)) parts.transfers.Delete(*queue);
+  };
+  const auto serve = [&](QueueId id) {
+    if (Queue* queue = parts.queues.Find(id)) parts.transfers.Serve(*queue);
+  };
+  return WorkOff(agenda.ended_generators, end_writer) || WorkOff(agenda.idle_queues, expire) ||
+         WorkOff(agenda.queues, serve) || parts.queues.Write();
+}
+
 bool Step(Parts& parts) {
   Context& context = parts.context;
   Agenda& agenda = context.agenda;
@@ -43,13 +61,18 @@ bool Step(Parts& parts) {
     parts.waits.OnGroupChanged(id);
     if (Group* group = context.groups.Find(id)) parts.retention.Review(*group);
   };
+  const auto delete_topics = [&](const std::pair<std::string, GroupId>& group) {
+    parts.topics.DeleteOfGroup(group.first, group.second);
+  };
   return context.journal.RunOne() || WorkOff(agenda.abandoned, cancel) ||
          WorkOff(agenda.orphans, release) ||
          WorkOff(agenda.decided, [&](TaskKey key) { parts.dependencies.OnDecided(key); }) ||
          WorkOff(agenda.finished_chunks, detach) ||
          WorkOff(agenda.spent_chunks, [&](TaskKey key) { parts.retention.Shed(key); }) ||
+         WorkOff(agenda.pins, [&](PinKey key) { parts.pins.Review(key); }) ||
          parts.ledger.CloseUpdates() || WorkOff(agenda.changed, announce) ||
-         context.timers.RunOne(context.now) || parts.dispatcher.Run() ||
+         context.timers.RunOne(context.now) || parts.dispatcher.Run() || StepQueues(parts) ||
+         WorkOff(agenda.released, delete_topics) ||
          WorkOff(agenda.notices, [&](const Notice& notice) { parts.topics.Publish(notice); }) ||
          parts.topics.Write() || parts.teams.Write() ||
          WorkOff(agenda.woken, [&](const CallKey& key) { parts.sessions.Wake(key); });
@@ -110,6 +133,7 @@ void Core::OnCommitted() {
 
 void Core::OnPageLoaded(RowId row, absl::StatusOr<std::string> page) {
   parts_->context.pages.OnLoaded(row, std::move(page));
+  parts_->transfers.OnPageLoaded();
   parts_->sessions.OnPageLoaded();
 }
 
@@ -126,13 +150,18 @@ bool Core::KeepBlob(const v1::BlobRef& blob) {
 
 Effects Core::Flush() {
   Context& context = parts_->context;
-  // Every consequence of a change goes into the same transaction as the change.
-  while (Step(*parts_)) {
-  }
-  WorkOff(context.agenda.stirred, [&](WorkerNumber number) {
-    if (Worker* worker = context.workers.Find(number)) parts_->roster.Send(*worker);
-  });
-  parts_->sessions.Send();
+  Agenda& agenda = context.agenda;
+  do {
+    // Every consequence of a change goes into the same transaction as the change.
+    while (Step(*parts_)) {
+    }
+    WorkOff(agenda.stirred, [&](WorkerNumber number) {
+      if (Worker* worker = context.workers.Find(number)) parts_->roster.Send(*worker);
+    });
+    // This is where Gets lease items, which makes room, or leave them to others.
+    parts_->sessions.Send();
+    WorkOff(agenda.offering_queues, [&](QueueId id) { agenda.queues.insert(id); });
+  } while (!agenda.queues.empty());
   context.pages.Trim();
 
   Effects effects = std::exchange(context.effects, {});

@@ -25,6 +25,7 @@ absl::string_view Misfortune(const TaskHandle& task) {
     case v1::FAILURE_REASON_TIMED_OUT:
       return "timed out";
     case v1::FAILURE_REASON_WORKER_LOST:
+    case v1::FAILURE_REASON_STATE_LOST:
       return "lost its worker";
     default:
       return "failed";

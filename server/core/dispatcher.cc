@@ -41,6 +41,18 @@ Weight SpareWeight(const Worker& worker) {
   return static_cast<Weight>(worker.slots) * kSlotWeight - worker.load;
 }
 
+// The most that a worker takes in one batch.
+BatchMaker::Portion PortionFor(const Worker& worker, bool idle_slots,
+                               std::optional<Weight> weight) {
+  const Weight each = weight.value_or(kSlotWeight);
+  if (idle_slots) {
+    const uint64_t slots = worker.slots - worker.active();
+    return {slots, static_cast<Weight>(slots) * kSlotWeight, each};
+  }
+  const Weight spare = std::min(SpareWeight(worker), kSlotWeight);
+  return {static_cast<uint64_t>((spare + each - 1) / each), spare, each};
+}
+
 bool CanPrefetch(const Worker& worker) {
   return worker.prefetches && !worker.backed_up && worker.succeeded > 0 &&
          worker.quick_failures < kFailuresBeforeDoubt && SpareWeight(worker) >= kSmallestTopUp &&
@@ -102,40 +114,62 @@ bool Dispatcher::Offer(Worker& worker, Phase phase, size_t workers_left) {
       !worker.connection->outbox.has_room()) {
     return false;
   }
-  FindCandidates(worker);
-  if (candidates_.empty()) return false;
-
-  if (const Candidate* choice = Choose(worker)) {
-    Line& line = *choice->line;
-    const std::optional<Weight> weight = PrefetchWeight(worker, line);
-    // The workers still to be asked in this round get their part.
-    BatchMaker::Portion portion{.tasks = (line.queued + workers_left - 1) / workers_left,
-                                .weight = std::min(SpareWeight(worker), kSlotWeight),
-                                .weight_per_task = weight.value_or(kSlotWeight)};
-    if (phase == Phase::kIdleSlots) {
-      const Needs& needs = *line.lane->needs;
-      const bool one_by_one = candidates_.size() > 1 || line.lane->turns.size() > 1 ||
-                              !needs.resources.empty() || needs.isolation == Isolation::kAlone;
-      portion.tasks = std::min(portion.tasks, one_by_one ? 1 : worker.slots - worker.active());
-      portion.weight = static_cast<Weight>(portion.tasks) * kSlotWeight;
-    }
-    // If the task whose turn it is needs an idle slot, prefetching others would keep it from one.
-    if ((phase == Phase::kIdleSlots || weight.has_value()) &&
-        batches_.Send(worker, line, choice->task, portion)) {
-      context_.agenda.stirred.insert(worker.number);
-      return true;
-    }
+  PinLine* pins = context_.pins.empty() ? nullptr : context_.pins.Find(worker.pin_key);
+  const TaskHandle head = pins == nullptr ? TaskHandle() : pins_.Head(*pins);
+  const bool pinned =
+      head && head->state == Task::State::kReady && head.group->record.depth() >= MinDepth(worker);
+  if (!pinned) {
+    FindCandidates(worker);
+    if (candidates_.empty()) return false;
+  }
+  if (pinned ? OfferPinned(worker, phase, *pins, head) : OfferNext(worker, phase, workers_left)) {
+    context_.agenda.stirred.insert(worker.number);
+    return true;
   }
   // Any other is busy, and gets its next offer with its next outcome.
   if (worker.has_idle_slot()) stalled_.insert(worker.number);
   return false;
 }
 
-void Dispatcher::FindCandidates(const Worker& worker) {
-  // At its bound of parked tasks, a worker takes only what can help the deepest of them to end.
+bool Dispatcher::OfferPinned(Worker& worker, Phase phase, PinLine& pins, const TaskHandle& head) {
+  if (pins_.RefuseUnsuited(worker, head)) return true;
+  const std::optional<Weight> weight = PrefetchWeight(worker, scheduler_.LineOf(head));
+  if (phase == Phase::kPrefetch && !weight.has_value()) return false;
+  BatchMaker::Portion portion = PortionFor(worker, phase == Phase::kIdleSlots, weight);
+  portion.tasks = Pins::RunLength(head, portion.tasks);
+  return batches_.Send(worker, head, portion, pins.gathered) > 0;
+}
+
+bool Dispatcher::OfferNext(Worker& worker, Phase phase, size_t workers_left) {
+  const Candidate* choice = Choose(worker);
+  if (choice == nullptr) return false;
+  Line& line = *choice->line;
+  const std::optional<Weight> weight = PrefetchWeight(worker, line);
+  // If the task whose turn it is needs an idle slot, prefetching others would keep it from one.
+  if (phase == Phase::kPrefetch && !weight.has_value()) return false;
+
+  BatchMaker::Portion portion = PortionFor(worker, phase == Phase::kIdleSlots, weight);
+  const Needs& needs = *line.lane->needs;
+  const bool one_by_one = phase == Phase::kIdleSlots &&
+                          (candidates_.size() > 1 || line.lane->turns.size() > 1 ||
+                           !needs.resources.empty() || needs.isolation == Isolation::kAlone);
+  // The workers still to be asked in this round get their part.
+  const uint64_t part = one_by_one ? 1 : (line.queued + workers_left - 1) / workers_left;
+  portion.tasks = Scheduler::RunLength(line, choice->task, std::min(portion.tasks, part));
+  const uint64_t taken = batches_.Send(worker, choice->task, portion, line.gathered);
+  if (taken > 0) scheduler_.Dequeue(line, choice->task, taken);
+  return taken > 0;
+}
+
+// At its bound of parked tasks, a worker takes only what can help the deepest of them to end.
+uint32_t Dispatcher::MinDepth(const Worker& worker) const {
   const bool crowded =
       worker.parked_depths.size() >= std::max<size_t>(context_.options.max_parked, 1);
-  const uint32_t min_depth = crowded ? *worker.parked_depths.rbegin() + 1 : 0;
+  return crowded ? *worker.parked_depths.rbegin() + 1 : 0;
+}
+
+void Dispatcher::FindCandidates(const Worker& worker) {
+  const uint32_t min_depth = MinDepth(worker);
   // Peek drops tasks that have left their line, which can change the order.
   do {
     scheduler_.Refresh();
@@ -208,7 +242,8 @@ void Dispatcher::Retract(Worker& worker) {
     Attempt& attempt = entry->second;
     if (attempt.parked) continue;
     --unseen;
-    if (attempt.abandoned || !(overdue || has_thief(attempt.line->lane))) continue;
+    if (attempt.abandoned || attempt.line->lane->needs->pinned) continue;
+    if (!overdue && !has_thief(attempt.line->lane)) continue;
     --wanted;
     if (std::exchange(attempt.retracted, true)) continue;
     worker.connection->outbox.Retract(entry->first);

@@ -8,6 +8,7 @@
 #include "absl/container/btree_set.h"
 #include "server/core/batch_maker.h"
 #include "server/core/context.h"
+#include "server/core/pins.h"
 #include "server/core/scheduler.h"
 #include "server/core/worker.h"
 
@@ -20,8 +21,8 @@ namespace towline::core {
 // tasks, and none of the long ones. Where that estimate was wrong, the tasks are retracted.
 class Dispatcher {
  public:
-  Dispatcher(Context& context, Scheduler& scheduler, BatchMaker& batches)
-      : context_(context), scheduler_(scheduler), batches_(batches) {}
+  Dispatcher(Context& context, Scheduler& scheduler, Pins& pins, BatchMaker& batches)
+      : context_(context), scheduler_(scheduler), pins_(pins), batches_(batches) {}
 
   // Makes offers to all workers for which something has changed, and leaves them stirred. Returns
   // whether any tasks were taken.
@@ -37,6 +38,9 @@ class Dispatcher {
 
   bool RunPhase(std::vector<Worker*> workers, Phase phase);
   bool Offer(Worker& worker, Phase phase, size_t workers_left);
+  bool OfferPinned(Worker& worker, Phase phase, PinLine& pins, const TaskHandle& head);
+  bool OfferNext(Worker& worker, Phase phase, size_t workers_left);
+  uint32_t MinDepth(const Worker& worker) const;
   void FindCandidates(const Worker& worker);
   const Candidate* Choose(Worker& worker);
   void WatchSurplus(Worker& worker);
@@ -44,6 +48,7 @@ class Dispatcher {
 
   Context& context_;
   Scheduler& scheduler_;
+  Pins& pins_;
   BatchMaker& batches_;
   uint64_t runs_ = 0;
 

@@ -17,7 +17,7 @@
 
 namespace towline::core {
 
-// Names a stream. The driver chooses it, and never uses one twice.
+// Names a stream. The driver chooses it: not 0, and greater than that of every earlier stream.
 using PeerId = uint64_t;
 
 template <typename Message>

@@ -30,6 +30,22 @@ const records::History& Group::HistoryOf(uint64_t index) const {
   return found == histories.end() ? records::History::default_instance() : found->second;
 }
 
+const Correction* Group::CorrectionOf(uint64_t index) const {
+  const auto found = corrections.find(index);
+  return found == corrections.end() ? nullptr : &found->second;
+}
+
+PageEntry TaskHandle::input() const {
+  if (const Correction* corrected = correction()) return corrected->input;
+  return {chunk->row, chunk->page_size(), offset()};
+}
+
+std::optional<SharedPacket> TaskHandle::shared() const {
+  if (const Correction* corrected = correction()) return corrected->shared;
+  if (!chunk->shared_hash.has_value()) return std::nullopt;
+  return SharedPacket{{chunk->row, chunk->page_size(), chunk->tasks.size()}, *chunk->shared_hash};
+}
+
 uint64_t Group::unfinished() const {
   using enum Task::State;
   return count(kDelayed) + count(kBlocked) + count(kReady) + count(kRunning);

@@ -27,6 +27,9 @@ namespace towline::core {
 using GroupId = uint64_t;
 using AttemptId = uint64_t;
 
+// Stands for one incarnation of a worker. Never 0.
+using PinKey = uint64_t;
+
 // A small number for a worker, given to another once the worker is gone.
 using WorkerNumber = uint32_t;
 
@@ -82,9 +85,13 @@ struct Line;
 
 // What the tasks of a chunk have in common. Consecutive chunks of a group share it.
 struct Spec {
+  bool pinned() const { return pin_key != 0; }
+
   std::string handler;
   v1::TaskOptions options;
   bool has_blobs = false;
+  v1::WorkerRef pin;
+  PinKey pin_key = 0;
 
   // The scheduler's line for each Isolation, once it has been looked up.
   std::array<Line*, 3> lines{};
@@ -97,6 +104,43 @@ struct Gate {
   // Not 0 while the dependencies are pinned and counted. A new one outdates earlier notices.
   uint64_t ticket = 0;
   size_t unmet = 0;
+};
+
+// What the next batch of a line needs from other pages than that of its inputs, as far as it has
+// been read. It is copied, so that the pages need not be in memory together.
+struct Gathered {
+  // The outputs of the dependencies of one chunk.
+  uint64_t gate_ticket = 0;
+  std::vector<v1::Packet> outputs;
+  size_t bytes = 0;
+
+  std::optional<uint64_t> shared_hash;
+  v1::Packet shared;
+};
+
+// Where a packet is stored.
+struct PageEntry {
+  RowId row = 0;
+  size_t page_size = 0;
+  size_t offset = 0;
+};
+
+struct SharedPacket {
+  PageEntry entry;
+  uint64_t hash = 0;
+};
+
+// A row of corrections.
+struct Revision {
+  RowId row = 0;
+  std::vector<std::string> blobs;
+};
+
+// What a corrected task has in place of its chunk's.
+struct Correction {
+  std::shared_ptr<Spec> spec;
+  PageEntry input;
+  std::optional<SharedPacket> shared;
 };
 
 // One row of results and histories, kept in memory without its page.
@@ -141,6 +185,12 @@ struct TaskHandle {
   Task* operator->() const { return &chunk->tasks[offset()]; }
   size_t offset() const { return index - chunk->first_index; }
   TaskKey key() const;
+
+  // Null for all but a few tasks. The three below take it into account.
+  const Correction* correction() const;
+  Spec& spec() const;
+  PageEntry input() const;
+  std::optional<SharedPacket> shared() const;
 
   Group* group = nullptr;
   Chunk* chunk = nullptr;
@@ -193,6 +243,9 @@ struct Group {
   // Returns the task's history, which for most tasks is empty.
   const records::History& HistoryOf(uint64_t index) const;
 
+  // Null if there is none.
+  const Correction* CorrectionOf(uint64_t index) const;
+
   uint64_t count(Task::State state) const { return counts[static_cast<size_t>(state)]; }
   uint64_t unfinished() const;
 
@@ -208,6 +261,9 @@ struct Group {
   Chunk* recent_chunk = nullptr;
   absl::flat_hash_map<absl::uint128, uint64_t> index_of_key;
   absl::flat_hash_map<uint64_t, records::History> histories;
+  absl::flat_hash_map<uint64_t, Correction> corrections;
+  std::vector<Revision> revisions;
+  bool has_pins = false;
 
   std::array<uint64_t, Task::kStates> counts{};  // Of the tasks in `chunks`.
   v1::TaskCounts ended;                          // Only `succeeded`, `failed` and `cancelled`.
@@ -239,6 +295,15 @@ struct Group {
 };
 
 inline TaskKey TaskHandle::key() const { return {group->id, index}; }
+
+inline const Correction* TaskHandle::correction() const {
+  return group->corrections.empty() ? nullptr : group->CorrectionOf(index);
+}
+
+inline Spec& TaskHandle::spec() const {
+  const Correction* corrected = correction();
+  return corrected == nullptr ? *chunk->spec : *corrected->spec;
+}
 
 // Adds `amount` to the one of `succeeded`, `failed` and `cancelled` that `reason` stands for.
 void CountEnding(v1::FailureReason reason, int amount, v1::TaskCounts& counts);

@@ -9,6 +9,7 @@
 #include "common/limits.h"
 #include "common/text.h"
 #include "common/time.h"
+#include "server/core/leases.h"
 
 namespace towline::core {
 namespace {
@@ -59,6 +60,10 @@ void DescribeWorker(const Worker& worker, v1::WorkerInfo& info) {
   info.set_held(worker.attempts.size());
   info.set_succeeded(worker.succeeded);
   info.set_failed(worker.failed);
+  info.set_incarnation(worker.incarnation);
+  for (const auto& [name, units] : worker.resources_in_use) {
+    if (units > 0) (*info.mutable_resources_in_use())[name] = units;
+  }
   ToProto(worker.join_time, info.mutable_join_time());
 }
 
@@ -96,10 +101,31 @@ void Inspector::Describe(const Group& group, v1::GroupInfo& info) {
       add_reason(group.histories.empty() ? "being stored" : "backing off before a retry");
     }
   }
+  bool stalled = counts.waiting() > 0 && counts.running() == 0 && group.count(kDelayed) == 0;
+  if (group.has_pins && group.count(kReady) > 0) {
+    add_reason("calls wait for their turn on the worker that they are pinned to");
+    stalled = false;
+  }
   // The lines of a share also have its nested tasks, which a running parent may be waiting for.
   if (group.count(kReady) > 0 || !group.children.empty()) {
-    for (const Line* line : scheduler_.WaitingLines(group)) add_reason(WhyWaiting(*line->lane));
+    for (const Line* line : scheduler_.WaitingLines(group)) {
+      add_reason(WhyWaiting(*line->lane));
+      stalled = stalled && line->lane->workers.empty();
+    }
   }
+  info.set_stalled(stalled && (group.count(kBlocked) == 0 || GatesStayShut(group)));
+}
+
+// Whether every blocked task waits for one that has yet to end, not merely to be stored.
+bool Inspector::GatesStayShut(const Group& group) const {
+  return absl::c_all_of(group.chunks, [this](const auto& entry) {
+    const Chunk& chunk = entry.second;
+    return chunk.unfinished == 0 || chunk.gate_open() ||
+           absl::c_any_of(chunk.gate->dependencies, [this](TaskKey key) {
+             const TaskHandle task = context_.groups.Find(key);
+             return task && !task->finished();
+           });
+  });
 }
 
 std::string Inspector::WhyWaiting(const Lane& lane) const {
@@ -191,6 +217,18 @@ void Inspector::ListTopics(const std::string& name_space, const v1::ListTopicsRe
     info.set_next_number(topic.visible_number);
     info.set_bytes(topic.visible_bytes);
     info.set_subscriptions(topic.watches.size());
+    budget.Charge(info);
+  }
+}
+
+void Inspector::ListQueues(const std::string& name_space, const v1::ListQueuesRequest& request,
+                           v1::ListQueuesResponse& response) const {
+  PageBudget budget(request.page_size());
+  for (auto entry = queues_.listing().lower_bound({name_space, request.page_token()});
+       entry != queues_.listing().end() && entry->first.first == name_space; ++entry) {
+    if (budget.spent()) return response.set_next_page_token(entry->first.second);
+    v1::QueueInfo& info = *response.add_queues();
+    core::Describe(*entry->second, info);
     budget.Charge(info);
   }
 }

@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "server/core/context.h"
+#include "server/core/queues.h"
 #include "server/core/roster.h"
 #include "server/core/scheduler.h"
 #include "server/core/topic_table.h"
@@ -12,11 +13,16 @@
 
 namespace towline::core {
 
-// Describes groups, workers and topics to people, and says why tasks wait.
+// Describes groups, workers, topics and queues to people, and says why tasks wait.
 class Inspector {
  public:
-  Inspector(Context& context, Scheduler& scheduler, const Roster& roster, const TopicTable& topics)
-      : context_(context), scheduler_(scheduler), roster_(roster), topics_(topics) {}
+  Inspector(Context& context, Scheduler& scheduler, const Roster& roster, const TopicTable& topics,
+            const Queues& queues)
+      : context_(context),
+        scheduler_(scheduler),
+        roster_(roster),
+        topics_(topics),
+        queues_(queues) {}
 
   void Describe(const Group& group, v1::GroupInfo& info);
 
@@ -26,8 +32,11 @@ class Inspector {
                    v1::ListWorkersResponse& response) const;
   void ListTopics(const std::string& name_space, const v1::ListTopicsRequest& request,
                   v1::ListTopicsResponse& response) const;
+  void ListQueues(const std::string& name_space, const v1::ListQueuesRequest& request,
+                  v1::ListQueuesResponse& response) const;
 
  private:
+  bool GatesStayShut(const Group& group) const;
   std::string WhyWaiting(const Lane& lane) const;
   std::string WhyNoWorker(const Needs& needs) const;
 
@@ -35,6 +44,7 @@ class Inspector {
   Scheduler& scheduler_;
   const Roster& roster_;
   const TopicTable& topics_;
+  const Queues& queues_;
 };
 
 }  // namespace towline::core

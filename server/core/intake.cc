@@ -43,6 +43,7 @@ struct Intake::Plan {
   std::vector<uint32_t> fingerprints;  // One for each input.
   std::vector<absl::uint128> keys;     // Likewise, or none.
   std::vector<int> new_inputs;
+  std::vector<v1::WorkerRef> pins;  // SubmitRequest.workers, each with its incarnation.
 };
 
 Intake::Plan::Plan(const v1::SubmitRequest& request)
@@ -100,7 +101,7 @@ absl::Status Intake::Plan::MatchKeys(Group* group, v1::SubmitResponse& response)
       index = entry->second;
       fingerprint = fingerprints[new_inputs[index - size]];
     }
-    if (fingerprint != fingerprints[i]) {
+    if (fingerprint != fingerprints[i] && !request.match_keys_only()) {
       const std::string key = absl::CHexEscape(request.keys(i).substr(0, kShownKeyBytes));
       return Conflict(index < size ? group : nullptr, absl::StrCat("the key `", key, "`"));
     }
@@ -134,11 +135,15 @@ absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
       return absl::FailedPreconditionError(absl::StrCat(group->Describe(), " is sealed"));
     }
     TOWLINE_RETURN_IF_ERROR(CheckNewTasks(name_space, plan));
+    TOWLINE_RETURN_IF_ERROR(FindWorkers(name_space, plan));
   }
 
-  if (group == nullptr) {
+  if (group != nullptr) {
+    TOWLINE_RETURN_IF_ERROR(CheckQueue(name_space, plan, group->durable));
+  } else {
     bool durable = true;
     TOWLINE_ASSIGN_OR_RETURN(records::Group record, PlanGroup(name_space, request, durable));
+    TOWLINE_RETURN_IF_ERROR(CheckQueue(name_space, plan, durable));
     group = &context_.groups.Add(context_.journal.NewId(), std::move(record));
     group->durable = durable;
     scheduler_.AddGroup(*group);
@@ -168,6 +173,7 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
   *record.mutable_ref() = request.group();
   record.mutable_ref()->DiscardUnknownFields();
   record.set_create_micros(absl::ToUnixMicros(context_.now));
+  record.set_note(options.note());
   if (!request.group().has_parent()) {
     const absl::Duration keep = request.group().has_name() ? kKeepNamed : kKeepAnonymous;
     record.set_keep_micros(
@@ -186,7 +192,7 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
   }
   record.set_root_id(parent.group->root_id());
   record.set_depth(above.depth() + 1);
-  record.set_base_priority(above.base_priority() + parent.chunk->spec->options.priority());
+  record.set_base_priority(above.base_priority() + parent.spec().options.priority());
   durable = parent.group->durable;
   return record;
 }
@@ -215,6 +221,44 @@ absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& pl
   return absl::OkStatus();
 }
 
+absl::Status Intake::FindWorkers(const std::string& name_space, Plan& plan) const {
+  const v1::SubmitRequest& request = plan.request;
+  if (request.workers().empty()) return absl::OkStatus();
+  // Each worker's task is a chunk, with its own copy of what the tasks have in common.
+  const size_t common_bytes =
+      request.shared().ByteSizeLong() + request.dependencies_size() * sizeof(TaskKey);
+  if (const size_t bytes = common_bytes * request.workers_size(); bytes > kMaxUncommittedBytes) {
+    return OverLimit("the broadcast", bytes, kMaxUncommittedBytes,
+                     "bytes of shared packet and dependencies for all workers together");
+  }
+  for (const v1::WorkerRef& wanted : request.workers()) {
+    v1::WorkerRef& pin = plan.pins.emplace_back();
+    pin.set_name(wanted.name());
+    pin.set_incarnation(wanted.incarnation());
+    if (pin.incarnation() != 0) continue;
+    const Worker* worker = context_.workers.Find(name_space, pin.name());
+    if (worker == nullptr) {
+      return absl::NotFoundError(absl::StrCat("there is no worker `", pin.name(), "`"));
+    }
+    pin.set_incarnation(worker->incarnation);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Intake::CheckQueue(const std::string& name_space, const Plan& plan,
+                                bool durable) const {
+  const v1::TaskOptions& options = plan.request.options();
+  if (plan.new_inputs.empty() || !options.has_yield_to()) return absl::OkStatus();
+  TOWLINE_ASSIGN_OR_RETURN(const Queue* queue,
+                           queues_.Resolve(name_space, options.yield_to().queue()));
+  // A restart would lose the tasks, and leave the queue's consumers waiting for their end.
+  if (queue->durable() && !durable) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        queue->Describe(), " is durable, so the group of its generators must be durable too"));
+  }
+  return absl::OkStatus();
+}
+
 void Intake::AddChunks(Group& group, const Plan& plan) {
   const v1::SubmitRequest& request = plan.request;
   size_t repeated_bytes = 0;
@@ -227,6 +271,11 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
       *stored.mutable_options() = request.options();
       stored.mutable_options()->DiscardUnknownFields();
     }
+    if (request.options().has_yield_to() && !request.options().yield_to().deterministic()) {
+      stored.mutable_options()->set_at_most_once(true);
+    }
+    const bool broadcast = plan.pins.size() > 1;
+    if (!plan.pins.empty()) *stored.mutable_pin() = plan.pins[broadcast ? *input : 0];
     for (const v1::TaskRef& dependency : request.dependencies()) {
       TaskKey::Of(dependency).CopyTo(*stored.add_dependencies());
     }
@@ -242,8 +291,9 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
       return request.shared().has_blob() || request.inputs(i).has_blob();
     };
     const bool blobs = needs_blobs(*input);
-    for (; input != plan.new_inputs.end() && !builder.full() &&
-           (needs_blobs(*input) == blobs || repeated_bytes > kMaxRequestBytes);
+    for (;
+         input != plan.new_inputs.end() && !builder.full() && !(broadcast && builder.size() > 0) &&
+         (needs_blobs(*input) == blobs || repeated_bytes > kMaxRequestBytes);
          ++input) {
       add(request.inputs(*input));
       stored.add_fingerprints(plan.fingerprints[*input]);

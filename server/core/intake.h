@@ -9,6 +9,7 @@
 #include "server/core/context.h"
 #include "server/core/dependencies.h"
 #include "server/core/ledger.h"
+#include "server/core/queues.h"
 #include "server/core/request_log.h"
 #include "server/core/scheduler.h"
 #include "towline/v1/coordinator.pb.h"
@@ -19,12 +20,13 @@ namespace towline::core {
 class Intake {
  public:
   Intake(Context& context, Scheduler& scheduler, Ledger& ledger, Dependencies& dependencies,
-         RequestLog& requests)
+         RequestLog& requests, const Queues& queues)
       : context_(context),
         scheduler_(scheduler),
         ledger_(ledger),
         dependencies_(dependencies),
-        requests_(requests) {}
+        requests_(requests),
+        queues_(queues) {}
 
   // `request` must be valid. Returns its group, or a refusal after which nothing has changed.
   absl::StatusOr<Group*> Submit(const std::string& name_space, const v1::SubmitRequest& request,
@@ -36,6 +38,8 @@ class Intake {
   absl::StatusOr<records::Group> PlanGroup(const std::string& name_space,
                                            const v1::SubmitRequest& request, bool& durable);
   absl::Status CheckNewTasks(const std::string& name_space, const Plan& plan);
+  absl::Status FindWorkers(const std::string& name_space, Plan& plan) const;
+  absl::Status CheckQueue(const std::string& name_space, const Plan& plan, bool durable) const;
   void AddChunks(Group& group, const Plan& plan);
 
   Context& context_;
@@ -43,6 +47,7 @@ class Intake {
   Ledger& ledger_;
   Dependencies& dependencies_;
   RequestLog& requests_;
+  const Queues& queues_;
 };
 
 }  // namespace towline::core

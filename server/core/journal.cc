@@ -9,7 +9,7 @@
 namespace towline::core {
 
 void Journal::StartIds(uint64_t first_id) {
-  next_id_ = first_id;
+  first_id_ = next_id_ = first_id;
   ReserveIds();
 }
 

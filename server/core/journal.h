@@ -44,6 +44,7 @@ class Journal {
 
   uint64_t next_id() const { return next_id_; }
   bool WasIssued(uint64_t id) const { return id < next_id_; }
+  bool PredatesStart(uint64_t id) const { return id < first_id_; }
 
   // These return the commit that will carry the change. Touch promises one that is still to be put.
   Commit Put(RowId id, uint64_t owner, const records::Record& record,
@@ -80,6 +81,7 @@ class Journal {
 
   void ReserveIds();
 
+  uint64_t first_id_ = 0;
   uint64_t next_id_ = 0;
   uint64_t id_limit_ = 0;
 

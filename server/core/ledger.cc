@@ -1,6 +1,7 @@
 #include "server/core/ledger.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -23,16 +24,20 @@ constexpr int kMaxHistoriesPerUpdate = 16384;
 
 std::shared_ptr<Spec> SpecFor(const Group& group, const records::Chunk& record) {
   const bool has_blobs = !record.blobs().empty();
+  const v1::WorkerRef& pin = record.pin();
+  const PinKey pin_key =
+      record.has_pin() ? PinKeyOf(group.record.name_space(), pin.name(), pin.incarnation()) : 0;
   if (!group.chunks.empty()) {
     const std::shared_ptr<Spec>& last = group.chunks.rbegin()->second.spec;
     const bool both_default = record.options().ByteSizeLong() + last->options.ByteSizeLong() == 0;
     if (last->handler == record.handler() && last->has_blobs == has_blobs &&
+        last->pin_key == pin_key &&
         (both_default ||
          google::protobuf::util::MessageDifferencer::Equals(last->options, record.options()))) {
       return last;
     }
   }
-  return std::make_shared<Spec>(Spec{record.handler(), record.options(), has_blobs});
+  return std::make_shared<Spec>(Spec{record.handler(), record.options(), has_blobs, pin, pin_key});
 }
 
 absl::Duration Backoff(const v1::TaskOptions& options, uint32_t failures) {
@@ -100,7 +105,13 @@ Chunk& Ledger::AddChunk(Group& group, RowId row, const records::Chunk& record) {
   group.size = std::max(group.size, chunk.end_index());
   context_.kept_tasks += size;
   const uint64_t end_index = chunk.end_index();
-  return group.chunks.emplace_hint(group.chunks.end(), end_index, std::move(chunk))->second;
+  Chunk& added = group.chunks.emplace_hint(group.chunks.end(), end_index, std::move(chunk))->second;
+  if (added.spec->pinned()) {
+    group.has_pins = true;
+    context_.pins.Add({&group, &added, added.first_index});
+    context_.agenda.pins.insert(added.spec->pin_key);
+  }
+  return added;
 }
 
 void Ledger::Admit(TaskKey first_task) {
@@ -136,6 +147,10 @@ void Ledger::Queue(Group& group, Chunk& chunk, State from) {
 void Ledger::Delay(const TaskHandle& task) {
   Group::SetState(task, State::kDelayed);
   task->ticket = context_.journal.NewId();
+  if (task.spec().pinned()) {
+    context_.pins.Add(task);
+    context_.agenda.pins.insert(task.spec().pin_key);
+  }
   const auto wake = [this, key = task.key(), ticket = task->ticket] {
     const TaskHandle task = context_.groups.Find(key);
     if (!task || task->state != State::kDelayed || task->ticket != ticket) return;
@@ -154,7 +169,7 @@ Commit Ledger::Start(const TaskHandle& task, AttemptId attempt, const Worker& wo
   Group::SetState(task, State::kRunning);
   task->attempt = attempt;
   task->worker = worker.number;
-  if (!task.chunk->spec->options.at_most_once()) return 0;
+  if (!task.spec().options.at_most_once()) return 0;
   records::History& history = EditHistory(task);
   history.set_attempt_id(attempt);
   history.set_worker_row(worker.row);
@@ -163,7 +178,7 @@ Commit Ledger::Start(const TaskHandle& task, AttemptId attempt, const Worker& wo
 }
 
 void Ledger::Return(const TaskHandle& task) {
-  if (task.chunk->spec->options.at_most_once()) {
+  if (task.spec().options.at_most_once()) {
     records::History& history = EditHistory(task);
     history.clear_attempt_id();
     history.clear_worker_row();
@@ -174,7 +189,7 @@ void Ledger::Return(const TaskHandle& task) {
 }
 
 void Ledger::Report(const TaskHandle& task, const Ending& ending) {
-  const v1::TaskOptions& options = task.chunk->spec->options;
+  const v1::TaskOptions& options = task.spec().options;
   if (ending.reason == v1::FAILURE_REASON_UNSPECIFIED ||
       task.group->HistoryOf(task.index).failures() >= options.retries()) {
     return Finish(task, ending);
@@ -194,12 +209,17 @@ void Ledger::Abandon(const TaskHandle& task) {
 }
 
 void Ledger::Lose(const TaskHandle& task, Loss loss, absl::string_view worker) {
-  const v1::TaskOptions& options = task.chunk->spec->options;
+  if (task.spec().pinned()) return LoseState(task);
+  const v1::TaskOptions& options = task.spec().options;
   const uint32_t budget = options.has_loss_retries() ? options.loss_retries() : kDefaultLossRetries;
   records::History& history = EditHistory(task);
   std::string message;
   if (options.at_most_once()) {
-    message = "its worker went away, and an at_most_once task is not started again";
+    message = absl::StrCat("its worker went away, and ",
+                           options.has_yield_to() && !options.yield_to().deterministic()
+                               ? "a generator that is not deterministic"
+                               : "an at_most_once task",
+                           " is not started again");
   } else if (loss == Loss::kAlone && history.lone_losses() >= budget) {
     message = absl::StrCat("its worker was lost while running only this task, ",
                            history.lone_losses() + 1, " time(s) in all");
@@ -213,6 +233,12 @@ void Ledger::Lose(const TaskHandle& task, Loss loss, absl::string_view worker) {
   if (loss == Loss::kAlone) history.set_lone_losses(history.lone_losses() + 1);
   SaveHistory(task);
   Delay(task);
+}
+
+void Ledger::LoseState(const TaskHandle& task) {
+  const std::string& worker = task.spec().pin.name();
+  const std::string message = absl::StrCat("worker `", worker, "` is gone, and its state is lost");
+  Finish(task, {.reason = v1::FAILURE_REASON_STATE_LOST, .message = message, .worker = worker});
 }
 
 void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
@@ -235,17 +261,14 @@ void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
     record.add_blobs(ending.output->blob().sha256());
     context_.blobs.AddUser(ending.output->blob().sha256());
   }
-  if (ending.reason == v1::FAILURE_REASON_UNSPECIFIED) {
-    group.open_page.AddResult(ending.output, nullptr);
-  } else {
-    const v1::Failure failure = MakeFailure(ending, attempts);
-    group.open_page.AddResult(ending.output, &failure);
-  }
+  std::optional<v1::Failure> failure;
+  if (ending.reason != v1::FAILURE_REASON_UNSPECIFIED) failure = MakeFailure(ending, attempts);
+  group.open_page.AddResult(ending.output, failure.has_value() ? &*failure : nullptr);
 
   Group::SetState(task, State::kDone);
   task->position = group.results++;
   CountEnding(ending.reason, +1, group.ended);
-  OnEnded(task);
+  OnEnded(task, failure.has_value() ? &*failure : nullptr);
   if (task.chunk->unfinished == 0 && group.unfinished() == 0 && group.record.ref().has_name()) {
     context_.agenda.notices.push_back(Notice::GroupFinished(group));
   }
@@ -264,11 +287,23 @@ void Ledger::Revive(const TaskHandle& task) {
 void Ledger::Withdraw(const TaskHandle& task) {
   Abandon(task);
   Group::SetState(task, State::kWithdrawn);
-  OnEnded(task);
+  static const auto* const kReleased = new v1::Failure(MakeFailure(
+      {.reason = v1::FAILURE_REASON_CANCELLED, .message = "its group was released"}, 0));
+  OnEnded(task, kReleased);
 }
 
-void Ledger::OnEnded(const TaskHandle& task) {
+void Ledger::OnEnded(const TaskHandle& task, const v1::Failure* failure) {
   Group& group = *task.group;
+  const Spec& spec = task.spec();
+  if (spec.options.has_yield_to()) {
+    context_.agenda.ended_generators.push_back(
+        {group.record.name_space(), spec.options.yield_to().queue(), task.key(),
+         failure == nullptr ? std::nullopt : std::optional(*failure)});
+  }
+  if (PinLine* line = spec.pinned() ? context_.pins.Find(spec.pin_key) : nullptr) {
+    if (task.chunk->unfinished == 0) line->chunks.erase(task.chunk->row);
+    context_.agenda.pins.insert(spec.pin_key);
+  }
   if (!group.histories.empty()) group.histories.erase(task.index);
   if (const auto child = group.children.find(task.index); child != group.children.end()) {
     context_.agenda.orphans.push_back(child->second);

@@ -73,6 +73,9 @@ class Ledger {
   // Gives an unfinished task its result. If it is running, its attempt is left to the caller.
   void Finish(const TaskHandle& task, const Ending& ending);
 
+  // Fails a task whose pin names a worker that is gone.
+  void LoseState(const TaskHandle& task);
+
   // Makes a new generation of a task that is done.
   void Revive(const TaskHandle& task);
 
@@ -92,7 +95,7 @@ class Ledger {
   static records::History& EditHistory(const TaskHandle& task);
   void SaveHistory(const TaskHandle& task);
   void Queue(Group& group, Chunk& chunk, Task::State from);
-  void OnEnded(const TaskHandle& task);
+  void OnEnded(const TaskHandle& task, const v1::Failure* failure);
   Update& OpenUpdate(const TaskHandle& task);
   void CloseUpdate(Group& group);
   void Publish(GroupId id, uint64_t end_position);

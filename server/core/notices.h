@@ -1,18 +1,39 @@
-// The events that the coordinator itself publishes. event.proto specifies them.
+// The reserved topics, and the events that the coordinator itself publishes. See event.proto.
 
 #ifndef TOWLINE_SERVER_CORE_NOTICES_H_
 #define TOWLINE_SERVER_CORE_NOTICES_H_
 
+#include <optional>
 #include <string>
 
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/string_view.h"
+#include "absl/strings/strip.h"
 #include "server/core/group.h"
 
 namespace towline::core {
 
 inline constexpr absl::string_view kNoticePrefix = "towline.";
+
+// How the names of a group's topics begin.
+inline std::string TopicPrefixOf(GroupId group) {
+  return absl::StrCat(kNoticePrefix, "group.", group, ".");
+}
+
+// The group that a topic belongs to, if any.
+inline std::optional<GroupId> GroupOfTopic(absl::string_view topic) {
+  absl::string_view rest = topic;
+  GroupId group = 0;
+  if (absl::ConsumePrefix(&rest, kNoticePrefix) && absl::ConsumePrefix(&rest, "group.") &&
+      absl::SimpleAtoi(rest.substr(0, rest.find('.')), &group) &&
+      absl::StartsWith(topic, TopicPrefixOf(group))) {
+    return group;
+  }
+  return std::nullopt;
+}
 
 struct Notice {
   static Notice WorkerJoined(const std::string& name_space, const std::string& name) {

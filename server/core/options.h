@@ -15,17 +15,19 @@ struct Options {
   uint64_t max_tasks = 50'000'000;
   uint64_t max_groups = 1'000'000;
   uint64_t max_topics = 100'000;
+  uint64_t max_queues = 100'000;
   uint64_t max_teams = 10'000;
 
-  // Pairs of a topic and a publisher that is remembered, and of a topic and a subscription.
+  // Pairs of a topic and a publisher that is remembered (and as many of a queue and a producer),
+  // and pairs of a topic and a subscription.
   uint64_t max_publishers = 1'000'000;
   uint64_t max_watches = 4'000'000;
 
-  // How much memory inputs, results and events may take. The rest is read from the store when
-  // needed.
+  // How much memory inputs, results, events and items may take. The rest is read from the store
+  // when needed.
   size_t cache_bytes = 256 * kMiB;
 
-  // How long a blob is kept though no task or event names it.
+  // How long a blob is kept though no task, event or item names it.
   absl::Duration blob_grace = absl::Minutes(5);
 
   // A worker with this many parked attempts is given only tasks that are nested deeper.

@@ -53,7 +53,7 @@ void PageCache::OnLoaded(RowId row, absl::StatusOr<std::string> bytes) {
   if (page.ok()) return Add(row, *std::move(page), Commit{0});
   damaged_[row] = absl::DataLossError(
       absl::StrCat("row ", row, " of the store is damaged (", page.status().message(),
-                   "); release its group or delete its topic, or restore a backup"));
+                   "); release its group, delete its topic or queue, or restore a backup"));
 }
 
 void PageCache::Trim() {

@@ -5,13 +5,18 @@
 #include "server/core/attempts.h"
 #include "server/core/batch_maker.h"
 #include "server/core/context.h"
+#include "server/core/corrections.h"
 #include "server/core/dependencies.h"
 #include "server/core/dispatcher.h"
 #include "server/core/inspector.h"
 #include "server/core/intake.h"
+#include "server/core/leases.h"
 #include "server/core/ledger.h"
 #include "server/core/options.h"
+#include "server/core/pins.h"
+#include "server/core/producers.h"
 #include "server/core/publishers.h"
+#include "server/core/queues.h"
 #include "server/core/request_log.h"
 #include "server/core/retention.h"
 #include "server/core/roster.h"
@@ -20,6 +25,7 @@
 #include "server/core/teams.h"
 #include "server/core/topic_table.h"
 #include "server/core/topics.h"
+#include "server/core/transfers.h"
 #include "server/core/waits.h"
 
 namespace towline::core {
@@ -34,14 +40,16 @@ struct Parts {
   Scheduler scheduler{context};
   Ledger ledger{context, scheduler};
   Dependencies dependencies{context, ledger};
+  Corrections corrections{context};
   RequestLog requests{context};
   Retention retention{context, scheduler, ledger, dependencies, requests};
 
   // Workers.
   Attempts attempts{context, scheduler, ledger};
   Roster roster{context, scheduler, ledger, attempts};
-  BatchMaker batches{context, scheduler, ledger, attempts};
-  Dispatcher dispatcher{context, scheduler, batches};
+  Pins pins{context, ledger};
+  BatchMaker batches{context, ledger, attempts};
+  Dispatcher dispatcher{context, scheduler, pins, batches};
 
   // Events.
   TopicTable topic_table{context};
@@ -49,9 +57,15 @@ struct Parts {
   Topics topics{context, topic_table, publishers};
   Teams teams{context, topics};
 
+  // Queues.
+  Producers producers{context};
+  Queues queues{context, producers};
+  Leases leases{context, queues};
+  Transfers transfers{context, queues, producers, leases};
+
   // Clients.
-  Intake intake{context, scheduler, ledger, dependencies, requests};
-  Inspector inspector{context, scheduler, roster, topic_table};
+  Intake intake{context, scheduler, ledger, dependencies, requests, queues};
+  Inspector inspector{context, scheduler, roster, topic_table, queues};
   Waits waits{context, retention};
   Sessions sessions{context};
 };

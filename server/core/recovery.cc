@@ -57,6 +57,8 @@ class Recovery {
       group->published_results = group->results;
       if (group->record.released()) parts_.retention.WindUp(*group);
     }
+    // Their queues heard of it when the groups were released.
+    context_.agenda.ended_generators.clear();
     for (Group* group : groups_) {
       if (!group->record.released()) Resume(*group);
     }
@@ -103,6 +105,19 @@ class Recovery {
         return !record.marks().marks().empty();
       case records::Record::kTeam:
         return parts_.teams.Restore(row.id, std::move(*record.mutable_team()));
+      case records::Record::kRevision:
+        return owner != nullptr && parts_.corrections.Add(*owner, row.id, record.revision());
+      case records::Record::kQueue:
+        return parts_.queues.Restore(row.id, std::move(*record.mutable_queue()));
+      case records::Record::kItems:
+        return parts_.queues.Restore(row.id, row.owner, record.items());
+      case records::Record::kFates:
+        return parts_.queues.Restore(row.id, row.owner, record.fates());
+      case records::Record::kProducer: {
+        Queue* queue = parts_.queues.Find(row.owner);
+        if (queue != nullptr) parts_.producers.Restore(*queue, row.id, record.producer());
+        return queue != nullptr;
+      }
       case records::Record::KIND_NOT_SET:
         break;
     }

@@ -28,6 +28,7 @@ void Retention::Release(Group& group) {
   context_.groups.Unlist(group);
   scheduler_.RemoveGroup(group);
   context_.agenda.changed.insert(group.id);
+  context_.agenda.released.emplace_back(group.record.name_space(), group.id);
   WindUp(group);
   if (group.pins == 0) return Destroy(group);
   ledger_.Save(group);
@@ -112,6 +113,10 @@ void Retention::Destroy(Group& group) {
   for (auto& [end_index, chunk] : group.chunks) Erase(group, chunk);
   for (const auto& [row, update] : group.updates) Erase(group, *update);
   if (group.open_update != nullptr) Erase(group, *group.open_update);
+  for (const Revision& revision : group.revisions) {
+    EraseRow(group, revision.row);
+    for (const std::string& digest : revision.blobs) context_.blobs.RemoveUser(digest);
+  }
   context_.groups.Erase(group.id);
 }
 

@@ -11,8 +11,12 @@
 namespace towline::core {
 namespace {
 
+void SetIncarnation(Worker& worker, uint64_t incarnation) {
+  worker.incarnation = incarnation;
+  worker.pin_key = PinKeyOf(worker.name_space, worker.name, incarnation);
+}
+
 void TakeOffer(const v1::Hello& hello, Worker& worker) {
-  worker.incarnation = hello.incarnation();
   worker.earlier_streams = hello.earlier_streams();
   worker.handlers = {hello.handlers().begin(), hello.handlers().end()};
   worker.labels = {hello.labels().begin(), hello.labels().end()};
@@ -78,6 +82,8 @@ absl::Status Roster::Join(PeerId peer, const v1::Hello& hello) {
   if (!returns) {
     if (worker != nullptr) Remove(*worker, /*said_goodbye=*/false);
     worker = &context_.workers.Add(name_space, name);
+    SetIncarnation(*worker,
+                   hello.incarnation() == 0 ? context_.journal.NewId() : hello.incarnation());
     worker->join_time = context_.now;
     context_.agenda.notices.push_back(Notice::WorkerJoined(name_space, name));
   }
@@ -157,6 +163,7 @@ void Roster::Remove(Worker& worker, bool said_goodbye) {
   if (worker.row != 0) context_.journal.Erase(worker.row);
   StopAwaiting(worker);
   context_.agenda.notices.push_back(Notice::WorkerLeft(worker.name_space, worker.name));
+  context_.agenda.pins.insert(worker.pin_key);
   context_.workers.Erase(worker);
 }
 
@@ -176,7 +183,7 @@ absl::Status Roster::Drain(const std::string& name_space, const std::string& nam
 Worker& Roster::Restore(RowId row, const records::Worker& record) {
   Worker& worker = context_.workers.Add(record.name_space(), record.name());
   worker.row = row;
-  worker.incarnation = record.incarnation();
+  SetIncarnation(worker, record.incarnation());
   worker.grace = absl::Microseconds(record.grace_micros());
   worker.join_time = context_.now;
   worker.awaited = true;

@@ -16,13 +16,13 @@ using RowId = uint64_t;
 struct Row {
   RowId id = 0;
 
-  // The group, topic or team that the row belongs to, or 0.
+  // The group, topic, team or queue that the row belongs to, or 0.
   uint64_t owner = 0;
 
   // An encoded records::Record. All of these are read at every start.
   std::string record;
 
-  // Inputs, results or events, or null. Read only when they are needed.
+  // Inputs, results, events or items, or null. Read only when they are needed.
   std::shared_ptr<const std::string> page;
 };
 

@@ -15,7 +15,7 @@ constexpr absl::Duration kUsageMemory = absl::Seconds(30);
 Isolation IsolationOf(const TaskHandle& task) {
   const uint32_t losses = task.group->HistoryOf(task.index).losses();
   if (losses >= 2) return Isolation::kAlone;
-  const v1::TaskOptions& options = task.chunk->spec->options;
+  const v1::TaskOptions& options = task.spec().options;
   const bool own_slot = losses == 1 || options.at_most_once() || options.has_timeout() ||
                         !options.resources().empty();
   return own_slot ? Isolation::kOwnSlot : Isolation::kNone;
@@ -23,7 +23,7 @@ Isolation IsolationOf(const TaskHandle& task) {
 
 RunKey KeyOf(const TaskHandle& task, uint64_t end_index) {
   const records::Group& record = task.group->record;
-  return {.negated_priority = -(record.base_priority() + task.chunk->spec->options.priority()),
+  return {.negated_priority = -(record.base_priority() + task.spec().options.priority()),
           .negated_depth = -int64_t{record.depth()},
           .group = task.group->id,
           .end_index = end_index};
@@ -35,11 +35,12 @@ auto RunOf(Line& line, const TaskHandle& first) {
 }
 
 bool IsQueuedIn(const Line& line, const TaskHandle& task) {
-  return task->state == Task::State::kReady && IsolationOf(task) == line.lane->needs->isolation;
+  return task->state == Task::State::kReady &&
+         task.spec().lines[static_cast<size_t>(IsolationOf(task))] == &line;
 }
 
 void Connect(Lane& lane, Worker& worker) {
-  if (Compare(*lane.needs, worker) != Mismatch::kNone) return;
+  if (lane.needs->pinned || Compare(*lane.needs, worker) != Mismatch::kNone) return;
   lane.workers.push_back(&worker);
   lane.slots += worker.slots;
   if (worker.counted_idle) ++lane.idle_workers;
@@ -115,7 +116,7 @@ Lane& Scheduler::LaneFor(Needs needs) {
 }
 
 Line& Scheduler::LineOf(const TaskHandle& task) {
-  Spec& spec = *task.chunk->spec;
+  Spec& spec = task.spec();
   const Isolation isolation = IsolationOf(task);
   Line*& line = spec.lines[static_cast<size_t>(isolation)];
   if (line != nullptr) return *line;
@@ -128,7 +129,8 @@ Line& Scheduler::LineOf(const TaskHandle& task) {
                         .labels = Labels(labels.begin(), labels.end()),
                         .resources = std::move(resources),
                         .blobs = spec.has_blobs,
-                        .isolation = isolation});
+                        .isolation = isolation,
+                        .pinned = spec.pinned()});
   Share& share = shares_.at(task.group->root_id());
   const auto known = absl::c_find_if(share.lines, [&](const auto& l) { return l->lane == &lane; });
   if (known != share.lines.end()) return *(line = known->get());
@@ -142,6 +144,11 @@ Line& Scheduler::LineOf(const TaskHandle& task) {
 }
 
 void Scheduler::Enqueue(const TaskHandle& first, uint64_t count) {
+  if (first.spec().pinned()) {
+    context_.pins.Add(first);
+    context_.agenda.pins.insert(first.spec().pin_key);
+    return;
+  }
   Line& line = LineOf(first);
   uint64_t begin = first.index;
   uint64_t end = begin + count;
@@ -172,7 +179,9 @@ TaskHandle Scheduler::Peek(Line& line, uint32_t min_depth) {
     uint64_t& begin = run->second;
     Group* group = context_.groups.Find(key.group);
     for (; group != nullptr && begin < key.end_index; ++begin, --line.queued) {
-      if (const TaskHandle task = group->Find(begin); task && IsQueuedIn(line, task)) return task;
+      const TaskHandle task = group->Find(begin);
+      // A correction can have moved it to another priority.
+      if (task && IsQueuedIn(line, task) && KeyOf(task, key.end_index) == key) return task;
     }
     line.queued -= key.end_index - begin;
     run = line.runs.erase(run);
@@ -182,10 +191,11 @@ TaskHandle Scheduler::Peek(Line& line, uint32_t min_depth) {
 }
 
 uint64_t Scheduler::RunLength(Line& line, const TaskHandle& first, uint64_t limit) {
+  if (first.correction() != nullptr) return 1;
   const uint64_t end = std::min(
       {RunOf(line, first)->first.end_index, first.chunk->end_index(), first.index + limit});
   TaskHandle task = first;
-  while (task.index < end && IsQueuedIn(line, task)) ++task.index;
+  while (task.index < end && task.correction() == nullptr && IsQueuedIn(line, task)) ++task.index;
   return task.index - first.index;
 }
 

@@ -32,8 +32,8 @@ namespace towline::core {
 struct Needs {
   bool operator<(const Needs& other) const { return Tie() < other.Tie(); }
   auto Tie() const -> std::tuple<const std::string&, const std::string&, const Labels&,
-                                 const Resources&, bool, Isolation> {
-    return {name_space, handler, labels, resources, blobs, isolation};
+                                 const Resources&, bool, Isolation, bool> {
+    return {name_space, handler, labels, resources, blobs, isolation, pinned};
   }
 
   std::string name_space;
@@ -42,6 +42,9 @@ struct Needs {
   Resources resources;
   bool blobs = false;
   Isolation isolation = Isolation::kNone;
+
+  // Such a lane has no workers and its lines no runs: they only keep accounts. See Pins.
+  bool pinned = false;
 };
 
 // The first of a worker's shortcomings for some Needs, in the order in which they are checked.
@@ -74,13 +77,6 @@ struct RunKey {
 struct Share;
 
 struct Line {
-  // The outputs of the dependencies of one chunk, as far as they have been read.
-  struct Gathered {
-    uint64_t gate_ticket = 0;
-    std::vector<v1::Packet> outputs;
-    size_t bytes = 0;
-  };
-
   Lane* lane = nullptr;
   Share* share = nullptr;
   uint64_t number = 0;
@@ -141,13 +137,13 @@ class Scheduler {
   void AddWorker(Worker& worker);
   void RemoveWorker(Worker& worker);
 
-  // Queues `count` ready tasks of one chunk, from `first` on. They must have the same isolation.
+  // Queues `count` ready tasks of one chunk, from `first` on. They must belong in one line.
   void Enqueue(const TaskHandle& first, uint64_t count);
 
   // Returns the first ready task of `line` that is nested `min_depth` deep or more, or null.
   TaskHandle Peek(Line& line, uint32_t min_depth);
 
-  // Returns how many ready tasks of the same chunk, up to `limit`, begin with one from Peek.
+  // Returns how many ready tasks that can share a batch, up to `limit`, begin with one from Peek.
   static uint64_t RunLength(Line& line, const TaskHandle& first, uint64_t limit);
 
   // Removes them from the line.

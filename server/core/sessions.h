@@ -36,6 +36,9 @@ class Sessions {
   // Null if `peer` is no open session.
   const std::string* NamespaceOf(PeerId peer) const;
 
+  // Whether `peer` is a Session that is open both ways, and not a single call.
+  bool IsStream(PeerId peer) const { return sessions_.at(peer).acknowledges; }
+
   // How many bytes of replies the client has yet to read.
   size_t backlog_bytes(PeerId peer) const;
 

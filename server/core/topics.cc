@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <optional>
+#include <vector>
 
+#include "absl/strings/match.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/time.h"
@@ -25,13 +27,14 @@ constexpr absl::Duration kTopicMemory = absl::Hours(7 * 24);
 // How long a change that nobody waits for waits for a transaction to ride with.
 constexpr absl::Duration kWriteDelay = absl::Milliseconds(20);
 
-v1::TopicOptions WithDefaults(const v1::TopicOptions& given, bool durable) {
+v1::TopicOptions WithDefaults(const std::string& topic, const v1::TopicOptions& given,
+                              bool durable) {
   v1::TopicOptions options;
   options.set_durable(durable);
   options.set_keep_latest(given.keep_latest());
   if (given.keep_latest()) return options;
-  ToProto(given.has_max_age() ? FromProto(given.max_age()) : kDefaultAge,
-          options.mutable_max_age());
+  const absl::Duration age = GroupOfTopic(topic).has_value() ? kLongestDuration : kDefaultAge;
+  ToProto(given.has_max_age() ? FromProto(given.max_age()) : age, options.mutable_max_age());
   options.set_max_bytes(given.max_bytes() == 0 ? kDefaultBytes : given.max_bytes());
   options.set_max_events(given.max_events());
   return options;
@@ -82,7 +85,14 @@ absl::StatusOr<Commit> Topics::Publish(const std::string& name_space,
   TOWLINE_RETURN_IF_ERROR(Admit(topic, request, repeats, sequenced && mark == nullptr));
   const v1::TopicOptions& options = request.options();
   if (!Exists(topic)) {
-    topic = &Create(name_space, request.topic(), !options.has_durable() || options.durable());
+    bool durable = !options.has_durable() || options.durable();
+    if (const std::optional<GroupId> id = GroupOfTopic(request.topic())) {
+      v1::GroupRef ref;
+      ref.set_id(*id);
+      TOWLINE_ASSIGN_OR_RETURN(const Group* group, context_.groups.Resolve(name_space, ref));
+      durable = durable && group->durable;
+    }
+    topic = &Create(name_space, request.topic(), durable);
     Configure(*topic, options);
   } else if (request.has_options()) {
     Configure(*topic, options);
@@ -145,14 +155,14 @@ Topic& Topics::Create(const std::string& name_space, const std::string& name, bo
   deleted_.erase({topic->record.use_micros(), topic->id});
   topic->record.set_deleted(false);
   topic->record.clear_options();
-  *topic->record.mutable_options() = WithDefaults({}, durable);
+  *topic->record.mutable_options() = WithDefaults(name, {}, durable);
   topic->changed = true;
   return *topic;
 }
 
 void Topics::Configure(Topic& topic, const v1::TopicOptions& options) {
   // A publisher may send the same options with every call.
-  v1::TopicOptions complete = WithDefaults(options, topic.durable());
+  v1::TopicOptions complete = WithDefaults(topic.record.name(), options, topic.durable());
   const bool is_new = topic.changed && topic.batches.empty();
   if (is_new || complete.SerializeAsString() != topic.record.options().SerializeAsString()) {
     *topic.record.mutable_options() = std::move(complete);
@@ -298,6 +308,18 @@ bool Topics::Delete(const std::string& name_space, const std::string& name) {
   return true;
 }
 
+void Topics::DeleteOfGroup(const std::string& name_space, GroupId group) {
+  const std::string prefix = TopicPrefixOf(group);
+  std::vector<std::string> names;
+  for (auto entry = table_.listing().lower_bound({name_space, prefix});
+       entry != table_.listing().end() && entry->first.first == name_space &&
+       absl::StartsWith(entry->first.second, prefix);
+       ++entry) {
+    names.push_back(entry->first.second);
+  }
+  for (const std::string& name : names) Delete(name_space, name);
+}
+
 // Erases an empty topic. The horizon takes over what its record has guarded against.
 void Topics::Forget(Topic& topic) {
   Write(topic);
@@ -427,6 +449,11 @@ void Topics::FinishRecovery() {
       topic->record.set_first_number(topic->next_number);
       NoteLoss(*topic, start);
       Save(*topic);
+      // Its group may not have been durable either.
+      if (const std::optional<GroupId> group = GroupOfTopic(name.second);
+          group.has_value() && context_.groups.Find(*group) == nullptr) {
+        context_.agenda.released.emplace_back(name.first, *group);
+      }
     }
     Trim(*topic);
   }

@@ -36,6 +36,9 @@ class Topics {
   // Returns whether there was such a topic.
   bool Delete(const std::string& name_space, const std::string& name);
 
+  // Deletes the topics that belong to a group.
+  void DeleteOfGroup(const std::string& name_space, GroupId group);
+
   // The position after the topic's latest event. 0 if it keeps none.
   uint64_t EndPosition(const std::string& name_space, const std::string& name);
 

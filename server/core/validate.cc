@@ -1,6 +1,7 @@
 #include "server/core/validate.h"
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -16,6 +17,8 @@ namespace {
 
 constexpr size_t kDigestBytes = 32;
 constexpr absl::Duration kLongestGrace = absl::Hours(1);
+constexpr absl::Duration kLongestLease = absl::Hours(24);
+constexpr uint32_t kMaxLosses = 100;
 
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
@@ -61,6 +64,22 @@ absl::Status ValidatePlacement(const google::protobuf::Map<std::string, std::str
   return absl::OkStatus();
 }
 
+// `punctuation` is what the name may have beside letters and digits.
+absl::Status ValidateAsciiName(absl::string_view name, absl::string_view field,
+                               absl::string_view punctuation) {
+  TOWLINE_RETURN_IF_ERROR(ValidateName(name, field));
+  const auto is_allowed = [punctuation](char character) {
+    return absl::ascii_isalnum(character) || absl::StrContains(punctuation, character);
+  };
+  if (absl::c_all_of(name, is_allowed)) return absl::OkStatus();
+  return Invalid(field, " `", name, "` may have only ASCII letters, digits and characters of \"",
+                 punctuation, "\"");
+}
+
+absl::Status ValidateQueueName(absl::string_view name) {
+  return ValidateAsciiName(name, "the queue's name", "._-/:");
+}
+
 absl::Status ValidateGroup(const v1::GroupRef& group) {
   if (group.has_name()) return ValidateName(group.name(), "`group.name`");
   if (group.has_token()) return ValidateName(group.token(), "`group.token`");
@@ -77,6 +96,12 @@ absl::Status ValidateOptions(const v1::TaskOptions& options) {
   if (options.at_most_once() && options.retries() > 0) {
     return Invalid("`options.at_most_once` excludes `options.retries`");
   }
+  if (options.has_yield_to()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateQueueName(options.yield_to().queue()));
+    if (options.retries() > 0 && !options.yield_to().deterministic()) {
+      return Invalid("only a generator that is `deterministic` can have `options.retries`");
+    }
+  }
   return ValidatePlacement(options.required_labels(), options.resources());
 }
 
@@ -90,6 +115,35 @@ absl::Status ValidateKeys(const v1::SubmitRequest& request) {
   for (const std::string& key : request.keys()) {
     if (key.empty()) return Invalid("a key is empty");
     TOWLINE_RETURN_IF_ERROR(AtMost("a key", key.size(), kMaxKeyBytes, "bytes"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidatePins(const v1::SubmitRequest& request) {
+  if (request.workers().empty()) return absl::OkStatus();
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("the broadcast", request.workers_size(), kMaxBroadcastWorkers, "workers"));
+  if (request.workers_size() != 1 && request.workers_size() != request.inputs_size()) {
+    return Invalid("there are ", request.workers_size(), " `workers` for ", request.inputs_size(),
+                   " `inputs`");
+  }
+  if (!request.keys().empty() || !request.options().required_labels().empty() ||
+      !request.options().resources().empty()) {
+    return Invalid("`workers` excludes `keys`, `options.required_labels` and `options.resources`");
+  }
+  for (const v1::WorkerRef& worker : request.workers()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName(worker.name(), "a worker's name"));
+  }
+  return absl::OkStatus();
+}
+
+// For Submit and Retry.
+template <typename Request>
+absl::Status ValidateContent(const Request& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateOptions(request.options()));
+  TOWLINE_RETURN_IF_ERROR(Validate(request.shared(), "the shared packet", kMaxSharedBytes));
+  for (const v1::Packet& input : request.inputs()) {
+    TOWLINE_RETURN_IF_ERROR(Validate(input, "an input", kMaxPacketBytes));
   }
   return absl::OkStatus();
 }
@@ -113,16 +167,34 @@ absl::Status ValidateSubmit(const v1::SubmitRequest& request) {
   TOWLINE_RETURN_IF_ERROR(AtMost("`inputs`", request.inputs_size(), kMaxTasksPerCall, "tasks"));
   TOWLINE_RETURN_IF_ERROR(
       AtMost("`dependencies`", request.dependencies_size(), kMaxDependencies, "tasks"));
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("the note", request.group_options().note().size(), kMaxNoteBytes, "bytes"));
   TOWLINE_RETURN_IF_ERROR(ValidateKeys(request));
   if (request.inputs().empty()) return absl::OkStatus();
 
   TOWLINE_RETURN_IF_ERROR(ValidateName(request.handler(), "`handler`"));
-  TOWLINE_RETURN_IF_ERROR(ValidateOptions(request.options()));
-  TOWLINE_RETURN_IF_ERROR(Validate(request.shared(), "the shared packet", kMaxSharedBytes));
-  for (const v1::Packet& input : request.inputs()) {
-    TOWLINE_RETURN_IF_ERROR(Validate(input, "an input", kMaxPacketBytes));
+  TOWLINE_RETURN_IF_ERROR(ValidatePins(request));
+  return ValidateContent(request);
+}
+
+absl::Status ValidateRetry(const v1::RetryRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateSelection(request));
+  TOWLINE_RETURN_IF_ERROR(AtMost("the note", request.note().size(), kMaxNoteBytes, "bytes"));
+  if (!request.inputs().empty() && request.inputs_size() != request.indices_size()) {
+    return Invalid("there are ", request.inputs_size(), " `inputs` for ", request.indices_size(),
+                   " `indices`");
   }
-  return absl::OkStatus();
+  if (request.options().has_yield_to()) return Invalid("Retry cannot set `options.yield_to`");
+  return ValidateContent(request);
+}
+
+absl::Status ValidateGetTasks(const v1::GetTasksRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateGroup(request.group()));
+  if (!request.indices().empty() && !request.keys().empty()) {
+    return Invalid("`indices` excludes `keys`");
+  }
+  return AtMost("the request", request.indices_size() + request.keys_size(), kMaxTasksPerCall,
+                "tasks");
 }
 
 absl::Status ValidateWait(const v1::WaitAllRequest& request) {
@@ -137,22 +209,10 @@ absl::Status ValidateWait(const v1::WaitAllRequest& request) {
   return AtMost("`indices`", request.indices_size(), kMaxTasksPerCall, "tasks");
 }
 
-// `punctuation` is what the name may have beside letters and digits.
-absl::Status ValidateTopicText(absl::string_view name, absl::string_view field,
-                               absl::string_view punctuation) {
-  TOWLINE_RETURN_IF_ERROR(ValidateName(name, field));
-  const auto is_allowed = [punctuation](char character) {
-    return absl::ascii_isalnum(character) || absl::StrContains(punctuation, character);
-  };
-  if (absl::c_all_of(name, is_allowed)) return absl::OkStatus();
-  return Invalid(field, " `", name, "` may have only ASCII letters, digits and characters of \"",
-                 punctuation, "\"");
-}
-
 // For a topic that a client changes.
 absl::Status ValidateTopic(absl::string_view name) {
-  TOWLINE_RETURN_IF_ERROR(ValidateTopicText(name, "the topic", "._-/:"));
-  if (!absl::StartsWith(name, kNoticePrefix)) return absl::OkStatus();
+  TOWLINE_RETURN_IF_ERROR(ValidateAsciiName(name, "the topic", "._-/:"));
+  if (!absl::StartsWith(name, kNoticePrefix) || GroupOfTopic(name)) return absl::OkStatus();
   return Invalid("the topic `", name, "` is reserved: those that begin with `", kNoticePrefix,
                  "` are the coordinator's own");
 }
@@ -188,7 +248,7 @@ absl::Status ValidateSubscribe(const v1::SubscribeRequest& request) {
   if (request.topics().empty()) return Invalid("`topics` is empty");
   TOWLINE_RETURN_IF_ERROR(AtMost("`topics`", request.topics_size(), kMaxGlobs, "globs"));
   for (const std::string& glob : request.topics()) {
-    TOWLINE_RETURN_IF_ERROR(ValidateTopicText(glob, "the glob", "._-/:*?"));
+    TOWLINE_RETURN_IF_ERROR(ValidateAsciiName(glob, "the glob", "._-/:*?"));
   }
   if (!v1::Start_IsValid(request.start())) return Invalid("`start` has an unknown value");
   return ValidateText(request.exclude_publisher(), "`exclude_publisher`");
@@ -219,6 +279,99 @@ absl::Status ValidateBarrier(const v1::BarrierRequest& request) {
   TOWLINE_RETURN_IF_ERROR(ValidateName(request.incarnation(), "`incarnation`"));
   if (request.number() == 0) return Invalid("`number` is zero; barriers count from 1");
   return ValidateDuration(request.timeout(), "`timeout`");
+}
+
+absl::Status ValidateOpenQueue(const v1::OpenQueueRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateQueueName(request.queue()));
+  const v1::QueueOptions& options = request.options();
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("`options.max_items`", options.max_items(), kMaxQueueItems, "items"));
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("`options.max_losses`", options.max_losses(), kMaxLosses, "losses"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`options.writers`", options.writers(), kMaxWriters, "writers"));
+  if (options.has_keep() && FromProto(options.keep()) == absl::ZeroDuration()) {
+    return Invalid("`options.keep` is zero; leave it out for the default");
+  }
+  TOWLINE_RETURN_IF_ERROR(ValidateDuration(options.keep(), "`options.keep`"));
+  if (options.dead_letter_queue() == request.queue()) {
+    return Invalid("a queue cannot be its own `dead_letter_queue`");
+  }
+  if (options.dead_letter_queue().empty()) return absl::OkStatus();
+  return WithContext(ValidateQueueName(options.dead_letter_queue()), "`dead_letter_queue`");
+}
+
+absl::Status ValidatePut(const v1::PutRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateQueueName(request.queue()));
+  TOWLINE_RETURN_IF_ERROR(ValidateText(request.producer(), "`producer`"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`items`", request.items_size(), kMaxItemsPerCall, "items"));
+  if (request.has_task() && !request.producer().empty()) {
+    return Invalid("`task` excludes `producer`");
+  }
+  if (request.first_sequence() != 0 && !request.has_task() && request.producer().empty()) {
+    return Invalid("`first_sequence` needs `producer` or `task`");
+  }
+  if (request.first_sequence() > UINT64_MAX - kMaxItemsPerCall) {
+    return Invalid("`first_sequence` is too large");
+  }
+  for (const v1::Packet& item : request.items()) {
+    TOWLINE_RETURN_IF_ERROR(Validate(item, "an item", kMaxPacketBytes));
+  }
+  return ValidateDuration(request.wait(), "`wait`");
+}
+
+// For Get, Ack and Hold.
+template <typename Request>
+absl::Status ValidateConsumer(const Request& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateQueueName(request.queue()));
+  TOWLINE_RETURN_IF_ERROR(ValidateText(request.consumer().name(), "`consumer.name`"));
+  return ValidateDuration(request.consumer().lease(), "`consumer.lease`", kLongestLease);
+}
+
+absl::Status ValidateRanges(const google::protobuf::RepeatedPtrField<v1::ItemRange>& ranges,
+                            absl::string_view field) {
+  uint64_t count = 0;
+  for (const v1::ItemRange& range : ranges) {
+    if (range.count() == 0) return Invalid(field, " has a range with a `count` of zero");
+    if (range.first() > INT64_MAX) return Invalid(field, " has a number that no item has");
+    count += range.count();
+  }
+  return AtMost(field, count, kMaxItemsPerCall, "items");
+}
+
+absl::Status ValidateAck(const v1::AckRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateConsumer(request));
+  if (!request.returned().empty() && request.consumer().name().empty()) {
+    return Invalid("`returned` needs `consumer.name`");
+  }
+  TOWLINE_RETURN_IF_ERROR(ValidateRanges(request.items(), "`items`"));
+  return ValidateRanges(request.returned(), "`returned`");
+}
+
+// For the two lists of an Exchange.
+template <typename Request>
+absl::Status ValidateParts(const google::protobuf::RepeatedPtrField<Request>& parts,
+                           absl::string_view field, absl::Status (*validate)(const Request&)) {
+  TOWLINE_RETURN_IF_ERROR(AtMost(field, parts.size(), kMaxQueuesPerExchange, "queues"));
+  absl::flat_hash_set<absl::string_view> queues;
+  for (const Request& part : parts) {
+    TOWLINE_RETURN_IF_ERROR(validate(part));
+    if (!queues.insert(part.queue()).second) {
+      return Invalid("queue `", part.queue(), "` is in ", field, " twice");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ValidateExchange(const v1::ExchangeRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateParts(request.acks(), "`acks`", ValidateAck));
+  TOWLINE_RETURN_IF_ERROR(ValidateParts(request.puts(), "`puts`", ValidatePut));
+  return ValidateDuration(request.wait(), "`wait`");
+}
+
+absl::Status ValidateHold(const v1::HoldRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateConsumer(request));
+  if (request.consumer().name().empty()) return Invalid("Hold needs `consumer.name`");
+  return ValidateRanges(request.items(), "`items`");
 }
 
 }  // namespace
@@ -260,7 +413,9 @@ absl::Status Validate(const v1::Call& call) {
     case v1::Call::kCancel:
       return ValidateSelection(call.cancel());
     case v1::Call::kRetry:
-      return ValidateSelection(call.retry());
+      return ValidateRetry(call.retry());
+    case v1::Call::kGetTasks:
+      return ValidateGetTasks(call.get_tasks());
     case v1::Call::kRelease:
       return ValidateChange(call.release());
     case v1::Call::kGetGroup:
@@ -283,6 +438,28 @@ absl::Status Validate(const v1::Call& call) {
       return ValidateName(call.leave_team().incarnation(), "`incarnation`");
     case v1::Call::kBarrier:
       return ValidateBarrier(call.barrier());
+    case v1::Call::kOpenQueue:
+      return ValidateOpenQueue(call.open_queue());
+    case v1::Call::kPut:
+      return ValidatePut(call.put());
+    case v1::Call::kGet:
+      TOWLINE_RETURN_IF_ERROR(ValidateConsumer(call.get()));
+      return ValidateDuration(call.get().wait(), "`wait`");
+    case v1::Call::kAck:
+      return ValidateAck(call.ack());
+    case v1::Call::kExchange:
+      return ValidateExchange(call.exchange());
+    case v1::Call::kHold:
+      return ValidateHold(call.hold());
+    case v1::Call::kCloseQueue:
+      TOWLINE_RETURN_IF_ERROR(ValidateQueueName(call.close_queue().queue()));
+      return ValidateText(call.close_queue().writer(), "`writer`");
+    case v1::Call::kDeleteQueue:
+      return ValidateQueueName(call.delete_queue().queue());
+    case v1::Call::kGetQueue:
+      return ValidateQueueName(call.get_queue().queue());
+    case v1::Call::kListQueues:
+      return ValidateText(call.list_queues().page_token(), "`page_token`");
     case v1::Call::kFinishTeam:
     case v1::Call::kListGroups:
     case v1::Call::kAcknowledge:

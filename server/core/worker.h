@@ -67,6 +67,7 @@ struct Worker {
   std::string name_space;
   std::string name;
   uint64_t incarnation = 0;
+  PinKey pin_key = 0;
   uint64_t earlier_streams = 0;
   absl::Time join_time;
 

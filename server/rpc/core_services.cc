@@ -1,5 +1,5 @@
-// CoordinatorService, TeamService and WorkerService. The core knows only sessions and worker
-// streams, so every other RPC is played to it as a short session.
+// CoordinatorService, QueueService, TeamService and WorkerService. The core knows only sessions and
+// worker streams, so every other RPC is played to it as a short session.
 
 #include <glog/logging.h>
 
@@ -189,11 +189,13 @@ class MapRpc final : public PlainRpc {
       v1::LaunchRequest request;
       if (!ParseOrEnd(bytes, request)) return;
       submit.add_inputs()->Swap(request.mutable_input());
+      if (request.has_worker()) *submit.add_workers() = request.worker();
       TakeCommonFields(request, submit);
     } else {
       v1::MapRequest request;
       if (!ParseOrEnd(bytes, request)) return;
       submit.mutable_inputs()->Swap(request.mutable_inputs());
+      submit.mutable_workers()->Swap(request.mutable_workers());
       TakeCommonFields(request, submit);
       wait_.mutable_wait_all()->set_order(request.order());
       if (!v1::Order_IsValid(request.order())) {

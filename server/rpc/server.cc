@@ -162,6 +162,7 @@ class GrpcServer final : public Server {
       return NewCoordinatorRpc(method, engine);
     };
     services_.emplace_back(ServiceBeside<v1::Call>(), to_core, guarded);
+    services_.emplace_back(ServiceBeside<v1::QueueInfo>(), to_core, guarded);
     services_.emplace_back(ServiceBeside<v1::TeamInfo>(), to_core, guarded);
     services_.emplace_back(
         ServiceBeside<v1::Hello>(),

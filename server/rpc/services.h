@@ -12,7 +12,7 @@
 
 namespace towline {
 
-// CoordinatorService, TeamService and WorkerService: calls that become peers of the core.
+// The calls that become peers of the core: all but those of blobs and health.
 std::unique_ptr<Rpc> NewCoordinatorRpc(const google::protobuf::MethodDescriptor& method,
                                        Engine& engine);
 std::unique_ptr<Rpc> NewWorkerRpc(Engine& engine);

@@ -1,0 +1,117 @@
+#include "server/core/corrections.h"
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "server/core/hash.h"
+
+namespace towline::core {
+namespace {
+
+void AddPacket(const v1::Packet& packet, records::Revision& record, PageBuilder& builder) {
+  builder.AddInput(packet);
+  if (packet.has_blob()) record.add_blobs(packet.blob().sha256());
+}
+
+}  // namespace
+
+uint64_t Corrections::Hash(const v1::RetryRequest& request) {
+  // As in a repeated Submit, options do not count.
+  uint64_t hash = request.has_shared() ? core::Hash(request.shared(), 1) : 0;
+  for (const v1::Packet& input : request.inputs()) hash = core::Hash(input, hash);
+  return hash;
+}
+
+absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targets,
+                                  const v1::RetryRequest& request) {
+  const bool has_common_part = request.has_shared() || request.has_options();
+  if (targets.empty() || (!has_common_part && request.inputs().empty())) return absl::OkStatus();
+  for (const auto& [task, place] : targets) {
+    if (task.spec().pinned() || task.spec().options.has_yield_to()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("task ", task.index, " of ", group.Describe(),
+                       " is pinned or a generator, and cannot be corrected; submit a new one"));
+    }
+  }
+  const auto lacks_blob = [this](const v1::Packet& packet) {
+    return packet.has_blob() && !context_.blobs.Contains(packet.blob());
+  };
+  if (lacks_blob(request.shared()) || absl::c_any_of(request.inputs(), lacks_blob)) {
+    return absl::FailedPreconditionError(
+        "a packet names a blob that the coordinator does not have; write it first");
+  }
+
+  records::Record record;
+  PageBuilder builder;
+  if (has_common_part) {
+    records::Revision& common = *record.mutable_revision();
+    for (const Target& target : targets) common.add_indices(target.task.index);
+    if (request.has_options()) {
+      *common.mutable_options() = request.options();
+      common.mutable_options()->DiscardUnknownFields();
+    }
+    if (request.has_shared()) {
+      common.set_shared_hash(core::Hash(request.shared(), 1));
+      AddPacket(request.shared(), common, builder);
+    }
+    Store(group, record, builder);
+  }
+  if (request.inputs().empty()) return absl::OkStatus();
+  for (const Target& target : targets) {
+    records::Revision& inputs = *record.mutable_revision();
+    inputs.set_has_inputs(true);
+    inputs.add_indices(target.task.index);
+    AddPacket(request.inputs(target.place), inputs, builder);
+    if (builder.full() || &target == &targets.back()) Store(group, record, builder);
+  }
+  return absl::OkStatus();
+}
+
+// Leaves `record` and `builder` empty.
+void Corrections::Store(Group& group, records::Record& record, PageBuilder& builder) {
+  const RowId row = context_.journal.NewId();
+  Page page = std::exchange(builder, {}).Build();
+  std::optional<Commit> commit;
+  if (group.durable) commit = context_.journal.Put(row, group.id, record, page.bytes());
+  group.last_commit = commit.value_or(0);
+  if (page.size() > 0) context_.pages.Add(row, std::move(page), commit);
+  Add(group, row, record.revision());
+  record.Clear();
+}
+
+bool Corrections::Add(Group& group, RowId row, const records::Revision& record) {
+  Revision& revision = group.revisions.emplace_back(Revision{.row = row});
+  for (const std::string& digest : record.blobs()) {
+    context_.blobs.AddUser(revision.blobs.emplace_back(digest));
+  }
+  // Tasks that had one spec get one spec.
+  absl::flat_hash_map<std::shared_ptr<Spec>, std::shared_ptr<Spec>> successors;
+  const auto size = static_cast<size_t>(record.indices_size());
+  for (size_t i = 0; i < size; ++i) {
+    const TaskHandle task = group.Find(record.indices(static_cast<int>(i)));
+    if (!task) return false;
+    Correction& correction =
+        group.corrections
+            .try_emplace(task.index, Correction{task.chunk->spec, task.input(), task.shared()})
+            .first->second;
+    if (record.has_inputs()) correction.input = {row, size, i};
+    if (record.has_shared_hash()) correction.shared = {{row, 1, 0}, record.shared_hash()};
+
+    std::shared_ptr<Spec>& successor = successors[correction.spec];
+    if (successor == nullptr) {
+      const Spec& before = *correction.spec;
+      successor = std::make_shared<Spec>(
+          Spec{before.handler, record.has_options() ? record.options() : before.options,
+               before.has_blobs || !record.blobs().empty()});
+    }
+    correction.spec = successor;
+  }
+  return true;
+}
+
+}  // namespace towline::core

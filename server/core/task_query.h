@@ -1,0 +1,32 @@
+#ifndef TOWLINE_SERVER_CORE_TASK_QUERY_H_
+#define TOWLINE_SERVER_CORE_TASK_QUERY_H_
+
+#include <cstddef>
+
+#include "absl/status/statusor.h"
+#include "server/core/context.h"
+#include "server/core/open_call.h"
+#include "towline/v1/coordinator.pb.h"
+
+namespace towline::core {
+
+// One GetTasks. It takes a snapshot at once, and answers when that is durable and the first input
+// is in memory.
+class TaskQuery final : public OpenCall {
+ public:
+  // `request` must be valid.
+  TaskQuery(Context& context, Group& group, const v1::GetTasksRequest& request);
+
+  absl::StatusOr<Turn> Read(v1::Reply& reply, size_t& message_bytes) override;
+
+ private:
+  Context& context_;
+  const GroupId group_;
+  const Commit commit_;
+  const bool with_input_;
+  v1::GetTasksResponse snapshot_;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_TASK_QUERY_H_

@@ -1,0 +1,75 @@
+#ifndef TOWLINE_SERVER_CORE_TRANSFERS_H_
+#define TOWLINE_SERVER_CORE_TRANSFERS_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <variant>
+
+#include "absl/container/btree_set.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "server/core/context.h"
+#include "server/core/leases.h"
+#include "server/core/open_call.h"
+#include "server/core/producers.h"
+#include "server/core/queue.h"
+#include "server/core/queues.h"
+
+namespace towline::core {
+
+// All that brings items into queues, or ends a queue: Put, Ack and Exchange, the wait for room,
+// the end of writers, dead letters, and deletion.
+class Transfers {
+ public:
+  // The commit that the reply must wait for, or else the queue that has no room.
+  using Outcome = std::variant<Commit, Queue*>;
+
+  // Later than every call that waits.
+  static constexpr uint64_t kLastInLine = UINT64_MAX;
+
+  Transfers(Context& context, Queues& queues, Producers& producers, Leases& leases)
+      : context_(context), queues_(queues), producers_(producers), leases_(leases) {}
+
+  // Carries out a valid Put, Ack or Exchange wholly, or changes nothing. Calls that wait with an
+  // earlier `ticket` go first.
+  absl::StatusOr<Outcome> Try(const std::string& name_space, const v1::Call& call, uint64_t ticket,
+                              v1::Reply& reply);
+
+  // Returns a call that keeps trying, for one that found no room in `full`.
+  absl::StatusOr<std::unique_ptr<OpenCall>> Block(CallKey key, const v1::Call& call, Queue& full);
+
+  void Close(Queue& queue, const v1::CloseQueueRequest& request);
+  void OnGeneratorEnded(const Agenda::EndedGenerator& generator);
+  void Delete(Queue& queue);
+
+  // Does what a change to the queue has made possible.
+  void Serve(Queue& queue);
+
+  void OnPageLoaded();
+
+ private:
+  friend class BlockedTransfer;
+  struct Plan;
+
+  absl::StatusOr<Plan> MakePlan(const std::string& name_space, const v1::Call& call);
+  absl::Status CheckProducer(const Queue& queue, const v1::PutRequest& put);
+  void Apply(const Plan& plan, v1::ExchangeResponse& response);
+  void DropExcess(Queue& queue);
+  void Finish(Queue& queue, const std::string& writer, const v1::Failure* failure);
+  void BuryDoomed(Queue& queue);
+
+  Context& context_;
+  Queues& queues_;
+  Producers& producers_;
+  Leases& leases_;
+
+  uint64_t tickets_ = 0;
+  size_t blocked_bytes_ = 0;
+  absl::btree_set<QueueId> loading_;  // Queues that wait for the page of a doomed item.
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_TRANSFERS_H_
