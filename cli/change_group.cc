@@ -65,10 +65,12 @@ class Cancel final : public ChangeGroup {
 class Retry final : public ChangeGroup {
  public:
   Help help() const override {
-    return {"retry", "Run a group's failed and cancelled tasks again", "GROUP",
-            "With --data, they run at the next `wait` or `map` on that folder.\n\n"
-            "Example:\n"
-            "  towline retry nightly && towline wait nightly\n"};
+    return {
+        "retry", "Run a group's failed and cancelled tasks again", "GROUP",
+        "They run as they were; `map --retry-failed` can correct them. With --data, they run at\n"
+        "the next `wait` or `map` on that folder.\n\n"
+        "Example:\n"
+        "  towline retry nightly && towline wait nightly\n"};
   }
 
  private:

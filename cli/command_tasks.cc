@@ -26,10 +26,6 @@ constexpr size_t kMaxInlineInputBytes = kMiB;
 // Well within the grace period of a blob that no task names.
 constexpr absl::Duration kKeepInterval = absl::Minutes(1);
 
-absl::Status Interrupted() {
-  return CaughtSignal() == 0 ? absl::OkStatus() : absl::CancelledError("interrupted");
-}
-
 absl::Status Mistake(const Item& item, const absl::Status& status) {
   if (status.ok()) return status;
   return absl::InvalidArgumentError(
@@ -89,7 +85,7 @@ absl::StatusOr<Packet> Pack(const Parcel& parcel, size_t max_inline_bytes, Blobs
   TOWLINE_ASSIGN_OR_RETURN(Packet packet, parcel.MakePacket(max_inline_bytes));
   if (parcel.size_bytes() <= max_inline_bytes) return packet;
   const auto read = [&parcel](uint64_t offset, size_t max_bytes) -> absl::StatusOr<std::string> {
-    TOWLINE_RETURN_IF_ERROR(Interrupted());
+    TOWLINE_RETURN_IF_ERROR(CheckSignal());
     return parcel.Read(offset, max_bytes);
   };
   absl::StatusOr<v1::BlobRef> blob = blobs.PutFrom(read);
@@ -103,7 +99,7 @@ absl::Status Unpack(const Packet& packet, Blobs& blobs, google::protobuf::Messag
   const auto source = [&](Blobs::Sink sink) {
     if (!packet.has_blob()) return sink(packet.data());
     return blobs.Get(packet.blob(), [sink](absl::string_view piece) {
-      TOWLINE_RETURN_IF_ERROR(Interrupted());
+      TOWLINE_RETURN_IF_ERROR(CheckSignal());
       return sink(piece);
     });
   };

@@ -1,5 +1,7 @@
 #include "cli/connection.h"
 
+#include <glog/logging.h>
+
 #include <filesystem>
 #include <system_error>
 #include <utility>
@@ -10,7 +12,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "cli/signals.h"
 #include "cli/terminal.h"
+#include "common/file.h"
 #include "common/status.h"
 #include "server/embedded/embedded.h"
 #include "worker/command.h"
@@ -20,6 +24,10 @@ namespace {
 
 // How long leaving may take when the coordinator does not answer.
 constexpr absl::Duration kCloseTimeout = absl::Seconds(3);
+
+// Long enough for a `status` that has the data folder to end.
+constexpr absl::Duration kTimeForHostToLeave = absl::Seconds(3);
+constexpr absl::Duration kHostPollInterval = absl::Milliseconds(50);
 
 }  // namespace
 
@@ -44,54 +52,125 @@ void ConnectionFlags::DeclareWithData(Flags& flags) {
   Declare(flags);
 }
 
-Connection::Connection() = default;
+Connection::Connection(ConnectionFlags flags) : flags_(std::move(flags)) {}
 
 Connection::~Connection() {
   const absl::Time deadline = absl::Now() + kCloseTimeout;
   // What a subcommand submits, it waits for, so an error here has nothing new to tell.
   if (remote_.has_value()) remote_->Close(deadline).IgnoreError();
+  closing_.Notify();
+  if (heir_.joinable()) heir_.join();
+  const absl::MutexLock lock(&mutex_);
+  worker_.reset();
   if (embedded_ == nullptr) return;
-  if (const absl::Status status = embedded_->Stop(deadline); !status.ok()) Note(status.message());
+  const absl::Status status = embedded_->Stop(absl::Now() + kCloseTimeout);
+  if (!status.ok()) Note(status.message());
 }
 
-absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(
-    const ConnectionFlags& flags, const std::optional<LocalWorker>& worker) {
-  if (!flags.data_folder.empty()) {
-    if (std::error_code error; !std::filesystem::is_directory(flags.data_folder, error)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("there is no data folder ", flags.data_folder));
-    }
-    return Embed(flags, worker);
+absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ConnectionFlags& flags) {
+  std::unique_ptr<Connection> connection = absl::WrapUnique(new Connection(flags));
+  if (flags.data_folder.empty()) {
+    connection->endpoint_ = flags.endpoint;
+    TOWLINE_ASSIGN_OR_RETURN(connection->remote_, Client::Connect(flags.endpoint, flags.client));
+    connection->client_ = &*connection->remote_;
+  } else if (std::error_code error; std::filesystem::is_directory(flags.data_folder, error)) {
+    TOWLINE_RETURN_IF_ERROR(connection->Enter(/*may_be_guest=*/true));
+  } else {
+    return absl::InvalidArgumentError(absl::StrCat("there is no data folder ", flags.data_folder));
   }
-  std::unique_ptr<Connection> connection = absl::WrapUnique(new Connection());
-  connection->endpoint_ = flags.endpoint;
-  TOWLINE_ASSIGN_OR_RETURN(connection->remote_, Client::Connect(flags.endpoint, flags.client));
   return connection;
 }
 
 absl::StatusOr<std::unique_ptr<Connection>> Connection::Embed(
     const ConnectionFlags& flags, const std::optional<LocalWorker>& worker) {
-  if (!flags.endpoint.address.empty()) {
-    return absl::InvalidArgumentError("give --data or --address, not both");
-  }
-  EmbeddedOptions options = {
-      .data_folder = flags.data_folder,
-      .run_worker = worker.has_value(),
-      .setup = HandleCommands,
-      .client = flags.client,
-  };
-  options.worker.endpoint.name_space = flags.endpoint.name_space;
-  if (worker.has_value()) {
-    options.worker.slots = worker->slots;
-    if (!worker->group.empty()) options.worker.labels[LocalWorker::kGroupLabel] = worker->group;
-  }
-  std::unique_ptr<Connection> connection = absl::WrapUnique(new Connection());
-  TOWLINE_ASSIGN_OR_RETURN(connection->embedded_, Embedded::Start(std::move(options)));
-  connection->endpoint_ = connection->embedded_->endpoint();
+  std::unique_ptr<Connection> connection = absl::WrapUnique(new Connection(flags));
+  TOWLINE_RETURN_IF_ERROR(connection->Enter(/*may_be_guest=*/false));
+  if (worker.has_value()) TOWLINE_RETURN_IF_ERROR(connection->RunTasks(*worker));
   return connection;
 }
 
-Client& Connection::client() { return embedded_ == nullptr ? *remote_ : embedded_->client(); }
+absl::Status Connection::RunTasks(const LocalWorker& worker) {
+  const absl::MutexLock lock(&mutex_);
+  wanted_worker_ = worker;
+  return embedded_ == nullptr ? absl::OkStatus() : StartWorker();
+}
+
+bool Connection::is_idle() const {
+  const absl::MutexLock lock(&mutex_);
+  return embedded_ != nullptr && worker_ == nullptr;
+}
+
+absl::Status Connection::Enter(bool may_be_guest) {
+  if (!flags_.endpoint.address.empty()) {
+    return absl::InvalidArgumentError("give --data or --address, not both");
+  }
+  if (const std::string& path = flags_.data_folder; !path.empty()) {
+    TOWLINE_RETURN_IF_ERROR(WithContext(CreateFolder(path), "cannot use the data folder " + path));
+    TOWLINE_ASSIGN_OR_RETURN(SharedFolder folder, SharedFolder::Open(path));
+    folder_.emplace(std::move(folder));
+  }
+  // The host may be about to listen, or about to leave.
+  const absl::Time deadline =
+      absl::Now() + (may_be_guest ? flags_.client.patience : kTimeForHostToLeave);
+  while (folder_.has_value() && !folder_->TryToHost()) {
+    if (may_be_guest && JoinHost().ok()) return absl::OkStatus();
+    if (absl::Now() >= deadline || CaughtSignal() != 0) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("another towline is using the data folder ", flags_.data_folder,
+                       "; wait for it to end, or choose another folder"));
+    }
+    absl::SleepFor(kHostPollInterval);
+  }
+  const absl::MutexLock lock(&mutex_);
+  TOWLINE_RETURN_IF_ERROR(Host());
+  endpoint_ = embedded_->endpoint();
+  client_ = &embedded_->client();
+  return absl::OkStatus();
+}
+
+absl::Status Connection::JoinHost() {
+  endpoint_ = folder_->HostEndpoint();
+  endpoint_.name_space = flags_.endpoint.name_space;
+  TOWLINE_ASSIGN_OR_RETURN(remote_, Client::Connect(endpoint_, flags_.client));
+  client_ = &*remote_;
+  heir_ = std::thread([this] { AwaitTurnAsHost(); });
+  return absl::OkStatus();
+}
+
+void Connection::AwaitTurnAsHost() {
+  while (!closing_.WaitForNotificationWithTimeout(kHostPollInterval)) {
+    if (!folder_->TryToHost()) continue;
+    const absl::MutexLock lock(&mutex_);
+    const absl::Status status = Host();
+    LOG_IF(ERROR, !status.ok()) << "cannot take over the data folder: " << status.message();
+    return;
+  }
+}
+
+absl::Status Connection::Host() {
+  EmbeddedOptions options = {
+      .data_folder = flags_.data_folder, .run_worker = false, .client = flags_.client};
+  options.worker.endpoint.name_space = flags_.endpoint.name_space;
+  TOWLINE_ASSIGN_OR_RETURN(embedded_, Embedded::Start(std::move(options)));
+  if (folder_.has_value()) folder_->Announce(embedded_->endpoint());
+  return wanted_worker_.has_value() ? StartWorker() : absl::OkStatus();
+}
+
+absl::Status Connection::StartWorker() {
+  // It ends with its coordinator and never returns, so the next run must not wait for it.
+  WorkerOptions options = {.endpoint = embedded_->endpoint(),
+                           .slots = wanted_worker_->slots,
+                           .adoption_grace = absl::Milliseconds(1)};
+  if (!wanted_worker_->group.empty()) {
+    options.labels[LocalWorker::kGroupLabel] = wanted_worker_->group;
+  }
+  const Gpus& gpus = wanted_worker_->gpus;
+  if (!gpus.ids.empty()) options.resources[kGpuResource] = static_cast<uint32_t>(gpus.ids.size());
+  worker_ = std::make_unique<Worker>(std::move(options));
+  TOWLINE_RETURN_IF_ERROR(HandleCommandsWithGpus(*worker_, gpus));
+  TOWLINE_RETURN_IF_ERROR(worker_->Start());
+  return worker_->WaitUntilConnected(flags_.client.patience);
+}
 
 GroupRef ParseGroup(const std::string& text) {
   uint64_t id = 0;
@@ -103,15 +182,15 @@ std::string GroupLabel(const v1::GroupInfo& group) {
   return group.name().empty() ? absl::StrCat("@", group.id()) : group.name();
 }
 
-absl::StatusOr<GroupRef> FindReadableGroup(Client& client, const std::string& text) {
-  TOWLINE_ASSIGN_OR_RETURN(const v1::GroupInfo group, client.GetGroup(ParseGroup(text)));
-  if (!group.name().empty()) return GroupRef::Id(group.id());
+absl::StatusOr<v1::GroupInfo> FindReadableGroup(Client& client, const std::string& text) {
+  TOWLINE_ASSIGN_OR_RETURN(v1::GroupInfo group, client.GetGroup(ParseGroup(text)));
+  if (!group.name().empty()) return group;
   return absl::InvalidArgumentError(absl::StrCat(
       "the group ", text, " has no name, so only its own client can read its results"));
 }
 
 std::string CommandFor(const std::string& subcommand, const ConnectionFlags& flags,
-                       const std::string& group) {
+                       const std::string& group, const std::string& flag) {
   std::vector<std::string> words = {"towline", subcommand};
   const auto add = [&words](const char* flag, const std::string& value) {
     if (!value.empty()) words.insert(words.end(), {flag, value});
@@ -120,9 +199,15 @@ std::string CommandFor(const std::string& subcommand, const ConnectionFlags& fla
   add("--address", flags.endpoint.address);
   add("--token-file", flags.endpoint.token_file);
   add("--namespace", flags.endpoint.name_space);
+  if (!flag.empty()) words.push_back(flag);
   if (absl::StartsWith(group, "-")) words.emplace_back("--");
   words.push_back(group);
   return QuoteCommand(words);
+}
+
+std::string WhyIdle(const ConnectionFlags& flags, const v1::GroupInfo& group) {
+  return absl::StrCat("nothing runs until the same `map` is run again, or: ",
+                      CommandFor("wait", flags, group.name()));
 }
 
 }  // namespace towline::cli

@@ -68,6 +68,7 @@ std::string StateName(const v1::TaskCounts& counts) {
 
 std::string ToJson(const TaskRecord& task) {
   Json object;
+  if (task.group != nullptr) object["group"] = *task.group;
   object["index"] = task.index;
   if (task.item != nullptr) SetBytes(object, "item", *task.item);
   object["ok"] = task.failure == nullptr;
@@ -78,6 +79,7 @@ std::string ToJson(const TaskRecord& task) {
     SetBytes(object, "stderr", task.command->stderr_data());
   }
   if (task.output.has_value()) SetBytes(object, "output", *task.output);
+  if (task.last_error_line.has_value()) SetBytes(object, "last_error_line", *task.last_error_line);
   if (task.failure != nullptr) {
     object["reason"] = ReasonName(task.failure->reason());
     object["message"] = task.failure->message();

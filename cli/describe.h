@@ -16,12 +16,14 @@ namespace towline::cli {
 
 // What is known about a finished task. The pointers are not owned.
 struct TaskRecord {
+  const std::string* group = nullptr;
   uint64_t index = 0;
   const std::string* item = nullptr;
   const v1::Failure* failure = nullptr;
   const v1::Execution* execution = nullptr;
 
   // At most one of these.
+  std::optional<std::string> last_error_line;
   std::optional<v1::CommandResult> command;
   std::optional<std::string> output;
 };

@@ -1,86 +1,98 @@
 #include "cli/feeder.h"
 
+#include <algorithm>
 #include <utility>
-#include <vector>
 
+#include "absl/time/time.h"
 #include "common/status.h"
 
 namespace towline::cli {
+namespace {
 
-Feeder::Feeder(MapStream<>& stream, Separator separator, bool keyed)
-    : stream_(stream), thread_([=, this] { Feed(separator, keyed); }) {}
+constexpr absl::Duration kSignalPollInterval = absl::Milliseconds(50);
+
+}  // namespace
+
+Feeder::Feeder(RecordOptions options)
+    : thread_([this, options = std::move(options)] { Read(options); }) {}
 
 Feeder::~Feeder() {
   Stop();
-  stream_.Cancel();
-  thread_.join();
+  Join().IgnoreError();
+}
+
+absl::StatusOr<std::optional<Item>> Feeder::Peek() {
+  const absl::MutexLock lock(&mutex_);
+  while (!first_.has_value()) {
+    TOWLINE_RETURN_IF_ERROR(CheckSignal());
+    changed_.WaitWithTimeout(&mutex_, kSignalPollInterval);
+  }
+  return *first_;
+}
+
+void Feeder::Start(Sink sink, std::function<void()> on_end) {
+  const absl::MutexLock lock(&mutex_);
+  sink_ = std::move(sink);
+  on_end_ = std::move(on_end);
+  started_ = true;
+  changed_.SignalAll();
 }
 
 void Feeder::Stop() {
+  const absl::MutexLock lock(&mutex_);
   stopped_ = true;
   stop_.Set();
+  changed_.SignalAll();
 }
 
-std::string Feeder::TakeItem(uint64_t position) {
-  const absl::MutexLock lock(&mutex_);
-  auto item = items_.extract(position);
-  return item.empty() ? "" : std::move(item.mapped());
+absl::Status Feeder::Join() {
+  if (thread_.joinable()) thread_.join();
+  return stopped_ && absl::IsCancelled(status_) ? absl::OkStatus() : status_;
 }
 
-bool Feeder::ended() const {
-  const absl::MutexLock lock(&mutex_);
-  return end_.has_value();
-}
-
-absl::Status Feeder::status() const {
-  const absl::MutexLock lock(&mutex_);
-  return end_.value_or(absl::OkStatus());
-}
-
-void Feeder::Feed(Separator separator, bool keyed) {
-  ItemKeys keys;
-  uint64_t position = 0;
-  const absl::Status status = ReadItems(separator, stop_, [&](std::string item) {
-    if (stopped_) return absl::CancelledError("stopped");
-    {
-      const absl::MutexLock lock(&mutex_);
-      items_.emplace(position++, item);
-    }
-    if (!keyed) return stream_.Push(std::move(item));
-    const std::string key = keys.Next(item);
-    return stream_.Push(std::move(item), key);
-  });
-  {
-    const absl::MutexLock lock(&mutex_);
-    end_ = stopped_ && absl::IsCancelled(status) ? absl::OkStatus() : status;
-  }
-  stream_.Finish();
-}
-
-absl::StatusOr<uint64_t> EnqueueItems(Client& client, const GroupRef& group,
-                                      const std::string& handler, SubmitOptions options,
-                                      Separator separator) {
-  ItemKeys keys;
-  std::vector<std::string> batch;
-  uint64_t count = 0;
-  ItemSplitter splitter(separator, [&](std::string item) {
-    options.keys.push_back(keys.Next(item));
+void Feeder::Read(const RecordOptions& options) {
+  std::vector<Item> batch;
+  const auto collect = [&batch](Item item) {
     batch.push_back(std::move(item));
     return absl::OkStatus();
-  });
-  // Each piece of the input is a batch, so a slow source's items start as they come.
-  const auto send = [&](absl::Status split) {
-    if (batch.empty()) return split;
-    TOWLINE_RETURN_IF_ERROR(client.Enqueue(group, handler, batch, options).status());
-    count += batch.size();
-    batch.clear();
-    options.keys.clear();
-    return split;
   };
-  TOWLINE_RETURN_IF_ERROR(
-      ReadStdin(Latch(), [&](absl::string_view piece) { return send(splitter.Add(piece)); }));
-  TOWLINE_RETURN_IF_ERROR(send(splitter.Finish()));
-  return count;
+  const auto hand_on = [this, &batch] {
+    if (batch.empty()) return absl::OkStatus();
+    absl::Status status =
+        AwaitStart(batch.front()) && !stopped_ ? sink_(batch) : absl::CancelledError("stopped");
+    batch.clear();
+    return status;
+  };
+  status_ = ReadRecords(options, stop_, collect, hand_on);
+  complete_ = status_.ok();
+  if (status_.ok() ? AwaitStart(std::nullopt) : AwaitStart(status_)) on_end_();
+}
+
+bool Feeder::AwaitStart(absl::StatusOr<std::optional<Item>> first) {
+  const absl::MutexLock lock(&mutex_);
+  if (!first_.has_value()) first_ = std::move(first);
+  changed_.SignalAll();
+  while (!started_ && !stopped_) changed_.Wait(&mutex_);
+  return started_;
+}
+
+void PendingItems::Add(Item item) {
+  const absl::MutexLock lock(&mutex_);
+  items_.emplace(next_++, std::move(item));
+}
+
+Item PendingItems::Take(uint64_t position) {
+  const absl::MutexLock lock(&mutex_);
+  auto item = items_.extract(position);
+  return item.empty() ? Item() : std::move(item.mapped());
+}
+
+bool PendingItems::Has(const Item& item) const {
+  const absl::MutexLock lock(&mutex_);
+  return std::ranges::any_of(items_, [&item](const auto& entry) {
+    return entry.second.text == item.text ||
+           (!item.fields.empty() && std::ranges::is_permutation(entry.second.fields, item.fields));
+  });
 }
 
 }  // namespace towline::cli

@@ -1,66 +1,94 @@
-// Making tasks of the items on stdin.
+// From the input of `map` to its tasks, and from a task back to its item.
 
 #ifndef TOWLINE_CLI_FEEDER_H_
 #define TOWLINE_CLI_FEEDER_H_
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <optional>
-#include <string>
 #include <thread>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "cli/items.h"
+#include "cli/records.h"
 #include "cli/signals.h"
-#include "client/client.h"
 
 namespace towline::cli {
 
-// Pushes the items into a Map from a thread of its own, and finishes the Map at the end of the
-// input or at its first error. It remembers each item until its result is there, so the Map's
-// bounds are its own. Thread-safe.
+// Reads items on a thread of its own, and hands them on in batches: whatever can be had without
+// waiting for more input. Thread-safe, but for Join.
 class Feeder {
  public:
-  // `stream` must outlive it. With `keyed`, items find the tasks that the group has for them.
-  Feeder(MapStream<>& stream, Separator separator, bool keyed);
+  // May take the items' contents. An error ends the input.
+  using Sink = std::function<absl::Status(std::vector<Item>& batch)>;
 
-  // Cancels the stream.
+  // Begins to read, and holds the first batch until Start.
+  explicit Feeder(RecordOptions options);
+
+  // Stop, then Join.
   ~Feeder();
 
-  // Takes no more items, as if the input had ended.
-  void Stop();
+  // Before Start: waits for the first item, and returns nothing if the input has none. CANCELLED if
+  // a signal is caught.
+  absl::StatusOr<std::optional<Item>> Peek() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Returns and forgets the item at a place in the input, from 0.
-  std::string TakeItem(uint64_t position) ABSL_LOCKS_EXCLUDED(mutex_);
+  // `sink` and then, however the input ends, `on_end` are called on the feeder's thread.
+  void Start(Sink sink, std::function<void()> on_end) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  bool ended() const ABSL_LOCKS_EXCLUDED(mutex_);
+  // Takes no more items, as if the input had ended. A sink in mid-batch should ask stopped().
+  void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
+  bool stopped() const { return stopped_; }
 
-  // Why the input ended early, unless that was Stop. Final once the stream has ended.
-  absl::Status status() const ABSL_LOCKS_EXCLUDED(mutex_);
+  // Whether every item has been handed on.
+  bool complete() const { return complete_; }
+
+  // Waits for the thread, after Start or Stop. Returns why the input ended early, unless that was
+  // Stop.
+  absl::Status Join();
 
  private:
-  void Feed(Separator separator, bool keyed) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Read(const RecordOptions& options) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  MapStream<>& stream_;
+  // Offers `first` to Peek. Returns whether Start was called, and not Stop before it.
+  bool AwaitStart(absl::StatusOr<std::optional<Item>> first) ABSL_LOCKS_EXCLUDED(mutex_);
+
   std::atomic<bool> stopped_ = false;
+  std::atomic<bool> complete_ = false;
   Latch stop_;
+  absl::Status status_;  // The thread's, until it is joined.
 
-  mutable absl::Mutex mutex_;
-  absl::flat_hash_map<uint64_t, std::string> items_ ABSL_GUARDED_BY(mutex_);
-  std::optional<absl::Status> end_ ABSL_GUARDED_BY(mutex_);
+  absl::Mutex mutex_;
+  absl::CondVar changed_;
+  std::optional<absl::StatusOr<std::optional<Item>>> first_ ABSL_GUARDED_BY(mutex_);
+  bool started_ ABSL_GUARDED_BY(mutex_) = false;
+  Sink sink_;  // These two do not change once `started_`.
+  std::function<void()> on_end_;
 
   std::thread thread_;
 };
 
-// Adds the items to a named group by their keys, and returns their number once all are durable.
-// The items before an error in the input are added too.
-absl::StatusOr<uint64_t> EnqueueItems(Client& client, const GroupRef& group,
-                                      const std::string& handler, SubmitOptions options,
-                                      Separator separator);
+// The items of a Map that have no result yet, so the Map's bounds are its own. Thread-safe.
+class PendingItems {
+ public:
+  // Adds the item at the next place, from 0.
+  void Add(Item item) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Returns and forgets an item.
+  Item Take(uint64_t position) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Looks through them all.
+  bool Has(const Item& item) const ABSL_LOCKS_EXCLUDED(mutex_);
+
+ private:
+  mutable absl::Mutex mutex_;
+  absl::flat_hash_map<uint64_t, Item> items_ ABSL_GUARDED_BY(mutex_);
+  uint64_t next_ ABSL_GUARDED_BY(mutex_) = 0;
+};
 
 }  // namespace towline::cli
 

@@ -1,5 +1,7 @@
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -7,21 +9,20 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/escaping.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "cli/connection.h"
 #include "cli/feeder.h"
-#include "cli/items.h"
+#include "cli/job.h"
+#include "cli/named_group.h"
 #include "cli/printer.h"
+#include "cli/records.h"
 #include "cli/signals.h"
 #include "cli/subcommand.h"
 #include "cli/task_flags.h"
 #include "cli/terminal.h"
 #include "cli/watcher.h"
-#include "common/channel.h"
 #include "common/limits.h"
-#include "common/sha256.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/command.h"
@@ -31,208 +32,354 @@ namespace {
 
 constexpr size_t kMaxPendingBytes = 64 * kMiB;
 
-// Returns how many tasks a group had when a mark was first put on it. The mark is the request id of
-// a Submit without inputs, whose answer the group remembers for life.
-absl::StatusOr<uint64_t> SizeWhenFirstMarked(const Endpoint& endpoint, uint64_t group_id,
-                                             const std::string& mark, absl::Time deadline) {
-  v1::SubmitRequest request;
-  request.mutable_group()->set_id(group_id);
-  request.set_handler(kEchoHandler);
-  request.set_request_id(absl::StrCat("towline map ", group_id, " ", mark));
-  TOWLINE_ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel, Channel::Create(endpoint));
-  while (true) {
-    v1::SubmitResponse response;
-    absl::Status status =
-        channel->Call("/towline.v1.CoordinatorService/Submit", request, response, deadline);
-    if (status.ok()) return response.first_index();
-    if (!absl::IsUnavailable(status) || absl::Now() >= deadline || CaughtSignal() != 0)
-      return status;
-    absl::SleepFor(absl::Milliseconds(100));
-  }
+constexpr char kDetails[] =
+    "With no address it needs no server. No shell is involved without --shell. In COMMAND:\n"
+    "  {}    the item       {.}   without its extension   {#}     its number, from 1\n"
+    "  {/}   its base name  {/.}  that, without extension {%}     the slot, from 1\n"
+    "  {//}  its folder     {{}}  a literal {}            {NAME}  a field, also {1}\n"
+    "With no placeholder, the item is the last argument.\n\n"
+    "Exit status: 0 all succeeded, 1 some failed, 2 wrong usage or input, 3 the\n"
+    "coordinator could not be reached or refused, 130 interrupted.\n\n"
+    "Example:\n"
+    "  find . -name '*.log' | towline map -j 8 -- sha256sum {}\n"
+    "  towline map --data .towline --group thumbs -- convert {} {.}.png < files.txt\n"
+    "  towline map --param lr=0.1,0.01 --param seed=1,2 --gpus 0,1 -- ./train {lr} {seed}\n";
+
+bool StdinMayHoldItems() {
+  struct stat input = {};
+  return fstat(STDIN_FILENO, &input) == 0 && (S_ISFIFO(input.st_mode) || input.st_size > 0);
+}
+
+// Adds a batch to a named group, in calls of bounded size, and waits until it is durable.
+absl::Status Enqueue(Client& client, NamedGroup& group, const std::string& handler,
+                     SubmitOptions options, std::vector<Item>& batch) {
+  std::vector<Packet> inputs;
+  size_t bytes = 0;
+  const auto send = [&] {
+    absl::Status status = client.Enqueue(group.ref(), handler, inputs, options).status();
+    inputs.clear();
+    options.keys.clear();
+    bytes = 0;
+    return status;
+  };
+  absl::Status status =
+      group.Admit(batch, [&](Item& /*item*/, Input input, const std::string& key) {
+        bytes += input.size_bytes();
+        inputs.push_back(std::move(input.packet()));
+        options.keys.push_back(key);
+        return bytes >= kBatchBytes || inputs.back().has_blob() ? send() : absl::OkStatus();
+      });
+  status.Update(send());  // The items before a bad one are added too.
+  return status;
 }
 
 class Map final : public Subcommand {
  public:
   Help help() const override {
     return {"map", "Run a command or a handler for each line of stdin",
-            "-- COMMAND... | --handler NAME",
-            "With no address it needs no server. No shell is involved. In COMMAND:\n"
-            "  {}    the item       {.}   without its extension   {#}   its number, from 1\n"
-            "  {/}   its base name  {/.}  that, without extension {%}   the slot, from 1\n"
-            "  {//}  its folder     {{}}  a literal {}\n"
-            "With no placeholder, the item is the last argument.\n\n"
-            "Exit status: 0 all succeeded, 1 some failed, 2 wrong usage or input, 3 the\n"
-            "coordinator could not be reached or refused, 130 interrupted.\n\n"
-            "Example:\n"
-            "  find . -name '*.log' | towline map -j 8 -- sha256sum {}\n"
-            "  towline map --data .towline --group thumbs -- convert {} {.}.png < files.txt\n"};
+            "-- COMMAND... | --handler NAME", kDetails};
   }
 
   void Declare(Flags& flags) override {
     flags.Value("-j,--jobs", "N", jobs_, "Run N at once (the usable CPUs, or all of a cluster)");
+    flags.Value("--gpus", "LIST", gpus_, "With no cluster: give each task one of these GPUs");
     flags.Switch("--dry-run", dry_run_, "Print the commands, and run nothing");
     flags.Switch("--fail-fast", fail_fast_, "Cancel the rest when a task fails");
     flags.Value("--group", "NAME", group_, "Keep the results: a later run does only what is new");
+    flags.Switch("--retry-failed", retry_failed_, "Rerun its failures, with any corrections given");
+    flags.Switch("--fresh", fresh_, "Forget the group, and start over");
     flags.Switch("--detach", detach_, "Submit, print the group's name, and do not wait");
+    input_.Declare(flags);
     task_.Declare(flags);
     output_.Declare(flags);
-    connection_.DeclareWithData(flags);
+    flags_.DeclareWithData(flags);
   }
 
   absl::StatusOr<int> Run() override {
-    TOWLINE_ASSIGN_OR_RETURN(options_, task_.MakeOptions(/*literal=*/false));
+    TOWLINE_RETURN_IF_ERROR(task_.ParseFlagsAfterScript(*this));
+    TOWLINE_RETURN_IF_ERROR(output_.Check());
+    TOWLINE_ASSIGN_OR_RETURN(records_, input_.MakeOptions(output_.nul));
     if (!task_.is_command() && !task_.words().empty()) {
       return absl::InvalidArgumentError("give a command or --handler, not both");
     }
-    NoteIfStdinIsTerminal();
     if (dry_run_) return DryRun();
     TOWLINE_RETURN_IF_ERROR(ChoosePlace());
+    // A mistake in the flags is told before anything is opened, unless they amend a group's job.
+    if (!retry_failed_) TOWLINE_RETURN_IF_ERROR(MakeJob(std::nullopt));
     if (!detach_) CatchSignals(1);
     TOWLINE_ASSIGN_OR_RETURN(
-        const std::unique_ptr<Connection> connection,
-        remote_ ? Connection::Open(connection_)
-                : Connection::Embed(connection_, LocalWorker{jobs_.value_or(0), group_}));
-    if (group_.empty()) return Stream(connection->client(), std::nullopt);
-
-    TOWLINE_ASSIGN_OR_RETURN(const v1::GroupInfo group, OpenGroup(*connection));
-    absl::StatusOr<int> outcome = detach_ ? Detach(connection->client(), GroupRef::Id(group.id()))
-                                          : Stream(connection->client(), group);
-    if (!outcome.ok() && CaughtSignal() != 0) {
-      Note(absl::StrCat(remote_ ? "detached, and the tasks go on" : "stopped",
-                        "; to come back, run the same command again, or: ",
-                        CommandFor("wait", connection_, group_)));
-    } else if (outcome.ok() && *outcome == kExitTasksFailed) {
-      Note(absl::StrCat("to run those again, first: ", CommandFor("retry", connection_, group_)));
-    }
+        connection_, remote_ ? Connection::Open(flags_) : Connection::Embed(flags_, std::nullopt));
+    absl::StatusOr<int> outcome = RunJob();
+    if (named_.has_value()) Advise(outcome);
     return outcome;
   }
 
  private:
-  Separator separator() const { return output_.nul ? Separator::kNul : Separator::kLine; }
+  Client& client() const { return connection_->client(); }
 
   // Decides between a cluster, a data folder and a temporary pool, and checks the flags against it.
   absl::Status ChoosePlace() {
-    const bool by_variable = connection_.endpoint.address.empty() &&
-                             connection_.data_folder.empty() && !GetEnv("TOWLINE_ADDRESS").empty();
-    remote_ = by_variable || !connection_.endpoint.address.empty();
+    const bool by_variable = flags_.endpoint.address.empty() && flags_.data_folder.empty() &&
+                             !GetEnv("TOWLINE_ADDRESS").empty();
+    remote_ = by_variable || !flags_.endpoint.address.empty();
     if (by_variable) Note("running on " + GetEnv("TOWLINE_ADDRESS") + ", as $TOWLINE_ADDRESS says");
     if (jobs_ == 0U) return absl::InvalidArgumentError("-j must be at least 1");
+    if (fresh_ && retry_failed_) {
+      return absl::InvalidArgumentError("give --fresh or --retry-failed, not both");
+    }
     if (remote_) {
       if (detach_ && (fail_fast_ || jobs_.has_value())) {
         return absl::InvalidArgumentError("-j and --fail-fast work only without --detach");
       }
-      if (detach_ && group_.empty()) group_ = "map-" + RandomId().substr(0, 8);
-    } else {
-      TOWLINE_RETURN_IF_ERROR(CheckLocal());
-      if (!connection_.data_folder.empty()) {
-        if (group_.empty()) group_ = "default";
-        options_.required_labels[LocalWorker::kGroupLabel] = group_;
-      } else if (!std::exchange(group_, "").empty()) {
-        Note("without --data or --address, nothing is kept of the group");
+      if (!gpus_.empty()) {
+        return absl::InvalidArgumentError(
+            "on a cluster, give --gpus to each worker, and --resource gpu=1 here");
       }
+      if (detach_ && group_.empty() && !retry_failed_) group_ = "map-" + RandomId().substr(0, 8);
+    } else if (detach_) {
+      return NeedsCluster("--detach");
+    } else if (!flags_.data_folder.empty()) {
+      if (group_.empty()) group_ = "default";
+    } else if (!std::exchange(group_, "").empty() && !retry_failed_) {
+      Note("without --data or --address, nothing is kept of the group");
     }
-    if (group_.empty() && options_.keep.has_value()) {
-      return absl::InvalidArgumentError("--keep needs --data, or --address and --group");
+    if (!group_.empty() || !(task_.has_keep() || retry_failed_)) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat(retry_failed_ ? "--retry-failed" : "--keep",
+                                                   " needs --data, or --address and --group"));
+  }
+
+  static absl::Status NeedsCluster(absl::string_view what) {
+    return absl::InvalidArgumentError(absl::StrCat(what, " needs a cluster: give --address"));
+  }
+
+  // Refuses what would wait for ever with only this process's worker, and ties the job to that.
+  absl::Status MakeLocal(JobSpec& spec) {
+    auto& labels = *spec.mutable_options()->mutable_required_labels();
+    auto& resources = *spec.mutable_options()->mutable_resources();
+    if (labels.size() > labels.count(LocalWorker::kGroupLabel)) return NeedsCluster("--require");
+    if (resources.size() > resources.count(kGpuResource)) return NeedsCluster("--resource");
+    if (spec.handler() != kCommandHandler && spec.handler() != kEchoHandler) {
+      return NeedsCluster(absl::StrCat("the handler `", spec.handler(), "`"));
     }
+    if (!group_.empty()) labels[LocalWorker::kGroupLabel] = group_;
+    if (!gpus_.empty()) {
+      spec.set_gpus(gpus_);
+      resources.insert({kGpuResource, 1});
+    }
+    TOWLINE_ASSIGN_OR_RETURN(worker_, LocalWorkerFor(spec, group_, jobs_.value_or(0)));
     return absl::OkStatus();
   }
 
-  // Refuses what would wait for ever with only this process's worker.
-  absl::Status CheckLocal() const {
-    const auto needs_cluster = [](absl::string_view what) {
-      return absl::InvalidArgumentError(absl::StrCat(what, " needs a cluster: give --address"));
-    };
-    if (detach_) return needs_cluster("--detach");
-    if (!options_.required_labels.empty()) return needs_cluster("--require");
-    if (!options_.resources.empty()) return needs_cluster("--resource");
-    if (task_.is_command() || task_.handler() == kEchoHandler) return absl::OkStatus();
-    return needs_cluster(absl::StrCat("the handler `", task_.handler(), "`"));
+  // `old` is the group's job, for --retry-failed.
+  absl::Status MakeJob(const std::optional<JobSpec>& old) {
+    JobSpec spec;
+    if (task_.names_work() || !old.has_value()) {
+      TOWLINE_ASSIGN_OR_RETURN(spec, task_.MakeSpec());
+      spec.set_has_fields(records_.has_fields() || (old.has_value() && old->has_fields()));
+    } else if (old->has_command() || old->handler() != kCommandHandler) {
+      spec = *old;
+      TOWLINE_RETURN_IF_ERROR(task_.Amend(spec));
+    } else {
+      return absl::InvalidArgumentError("the group's command was too long to keep; give it again");
+    }
+    if (old.has_value()) {
+      spec.set_returns_changed(
+          old->returns_changed() ||
+          !std::ranges::equal(old->command().returns(), spec.command().returns()));
+    }
+    if (spec.has_command() && group_.empty() && !output_.line_buffer) {
+      spec.mutable_command()->set_no_live_output(true);
+    }
+    if (!remote_ && !dry_run_) TOWLINE_RETURN_IF_ERROR(MakeLocal(spec));
+    TOWLINE_ASSIGN_OR_RETURN(job_, Job::Create(std::move(spec)));
+    if (job_->command() != nullptr) records_.required_fields = job_->command()->required_fields();
+    return absl::OkStatus();
   }
 
-  absl::StatusOr<int> DryRun() const {
+  // For --retry-failed. Without a group it is a first run, so that a script can always give the
+  // flag.
+  absl::Status MakeCorrectedJob() {
+    const absl::StatusOr<v1::GroupInfo> group = client().GetGroup(ParseGroup(group_));
+    if (absl::IsNotFound(group.status()) && task_.names_work()) return MakeJob(std::nullopt);
+    TOWLINE_RETURN_IF_ERROR(group.status());
+    const std::optional<JobSpec> old = ReadNote(*group);
+    if (old.has_value()) return MakeJob(old);
+    return absl::InvalidArgumentError(
+        absl::StrCat("the group `", group_,
+                     "` was not made by `map`; use: ", CommandFor("retry", flags_, group_)));
+  }
+
+  absl::StatusOr<int> DryRun() {
     if (!task_.is_command()) return absl::InvalidArgumentError("--dry-run needs a command");
-    TOWLINE_ASSIGN_OR_RETURN(const v1::Command command, task_.MakeCommand(/*literal=*/false));
-    uint64_t index = 0;
-    TOWLINE_RETURN_IF_ERROR(ReadItems(separator(), Latch(), [&](const std::string& item) {
-      const absl::StatusOr<std::string> line = DescribeCommand(command, {{item}, index++});
-      return line.ok() ? Print(*line + "\n") : line.status();
+    TOWLINE_RETURN_IF_ERROR(MakeJob(std::nullopt));
+    if (records_.reads_stdin()) NoteIfStdinIsTerminal();
+    uint64_t position = 0;
+    TOWLINE_RETURN_IF_ERROR(ReadRecords(records_, Latch(), [&](const Item& item) -> absl::Status {
+      TOWLINE_ASSIGN_OR_RETURN(const std::string line, job_->command()->DryRun(item, position++));
+      return Print(line + "\n");
     }));
     return kExitOk;
   }
 
-  // Finds or creates the named group, and checks that it began with this command. Keys would show a
-  // changed command only at the first item that the group knows, when new items have already run.
-  absl::StatusOr<v1::GroupInfo> OpenGroup(Connection& connection) const {
-    Client& client = connection.client();
-    const GroupRef named = ParseGroup(group_);
-    TOWLINE_RETURN_IF_ERROR(
-        client.Enqueue(named, task_.handler(), std::vector<std::string>(), options_).status());
-    TOWLINE_ASSIGN_OR_RETURN(v1::GroupInfo group, client.GetGroup(named));
-
-    Sha256 work;
-    work.Add(task_.handler());
-    if (options_.shared.has_value()) work.Add(options_.shared->data());
-    TOWLINE_ASSIGN_OR_RETURN(const uint64_t earlier_tasks,
-                             SizeWhenFirstMarked(connection.endpoint(), group.id(),
-                                                 absl::BytesToHexString(work.Finish()),
-                                                 absl::Now() + connection_.client.patience));
-    if (earlier_tasks > 0) {
-      return absl::AlreadyExistsError(absl::StrCat(
-          "the group `", group_,
-          "` was made with another command, folder or --env; choose another ",
-          "--group, or start over after: ", CommandFor("release", connection_, group_)));
+  // Starts to read the list, and returns whether it has items. With --fresh the first is checked
+  // here, so that a mistyped field does not cost the group.
+  absl::StatusOr<bool> OpenList() {
+    const bool typed = records_.reads_stdin() && isatty(STDIN_FILENO) != 0;
+    if (retry_failed_ && typed) return false;
+    if (!task_.names_work() || job_->spec().has_fields() != records_.has_fields()) {
+      if (StdinMayHoldItems()) Note("the items are the group's own, so the input is not read");
+      return false;
     }
-    return group;
+    if (typed) {
+      NoteIfStdinIsTerminal();
+      output_.progress = false;
+    }
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> first, feeder_.emplace(records_).Peek());
+    if (fresh_ && first.has_value() && job_->command() != nullptr) {
+      TOWLINE_RETURN_IF_ERROR(job_->command()->DryRun(*first, 0).status());
+    }
+    return first.has_value();
   }
 
-  absl::StatusOr<int> Detach(Client& client, const GroupRef& group) {
-    TOWLINE_ASSIGN_OR_RETURN(const uint64_t count,
-                             EnqueueItems(client, group, task_.handler(), options_, separator()));
+  absl::StatusOr<int> RunJob() {
+    if (retry_failed_) TOWLINE_RETURN_IF_ERROR(MakeCorrectedJob());
+    TOWLINE_ASSIGN_OR_RETURN(const bool has_items, OpenList());
+    TOWLINE_RETURN_IF_ERROR(job_->Prepare(client().blobs()));
+    options_ = job_->options();
+    task_.SetGroupOptions(options_);
+    if (!group_.empty()) {
+      using enum NamedGroup::Mode;
+      const NamedGroup::Mode mode = fresh_ ? kFresh : retry_failed_ ? kRetryFailed : kResume;
+      TOWLINE_ASSIGN_OR_RETURN(NamedGroup group,
+                               NamedGroup::Open(client(), group_, mode, *job_, options_));
+      named_.emplace(std::move(group));
+      if (named_->corrected() > 0)
+        Note("corrected " + Count(named_->corrected(), "unfinished task"));
+      options_.match_keys_only = true;
+    }
+    options_.note.clear();
+    if (retry_failed_ && !has_items) return RetryWithoutList();
+    return detach_ ? Detach() : Stream();
+  }
+
+  absl::StatusOr<int> RetryWithoutList() {
+    TOWLINE_RETURN_IF_ERROR(named_->ReviveAll());
+    if (detach_) return Leave(Count(named_->revived(), "task") + " will run again");
+    return WatchGroup(*connection_, named_->info(), output_,
+                      {.fail_fast = fail_fast_, .job = &*job_, .worker = worker_});
+  }
+
+  absl::StatusOr<int> Detach() {
+    uint64_t count = 0;
+    feeder_->Start(
+        [&](std::vector<Item>& batch) {
+          count += batch.size();
+          return Enqueue(client(), *named_, job_->spec().handler(), options_, batch);
+        },
+        [] {});
+    TOWLINE_RETURN_IF_ERROR(feeder_->Join());
+    return Leave("submitted " + Count(count, "item"));
+  }
+
+  absl::StatusOr<int> Leave(absl::string_view done) const {
     TOWLINE_RETURN_IF_ERROR(Print(Printable(group_) + "\n"));
-    Note(absl::StrCat("submitted ", Count(count, "item"),
-                      "; for the results: ", CommandFor("wait", connection_, group_)));
+    Note(absl::StrCat(done, "; for the results: ", CommandFor("wait", flags_, group_)));
     return kExitOk;
   }
 
-  absl::StatusOr<int> Stream(Client& client, const std::optional<v1::GroupInfo>& named) {
+  // Runs on the feeder's thread.
+  absl::Status Push(std::vector<Item>& batch, MapStream<>& stream) {
+    const auto push = [&](Item& item, Input input, const std::string& key) {
+      if (feeder_->stopped()) return absl::CancelledError("stopped");
+      pending_.Add(std::move(item));
+      return key.empty() ? stream.Push(std::move(input)) : stream.Push(std::move(input), key);
+    };
+    if (named_.has_value()) return named_->Admit(batch, push);
+    for (Item& item : batch) {
+      TOWLINE_ASSIGN_OR_RETURN(Input input, job_->MakeInput(item, position_++, client().blobs()));
+      TOWLINE_RETURN_IF_ERROR(push(item, std::move(input), ""));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<int> Stream() {
     MapOptions map = {.order = output_.order(),
                       .max_pending_bytes = kMaxPendingBytes,
                       .with_execution = output_.json};
-    if (named.has_value()) map.group = GroupRef::Id(named->id());
+    if (named_.has_value()) map.group = named_->ref();
     if (remote_ && jobs_.has_value()) map.max_pending = *jobs_;
     options_.leave_blobs = true;
-    MapStream<> stream = client.StartMap(task_.handler(), options_, map);
-    Feeder feeder(stream, separator(), /*keyed=*/named.has_value());
+    MapStream<> stream = client().StartMap(job_->spec().handler(), options_, map);
+    feeder_->Start([&](std::vector<Item>& batch) { return Push(batch, stream); },
+                   [&stream] { stream.Finish(); });
+    const absl::Cleanup stop_feeding = [&] {
+      feeder_->Stop();
+      stream.Cancel();
+      client().blobs().Stop();
+      feeder_->Join().IgnoreError();
+    };
 
     WatchOptions watch = {
-        .group = [&stream]() -> std::optional<GroupRef> {
-          const std::optional<uint64_t> id = stream.group_id();
-          return id.has_value() ? std::optional(GroupRef::Id(*id)) : std::nullopt;
-        },
-        .take_item = [&feeder](uint64_t position) { return feeder.TakeItem(position); },
-        .complete = [&feeder] { return feeder.ended(); },
-        .earlier_failures = named.has_value() ? named->counts().failed() : 0,
-        .progress = output_.progress && CanShowProgress() && isatty(STDIN_FILENO) == 0,
+        .group_id = [&] { return named_.has_value() ? named_->info().id() : stream.group_id(); },
+        .take_item = [this](const Result<>& result) { return pending_.Take(result.index()); },
+        .complete = [this] { return feeder_->complete(); },
+        .job = &*job_,
     };
-    if (fail_fast_) watch.fail_fast = [&feeder] { feeder.Stop(); };
-    Printer printer(output_, client.blobs());
-    TOWLINE_RETURN_IF_ERROR(Watcher(client, printer, std::move(watch)).Run(stream));
-    const int exit_status = printer.Conclude();
-    TOWLINE_RETURN_IF_ERROR(feeder.status());
+    if (named_.has_value()) {
+      watch.earlier_failures = named_->info().counts().failed();
+      watch.expects = [this](uint64_t /*index*/, const Item* item) {
+        return item != nullptr && pending_.Has(*item);
+      };
+    }
+    if (fail_fast_) watch.fail_fast = [this] { feeder_->Stop(); };
+    Watcher watcher(*connection_, output_, std::move(watch));
+    TOWLINE_ASSIGN_OR_RETURN(const int exit_status, watcher.Run(stream, worker_));
+    only_files_failed_ = !watcher.printer().any_to_retry();
+    TOWLINE_RETURN_IF_ERROR(feeder_->Join());
     return exit_status;
   }
 
+  // Tells what can be done next with a named group.
+  void Advise(const absl::StatusOr<int>& outcome) const {
+    if (outcome.ok() && *outcome == kExitTasksFailed && !only_files_failed_) {
+      Note(absl::StrCat("to see them: ", CommandFor("status", flags_, group_, "--failed")));
+      Note("to run them again, add --retry-failed; the command may be corrected");
+    }
+    if (outcome.ok() || CaughtSignal() == 0) return;
+    const std::string again = fresh_ ? "run this again without --fresh" : "run this again";
+    if (feeder_.has_value() && !feeder_->complete()) {
+      Note(absl::StrCat(remote_ ? "detached" : "stopped",
+                        " before all items were submitted; to go on, ", again));
+    } else {
+      Note(absl::StrCat(remote_ ? "detached, and the tasks go on" : "stopped", "; to come back, ",
+                        again, ", or: ", CommandFor("wait", flags_, group_)));
+    }
+  }
+
   std::optional<uint32_t> jobs_;
+  std::string gpus_;
   bool dry_run_ = false;
   bool fail_fast_ = false;
   std::string group_;
+  bool retry_failed_ = false;
+  bool fresh_ = false;
   bool detach_ = false;
+  RecordFlags input_;
   TaskFlags task_;
   OutputFlags output_;
-  ConnectionFlags connection_;
+  ConnectionFlags flags_;
 
+  RecordOptions records_;
   bool remote_ = false;
+  LocalWorker worker_;
+  std::optional<Job> job_;
   SubmitOptions options_;
+  std::unique_ptr<Connection> connection_;
+  std::optional<NamedGroup> named_;
+  PendingItems pending_;
+  uint64_t position_ = 0;
+  bool only_files_failed_ = false;
+  std::optional<Feeder> feeder_;
 };
 
 }  // namespace

@@ -1,11 +1,16 @@
 #include "cli/printer.h"
 
+#include <algorithm>
+#include <functional>
+#include <utility>
+
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "cli/describe.h"
 #include "cli/signals.h"
 #include "cli/subcommand.h"
+#include "cli/task_items.h"
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -15,55 +20,231 @@ namespace towline::cli {
 namespace {
 
 constexpr size_t kBufferBytes = 64 * kKiB;
-constexpr size_t kMaxShownItemBytes = 200;
+constexpr size_t kMaxLogTagBytes = 40;
 
-bool IsCommandResult(const Packet& packet) {
-  return packet.type() == "type.googleapis.com/towline.v1.CommandResult";
+absl::Status ReadData(const Packet& packet, Blobs& blobs, Blobs::Sink sink) {
+  if (!packet.has_blob()) return sink(packet.data());
+  return blobs.Get(packet.blob(), [sink](absl::string_view piece) {
+    TOWLINE_RETURN_IF_ERROR(CheckSignal());
+    return sink(piece);
+  });
 }
 
-void NoteFailure(const Result<>& result, const std::string* item) {
-  const v1::Failure& failure = *result.failure();
-  std::string line = absl::StrCat("task ", result.task().index());
-  if (item != nullptr) {
-    absl::StrAppend(&line, " (", item->substr(0, kMaxShownItemBytes),
-                    item->size() > kMaxShownItemBytes ? "...)" : ")");
-  }
-  absl::StrAppend(&line, " failed");
-  if (!failure.worker().empty()) absl::StrAppend(&line, " on ", failure.worker());
-  if (failure.attempts() > 1) absl::StrAppend(&line, " after ", failure.attempts(), " attempts");
-  Note(absl::StrCat(line, ": ", failure.message()));
-  // For a command, a trace could show only the worker's own code.
-  if (IsCommandResult(result.failed_output())) return;
-  for (const absl::string_view frame :
-       absl::StrSplit(failure.stack_trace(), '\n', absl::SkipWhitespace())) {
-    WriteStderr(absl::StrCat("    ", Printable(frame), "\n"));
-  }
+// The same, and then a newline unless the data ends with one.
+absl::Status ReadLine(const Packet& packet, Blobs& blobs, Blobs::Sink sink) {
+  bool ends_line = false;
+  TOWLINE_RETURN_IF_ERROR(ReadData(packet, blobs, [&](absl::string_view piece) {
+    ends_line = absl::EndsWith(piece, "\n");
+    return sink(piece);
+  }));
+  return ends_line ? absl::OkStatus() : sink("\n");
+}
+
+auto AppendTo(std::string& text) {
+  return [&text](absl::string_view piece) {
+    absl::StrAppend(&text, piece);
+    return absl::OkStatus();
+  };
 }
 
 }  // namespace
 
 void OutputFlags::Declare(Flags& flags) {
   flags.Switch("--unordered", unordered, "Print results as they finish");
+  flags.Switch("--line-buffer", line_buffer, "Print lines as they appear, while tasks run");
+  flags.Switch("--tag", tag, "Begin each line with its item and a tab");
   flags.Switch("--json", json, "Print a JSON object for each task, one to a line");
   flags.Switch("-0,--null", nul, "NUL, not newline, ends items and a handler's results");
+  flags.Value("--return-to", "DIR", return_folder, "Where returned files go (our folder)");
   flags.Switch("--no-progress", progress, "Show no progress, even on a terminal", false);
 }
 
-absl::Status Printer::Add(const Result<>& result, const std::string* item) {
+absl::Status OutputFlags::Check() const {
+  if (!json || !(line_buffer || tag)) return absl::OkStatus();
+  return absl::InvalidArgumentError("--json goes with neither --line-buffer nor --tag");
+}
+
+const Packet& OutputOf(const Result<>& result) {
+  return result.ok() ? *result : result.failed_output();
+}
+
+bool IsCommandResult(const Packet& packet) {
+  return packet.type() == "type.googleapis.com/towline.v1.CommandResult";
+}
+
+absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs,
+                                              Blobs::Sink on_stdout, Blobs::Sink on_stderr) {
+  CommandResultReader reader(on_stdout, on_stderr);
+  TOWLINE_RETURN_IF_ERROR(
+      ReadData(output, blobs, [&reader](absl::string_view piece) { return reader.Add(piece); }));
+  return reader.Finish();
+}
+
+absl::Status Printer::Add(const Result<>& result, const About& about) {
   const v1::Failure* failure = result.failure();
   if (!result.ok() && failure == nullptr) return result.status();
   ++total_;
-  const Packet& output = result.ok() ? *result : result.failed_output();
-  TOWLINE_RETURN_IF_ERROR(flags_.json ? AddJson(result, output, item) : AddPlain(result, output));
-  if (failure == nullptr) return absl::OkStatus();
+  absl::Status trouble;
+  TOWLINE_RETURN_IF_ERROR(flags_.json ? AddJson(result, about, trouble)
+                                      : AddPlain(result, about, trouble));
+  if (failure == nullptr) {
+    if (trouble.ok()) return absl::OkStatus();
+    ++undelivered_;
+    return AddNote(absl::StrCat(NameTask(result.task().index(), about.item),
+                                " failed to return its files: ", trouble.message()));
+  }
   if (failure->reason() == v1::FAILURE_REASON_CANCELLED) {
     ++cancelled_;  // They come by the thousand, and would bury the failure that caused them.
     return absl::OkStatus();
   }
   ++failed_;
-  TOWLINE_RETURN_IF_ERROR(Flush());
-  NoteFailure(result, item);
+  return NoteFailure(result, about.item);
+}
+
+absl::Status Printer::AddJson(const Result<>& result, const About& about, absl::Status& trouble) {
+  TaskRecord task = {.index = result.task().index(),
+                     .item = about.item == nullptr ? nullptr : &about.item->text,
+                     .failure = result.failure(),
+                     .execution = &result.execution()};
+  if (IsCommandResult(OutputOf(result))) {
+    v1::CommandResult& command = task.command.emplace();
+    TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult ending,
+                             Unpack(result, about, AppendTo(*command.mutable_stdout_data()),
+                                    AppendTo(*command.mutable_stderr_data()), trouble));
+    command.MergeFrom(ending);
+  } else if (result.ok()) {
+    TOWLINE_RETURN_IF_ERROR(ReadData(*result, blobs_, AppendTo(task.output.emplace())));
+  }
+  v1::Failure undelivered;
+  if (result.ok() && !trouble.ok()) {
+    undelivered.set_reason(v1::FAILURE_REASON_INVALID_OUTPUT);
+    undelivered.set_message(std::string(trouble.message()));
+    task.failure = &undelivered;
+  }
+  return Write(ToJson(task));
+}
+
+absl::Status Printer::AddPlain(const Result<>& result, const About& about, absl::Status& trouble) {
+  const uint64_t index = result.task().index();
+  const std::string tag = Tag(index, about.item);
+  const auto sink = [&](Stream stream) {
+    return [&, stream, skip = about.shown[stream],
+            seen = uint64_t{0}](absl::string_view piece) mutable {
+      const uint64_t begin = std::exchange(seen, seen + piece.size());
+      if (begin < skip) piece.remove_prefix(std::min<uint64_t>(piece.size(), skip - begin));
+      TOWLINE_RETURN_IF_ERROR(CheckSignal());
+      return AddText(index, tag, stream, piece);
+    };
+  };
+  auto out = sink(kStdout);
+  auto err = sink(kStderr);
+  if (IsCommandResult(OutputOf(result))) {
+    TOWLINE_RETURN_IF_ERROR(Unpack(result, about, std::ref(out), std::ref(err), trouble).status());
+    return tag.empty() ? absl::OkStatus() : EndLines();
+  }
+  if (!result.ok()) return absl::OkStatus();
+  if (!flags_.nul) return ReadLine(*result, blobs_, std::ref(out));
+  TOWLINE_RETURN_IF_ERROR(Write(tag));
+  return AddLine(*result);
+}
+
+absl::StatusOr<v1::CommandResult> Printer::Unpack(const Result<>& result, const About& about,
+                                                  Blobs::Sink on_stdout, Blobs::Sink on_stderr,
+                                                  absl::Status& trouble) {
+  if (flags_.as_log) return ReadStreams(OutputOf(result), blobs_, on_stdout, on_stderr);
+  return files_.Write(result.task().index(), OutputOf(result), blobs_, about.return_paths,
+                      on_stdout, on_stderr, trouble);
+}
+
+absl::Status Printer::NoteFailure(const Result<>& result, const Item* item) {
+  const v1::Failure& failure = *result.failure();
+  std::string line = absl::StrCat(NameTask(result.task().index(), item), " failed");
+  if (!failure.worker().empty()) absl::StrAppend(&line, " on ", failure.worker());
+  if (failure.attempts() > 1) absl::StrAppend(&line, " after ", failure.attempts(), " attempts");
+  TOWLINE_RETURN_IF_ERROR(AddNote(absl::StrCat(line, ": ", failure.message())));
+  // For a command, a trace could show only the worker's own code.
+  if (IsCommandResult(result.failed_output())) return absl::OkStatus();
+  for (const absl::string_view frame :
+       absl::StrSplit(failure.stack_trace(), '\n', absl::SkipWhitespace())) {
+    WriteStderr(absl::StrCat("    ", Printable(frame), "\n"));
+  }
   return absl::OkStatus();
+}
+
+std::string Printer::Tag(uint64_t index, const Item* item) const {
+  if (!flags_.tag) return "";
+  if (!flags_.as_log) {
+    return absl::StrCat(item == nullptr ? absl::StrCat(index) : Printable(ItemLabel(*item)), "\t");
+  }
+  if (item == nullptr) return absl::StrCat("[", index, "] ");
+  return absl::StrCat("[", index, " ", Printable(ItemLabel(*item, kMaxLogTagBytes)), "] ");
+}
+
+absl::Status Printer::AddText(uint64_t index, absl::string_view tag, Stream stream,
+                              absl::string_view text) {
+  if (text.empty()) return absl::OkStatus();
+  if (!flags_.line_buffer && !flags_.tag && !flags_.as_log) return WriteTo(stream, text);
+  Line& line = lines_[stream];
+  std::string out;
+  if (std::exchange(line.owner, index) != index && std::exchange(line.last, '\n') != '\n')
+    out = "\n";
+  while (!text.empty()) {
+    // A progress bar redraws its line after a CR, and the tag with it.
+    if (line.last == '\n' || (line.last == '\r' && text[0] != '\n')) absl::StrAppend(&out, tag);
+    const size_t end = tag.empty() ? text.size() : text.find_first_of("\r\n");
+    const absl::string_view part = text.substr(0, std::min(end, text.size() - 1) + 1);
+    absl::StrAppend(&out, part);
+    text.remove_prefix(part.size());
+    line.last = part.back();
+    if (out.size() < kBufferBytes) continue;
+    TOWLINE_RETURN_IF_ERROR(WriteTo(stream, out));
+    out.clear();
+  }
+  return WriteTo(stream, out);
+}
+
+absl::Status Printer::AddNote(absl::string_view message) {
+  if (flags_.line_buffer || flags_.tag) TOWLINE_RETURN_IF_ERROR(EndLines());
+  TOWLINE_RETURN_IF_ERROR(Flush());
+  Note(message);
+  lines_[kStderr].last = '\n';
+  return absl::OkStatus();
+}
+
+absl::Status Printer::EndLines() {
+  for (const Stream stream : {kStdout, kStderr}) {
+    if (std::exchange(lines_[stream].last, '\n') == '\n') continue;
+    TOWLINE_RETURN_IF_ERROR(WriteTo(stream, "\n"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Printer::AddData(const Packet& packet) {
+  return ReadData(packet, blobs_, [this](absl::string_view piece) { return Write(piece); });
+}
+
+absl::Status Printer::AddLine(const Packet& packet) {
+  if (!flags_.nul) {
+    return ReadLine(packet, blobs_, [this](absl::string_view piece) { return Write(piece); });
+  }
+  TOWLINE_RETURN_IF_ERROR(AddData(packet));
+  return Write(absl::string_view("\0", 1));
+}
+
+absl::Status Printer::WriteTo(Stream stream, absl::string_view bytes) {
+  if (stream == kStdout) return Write(bytes);
+  absl::Status status = Flush();
+  WriteStderr(bytes);
+  return status;
+}
+
+absl::Status Printer::Write(absl::string_view bytes) {
+  if (bytes.size() >= kBufferBytes) {
+    TOWLINE_RETURN_IF_ERROR(Flush());
+    return Print(bytes);
+  }
+  buffer_.append(bytes.data(), bytes.size());
+  return buffer_.size() < kBufferBytes ? absl::OkStatus() : Flush();
 }
 
 absl::Status Printer::Flush() {
@@ -73,78 +254,11 @@ absl::Status Printer::Flush() {
 }
 
 int Printer::Conclude() const {
-  if (failed_ + cancelled_ == 0) return kExitOk;
-  std::string line = absl::StrCat(failed_, " of ", Count(total_, "task"), " failed");
+  if (!any_failed()) return kExitOk;
+  std::string line = absl::StrCat(failed_ + undelivered_, " of ", Count(total_, "task"), " failed");
   if (cancelled_ > 0) absl::StrAppend(&line, ", ", cancelled_, " cancelled");
   Note(line);
   return kExitTasksFailed;
-}
-
-absl::Status Printer::AddJson(const Result<>& result, const Packet& output,
-                              const std::string* item) {
-  TaskRecord task = {.index = result.task().index(),
-                     .item = item,
-                     .failure = result.failure(),
-                     .execution = &result.execution()};
-  const auto append_to = [](std::string& text) {
-    return [&text](absl::string_view piece) {
-      absl::StrAppend(&text, piece);
-      return absl::OkStatus();
-    };
-  };
-  if (IsCommandResult(output)) {
-    v1::CommandResult& command = task.command.emplace();
-    CommandResultReader reader(append_to(*command.mutable_stdout_data()),
-                               append_to(*command.mutable_stderr_data()));
-    TOWLINE_RETURN_IF_ERROR(
-        ReadData(output, [&reader](absl::string_view piece) { return reader.Add(piece); }));
-    TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult ending, reader.Finish());
-    command.MergeFrom(ending);
-  } else if (result.ok()) {
-    TOWLINE_RETURN_IF_ERROR(ReadData(output, append_to(task.output.emplace())));
-  }
-  return Write(ToJson(task));
-}
-
-absl::Status Printer::AddPlain(const Result<>& result, const Packet& output) {
-  if (IsCommandResult(output)) {
-    CommandResultReader reader([this](absl::string_view bytes) { return Write(bytes); },
-                               [this](absl::string_view bytes) {
-                                 absl::Status status = Flush();
-                                 WriteStderr(bytes);
-                                 return status;
-                               });
-    TOWLINE_RETURN_IF_ERROR(
-        ReadData(output, [&reader](absl::string_view piece) { return reader.Add(piece); }));
-    return reader.Finish().status();
-  }
-  return result.ok() ? AddLine(output) : absl::OkStatus();
-}
-
-absl::Status Printer::AddData(const Packet& packet) {
-  return ReadData(packet, [this](absl::string_view piece) { return Write(piece); });
-}
-
-absl::Status Printer::AddLine(const Packet& packet) {
-  bool ends_line = false;
-  TOWLINE_RETURN_IF_ERROR(ReadData(packet, [&](absl::string_view piece) {
-    ends_line = absl::EndsWith(piece, "\n");
-    return Write(piece);
-  }));
-  if (flags_.nul) return Write(absl::string_view("\0", 1));
-  return ends_line ? absl::OkStatus() : Write("\n");
-}
-
-absl::Status Printer::ReadData(const Packet& packet, Blobs::Sink sink) {
-  if (!packet.has_blob()) return sink(packet.data());
-  return blobs_.Get(packet.blob(), [sink](absl::string_view piece) {
-    return CaughtSignal() == 0 ? sink(piece) : absl::CancelledError("interrupted");
-  });
-}
-
-absl::Status Printer::Write(absl::string_view bytes) {
-  buffer_.append(bytes.data(), bytes.size());
-  return buffer_.size() < kBufferBytes ? absl::OkStatus() : Flush();
 }
 
 }  // namespace towline::cli

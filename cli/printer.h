@@ -1,11 +1,15 @@
 #ifndef TOWLINE_CLI_PRINTER_H_
 #define TOWLINE_CLI_PRINTER_H_
 
+#include <array>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "cli/command_tasks.h"
 #include "cli/flags.h"
 #include "client/blobs.h"
 #include "client/options.h"
@@ -17,23 +21,66 @@ namespace towline::cli {
 struct OutputFlags {
   void Declare(Flags& flags);
 
-  Order order() const { return unordered ? Order::kCompletion : Order::kIndex; }
+  // INVALID_ARGUMENT for flags that do not go together.
+  absl::Status Check() const;
+
+  Order order() const { return unordered || line_buffer ? Order::kCompletion : Order::kIndex; }
 
   bool unordered = false;
+  bool line_buffer = false;
+  bool tag = false;
   bool json = false;
   bool nul = false;
   bool progress = true;
+  std::string return_folder = ".";
+
+  // No flag, but set by `logs`: a tag has the task's index, and returned files are not written.
+  bool as_log = false;
 };
 
-// Writes results out, one whole result after another, and names the failures on stderr. Outputs
-// that are blobs pass through bounded memory, except as JSON. Not thread-safe.
+// A command's streams, as indices.
+enum Stream : uint8_t { kStdout = 0, kStderr = 1 };
+
+// How many bytes of each stream are already printed.
+using Shown = std::array<uint64_t, 2>;
+
+// A task, as far as its result does not tell. The pointers are not owned, and null if not known.
+struct About {
+  const Item* item = nullptr;
+  const std::vector<std::string>* return_paths = nullptr;
+  Shown shown = {};
+};
+
+// What a task put out, whether or not it succeeded.
+const Packet& OutputOf(const Result<>& result);
+
+bool IsCommandResult(const Packet& packet);
+
+// Passes on the two streams of a CommandResult, in bounded memory, and returns its numbers.
+absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs,
+                                              Blobs::Sink on_stdout, Blobs::Sink on_stderr);
+
+// Writes results out, one whole result after another, stores the files that they return, and names
+// the failures on stderr. Outputs that are blobs pass through bounded memory, except as JSON. Not
+// thread-safe.
 class Printer {
  public:
   // `blobs` must outlive it.
-  Printer(const OutputFlags& flags, Blobs& blobs) : flags_(flags), blobs_(blobs) {}
+  Printer(const OutputFlags& flags, Blobs& blobs)
+      : flags_(flags), blobs_(blobs), files_(flags.return_folder) {}
 
-  // `item` is the task's input, or null if that is not known.
-  absl::Status Add(const Result<>& result, const std::string* item);
+  absl::Status Add(const Result<>& result, const About& about);
+
+  // What begins each line of a task. Empty without `tag`.
+  std::string Tag(uint64_t index, const Item* item) const;
+
+  // A part of a task's stream. With `line_buffer`, `tag` or `as_log`, no line has text of two
+  // tasks.
+  absl::Status AddText(uint64_t index, absl::string_view tag, Stream stream,
+                       absl::string_view text);
+
+  // Ends the lines that such text has left open, flushes, and writes a message as Note does.
+  absl::Status AddNote(absl::string_view message);
 
   // A packet's bytes: as they are, or ended by NUL or by a newline that they lack.
   absl::Status AddData(const Packet& packet);
@@ -42,20 +89,39 @@ class Printer {
   absl::Status Write(absl::string_view bytes);
   absl::Status Flush();
 
+  bool any_failed() const { return failed_ + cancelled_ + undelivered_ > 0; }
+
+  // Whether a retry could mend something.
+  bool any_to_retry() const { return failed_ + cancelled_ > 0; }
+
   // Sums up the failures on stderr, if there were any, and returns the exit status.
   int Conclude() const;
 
  private:
-  absl::Status AddJson(const Result<>& result, const Packet& output, const std::string* item);
-  absl::Status AddPlain(const Result<>& result, const Packet& output);
-  absl::Status ReadData(const Packet& packet, Blobs::Sink sink);
+  // The latest line of a stream.
+  struct Line {
+    uint64_t owner = 0;
+    char last = '\n';
+  };
+
+  absl::Status AddJson(const Result<>& result, const About& about, absl::Status& trouble);
+  absl::Status AddPlain(const Result<>& result, const About& about, absl::Status& trouble);
+  absl::StatusOr<v1::CommandResult> Unpack(const Result<>& result, const About& about,
+                                           Blobs::Sink on_stdout, Blobs::Sink on_stderr,
+                                           absl::Status& trouble);
+  absl::Status NoteFailure(const Result<>& result, const Item* item);
+  absl::Status EndLines();
+  absl::Status WriteTo(Stream stream, absl::string_view bytes);
 
   const OutputFlags flags_;
   Blobs& blobs_;
+  ReturnedFiles files_;
   std::string buffer_;
+  std::array<Line, 2> lines_;
   uint64_t total_ = 0;
   uint64_t failed_ = 0;
   uint64_t cancelled_ = 0;
+  uint64_t undelivered_ = 0;  // Tasks that succeeded, but whose files could not be written.
 };
 
 }  // namespace towline::cli

@@ -70,6 +70,10 @@ void CatchSignals(int count) {
 
 int CaughtSignal() { return first_signal; }
 
+absl::Status CheckSignal() {
+  return first_signal == 0 ? absl::OkStatus() : absl::CancelledError("interrupted");
+}
+
 Latch::Latch() : event_(MakeEvent()) {}
 
 void Latch::Set() { eventfd_write(event_.get(), 1); }

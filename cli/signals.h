@@ -4,6 +4,7 @@
 #ifndef TOWLINE_CLI_SIGNALS_H_
 #define TOWLINE_CLI_SIGNALS_H_
 
+#include "absl/status/status.h"
 #include "common/file.h"
 
 namespace towline::cli {
@@ -18,6 +19,9 @@ void CatchSignals(int count);
 
 // The first signal that was caught, or 0.
 int CaughtSignal();
+
+// CANCELLED once a signal was caught.
+absl::Status CheckSignal();
 
 // Ends another thread's wait. Once set, it stays so. Thread-safe.
 class Latch {

@@ -1,119 +1,238 @@
+#include <algorithm>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "cli/connection.h"
 #include "cli/describe.h"
+#include "cli/job.h"
+#include "cli/printer.h"
 #include "cli/subcommand.h"
+#include "cli/task_items.h"
 #include "cli/terminal.h"
+#include "common/limits.h"
 #include "common/status.h"
 #include "common/time.h"
 
 namespace towline::cli {
 namespace {
 
-using Rows = std::vector<std::vector<std::string>>;
+using Row = std::vector<std::string>;
+using Groups = std::vector<v1::GroupInfo>;
 
 // Failures are printed in tables of this many rows, so that memory does not grow with the group.
 constexpr size_t kRowsPerTable = 1000;
 
-std::string GroupTable(const std::vector<v1::GroupInfo>& groups) {
-  Rows rows = {
+// How many tasks the view of one group lists.
+constexpr size_t kRunningShown = 20;
+constexpr size_t kFailuresShown = 5;
+
+constexpr size_t kMaxItemCellBytes = 100;
+constexpr size_t kMaxErrorLineBytes = 300;
+constexpr uint64_t kMaxSearchedOutputBytes = 64 * kMiB;
+
+std::string Since(const google::protobuf::Timestamp& time) {
+  return ShortDuration(absl::Now() - FromProto(time));
+}
+
+std::string ItemCell(const std::optional<Item>& item) {
+  return item.has_value() ? ItemLabel(*item, kMaxItemCellBytes) : "-";
+}
+
+// Leaves out the columns with these headings.
+std::string TableWithout(std::vector<Row> rows, const Row& headings) {
+  for (const std::string& heading : headings) {
+    const auto column = std::ranges::find(rows[0], heading) - rows[0].begin();
+    if (std::cmp_equal(column, rows[0].size())) continue;
+    for (Row& row : rows) row.erase(row.begin() + column);
+  }
+  return FormatTable(rows);
+}
+
+std::string GroupTable(const Groups& groups) {
+  std::vector<Row> rows = {
       {"GROUP", "STATE", "TOTAL", "WAITING", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED", "AGE"}};
   std::string reasons;
+  Row unused = {"CANCELLED"};
   for (const v1::GroupInfo& group : groups) {
     const v1::TaskCounts& counts = group.counts();
     rows.push_back({GroupLabel(group), StateName(counts), absl::StrCat(counts.total()),
                     absl::StrCat(counts.waiting()), absl::StrCat(counts.running()),
                     absl::StrCat(counts.succeeded()), absl::StrCat(counts.failed()),
-                    absl::StrCat(counts.cancelled()),
-                    ShortDuration(absl::Now() - FromProto(group.create_time()))});
+                    absl::StrCat(counts.cancelled()), Since(group.create_time())});
+    if (counts.cancelled() > 0) unused.clear();
     for (const std::string& reason : group.waiting_reasons()) {
       absl::StrAppend(&reasons, Printable(GroupLabel(group)), " waits: ", Printable(reason), "\n");
     }
   }
-  return absl::StrCat(FormatTable(rows), reasons.empty() ? "" : "\n", reasons);
+  return absl::StrCat(TableWithout(std::move(rows), unused), reasons.empty() ? "" : "\n", reasons);
+}
+
+// The last line of a command's stderr, which tends to say why it failed. Empty if there is none, or
+// it would take long to fetch.
+absl::StatusOr<std::string> LastErrorLine(const Packet& output, Blobs& blobs) {
+  if (!IsCommandResult(output) || output.blob().size_bytes() > kMaxSearchedOutputBytes) return "";
+  std::string tail;
+  const auto keep_tail = [&tail](absl::string_view piece) {
+    absl::StrAppend(&tail, piece);
+    tail.erase(0, tail.size() - std::min<size_t>(tail.size(), 64 * kKiB));
+    return absl::OkStatus();
+  };
+  const auto ignore = [](absl::string_view) { return absl::OkStatus(); };
+  TOWLINE_RETURN_IF_ERROR(ReadStreams(output, blobs, ignore, keep_tail).status());
+  absl::StripTrailingAsciiWhitespace(&tail);
+  tail.erase(0, tail.find_last_of("\r\n") + 1);
+  return ItemLabel({.text = std::string(absl::StripAsciiWhitespace(tail))}, kMaxErrorLineBytes);
 }
 
 class Status final : public Subcommand {
  public:
   Help help() const override {
     return {"status", "Show groups, why their tasks wait, and what failed", "[GROUP]",
-            "A group without a name is shown as @ID, by which it can be cancelled.\n\n"
+            "With GROUP it also shows the command, and some running and failed tasks. A group\n"
+            "without a name is shown as @ID, by which it can be cancelled.\n\n"
             "Example:\n"
-            "  towline status nightly --failed\n"};
+            "  towline status nightly --failed\n"
+            "  towline status --data .towline thumbs --failed --json | jq -r .item\n"};
   }
 
   void Declare(Flags& flags) override {
     flags.Optional("GROUP", group_, "Only this group");
-    flags.Switch("--failed", failed_, "List its failed tasks, or else the groups that have some");
+    flags.Switch("--failed", failed_, "List the failed and cancelled tasks: their items, and why");
     flags.Switch("--json", json_, "Print a JSON object for each row, one to a line");
-    connection_.DeclareWithData(flags);
+    flags_.DeclareWithData(flags);
   }
 
   absl::StatusOr<int> Run() override {
-    TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Connection> connection,
-                             Connection::Open(connection_));
-    Client& client = connection->client();
-    TOWLINE_RETURN_IF_ERROR(failed_ && !group_.empty() ? ShowFailures(client) : ShowGroups(client));
+    TOWLINE_ASSIGN_OR_RETURN(connection_, Connection::Open(flags_));
+    Groups groups;
+    if (group_.empty()) {
+      TOWLINE_ASSIGN_OR_RETURN(groups, client().ListGroups());
+    } else {
+      TOWLINE_ASSIGN_OR_RETURN(groups.emplace_back(), failed_
+                                                          ? FindReadableGroup(client(), group_)
+                                                          : client().GetGroup(ParseGroup(group_)));
+    }
+    TOWLINE_RETURN_IF_ERROR(failed_ ? ShowFailures(groups, SIZE_MAX) : ShowGroups(groups));
+    if (!failed_ && !json_ && !group_.empty()) TOWLINE_RETURN_IF_ERROR(ShowDetails(groups[0]));
     return kExitOk;
   }
 
  private:
-  absl::Status ShowGroups(Client& client) const {
-    std::vector<v1::GroupInfo> groups;
-    if (group_.empty()) {
-      TOWLINE_ASSIGN_OR_RETURN(groups, client.ListGroups());
-    } else {
-      TOWLINE_ASSIGN_OR_RETURN(groups.emplace_back(), client.GetGroup(ParseGroup(group_)));
-    }
-    std::erase_if(groups, [this](const v1::GroupInfo& group) {
-      return failed_ && group.counts().failed() + group.counts().cancelled() == 0;
-    });
+  Client& client() const { return connection_->client(); }
+
+  // A data folder has one worker, of which there is nothing to tell.
+  Row Unused() const { return flags_.data_folder.empty() ? Row{} : Row{"WORKER"}; }
+
+  absl::Status ShowGroups(Groups& groups) const {
     for (v1::GroupInfo& group : groups) {
-      if (!connection_.data_folder.empty() && !group.waiting_reasons().empty()) {
+      const bool stalled = group.stalled() || connection_->is_idle();
+      if (!flags_.data_folder.empty() && stalled && !group.waiting_reasons().empty()) {
         group.clear_waiting_reasons();
-        group.add_waiting_reasons(absl::StrCat("nothing runs in a data folder until: ",
-                                               CommandFor("wait", connection_, group.name())));
+        group.add_waiting_reasons(WhyIdle(flags_, group));
       }
       if (json_) TOWLINE_RETURN_IF_ERROR(Print(ToJson(group)));
     }
     return json_ ? absl::OkStatus() : Print(GroupTable(groups));
   }
 
-  absl::Status ShowFailures(Client& client) const {
-    TOWLINE_ASSIGN_OR_RETURN(const GroupRef group, FindReadableGroup(client, group_));
-    ResultStream<> results = client.Results(
-        group,
-        {.only_failed = true, .only_finished = true, .with_execution = true, .leave_blobs = true});
-    Rows rows = {{"INDEX", "REASON", "ATTEMPTS", "WORKER", "MESSAGE"}};
-    while (true) {
-      TOWLINE_ASSIGN_OR_RETURN(const std::optional<Result<>> result, results.Next());
-      if (!result.has_value()) return json_ ? absl::OkStatus() : Print(FormatTable(rows));
-      const v1::Failure* failure = result->failure();
-      if (failure == nullptr) continue;
-      if (json_) {
-        TOWLINE_RETURN_IF_ERROR(Print(ToJson(TaskRecord{
-            .index = result->index(), .failure = failure, .execution = &result->execution()})));
-        continue;
-      }
-      if (rows.size() > kRowsPerTable) {
-        TOWLINE_RETURN_IF_ERROR(Print(FormatTable(rows)));
-        rows.clear();
-      }
-      rows.push_back({absl::StrCat(result->index()), ReasonName(failure->reason()),
-                      absl::StrCat(failure->attempts()),
-                      failure->worker().empty() ? "-" : failure->worker(), failure->message()});
+  absl::Status ShowDetails(const v1::GroupInfo& group) const {
+    if (const std::optional<JobSpec> spec = ReadNote(group); spec.has_value()) {
+      TOWLINE_RETURN_IF_ERROR(Print("\nCommand: " + Printable(DescribeJob(*spec)) + "\n"));
     }
+    if (group.counts().running() > 0) TOWLINE_RETURN_IF_ERROR(ShowRunning(group));
+    const uint64_t failures = group.counts().failed() + group.counts().cancelled();
+    if (failures == 0 || group.name().empty()) return absl::OkStatus();
+    TOWLINE_RETURN_IF_ERROR(Print("\nFailed:\n"));
+    TOWLINE_RETURN_IF_ERROR(ShowFailures({group}, kFailuresShown));
+    if (failures <= kFailuresShown) return absl::OkStatus();
+    return Print(Printable(absl::StrCat("and ", failures - kFailuresShown, " more: ",
+                                        CommandFor("status", flags_, group.name(), "--failed"))) +
+                 "\n");
+  }
+
+  absl::Status ShowRunning(const v1::GroupInfo& group) const {
+    TOWLINE_ASSIGN_OR_RETURN(std::vector<v1::TaskInfo> tasks,
+                             client().GetTasks(GroupRef::Id(group.id())));
+    if (tasks.empty()) return absl::OkStatus();
+    tasks.resize(std::min(tasks.size(), kRunningShown));
+    ItemFinder items(client(), group.id());
+    std::vector<Row> rows = {{"INDEX", "TIME", "WORKER", "ITEM"}};
+    for (const v1::TaskInfo& task : tasks) {
+      TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, items.Find(task.index()));
+      rows.push_back({absl::StrCat(task.index()),
+                      task.has_dispatch_time() ? Since(task.dispatch_time()) : "-", task.worker(),
+                      ItemCell(item)});
+    }
+    std::string text = "\nRunning:\n" + TableWithout(std::move(rows), Unused());
+    if (group.counts().running() > kRunningShown) {
+      absl::StrAppend(&text, "and ", group.counts().running() - kRunningShown, " more\n");
+    }
+    return Print(text);
+  }
+
+  // `most` is for each group.
+  absl::Status ShowFailures(const Groups& groups, size_t most) const {
+    std::vector<Row> rows = {{"GROUP", "INDEX", "ITEM", "REASON", "WORKER", "MESSAGE"}};
+    Row unused = Unused();
+    if (!group_.empty()) unused.emplace_back("GROUP");
+    for (const v1::GroupInfo& group : groups) {
+      if (group.name().empty() || group.counts().failed() + group.counts().cancelled() == 0)
+        continue;
+      ItemFinder items(client(), group.id());
+      ResultStream<> results = client().Results(GroupRef::Id(group.id()), {.only_failed = true,
+                                                                           .only_finished = true,
+                                                                           .with_execution = true,
+                                                                           .leave_blobs = true});
+      for (size_t count = 0; count < most; ++count) {
+        TOWLINE_ASSIGN_OR_RETURN(const std::optional<Result<>> result, results.Next());
+        if (!result.has_value()) break;
+        if (rows.size() > kRowsPerTable) {
+          TOWLINE_RETURN_IF_ERROR(Print(TableWithout(rows, unused)));
+          rows.resize(1);
+        }
+        TOWLINE_RETURN_IF_ERROR(AddFailure(group.name(), *result, items, rows));
+      }
+    }
+    return json_ ? absl::OkStatus() : Print(TableWithout(std::move(rows), unused));
+  }
+
+  // Prints the failure as JSON, or adds a row for it.
+  absl::Status AddFailure(const std::string& group, const Result<>& result, ItemFinder& items,
+                          std::vector<Row>& rows) const {
+    if (result.failure() == nullptr) return result.status();
+    const v1::Failure& failure = *result.failure();
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, items.Find(result.index()));
+    TOWLINE_ASSIGN_OR_RETURN(const std::string error_line,
+                             LastErrorLine(result.failed_output(), client().blobs()));
+    if (json_) {
+      return Print(ToJson(TaskRecord{.group = &group,
+                                     .index = result.index(),
+                                     .item = item.has_value() ? &item->text : nullptr,
+                                     .failure = &failure,
+                                     .execution = &result.execution(),
+                                     .last_error_line = error_line}));
+    }
+    std::string message = failure.message();
+    if (failure.attempts() > 1) absl::StrAppend(&message, " (", failure.attempts(), " attempts)");
+    if (!error_line.empty()) absl::StrAppend(&message, ": ", error_line);
+    rows.push_back({group, absl::StrCat(result.index()), ItemCell(item),
+                    ReasonName(failure.reason()), failure.worker().empty() ? "-" : failure.worker(),
+                    std::move(message)});
+    return absl::OkStatus();
   }
 
   std::string group_;
   bool failed_ = false;
   bool json_ = false;
-  ConnectionFlags connection_;
+  ConnectionFlags flags_;
+  std::unique_ptr<Connection> connection_;
 };
 
 }  // namespace

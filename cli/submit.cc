@@ -8,8 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "cli/connection.h"
 #include "cli/items.h"
+#include "cli/job.h"
 #include "cli/subcommand.h"
 #include "cli/task_flags.h"
+#include "cli/task_items.h"
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -73,24 +75,32 @@ class Submit final : public Subcommand {
   }
 
   absl::StatusOr<int> Run() override {
-    TOWLINE_ASSIGN_OR_RETURN(SubmitOptions options, task_.MakeOptions(/*literal=*/true));
+    TOWLINE_RETURN_IF_ERROR(task_.ParseFlagsAfterScript(*this));
+    TOWLINE_ASSIGN_OR_RETURN(JobSpec spec, task_.MakeSpec());
+    if (spec.has_command()) spec.mutable_command()->set_literal(true);
+    TOWLINE_ASSIGN_OR_RETURN(Job job, Job::Create(std::move(spec)));
     if (!input_file_.empty() && (task_.is_command() || !task_.words().empty())) {
       return absl::InvalidArgumentError("--input-file needs --handler, and no other input");
     }
     TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Connection> connection,
                              Connection::Open(connection_));
     Client& client = connection->client();
+    TOWLINE_RETURN_IF_ERROR(job.Prepare(client.blobs()));
+    SubmitOptions options = job.options();
+    options.note.clear();  // The group's other tasks may have other jobs.
+    task_.SetGroupOptions(options);
     for (const std::string& after : after_) {
       TOWLINE_RETURN_IF_ERROR(WithContext(AddDependencies(client, after, options.dependencies),
                                           absl::StrCat("--after ", after)));
     }
-    TOWLINE_ASSIGN_OR_RETURN(const std::vector<Packet> inputs, MakeInputs(client.blobs()));
+    TOWLINE_ASSIGN_OR_RETURN(const std::vector<Packet> inputs, MakeInputs(job, client.blobs()));
     if (!key_.empty()) {
       if (inputs.size() > 1) return absl::InvalidArgumentError("--key names one task, not several");
       options.keys = {key_};
     }
-    TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::TaskRef> tasks,
-                             client.Enqueue(ParseGroup(group_), task_.handler(), inputs, options));
+    TOWLINE_ASSIGN_OR_RETURN(
+        const std::vector<v1::TaskRef> tasks,
+        client.Enqueue(ParseGroup(group_), job.spec().handler(), inputs, options));
     std::string lines;
     for (const v1::TaskRef& task : tasks) {
       absl::StrAppend(&lines, Printable(group_), ":", task.index(), "\n");
@@ -100,10 +110,11 @@ class Submit final : public Subcommand {
   }
 
  private:
-  absl::StatusOr<std::vector<Packet>> MakeInputs(Blobs& blobs) const {
+  absl::StatusOr<std::vector<Packet>> MakeInputs(const Job& job, Blobs& blobs) const {
     std::vector<Packet> inputs;
     if (task_.is_command()) {
-      inputs.emplace_back();
+      inputs.push_back(ToPacket(DescribeJob(job.spec())));
+      inputs.back().set_type(kSubmittedCommandType);
     } else if (!input_file_.empty()) {
       TOWLINE_RETURN_IF_ERROR(CheckInputFile(input_file_));
       TOWLINE_ASSIGN_OR_RETURN(*inputs.emplace_back().mutable_blob(), blobs.PutFile(input_file_));

@@ -3,75 +3,126 @@
 #include <cstdlib>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
+#include "common/text.h"
+#include "common/time.h"
 #include "worker/command.h"
 
 namespace towline::cli {
+namespace {
+
+// If our folder is gone this is empty, which asks for a scratch folder.
+std::filesystem::path Here() {
+  std::error_code error;
+  return std::filesystem::current_path(error);
+}
+
+// Returns "NAME=VALUE" for a value of --env.
+absl::StatusOr<std::string> ResolveVariable(const std::string& variable) {
+  if (absl::StrContains(variable, '=')) {
+    TOWLINE_RETURN_IF_ERROR(WithContext(SplitAssignment(variable).status(), "--env"));
+    return variable;
+  }
+  const char* value = std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe): none is set.
+  if (value != nullptr) return absl::StrCat(variable, "=", value);
+  return absl::InvalidArgumentError(
+      absl::StrCat("--env ", variable, ": it is not set here; export it, or give NAME=VALUE"));
+}
+
+}  // namespace
 
 void TaskFlags::Declare(Flags& flags) {
   flags.Rest(words_);
   flags.Value("--handler", "NAME", handler_, "Call a worker's handler instead of a command");
+  flags.Switch("--shell", shell_, "The command is a script for /bin/sh");
   flags.Value("--env", "NAME[=VALUE]", environment_, "Set a variable, or pass ours on; repeatable");
   flags.Value("--workdir", "DIR", workdir_, "Run in this folder, or fail (default: ours)");
-  flags.Value("--retries", "N", options_.retries, "Run a task that fails up to N times more");
-  flags.Value("--timeout", "TIME", options_.timeout, "Fail an attempt that takes longer: 30s, 2h");
-  flags.Switch("--at-most-once", options_.at_most_once, "Never start a task twice");
-  flags.Value("--priority", "N", options_.priority, "Higher starts first (0)");
-  flags.Value("--require", "LABEL=VALUE", options_.required_labels,
-              "Only on workers with this label; repeatable");
-  flags.Value("--resource", "NAME=N", options_.resources,
-              "Hold N units of a worker's resource; repeatable");
-  flags.Value("--keep", "TIME", options_.keep, "Keep a new named group this long once done (7d)");
+  flags.Value("--send", "PATH", send_, "Copy a file or folder to each task; repeatable");
+  flags.Value("--return", "PATH", returns_, "Copy one back from each task; repeatable");
+  flags.Value("--retries", "N", retries_, "Run a task that fails up to N times more");
+  flags.Value("--timeout", "TIME", timeout_, "Fail an attempt that takes longer: 30s, 2h");
+  flags.Switch("--at-most-once", at_most_once_, "Never start a task twice");
+  flags.Value("--priority", "N", priority_, "Higher starts first (0)");
+  flags.Value("--require", "LABEL=VALUE", labels_, "Only on workers with this label; repeatable");
+  flags.Value("--resource", "NAME=N", resources_, "Hold N units of a resource, such as gpu=1");
+  flags.Value("--keep", "TIME", keep_, "Keep a new named group this long once done (7d)");
   flags.Switch("--no-durable", durable_, "Do not store a new group: a restart loses it", false);
 }
 
-std::string TaskFlags::handler() const { return is_command() ? kCommandHandler : handler_; }
-
-absl::StatusOr<v1::Command> TaskFlags::MakeCommand(bool literal) const {
-  if (words_.empty()) return absl::InvalidArgumentError("give a command after --, or --handler");
-  v1::Command command;
-  command.mutable_argv()->Add(words_.begin(), words_.end());
-  command.set_literal(literal);
-
-  // If our folder is gone this is empty, which asks for a scratch folder.
-  std::error_code error;
-  const std::filesystem::path here = std::filesystem::current_path(error);
-  command.set_folder((workdir_.empty() ? here : here / workdir_).string());
-  command.set_strict_folder(!workdir_.empty());
-
-  for (const std::string& variable : environment_) {
-    if (absl::StrContains(variable, '=')) {
-      TOWLINE_RETURN_IF_ERROR(WithContext(SplitAssignment(variable).status(), "--env"));
-      command.add_environment(variable);
-      continue;
-    }
-    const char* value =
-        std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe): none is set.
-    if (value == nullptr) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("--env ", variable, ": it is not set here; export it, or give NAME=VALUE"));
-    }
-    command.add_environment(absl::StrCat(variable, "=", value));
+absl::Status TaskFlags::ParseFlagsAfterScript(Subcommand& owner) {
+  if (!shell_ || words_.size() < 2 || !absl::StrContains(words_[0], ' ') ||
+      !absl::StartsWith(words_[1], "-")) {
+    return absl::OkStatus();
   }
-  return command;
+  std::string script = words_[0];
+  Flags flags;
+  owner.Declare(flags);
+  TOWLINE_ASSIGN_OR_RETURN(const auto help, flags.Parse({words_.begin() + 1, words_.end()}));
+  if (help.has_value() || !words_.empty()) {
+    return absl::InvalidArgumentError("put the whole script of --shell in one pair of quotes");
+  }
+  words_ = {std::move(script)};
+  return absl::OkStatus();
 }
 
-absl::StatusOr<SubmitOptions> TaskFlags::MakeOptions(bool literal) const {
-  if (options_.at_most_once && options_.retries > 0) {
-    return absl::InvalidArgumentError("give --at-most-once or --retries, not both");
-  }
-  SubmitOptions options = options_;
-  if (!durable_) options.durable = false;
+absl::StatusOr<JobSpec> TaskFlags::MakeSpec() const {
+  if (!names_work()) return absl::InvalidArgumentError("give a command after --, or --handler");
+  if (!IsUtf8(handler_)) return absl::InvalidArgumentError("the handler's name must be UTF-8");
+  JobSpec spec;
+  spec.set_handler(is_command() ? kCommandHandler : handler_);
+  spec.set_origin(Here().string());
   if (is_command()) {
-    TOWLINE_ASSIGN_OR_RETURN(const v1::Command command, MakeCommand(literal));
-    options.shared = ToPacket(command);
-  } else if (!environment_.empty() || !workdir_.empty()) {
-    return absl::InvalidArgumentError("--env and --workdir are for commands, not for --handler");
+    spec.mutable_command()->mutable_argv()->Add(words_.begin(), words_.end());
+    spec.mutable_command()->set_folder(spec.origin());
   }
-  return options;
+  TOWLINE_RETURN_IF_ERROR(Amend(spec));
+  return spec;
+}
+
+absl::Status TaskFlags::Amend(JobSpec& spec) const {
+  v1::TaskOptions& options = *spec.mutable_options();
+  if (retries_.has_value()) options.set_retries(*retries_);
+  if (timeout_.has_value()) ToProto(*timeout_, options.mutable_timeout());
+  if (at_most_once_) options.set_at_most_once(true);
+  if (priority_.has_value()) options.set_priority(*priority_);
+  for (const auto& [name, value] : labels_) (*options.mutable_required_labels())[name] = value;
+  for (const auto& [name, units] : resources_) (*options.mutable_resources())[name] = units;
+
+  if (spec.has_command()) return AmendCommand(spec);
+  if (!shell_ && environment_.empty() && workdir_.empty() && send_.empty() && returns_.empty()) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError(
+      "--shell, --env, --workdir, --send and --return are for commands, not for --handler");
+}
+
+absl::Status TaskFlags::AmendCommand(JobSpec& spec) const {
+  v1::Command& command = *spec.mutable_command();
+  if (shell_) command.set_shell(true);
+  if (!workdir_.empty()) {
+    command.set_folder((Here() / workdir_).string());
+    command.set_strict_folder(true);
+  }
+  for (const std::string& variable : environment_) {
+    TOWLINE_ASSIGN_OR_RETURN(*command.add_environment(), ResolveVariable(variable));
+  }
+  if (!returns_.empty()) command.mutable_returns()->Assign(returns_.begin(), returns_.end());
+  if (!send_.empty()) {
+    spec.mutable_send()->Assign(send_.begin(), send_.end());
+    spec.set_origin(Here().string());
+  }
+  if (spec.send().empty() || spec.origin() == Here().string()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the files of --send are in ", spec.origin(), "; run this there"));
+}
+
+void TaskFlags::SetGroupOptions(SubmitOptions& options) const {
+  options.keep = keep_;
+  if (!durable_) options.durable = false;
 }
 
 }  // namespace towline::cli

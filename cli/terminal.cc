@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <climits>
+#include <cstring>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -23,12 +24,15 @@ namespace {
 
 constexpr char kEraseLine[] = "\r\x1b[K";
 
+// A bar keeps its length while the text beside it, of up to so many columns, changes.
+constexpr size_t kProgressTextColumns = 56;
+constexpr size_t kShortestBar = 12;
+constexpr size_t kLongestBar = 40;
+
 // The state of the process's standard streams.
 bool printed = false;
 bool progress_shown = false;
 bool mid_line = false;  // Stderr, or a terminal on stdout, has a line that is not ended.
-
-bool IsContinuation(char byte) { return (byte & 0xC0) == 0x80; }
 
 // `character` is one character of UTF-8. Byte order is the order of code points.
 bool IsControl(absl::string_view character) {
@@ -39,8 +43,13 @@ bool IsControl(absl::string_view character) {
   // NOLINTEND(misc-misleading-bidirectional)
 }
 
-size_t Width(absl::string_view text) {
-  return text.size() - static_cast<size_t>(std::ranges::count_if(text, IsContinuation));
+bool IsCapableTerminal(int fd) { return isatty(fd) != 0 && GetEnv("TERM") != "dumb"; }
+
+Screen ScreenOf(int fd) {
+  Screen screen = {.colour = IsCapableTerminal(fd) && GetEnv("NO_COLOR").empty()};
+  winsize size = {};
+  if (ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0) screen.columns = size.ws_col;
+  return screen;
 }
 
 absl::Status ClosedPipe() { return absl::CancelledError("the reader of the output has gone"); }
@@ -100,25 +109,12 @@ std::string ShortDuration(absl::Duration duration) {
   return absl::StrFormat("%dd%02dh", hours / 24, hours % 24);
 }
 
-std::string FormatTable(const std::vector<std::vector<std::string>>& rows) {
-  std::vector<size_t> widths;
-  for (const std::vector<std::string>& row : rows) {
-    widths.resize(std::max(widths.size(), row.size()));
-    for (size_t i = 0; i < row.size(); ++i) {
-      widths[i] = std::max(widths[i], Width(Printable(row[i])));
-    }
-  }
-  std::string out;
-  for (const std::vector<std::string>& row : rows) {
-    size_t padding = 0;
-    for (size_t i = 0; i < row.size(); ++i) {
-      const std::string cell = Printable(row[i]);
-      if (!cell.empty()) out.append(std::exchange(padding, 0), ' ').append(cell);
-      padding += widths[i] - Width(cell) + 2;
-    }
-    out += '\n';
-  }
-  return out;
+Screen StdoutScreen() { return ScreenOf(STDOUT_FILENO); }
+Screen StderrScreen() { return ScreenOf(STDERR_FILENO); }
+
+std::string Paint(absl::string_view text, Style style, const Screen& screen) {
+  if (!screen.colour || style == Style::kPlain) return std::string(text);
+  return absl::StrCat("\x1b[", static_cast<int>(style), "m", text, "\x1b[m");
 }
 
 void ReserveStandardStreams() {
@@ -159,16 +155,25 @@ void NoteIfStdinIsTerminal() {
   if (isatty(STDIN_FILENO) != 0) Note("reading the input from the terminal; Ctrl-D ends it");
 }
 
-bool CanShowProgress() { return isatty(STDERR_FILENO) != 0 && GetEnv("TERM") != "dumb"; }
+bool CanShowProgress() { return IsCapableTerminal(STDERR_FILENO); }
 
-void ShowProgress(absl::string_view line) {
+void ShowProgress(absl::string_view text, std::optional<double> fraction, Style bar_style) {
   if (mid_line) return;  // It would erase a task's output.
-  winsize size = {};
-  if (ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0) {
-    line = line.substr(0, size.ws_col - 1);
+  const Screen screen = StderrScreen();
+  const size_t room = screen.columns - 1;  // In the last column some terminals wrap.
+  const size_t taken = std::max(text.size(), kProgressTextColumns) + std::strlen("[] ");
+  std::string line = kEraseLine;
+  if (fraction.has_value() && room >= taken + kShortestBar) {
+    const size_t length = std::min(room - taken, kLongestBar);
+    const auto filled =
+        static_cast<size_t>(std::clamp(*fraction, 0.0, 1.0) * static_cast<double>(length));
+    absl::StrAppend(&line, "[", Paint(std::string(filled, '#'), bar_style, screen),
+                    std::string(length - filled, '.'), "] ");
   }
+  // Whole clauses go, so that no number is cut short.
+  if (text.size() > room) text = text.substr(0, std::min(room, text.rfind(',', room)));
   progress_shown = true;
-  Write(STDERR_FILENO, absl::StrCat(kEraseLine, line)).IgnoreError();
+  Write(STDERR_FILENO, absl::StrCat(line, text)).IgnoreError();
 }
 
 void EraseProgress() {

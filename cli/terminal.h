@@ -3,7 +3,9 @@
 #ifndef TOWLINE_CLI_TERMINAL_H_
 #define TOWLINE_CLI_TERMINAL_H_
 
+#include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,8 +25,26 @@ std::string Count(uint64_t number, absl::string_view noun);
 // The two largest units: "45s", "3m05s", "2h10m", "6d01h".
 std::string ShortDuration(absl::Duration duration);
 
-// Returns the rows in aligned columns, with every cell made printable.
-std::string FormatTable(const std::vector<std::vector<std::string>>& rows);
+// Where text is shown. The default is a file or a pipe.
+struct Screen {
+  size_t columns = SIZE_MAX;
+  bool colour = false;
+};
+
+// These have no colour if $NO_COLOR is set or the terminal is dumb.
+Screen StdoutScreen();
+Screen StderrScreen();
+
+// The values are those of ECMA-48.
+enum class Style : uint8_t { kPlain = 0, kBold = 1, kRed = 31, kGreen = 32, kYellow = 33 };
+
+std::string Paint(absl::string_view text, Style style, const Screen& screen);
+
+// Returns the rows, of which the first is the heading, in aligned columns, with every cell made
+// printable. Nothing is cut off on a narrow screen: the last column is wrapped or, if that leaves
+// it too little room, each row becomes a paragraph. Defined in table.cc.
+std::string FormatTable(const std::vector<std::vector<std::string>>& rows,
+                        const Screen& screen = StdoutScreen());
 
 // Makes sure that no file or socket can be taken for a standard stream that the caller has closed.
 void ReserveStandardStreams();
@@ -50,8 +70,10 @@ void NoteIfStdinIsTerminal();
 // Whether stderr is a terminal on which a line can be redrawn.
 bool CanShowProgress();
 
-// Draws an ASCII line at the bottom of that terminal. Whatever is written next erases it.
-void ShowProgress(absl::string_view line);
+// Draws ASCII text at the bottom of that terminal, after a bar if `fraction` is known and there is
+// room. Whatever is written next erases it.
+void ShowProgress(absl::string_view text, std::optional<double> fraction = std::nullopt,
+                  Style bar_style = Style::kGreen);
 void EraseProgress();
 
 }  // namespace towline::cli

@@ -2,13 +2,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cli/connection.h"
+#include "cli/job.h"
 #include "cli/printer.h"
 #include "cli/signals.h"
 #include "cli/subcommand.h"
-#include "cli/terminal.h"
 #include "cli/watcher.h"
 #include "common/status.h"
 
@@ -19,8 +20,8 @@ class Wait final : public Subcommand {
  public:
   Help help() const override {
     return {"wait", "Wait for a group's tasks, and print their outputs in order", "GROUP",
-            "With --data, it runs the group's unfinished tasks itself. The exit status is as for\n"
-            "`map`. Ctrl-C cancels nothing.\n\n"
+            "It also writes the files that they return. With --data, it runs the unfinished\n"
+            "tasks itself. The exit status is as for `map`. Ctrl-C cancels nothing.\n\n"
             "Example:\n"
             "  towline wait nightly > report.txt\n"};
   }
@@ -38,21 +39,23 @@ class Wait final : public Subcommand {
       return absl::InvalidArgumentError(
           "-j needs --data; a cluster's workers have their own slots");
     }
+    TOWLINE_RETURN_IF_ERROR(output_.Check());
     CatchSignals(1);
     TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Connection> connection,
-                             Connection::Open(connection_, LocalWorker{jobs_, group_}));
-    Client& client = connection->client();
-    TOWLINE_ASSIGN_OR_RETURN(const GroupRef group, FindReadableGroup(client, group_));
-    ResultStream<> results = client.Results(group, {.order = output_.order(),
-                                                    .indices = indices_,
-                                                    .with_execution = output_.json,
-                                                    .leave_blobs = true});
-    Printer printer(output_, client.blobs());
-    Watcher watcher(client, printer,
-                    {.group = [&group] { return std::optional(group); },
-                     .progress = output_.progress && CanShowProgress()});
-    TOWLINE_RETURN_IF_ERROR(watcher.Run(results));
-    return printer.Conclude();
+                             Connection::Open(connection_));
+    TOWLINE_ASSIGN_OR_RETURN(const v1::GroupInfo group,
+                             FindReadableGroup(connection->client(), group_));
+    GroupWatch watch = {.indices = indices_, .worker = {jobs_, group.name()}};
+    std::optional<Job> job;
+    if (std::optional<JobSpec> spec = ReadNote(group); spec.has_value()) {
+      if (!connection_.data_folder.empty() && !group.has_finish_time()) {
+        TOWLINE_ASSIGN_OR_RETURN(watch.worker, LocalWorkerFor(*spec, group.name(), jobs_));
+      }
+      spec->clear_send();  // Nothing is submitted, so those files need not be here.
+      TOWLINE_ASSIGN_OR_RETURN(job, Job::Create(*std::move(spec)));
+      watch.job = &*job;
+    }
+    return WatchGroup(*connection, group, output_, watch);
   }
 
  private:

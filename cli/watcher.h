@@ -5,21 +5,29 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "cli/connection.h"
+#include "cli/job.h"
+#include "cli/live_output.h"
 #include "cli/printer.h"
 #include "client/client.h"
 
 namespace towline::cli {
 
-// Hooks for `map`. All are called on the thread of Watcher::Run, and only `group` is required.
+// All are called on the thread of Watcher::Run. The first two are required.
 struct WatchOptions {
-  // The group, or nothing while it has not been created.
-  std::function<std::optional<GroupRef>()> group;
+  // The group's id, or nothing while it has not been created.
+  std::function<std::optional<uint64_t>()> group_id;
 
   // Called once for each result, for the item that it belongs to.
-  std::function<std::string(uint64_t position)> take_item;
+  std::function<absl::StatusOr<std::optional<Item>>(const Result<>&)> take_item;
+
+  // For --line-buffer: whether the result of a running task is among those to come.
+  std::function<bool(uint64_t index, const Item* item)> expects;
 
   // Whether the group has all its tasks, so that the time left can be told.
   std::function<bool()> complete = [] { return true; };
@@ -30,31 +38,41 @@ struct WatchOptions {
   // Failures that the group had before, which count only if their results are delivered.
   uint64_t earlier_failures = 0;
 
-  bool progress = false;
+  // Not owned. If it is known, tasks can return only the files that it asks for.
+  const Job* job = nullptr;
 };
 
-// Prints a stream of results. While it waits, it shows progress, says why nothing moves, and looks
-// out for signals and a closed pipe.
+// Prints a stream of results. While it waits, it prints live output, shows progress, says why
+// nothing moves, and looks out for signals and a closed pipe.
 class Watcher {
  public:
-  // `client` and `printer` must outlive it.
-  Watcher(Client& client, Printer& printer, WatchOptions options);
+  // `connection` must outlive it.
+  Watcher(Connection& connection, const OutputFlags& flags, WatchOptions options);
 
-  // Returns after the last result. CANCELLED if a signal was caught or the output is not read.
-  absl::Status Run(ResultStream<>& results);
+  // Starts `worker` if the coordinator is embedded, and returns the exit status after the last
+  // result. CANCELLED if a signal was caught or the output is not read.
+  absl::StatusOr<int> Run(ResultStream<>& results, const LocalWorker& worker);
+
+  const Printer& printer() const { return printer_; }
 
  private:
   absl::Status PrintAll(ResultStream<>& results);
+  absl::Status PrintResult(const Result<>& result);
+  absl::Status PrintLive();
   void Tick(absl::Time now);
   void Observe(const v1::GroupInfo& group, absl::Time now);
   void Explain(const std::string& message, absl::Time now);
   void Halt();
   void CancelRest();
-  std::string ProgressLine(const v1::TaskCounts& counts, absl::Time now) const;
+  void DrawProgress(const v1::TaskCounts& counts, absl::Time now) const;
 
+  Connection& connection_;
   Client& client_;
-  Printer& printer_;
-  const WatchOptions options_;
+  const bool line_buffer_;
+  const bool progress_;
+  WatchOptions options_;
+  Printer printer_;
+  LiveOutput live_;
 
   absl::Time next_poll_;
   bool halted_ = false;
@@ -68,6 +86,22 @@ class Watcher {
   std::string explanation_;
   absl::Time explained_ = absl::InfinitePast();
 };
+
+struct GroupWatch {
+  // None means all that the group has.
+  std::vector<uint64_t> indices;
+
+  bool fail_fast = false;
+
+  // As in WatchOptions.
+  const Job* job = nullptr;
+
+  LocalWorker worker;
+};
+
+// Watcher::Run for the tasks of a named group, whose items are fetched where they are needed.
+absl::StatusOr<int> WatchGroup(Connection& connection, const v1::GroupInfo& group,
+                               const OutputFlags& flags, const GroupWatch& watch);
 
 }  // namespace towline::cli
 

@@ -213,7 +213,7 @@ class DataFolder(LocalTest):
 
     def test_changed_command_is_refused_before_anything_runs(self):
         self.map(*self.GROUP, "echo", stdin="a\n")
-        self.map(*self.GROUP, *self.NOTE, stdin="new\n", status=3, says="another command")
+        self.map(*self.GROUP, *self.NOTE, stdin="new\n", status=2, says="another command: echo")
         self.assertEqual(self.words("started"), [])
         self.on_folder("release", "g")
         self.assertEqual(self.map(*self.GROUP, *self.NOTE, stdin="a\n").out, "a!\n")
@@ -234,8 +234,8 @@ class DataFolder(LocalTest):
         self.assertEqual(self.words("ended").count("b"), 1)
 
     def test_status_retry_and_wait(self):
-        self.map(*self.GROUP, "ls", stdin="state\nlater\n", status=1, says="towline retry --data")
-        self.assertRegex(self.on_folder("status", "g", "--failed").out, r"\n1 +error .*exit code")
+        self.map(*self.GROUP, "ls", stdin="state\nlater\n", status=1, says="--retry-failed")
+        self.assertRegex(self.on_folder("status", "g", "--failed").out, r"\n1 +later +error .*code")
         (self.home / "later").touch()
         self.assertEqual(self.on_folder("retry", "g").out, "g: 1 task will run again\n")
         self.map("--data", "state", "--group", "other", "sleep", stdin="0.1\n")

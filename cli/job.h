@@ -1,0 +1,62 @@
+#ifndef TOWLINE_CLI_JOB_H_
+#define TOWLINE_CLI_JOB_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "cli/command_tasks.h"
+#include "cli/connection.h"
+#include "cli/job.pb.h"
+#include "client/blobs.h"
+#include "client/options.h"
+
+namespace towline::cli {
+
+// Makes the tasks of a JobSpec, which are commands or calls of a handler. The const calls are
+// thread-safe, also beside MakeInput. Whatever is the user's mistake is INVALID_ARGUMENT.
+class Job {
+ public:
+  static absl::StatusOr<Job> Create(JobSpec spec);
+
+  // Reads and uploads the files that are sent once, and completes spec() and options().
+  absl::Status Prepare(Blobs& blobs);
+
+  const JobSpec& spec() const { return spec_; }
+
+  // With the shared packet and the note.
+  const SubmitOptions& options() const { return options_; }
+
+  // Null for a handler.
+  const CommandTasks* command() const { return command_.has_value() ? &*command_ : nullptr; }
+
+  // `position` counts the items from 0.
+  absl::StatusOr<Input> MakeInput(const Item& item, uint64_t position, Blobs& blobs);
+
+  // The paths that a task may return, or nothing if they cannot be told. `item` may be null.
+  std::optional<std::vector<std::string>> ReturnPaths(const Item* item, uint64_t index) const;
+
+ private:
+  explicit Job(JobSpec spec) : spec_(std::move(spec)) {}
+
+  JobSpec spec_;
+  std::optional<CommandTasks> command_;
+  SubmitOptions options_;
+};
+
+// Returns a group's note, if `map` wrote it. `group` must be from GetGroup.
+std::optional<JobSpec> ReadNote(const v1::GroupInfo& group);
+
+// The command as it was typed, or "--handler NAME".
+std::string DescribeJob(const JobSpec& spec);
+
+// Returns the worker that can run the job on this machine. With 0 `slots` it chooses.
+absl::StatusOr<LocalWorker> LocalWorkerFor(const JobSpec& spec, std::string group, uint32_t slots);
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_JOB_H_

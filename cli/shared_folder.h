@@ -1,0 +1,44 @@
+#ifndef TOWLINE_CLI_SHARED_FOLDER_H_
+#define TOWLINE_CLI_SHARED_FOLDER_H_
+
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "common/endpoint.h"
+#include "common/file.h"
+
+namespace towline::cli {
+
+// How several commands use one data folder. One of them, the host, runs the coordinator, and the
+// others reach it through a link in the folder. When the host ends another can take its place,
+// which to the clients of the rest is a restart of the coordinator.
+class SharedFolder {
+ public:
+  // The folder must exist.
+  static absl::StatusOr<SharedFolder> Open(const std::string& path);
+
+  SharedFolder(SharedFolder&&) = default;
+
+  // A host gives up its place, so its coordinator must have stopped.
+  ~SharedFolder();
+
+  // Returns whether this is now the host, which it stays.
+  bool TryToHost();
+
+  // For the host: points the link to its coordinator, which must listen on a Unix socket.
+  void Announce(const Endpoint& coordinator) const;
+
+  // Whoever is the host at the time of a connection. It is good while this object lives.
+  Endpoint HostEndpoint() const;
+
+ private:
+  explicit SharedFolder(FileDescriptor folder) : folder_(std::move(folder)) {}
+
+  FileDescriptor folder_;
+  bool host_ = false;
+};
+
+}  // namespace towline::cli
+
+#endif  // TOWLINE_CLI_SHARED_FOLDER_H_
