@@ -49,8 +49,9 @@ struct QueueOptions {
   // Make room by dropping the oldest waiting items, instead of keeping producers waiting.
   bool drop_oldest = false;
 
-  // The queue closes when this many different writers have finished.
-  uint32_t writers = 1;
+  // The queue closes when this many different writers have finished. With 0 the first closes it,
+  // unless that is a generator.
+  uint32_t writers = 0;
 
   // An item moves to the dead-letter queue once this many consumers have died holding it.
   uint32_t max_losses = kDefaultMaxLosses;
@@ -105,7 +106,7 @@ struct CloseOptions {
 class Queue {
  public:
   // A queue of this process, which lives as long as its handles. The name is only for messages.
-  static Queue InMemory(std::string name, const QueueOptions& options = {});
+  static Queue InMemory(const std::string& name, const QueueOptions& options = {});
 
   explicit Queue(std::shared_ptr<queue_internal::Store> store) : store_(std::move(store)) {}
 

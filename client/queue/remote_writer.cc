@@ -1,0 +1,330 @@
+#include <algorithm>
+#include <deque>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "client/queue/remote_ends.h"
+#include "client/requests.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/time.h"
+
+namespace towline::queue_internal {
+namespace {
+
+using client_internal::Backend;
+using client_internal::Call;
+using client_internal::Envelope;
+using client_internal::Session;
+
+// What a writer keeps, sent or not, beyond which it takes no more.
+constexpr size_t kMaxBacklogEntries = 32768;
+constexpr size_t kMaxBacklogBytes = 4 * kMiB;
+
+// Transactions are added to a call up to here, and up to kBatchBytes.
+constexpr size_t kCallItems = 8192;
+
+// The packets of one transaction. If they are more, the large ones become blobs.
+constexpr size_t kMaxTransactionBytes = kMaxRequestBytes / 2;
+constexpr size_t kSmallestBlobBytes = 64 * kKiB;
+
+// A call that waits for room is made again after this long. An answer shows the session that the
+// coordinator serves it, so that two outages far apart do not count as one.
+constexpr absl::Duration kLongestWait = absl::Seconds(20);
+
+struct Load {
+  bool Within(const Load& room) const { return items <= room.items && bytes <= room.bytes; }
+
+  uint64_t items = 0;
+  uint64_t bytes = 0;
+};
+
+size_t WireBytes(const SharedPacket& packet) {
+  return packet.size_bytes() - (packet->has_blob() ? packet->blob().size_bytes() : 0);
+}
+
+// A thread waits for one single transaction at a time, so they can all be of one producer. The
+// coordinator then has few to remember.
+ProducerOptions ThisThreadsProducer() {
+  thread_local ProducerOptions producer = {.name = RandomId()};
+  producer.first_sequence += kMaxItemsPerCall;
+  return producer;
+}
+
+class RemoteWriter final : public Writer {
+ public:
+  RemoteWriter(std::shared_ptr<Backend> backend, WriterOptions options)
+      : backend_(std::move(backend)), options_(std::move(options)) {
+    ProducerOptions& producer = options_.producer;
+    if (options_.single_until.has_value()) producer = ThisThreadsProducer();
+    if (producer.name.empty()) producer.name = RandomId();
+    status_ = client_internal::CheckName("the producer's name", producer.name);
+    if (producer.first_sequence == 0) {
+      status_ = absl::InvalidArgumentError("first_sequence must be at least 1");
+    }
+    outputs_.resize(options_.outputs.size(), {.next_sequence = producer.first_sequence});
+  }
+
+  ~RemoteWriter() override {
+    const Session::Lock lock(backend_->session);
+    if (call_ != nullptr) backend_->session.Abandon(*call_);
+  }
+
+  absl::Status Prepare(Transaction& transaction) override {
+    size_t bytes = 0;
+    for (const auto& [output, packet] : transaction.puts) {
+      TOWLINE_RETURN_IF_ERROR(client_internal::CheckPacket(*packet));
+      bytes += WireBytes(packet);
+    }
+    if (bytes <= kMaxPacketBytes) return absl::OkStatus();
+    const size_t share = kMaxTransactionBytes / transaction.puts.size();
+    const size_t max_bytes = bytes <= kMaxTransactionBytes
+                                 ? kMaxPacketBytes
+                                 : std::clamp(share, kSmallestBlobBytes, kMaxPacketBytes);
+    bytes = 0;
+    std::pair<SharedPacket, SharedPacket> last;  // An upload serves every output of a fan-out.
+    for (auto& [output, packet] : transaction.puts) {
+      if (WireBytes(packet) > max_bytes) {
+        if (!last.first || &*last.first != &*packet) {
+          last.first = packet;
+          TOWLINE_ASSIGN_OR_RETURN(last.second, Upload(*packet));
+        }
+        packet = last.second;
+      }
+      bytes += WireBytes(packet);
+    }
+    if (bytes <= kMaxTransactionBytes) return absl::OkStatus();
+    return absl::ResourceExhaustedError(absl::StrCat("the small items of one batch are at most ",
+                                                     kMaxTransactionBytes, " bytes; split it"));
+  }
+
+  absl::StatusOr<bool> TryAdd(Transaction& transaction) override {
+    const Session::Lock lock(backend_->session);
+    TOWLINE_RETURN_IF_ERROR(status_);
+    if (transaction.empty()) return true;
+    if (!HasRoom(transaction)) return false;
+    for (const auto& [input, first, count] : transaction.acks) {
+      entries_.push_back({.first = first, .count = count, .place = input});
+    }
+    for (auto& [output, packet] : transaction.puts) {
+      ++outputs_[output].backlog.items;
+      outputs_[output].backlog.bytes += packet.size_bytes();
+      backlog_bytes_ += packet.size_bytes();
+      entries_.push_back({.packet = std::move(packet), .count = 1, .place = output});
+    }
+    entries_.back().ends_transaction = true;
+    transaction.Clear();
+    if (sent_ == 0) Send();
+    return true;
+  }
+
+  absl::StatusOr<bool> Flushed() override {
+    const Session::Lock lock(backend_->session);
+    TOWLINE_RETURN_IF_ERROR(status_);
+    return entries_.empty();
+  }
+
+  size_t DropOutput(size_t output) override {
+    const Session::Lock lock(backend_->session);
+    std::deque<Entry> kept;
+    for (Entry& entry : entries_) {
+      if (!entry.packet || entry.place != output) {
+        kept.push_back(std::move(entry));
+      } else if (entry.ends_transaction && !kept.empty()) {
+        kept.back().ends_transaction = true;
+      }
+    }
+    entries_ = std::move(kept);
+    const Load dropped = std::exchange(outputs_[output].backlog, {});
+    backlog_bytes_ -= dropped.bytes;
+    status_ = absl::OkStatus();
+    Send();
+    return dropped.items;
+  }
+
+ private:
+  // A put, or else a range of acknowledgements.
+  struct Entry {
+    SharedPacket packet;
+    uint64_t first = 0;
+    uint64_t count = 0;
+    size_t place = 0;
+    bool ends_transaction = false;
+  };
+
+  struct Output {
+    uint64_t next_sequence = 0;  // Of its first entry.
+    Load backlog;
+    Load room;  // As last heard.
+  };
+
+  absl::StatusOr<SharedPacket> Upload(const Packet& packet) {
+    Packet stub;
+    TOWLINE_ASSIGN_OR_RETURN(*stub.mutable_blob(), backend_->blobs.Put(packet.data()));
+    stub.set_type(packet.type());
+    *stub.mutable_metadata() = packet.metadata();
+    if (packet.has_timestamp()) *stub.mutable_timestamp() = packet.timestamp();
+    return SharedPacket(std::move(stub));
+  }
+
+  bool HasRoom(const Transaction& transaction) const {
+    if (entries_.size() >= kMaxBacklogEntries || backlog_bytes_ >= kMaxBacklogBytes) return false;
+    return std::ranges::all_of(transaction.puts, [this](const Transaction::Put& put) {
+      const auto& [sequence, backlog, room] = outputs_[put.output];
+      return backlog.items == 0 ||
+             Load{backlog.items + 1, backlog.bytes + put.packet.size_bytes()}.Within(room);
+    });
+  }
+
+  // How many entries make the next call: whole transactions, the first and those that have room.
+  size_t Cut() const {
+    std::vector<Load> loads(outputs_.size());
+    Load total;
+    size_t cut = 0;
+    for (size_t i = 0; i < entries_.size(); ++i) {
+      const Entry& entry = entries_[i];
+      total.items += entry.count;
+      total.bytes += entry.packet.size_bytes();
+      bool fits = total.Within({kCallItems, kBatchBytes});
+      if (entry.packet) {
+        Load& load = loads[entry.place];
+        load = {load.items + 1, load.bytes + entry.packet.size_bytes()};
+        fits = fits && (load.items == 1 || load.Within(outputs_[entry.place].room));
+      }
+      if (!fits && cut > 0) break;
+      if (entry.ends_transaction) cut = i + 1;
+    }
+    return cut;
+  }
+
+  void WriteAck(const Entry& entry, v1::AckRequest& request) const {
+    if (request.items().empty()) {
+      const auto& reader = static_cast<const RemoteReader&>(*options_.inputs[entry.place]);
+      request.set_queue(reader.queue());
+      *request.mutable_consumer() = reader.consumer();
+    } else if (v1::ItemRange& last = *request.mutable_items()->rbegin();
+               last.first() + last.count() == entry.first) {
+      return last.set_count(last.count() + entry.count);
+    }
+    v1::ItemRange& range = *request.add_items();
+    range.set_first(entry.first);
+    range.set_count(entry.count);
+  }
+
+  void WritePut(const Entry& entry, v1::PutRequest& request) const {
+    if (request.items().empty()) {
+      request.set_queue(options_.outputs[entry.place]->name());
+      request.set_first_sequence(outputs_[entry.place].next_sequence);
+      if (options_.producer.task.has_value()) {
+        *request.mutable_task() = *options_.producer.task;
+      } else {
+        request.set_producer(options_.producer.name);
+      }
+    }
+    // The request is on an arena and is only encoded, so it neither frees nor changes the packet.
+    request.mutable_items()->UnsafeArenaAddAllocated(const_cast<Packet*>(&*entry.packet));
+  }
+
+  void Send() {
+    sent_ = Cut();
+    if (sent_ == 0) return;
+    // Only a stream can be hung up, and only other calls are finished by Client::Close.
+    call_ =
+        std::make_shared<HookedCall>(outputs_.empty() ? Call::Kind::kUnary : Call::Kind::kStream);
+    v1::ExchangeRequest& request = *call_->message().mutable_exchange();
+    std::vector<v1::AckRequest*> acks(options_.inputs.size());
+    std::vector<v1::PutRequest*> puts(outputs_.size());
+    acked_.clear();
+    filled_.clear();
+    size_t bytes = 0;
+    for (size_t i = 0; i < sent_; ++i) {
+      const Entry& entry = entries_[i];
+      if (entry.packet) {
+        if (puts[entry.place] == nullptr) {
+          puts[entry.place] = request.add_puts();
+          filled_.push_back(entry.place);
+        }
+        WritePut(entry, *puts[entry.place]);
+        call_->borrowed.push_back(entry.packet);
+        bytes += WireBytes(entry.packet);
+      } else {
+        if (acks[entry.place] == nullptr) {
+          acks[entry.place] = request.add_acks();
+          acked_.push_back(entry.place);
+        }
+        WriteAck(entry, *acks[entry.place]);
+      }
+    }
+    const absl::Time deadline = options_.single_until.value_or(absl::InfiniteFuture());
+    call_->on_send = [deadline, bytes](v1::Call& call) {
+      towline::ToProto(std::clamp(deadline - absl::Now(), absl::ZeroDuration(), kLongestWait),
+                       call.mutable_exchange()->mutable_wait());
+      return bytes;
+    };
+    call_->on_reply = [this](v1::Reply& reply, const Envelope& /*envelope*/) {
+      OnApplied(reply.exchange());
+      options_.waker->Notify();
+    };
+    call_->on_error = [this, deadline](absl::Status status) {
+      if (absl::IsDeadlineExceeded(status) && absl::Now() < deadline) {
+        return backend_->session.Open(call_);
+      }
+      status_ = std::move(status);
+      options_.waker->Notify();
+    };
+    backend_->session.Open(call_);
+  }
+
+  void OnApplied(const v1::ExchangeResponse& response) {
+    const v1::ExchangeRequest& request = call_->message().exchange();
+    if (response.puts_size() != request.puts_size()) {
+      status_ = absl::InternalError("the coordinator's answer does not match the exchange");
+      return;
+    }
+    for (int i = 0; i < request.acks_size(); ++i) {
+      auto& reader = static_cast<RemoteReader&>(*options_.inputs[acked_[i]]);
+      for (const v1::ItemRange& range : request.acks(i).items()) reader.Forget(range);
+    }
+    for (int i = 0; i < response.puts_size(); ++i) {
+      outputs_[filled_[i]].room = {response.puts(i).room_items(), response.puts(i).room_bytes()};
+    }
+    for (; sent_ > 0; --sent_, entries_.pop_front()) {
+      const Entry& entry = entries_.front();
+      if (!entry.packet) continue;
+      Output& output = outputs_[entry.place];
+      ++output.next_sequence;
+      --output.backlog.items;
+      output.backlog.bytes -= entry.packet.size_bytes();
+      backlog_bytes_ -= entry.packet.size_bytes();
+    }
+    call_ = nullptr;  // The session keeps it until this returns.
+    Send();
+  }
+
+  const std::shared_ptr<Backend> backend_;
+  WriterOptions options_;  // Fixed by the constructor.
+
+  absl::Status status_;
+  std::deque<Entry> entries_;
+  std::vector<Output> outputs_;
+  size_t backlog_bytes_ = 0;
+
+  // The call in flight, how many of the entries it has, and the places of its Acks and Puts.
+  std::shared_ptr<HookedCall> call_;
+  size_t sent_ = 0;
+  std::vector<size_t> acked_;
+  std::vector<size_t> filled_;
+};
+
+}  // namespace
+
+std::unique_ptr<Writer> NewRemoteWriter(std::shared_ptr<Backend> backend, WriterOptions options) {
+  return std::make_unique<RemoteWriter>(std::move(backend), std::move(options));
+}
+
+}  // namespace towline::queue_internal
