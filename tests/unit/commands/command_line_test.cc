@@ -1,0 +1,171 @@
+// Fields, scripts on real shells, and the choice of GPUs.
+
+#include "worker/command_line.h"
+
+#include <array>
+#include <cstdio>
+#include <map>
+#include <optional>
+#include <stop_token>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
+#include "tests/support/status_matchers.h"
+#include "worker/command_gpus.h"
+
+namespace towline::testing {
+namespace {
+
+using ::testing::ElementsAre;
+using Words = std::vector<std::string>;
+
+constexpr absl::StatusCode kInvalid = absl::StatusCode::kInvalidArgument;
+
+TEST(Fields, ByNameOrPlaceAndInParts) {
+  const CommandItem item = {"whole", {{"In File", "d/a.txt"}, {"size (MB)", "{1}"}, {"1", "one"}}};
+  const auto expand = [&item](const std::string& word) { return ExpandWord(word, {item}); };
+  EXPECT_EQ(expand("{In File} {in_file.} {in-file/} {in file//} {IN_FILE/.}").value(),
+            "d/a.txt d/a a.txt d a");
+  EXPECT_EQ(expand("{} {size (MB)} {2} {1}").value(), "whole {1} {1} one");
+  const std::string others = "{print $1} {a,b} {1..3} ${HOME} {{.Id}} { x }";
+  EXPECT_EQ(expand(others).value(), others);
+  EXPECT_EQ(expand("{{print}} {{2}} {{}}").value(), "{print} {2} {}");
+  for (const char* unknown : {"{infile}", "{in fil}", "{4}", "{0}", "{a.b/}"}) {
+    EXPECT_THAT(expand(unknown), FailsWith(kInvalid, "only {In File} {size (MB)} {1}")) << unknown;
+  }
+  EXPECT_EQ(ExpandWord("{print} {1}", {{"a line"}}).value(), "{print} {1}");
+  EXPECT_THAT(RequiredFields("{a/.}{2}{{b}}${c}{d e}{f,g}"), ElementsAre("a", "d e"));
+}
+
+TEST(Fields, ExactNameWinsAndATieIsRefused) {
+  const CommandItem item = {"", {{"ab", "1"}, {"AB", "2"}}};
+  EXPECT_EQ(ExpandWord("{AB}{ab}", {item}).value(), "21");
+  EXPECT_THAT(ExpandWord("{Ab}", {item}), FailsWith(kInvalid, "two fields"));
+}
+
+v1::Command Script(const std::string& text) {
+  v1::Command command;
+  command.add_argv(text);
+  command.set_shell(true);
+  return command;
+}
+
+// Returns the stdout and stderr of a line of bash.
+std::string Bash(const std::string& line) {
+  const std::string quoted = absl::StrReplaceAll(line, {{"'", "'\\''"}});
+  // NOLINTNEXTLINE(cert-env33-c): running a shell is the test.
+  FILE* pipe = popen(absl::StrCat("exec bash -c '", quoted, "' 2>&1").c_str(), "r");
+  std::string output;
+  for (int c = 0; (c = fgetc(pipe)) != EOF;) output += static_cast<char>(c);
+  pclose(pipe);
+  return output;
+}
+
+TEST(Script, ItemIsOneWordOfDataHoweverItIsQuoted) {
+  std::string every_byte;
+  for (int byte = 1; byte < 256; ++byte) every_byte += static_cast<char>(byte);
+  const Words items = {every_byte, "a  b * $(echo X) `echo X` '\"\\ $HOME {}\nEND\n; echo X #", ""};
+
+  // Each prints its second column, with the item for "@".
+  const std::vector<std::array<std::string, 2>> cases = {
+      {"printf '<%s>' {} a{}b", "<@><a@b>"},
+      {"printf '<%s>'  \n", "<@>"},
+      {R"(printf '<%s>' '{}' 'a {} $b' "{}" "a '{}' \" b")", "<@><a @ $b><@><a '@' \" b>"},
+      {R"(x=v; printf '<%s>' $x{} "$x{}" ${} "${}" \{} "\{}" $#)", "<v@><v@><$@><$@><@><\\@><0>"},
+      {R"x(printf '<%s>' "$(printf '(%s)' {} '{}' "{}")")x", "<(@)(@)(@)>"},
+      {R"x(printf '<%s>' "`printf '(%s)' {} '{}' \"{}\" '\\'`")x", "<(@)(@)(@)(\\)>"},
+      {R"x(printf '<%s>' "$( (case a in a) printf '(%s)' '{}';; esac) )" '{}')x", "<(@)><@>"},
+      {R"(printf '<%s>' ${u:-{}} "${u:-{}}" "${u:-'{}'}" ${u:-'{}'})", "<@><@><'@'><@>"},
+      {"f() { printf '<%s>' {}; }; set -u -- x; IFS=a; f y", "<@>"},
+      {"# it's {}\nprintf '<%s>' a#'{}' # \"", "<a#@>"},
+      {"cat <<END; printf '<%s>' '{}'\n'{}' \"{}\" $(printf '(%s)' '{}')\nEND\nprintf %s '{}'",
+       "'@' \"@\" (@)\n<@>@"},
+      {"cat <<'A B' - /dev/fd/3 3<<-\\C\n$x `{}` \\{} TOWLINE_END\nA B\n\t\\$ {}\n\tC\nprintf %s "
+       "{}",
+       "$x `@` \\@ TOWLINE_END\n\\$ @\n@"},
+  };
+  for (const auto& [text, expected] : cases) {
+    for (const std::string& item : items) {
+      const std::string output = absl::StrReplaceAll(expected, {{"@", item}});
+      ASSERT_OK_AND_ASSIGN(const Words argv, ExpandCommand(Script(text), {{item}}));
+      ASSERT_OK_AND_ASSIGN(const std::string shown, DescribeCommand(Script(text), {{item}}));
+      // As /bin/sh, as bash where that is /bin/sh, and as --dry-run prints it.
+      const std::string arguments = QuoteCommand({argv.begin() + 1, argv.end()});
+      EXPECT_EQ(
+          Bash(absl::StrCat("/bin/sh ", arguments, "; bash --posix ", arguments, "; ", shown)),
+          absl::StrCat(output, output, output))
+          << text;
+    }
+  }
+}
+
+TEST(Script, ArithmeticTakesOnlyNumbers) {
+  const v1::Command sum = Script("echo $(( ({} + {#}) * $(printf %s '{}' | wc -c) ))");
+  EXPECT_EQ(Bash(QuoteCommand(ExpandCommand(sum, {{"-3"}}).value())), "-4\n");
+  EXPECT_THAT(ExpandCommand(sum, {{"a[$(x)]"}}), FailsWith(kInvalid, "whole number"));
+}
+
+TEST(Script, ItemIsNeverAppendedWhereItWouldRun) {
+  for (const char* text : {"", "echo;", "echo |", "a &&", "A=1", "if", "echo # note", "echo 'a",
+                           "(echo)", "for a in b; do c; done", "cat <<E\nx\nE", ">file"}) {
+    EXPECT_THAT(ExpandCommand(Script(text), {{"rm"}}), FailsWith(kInvalid, "put {}")) << text;
+  }
+  EXPECT_THAT(ExpandCommand(Script("cat <<{}"), {{"x"}}), FailsWith(kInvalid, "here-document"));
+  std::string deep;
+  for (int i = 0; i < 100'000; ++i) deep += "$(";
+  EXPECT_THAT(ExpandCommand(Script(deep + "{}"), {{"x"}}), FailsWith(kInvalid, "64 deep"));
+}
+
+TEST(Script, DryRunReadsLikeTheScript) {
+  EXPECT_EQ(DescribeCommand(Script("zcat {} | wc -l > \"{.}.n\""), {{"a $b.gz"}}).value(),
+            R"(zcat 'a $b.gz' | wc -l > "a \$b.n")");
+}
+
+// The ids, with "!" if they are exclusive.
+absl::StatusOr<std::string> Choose(const std::string& wanted,
+                                   const std::optional<std::string>& inherited,
+                                   std::map<std::string, uint32_t> resources = {}) {
+  TOWLINE_ASSIGN_OR_RETURN(const Gpus gpus, ChooseGpus(wanted, resources, inherited));
+  EXPECT_EQ(resources["gpu"], gpus.ids.size());
+  return absl::StrJoin(gpus.ids, ",") + (gpus.exclusive ? "!" : "");
+}
+
+TEST(Gpus, AreNeverOutsideTheInheritedOnes) {
+  EXPECT_EQ(Choose("", std::nullopt).value(), "");
+  EXPECT_EQ(Choose("1, 0", std::nullopt).value(), "1,0!");
+  EXPECT_EQ(Choose("", std::nullopt, {{"gpu", 2}}).value(), "0,1!");
+  EXPECT_EQ(Choose("", "2,GPU-ab,2,-1,3").value(), "2,GPU-ab");
+  EXPECT_EQ(Choose("", "4,5,6", {{"gpu", 2}}).value(), "4,5!");
+  EXPECT_EQ(Choose("5", "4,5").value(), "5!");
+  EXPECT_EQ(Choose("0,1", "4,5").value(), "4,5!");
+  EXPECT_THAT(Choose("2", "4,5"), FailsWith(kInvalid, "not among CUDA_VISIBLE_DEVICES=4,5"));
+  EXPECT_THAT(Choose("0", ""), FailsWith(kInvalid, "not among"));
+  EXPECT_THAT(Choose("", "4", {{"gpu", 2}}), FailsWith(kInvalid, "gpu=2"));
+  EXPECT_THAT(Choose("0,1", std::nullopt, {{"gpu", 4}}), FailsWith(kInvalid, "gpu=4"));
+  for (const char* wanted : {"0,00", "0,", "all", "0-3"}) {
+    EXPECT_THAT(Choose(wanted, std::nullopt), FailsWith(kInvalid, "distinct")) << wanted;
+  }
+}
+
+TEST(Gpus, OneIsHandedOutAgainOnlyOnceItIsFree) {
+  GpuPool pool({{"4", "5", "6"}, /*exclusive=*/true});
+  std::stop_source stop;
+  GpuPool::Lease two = pool.Take(2, stop.get_token()).value();
+  const GpuPool::Lease one = pool.Take(1, stop.get_token()).value();
+  EXPECT_EQ(*two + " " + *one, "4,5 6");
+  EXPECT_EQ(*pool.Take(0, stop.get_token()).value(), "");
+  {
+    const std::jthread release([&two] { two.reset(); });
+    EXPECT_EQ(*pool.Take(1, stop.get_token()).value(), "4");
+  }
+  const std::jthread cancel([&stop] { stop.request_stop(); });
+  EXPECT_TRUE(absl::IsCancelled(pool.Take(3, stop.get_token()).status()));
+  EXPECT_EQ(GpuPool({{"4"}}).Take(0, {}).value(), nullptr);
+}
+
+}  // namespace
+}  // namespace towline::testing
