@@ -52,6 +52,14 @@ void ConnectionFlags::DeclareWithData(Flags& flags) {
   Declare(flags);
 }
 
+bool ConnectionFlags::NamesCluster() const {
+  if (!endpoint.address.empty()) return true;
+  const std::string variable = GetEnv("TOWLINE_ADDRESS");
+  if (!data_folder.empty() || variable.empty()) return false;
+  Note("running on " + variable + ", as $TOWLINE_ADDRESS says");
+  return true;
+}
+
 Connection::Connection(ConnectionFlags flags) : flags_(std::move(flags)) {}
 
 Connection::~Connection() {

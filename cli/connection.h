@@ -36,6 +36,9 @@ struct ConnectionFlags {
   // The same, and --data.
   void DeclareWithData(Flags& flags);
 
+  // For a subcommand that is embedded by default. If only $TOWLINE_ADDRESS names one, it says so.
+  bool NamesCluster() const;
+
   Endpoint endpoint;
   ClientOptions client;
   std::string data_folder;

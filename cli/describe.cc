@@ -45,6 +45,19 @@ Json Sorted(const google::protobuf::Map<std::string, T>& map) {
   return std::map<std::string, T>(map.begin(), map.end());
 }
 
+void SetPacket(Json& object, const Packet& packet) {
+  SetBytes(object, "data", packet.data());
+  if (!packet.type().empty()) object["type"] = packet.type();
+  if (!packet.metadata().empty()) object["metadata"] = Sorted(packet.metadata());
+  if (packet.has_timestamp()) object["timestamp"] = Time(packet.timestamp());
+}
+
+void SetFailure(Json& object, const v1::Failure& failure) {
+  object["reason"] = ReasonName(failure.reason());
+  object["message"] = failure.message();
+  object["stack_trace"] = failure.stack_trace();
+}
+
 std::string Line(const Json& object) {
   return object.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
@@ -66,6 +79,11 @@ std::string StateName(const v1::TaskCounts& counts) {
   return counts.cancelled() > 0 ? "cancelled" : "succeeded";
 }
 
+std::string StateName(const v1::QueueInfo& queue) {
+  if (queue.closed()) return queue.waiting() + queue.leased() > 0 ? "closed" : "ended";
+  return queue.blocked_puts() > 0 ? "full" : "open";
+}
+
 std::string ToJson(const TaskRecord& task) {
   Json object;
   if (task.group != nullptr) object["group"] = *task.group;
@@ -80,11 +98,7 @@ std::string ToJson(const TaskRecord& task) {
   }
   if (task.output.has_value()) SetBytes(object, "output", *task.output);
   if (task.last_error_line.has_value()) SetBytes(object, "last_error_line", *task.last_error_line);
-  if (task.failure != nullptr) {
-    object["reason"] = ReasonName(task.failure->reason());
-    object["message"] = task.failure->message();
-    object["stack_trace"] = task.failure->stack_trace();
-  }
+  if (task.failure != nullptr) SetFailure(object, *task.failure);
   if (task.execution != nullptr) {
     object["worker"] = task.execution->worker();
     object["attempts"] = task.execution->attempts();
@@ -128,16 +142,46 @@ std::string ToJson(const v1::WorkerInfo& worker) {
 }
 
 std::string ToJson(const Event<>& event, const v1::EventCursor& cursor) {
-  const Packet& packet = event.value();
   Json object;
   object["topic"] = event.topic();
   object["number"] = event.number();
-  SetBytes(object, "data", packet.data());
-  if (!packet.type().empty()) object["type"] = packet.type();
-  if (!packet.metadata().empty()) object["metadata"] = Sorted(packet.metadata());
-  if (packet.has_timestamp()) object["timestamp"] = Time(packet.timestamp());
+  SetPacket(object, event.value());
   object["publish_time"] = Time(event.publish_time());
   object["cursor"] = absl::StrCat(cursor.position(), ":", cursor.origin());
+  return Line(object);
+}
+
+std::string ToJson(const v1::QueueInfo& queue) {
+  const v1::QueueOptions& options = queue.options();
+  Json object;
+  object["name"] = queue.name();
+  object["state"] = StateName(queue);
+  object["waiting"] = queue.waiting();
+  object["waiting_bytes"] = queue.waiting_bytes();
+  object["leased"] = queue.leased();
+  object["put"] = queue.put();
+  object["dropped"] = queue.dropped();
+  object["dead"] = queue.dead();
+  object["consumers"] = queue.consumers();
+  object["finished_writers"] = queue.finished_writers();
+  object["writers"] = options.writers();
+  object["durable"] = options.durable();
+  object["max_items"] = options.max_items();
+  object["max_bytes"] = options.max_bytes();
+  object["drop_oldest"] = options.drop_oldest();
+  object["max_losses"] = options.max_losses();
+  object["dead_letter_queue"] = options.dead_letter_queue();
+  if (options.has_keep()) object["keep_seconds"] = absl::ToDoubleSeconds(FromProto(options.keep()));
+  return Line(object);
+}
+
+std::string ToJson(const towline::Item& item) {
+  Json object;
+  object["number"] = item.number;
+  object["ok"] = item.failure == nullptr;
+  if (item.packet) SetPacket(object, *item.packet);
+  if (item.failure != nullptr) SetFailure(object, *item.failure);
+  object["losses"] = item.losses;
   return Line(object);
 }
 

@@ -1,4 +1,4 @@
-// Groups, workers, results and events as text. JSON is one object on one line, in ASCII.
+// Groups, workers, results, events and queues as text. JSON is one object on one line, in ASCII.
 
 #ifndef TOWLINE_CLI_DESCRIBE_H_
 #define TOWLINE_CLI_DESCRIBE_H_
@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/events.h"
+#include "client/queue/item.h"
 #include "towline/v1/command.pb.h"
 #include "towline/v1/coordinator.pb.h"
 
@@ -35,10 +36,15 @@ std::string StateName(v1::WorkerState state);
 // "running" or "waiting" while tasks are unfinished, then "failed", "cancelled" or "succeeded".
 std::string StateName(const v1::TaskCounts& counts);
 
+// "open", "full" while a producer waits, "closed" while items are left, then "ended".
+std::string StateName(const v1::QueueInfo& queue);
+
 // Bytes that are not UTF-8 are in base64, under the field's name with "_base64" added.
 std::string ToJson(const TaskRecord& task);
 std::string ToJson(const v1::GroupInfo& group);
 std::string ToJson(const v1::WorkerInfo& worker);
+std::string ToJson(const v1::QueueInfo& queue);
+std::string ToJson(const towline::Item& item);
 std::string ToJson(const Event<>& event, const v1::EventCursor& cursor);
 
 // Reads the field "cursor" of that.

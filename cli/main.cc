@@ -80,20 +80,6 @@ absl::StatusOr<int> Show(const std::string& text) {
   return kExitOk;
 }
 
-absl::StatusOr<int> ParseAndRun(Subcommand& subcommand, std::vector<std::string> arguments) {
-  const Help help = subcommand.help();
-  Flags flags;
-  subcommand.Declare(flags);
-  const absl::StatusOr<std::optional<std::string>> flag_list = flags.Parse(std::move(arguments));
-  if (!flag_list.ok()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s (see `towline %s --help`)", flag_list.status().message(), help.name));
-  }
-  if (!flag_list->has_value()) return subcommand.Run();
-  return Show(absl::StrFormat("%s\n\nUsage: towline %s [FLAGS] %s\n\n%s\n%s", help.summary,
-                              help.name, help.arguments, **flag_list, help.details));
-}
-
 absl::StatusOr<int> Dispatch(std::vector<std::string> words) {
   if (words.empty()) {
     WriteStderr(Overview());
@@ -125,6 +111,23 @@ int Main(std::vector<std::string> words) {
 }
 
 }  // namespace
+
+absl::StatusOr<int> ParseAndRun(Subcommand& subcommand, std::vector<std::string> arguments,
+                                const std::string& parent) {
+  const Help help = subcommand.help();
+  const std::string name = absl::StrCat(parent, parent.empty() ? "" : " ", help.name);
+  Flags flags;
+  subcommand.Declare(flags);
+  const absl::StatusOr<std::optional<std::string>> flag_list = flags.Parse(std::move(arguments));
+  if (!flag_list.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s (see `towline %s --help`)", flag_list.status().message(), name));
+  }
+  if (!flag_list->has_value()) return subcommand.Run();
+  return Show(absl::StrFormat("%s\n\nUsage: towline %s [FLAGS] %s\n\n%s\n%s", help.summary, name,
+                              help.arguments, **flag_list, help.details));
+}
+
 }  // namespace towline::cli
 
 int main(int argc, char** argv) {

@@ -119,10 +119,7 @@ class Map final : public Subcommand {
 
   // Decides between a cluster, a data folder and a temporary pool, and checks the flags against it.
   absl::Status ChoosePlace() {
-    const bool by_variable = flags_.endpoint.address.empty() && flags_.data_folder.empty() &&
-                             !GetEnv("TOWLINE_ADDRESS").empty();
-    remote_ = by_variable || !flags_.endpoint.address.empty();
-    if (by_variable) Note("running on " + GetEnv("TOWLINE_ADDRESS") + ", as $TOWLINE_ADDRESS says");
+    remote_ = flags_.NamesCluster();
     if (jobs_ == 0U) return absl::InvalidArgumentError("-j must be at least 1");
     if (fresh_ && retry_failed_) {
       return absl::InvalidArgumentError("give --fresh or --retry-failed, not both");

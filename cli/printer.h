@@ -82,6 +82,10 @@ class Printer {
   // Ends the lines that such text has left open, flushes, and writes a message as Note does.
   absl::Status AddNote(absl::string_view message);
 
+  // A note that `subject` failed, where and why.
+  absl::Status AddFailure(absl::string_view subject, const v1::Failure& failure,
+                          bool with_trace = true);
+
   // A packet's bytes: as they are, or ended by NUL or by a newline that they lack.
   absl::Status AddData(const Packet& packet);
   absl::Status AddLine(const Packet& packet);

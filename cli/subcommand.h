@@ -2,6 +2,7 @@
 #define TOWLINE_CLI_SUBCOMMAND_H_
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -39,6 +40,10 @@ class Subcommand {
   // INVALID_ARGUMENT becomes kExitUsage, and any other kExitRefused.
   virtual absl::StatusOr<int> Run() = 0;
 };
+
+// Runs it with these arguments, or prints its help. `parent` is the subcommand of an action.
+absl::StatusOr<int> ParseAndRun(Subcommand& subcommand, std::vector<std::string> arguments,
+                                const std::string& parent = "");
 
 std::unique_ptr<Subcommand> MapSubcommand();
 std::unique_ptr<Subcommand> SubmitSubcommand();
