@@ -20,6 +20,10 @@
 
 namespace towline::pipeline {
 
+namespace internal {
+class Runner;
+}  // namespace internal
+
 enum class Mode : uint8_t {
   kParallel,    // Spin loops, and waits for input and for room. Each module needs a thread.
   kSequential,  // Spin makes one pass, and waits for neither.
@@ -162,7 +166,7 @@ class Module {
   absl::Status Abort(absl::Time deadline = absl::InfiniteFuture());
 
   // Ends the module after its current pass, and closes nothing. The inputs whose outputs are not
-  // yet put stay in their queues, for a Restart or a successor.
+  // yet put stay in their queues, for a Restart or a successor. A source drops what has no room.
   void Stop();
 
   // Whether a packet is in hand or input waits, counting those that other consumers of its inputs
@@ -175,14 +179,13 @@ class Module {
   ModuleStats stats() const;
 
   // Reopens its input and output queues and makes it usable again. FAILED_PRECONDITION while it
-  // spins.
+  // spins. Reopening a queue forgets all its finished writers, so restart the others too.
   absl::Status Restart(absl::Time deadline = absl::InfiniteFuture());
 
  private:
   friend class Pipeline;
 
-  struct State;
-  const std::unique_ptr<State> state_;
+  const std::unique_ptr<internal::Runner> runner_;
 };
 
 }  // namespace towline::pipeline
