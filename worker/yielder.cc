@@ -31,7 +31,8 @@ constexpr absl::Duration kTurn = absl::Milliseconds(500);
 constexpr absl::Duration kGapBetweenTurns = absl::Milliseconds(2);
 
 // Between tries, while the coordinator has too many calls that wait for room.
-constexpr absl::Duration kCongestionPause = absl::Milliseconds(100);
+constexpr absl::Duration kShortestPause = absl::Milliseconds(50);
+constexpr absl::Duration kLongestPause = absl::Seconds(2);
 
 // A number of items, and their size as a queue counts it.
 struct Amount {
@@ -43,7 +44,7 @@ struct Amount {
   // Whether these items fit in `room`, and in one message.
   bool FitsIn(const Amount& room) const {
     return items <= room.items && bytes <= room.bytes &&
-           bytes + items * kBatchItemBytes <= kBatchBytes;
+           (items == 1 || bytes + items * kBatchItemBytes <= kBatchBytes);
   }
 
   uint64_t items = 0;
@@ -169,6 +170,7 @@ class SessionYielder final : public Yielder {
     unaccepted_.items -= put->amount.items;
     unaccepted_.bytes -= put->amount.bytes;
     room_ = {.items = response.room_items(), .bytes = response.room_bytes()};
+    pause_ = absl::ZeroDuration();
     Send();
     if (put_ == nullptr) answered_.SignalAll();
   }
@@ -184,7 +186,8 @@ class SessionYielder final : public Yielder {
     }
     put_ = nullptr;
     room_ = {};
-    pause_end_ = absl::Now() + kCongestionPause;
+    pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
+    pause_end_ = absl::Now() + pause_;
     answered_.SignalAll();
   }
 
@@ -210,6 +213,7 @@ class SessionYielder final : public Yielder {
   Amount unaccepted_;  // Those of `put_` and `unsent_`.
   Amount room_;
   uint64_t accepted_ = 0;
+  absl::Duration pause_;
   absl::Time pause_end_ = absl::InfinitePast();
   absl::Status error_;
   absl::CondVar answered_;  // No Put is open any more.

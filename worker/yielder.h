@@ -14,8 +14,9 @@ namespace towline::internal {
 // Carries the items of one attempt of a generator into its queue, in order.
 //
 // One Put is open at a time, and what is yielded meanwhile travels in the next. The handler runs
-// ahead only as far as the queue had room at the last answer, and by about 1 MiB at most. For one
-// thread at a time.
+// ahead only as far as the queue had room at the last answer, and by 1 MiB or one item at most.
+// Unlike a Producer it outlasts a coordinator that has too many waiting puts, which is the normal
+// state of many paused generators. For one thread at a time.
 class Yielder {
  public:
   // `client` must outlive it. `set_blocked` gives up the attempt's slot, or waits for one. A

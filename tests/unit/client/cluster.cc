@@ -1,7 +1,11 @@
 #include "tests/unit/client/cluster.h"
 
 #include <glog/logging.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <numeric>
@@ -108,6 +112,21 @@ TemporaryFolder::TemporaryFolder() : path_("/tmp/towline-test-XXXXXX") {
 }
 
 TemporaryFolder::~TemporaryFolder() { std::filesystem::remove_all(path_); }
+
+DoomedWorker::DoomedWorker(Endpoint endpoint) {
+  std::string program = "tests/unit/client/doomed_worker";
+  char* const argv[] = {program.data(), endpoint.address.data(), endpoint.token.data(), nullptr};
+  CHECK_EQ(posix_spawn(&pid_, argv[0], nullptr, nullptr, argv, environ), 0);
+}
+
+DoomedWorker::~DoomedWorker() {
+  if (pid_ != 0 && kill(pid_, SIGKILL) == 0) AwaitDeath();
+}
+
+bool DoomedWorker::AwaitDeath() {
+  int status = 0;
+  return waitpid(std::exchange(pid_, 0), &status, 0) > 0 && WIFSIGNALED(status);
+}
 
 Cluster::Cluster() : endpoint_{.address = "unix:" + folder() + "/socket", .token = "secret"} {
   StartServer();

@@ -3,6 +3,8 @@
 #ifndef TOWLINE_TESTS_UNIT_CLIENT_CLUSTER_H_
 #define TOWLINE_TESTS_UNIT_CLIENT_CLUSTER_H_
 
+#include <sys/types.h>
+
 #include <atomic>
 #include <memory>
 #include <optional>
@@ -60,6 +62,21 @@ class TemporaryFolder {
 
  private:
   std::string path_;
+};
+
+// A process of doomed_worker.cc. Destroying it is `kill -9`.
+class DoomedWorker {
+ public:
+  explicit DoomedWorker(Endpoint endpoint);
+  DoomedWorker(const DoomedWorker&) = delete;
+  DoomedWorker& operator=(const DoomedWorker&) = delete;
+  ~DoomedWorker();
+
+  // Waits for its end, and returns whether that was a signal.
+  bool AwaitDeath();
+
+ private:
+  pid_t pid_ = 0;
 };
 
 // A coordinator that can be stopped and started again on the same folder and address.

@@ -1,8 +1,5 @@
 // The executor's behaviour, which is the same on a pool that it owns and on one that it borrows.
 
-#include <spawn.h>
-#include <sys/wait.h>
-
 #include <filesystem>
 #include <thread>
 
@@ -29,13 +26,7 @@ std::filesystem::path FolderOf(const Embedded& pool) {
 void ExpectToSurviveAKilledWorker(Client& client, Endpoint endpoint) {
   const std::vector<Future<int64_t>> futures =
       client.SubmitMany<int64_t>("g", "fragile", Numbers(8));
-  std::string program = "tests/unit/client/doomed_worker";
-  char* const argv[] = {program.data(), endpoint.address.data(), endpoint.token.data(), nullptr};
-  pid_t pid = 0;
-  ASSERT_EQ(posix_spawn(&pid, argv[0], nullptr, nullptr, argv, environ), 0);
-  int status = 0;
-  ASSERT_EQ(waitpid(pid, &status, 0), pid);
-  ASSERT_TRUE(WIFSIGNALED(status));
+  ASSERT_TRUE(DoomedWorker(endpoint).AwaitDeath());
 
   EXPECT_EQ(Value(client.Launch<int64_t>("square", 3)), 9);
   Worker successor({.endpoint = endpoint});
