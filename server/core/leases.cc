@@ -134,6 +134,7 @@ class Leases::GetCall final : public VisitCall {
     queue.sleepers.erase(std::exchange(visit().sleep, 0));
 
     if (queue.has_offer()) {
+      if (!context().journal.IsDurable(queue.loss_commit)) return Turn{Stop::kCommitting};
       if (holding.count >= kMaxLeasedItems || holding.bytes >= kMaxLeasedBytes) {
         return absl::ResourceExhaustedError(absl::StrCat(
             "the consumer holds its limit of ", kMaxLeasedItems, " items or ",

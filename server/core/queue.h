@@ -104,9 +104,9 @@ struct Queue {
   bool durable() const { return options().durable(); }
   std::string Describe() const { return absl::StrCat("queue `", record.name(), "`"); }
 
-  // Whether the first waiting item can be delivered.
+  // Whether the first waiting item can be delivered. None passes a doomed one, which may yet stay.
   bool has_offer() const {
-    return waiting.count > 0 && waiting.numbers.front().begin < visible_number;
+    return waiting.count > 0 && doomed.count == 0 && waiting.numbers.front().begin < visible_number;
   }
 
   // The item must not be gone.
@@ -135,6 +135,10 @@ struct Queue {
   absl::btree_set<uint64_t> changed_segments;
   absl::btree_set<ProducerKey> changed_producers;
   Commit last_commit = 0;
+
+  // Of the latest loss or dead letter. Until it is durable, a crash would bring back an item that
+  // later ones had overtaken.
+  Commit loss_commit = 0;
 
   absl::btree_map<ProducerKey, Producer> producers;
   absl::btree_map<uint64_t, ProducerKey> producers_by_turn;

@@ -26,6 +26,7 @@ class Driver {
     if (input_.OneIn(8)) options_.max_groups = 2;
     if (input_.OneIn(8)) {
       options_.max_topics = options_.max_teams = options_.max_publishers = options_.max_watches = 2;
+      options_.max_queues = 2;
     }
   }
 
@@ -138,6 +139,7 @@ class Driver {
       for (const v1::Reply& reply : send.message->replies()) {
         progress_.results += reply.wait_all().results_size();
         progress_.event_batches += reply.subscribe().batches_size();
+        progress_.item_batches += reply.get().batches_size();
         progress_.barriers += reply.has_barrier() ? 1 : 0;
         progress_.refusals += reply.has_refusal() ? 1 : 0;
       }

@@ -12,6 +12,7 @@ struct Progress {
   size_t dispatched = 0;
   size_t results = 0;
   size_t event_batches = 0;
+  size_t item_batches = 0;
   size_t barriers = 0;
   size_t refusals = 0;
   size_t restarts = 0;

@@ -109,6 +109,10 @@ v1::TaskOptions Input::TaskOptions() {
   options.set_priority(static_cast<int32_t>(Number(2)));
   if (OneIn(6)) (*options.mutable_required_labels())["zone"] = Name("zone");
   if (OneIn(4)) (*options.mutable_resources())["gpu"] = Number(3);
+  if (OneIn(10)) {
+    options.mutable_yield_to()->set_queue(Name("queue"));
+    options.mutable_yield_to()->set_deterministic(OneIn(2));
+  }
   return options;
 }
 
@@ -128,6 +132,20 @@ void Input::FillSubmit(v1::SubmitRequest& submit) {
   }
   if (OneIn(5)) submit.set_request_id(Name("request"));
   submit.set_seal(OneIn(16));
+  submit.set_match_keys_only(OneIn(4));
+  for (int i = OneIn(5) ? OneOf({1, submit.inputs_size()}) : 0; i > 0; --i) {
+    v1::WorkerRef& worker = *submit.add_workers();
+    worker.set_name(Name("worker"));
+    worker.set_incarnation(Number(2));
+  }
+}
+
+// Its corrections.
+void Input::FillRetry(v1::RetryRequest& retry) {
+  if (OneIn(3)) *retry.mutable_shared() = Packet();
+  if (OneIn(3)) *retry.mutable_options() = TaskOptions();
+  for (int i = OneIn(3) ? retry.indices_size() : 0; i > 0; --i) *retry.add_inputs() = Packet();
+  if (OneIn(6)) retry.set_note(Name("note"));
 }
 
 void Input::FillWait(v1::WaitAllRequest& wait) {
@@ -148,6 +166,7 @@ void Input::FillWait(v1::WaitAllRequest& wait) {
 
 void Input::FillPublish(v1::PublishRequest& publish) {
   publish.set_topic(OneIn(8) ? absl::StrCat("team.", Recent(team_ids_)) : Name("topic"));
+  if (OneIn(8)) publish.set_topic(absl::StrCat("towline.group.", Recent(group_ids_), ".log"));
   for (int i = OneOf({1, 2, 6, 0}); i > 0; --i) *publish.add_events() = Packet();
   if (OneIn(2)) {
     publish.set_publisher(Name("publisher"));
@@ -211,6 +230,86 @@ void Input::FillEventCall(v1::Call& call) {
   if (OneIn(3)) FillDuration(*call.mutable_barrier()->mutable_timeout());
 }
 
+v1::Consumer Input::Consumer() {
+  v1::Consumer consumer;
+  if (!OneIn(4)) consumer.set_name(Name("consumer"));
+  consumer.set_incarnation(OneIn(6) ? 2 : 1);
+  if (OneIn(2)) FillDuration(*consumer.mutable_lease());
+  return consumer;
+}
+
+v1::ItemRange Input::ItemRange() {
+  v1::ItemRange range;
+  range.set_first(Recent(item_numbers_) + Number(2));
+  range.set_count(1 + Number(3));
+  return range;
+}
+
+void Input::FillPut(v1::PutRequest& put) {
+  put.set_queue(Name("queue"));
+  for (int i = OneOf({1, 2, 3, 0}); i > 0; --i) *put.add_items() = Packet();
+  if (OneIn(2)) {
+    put.set_first_sequence(Number(8));
+    OneIn(4) ? put.mutable_task()->CopyFrom(TaskRef()) : put.set_producer(Name("producer"));
+  }
+  if (OneIn(4)) FillDuration(*put.mutable_wait());
+}
+
+void Input::FillAck(v1::AckRequest& ack) {
+  ack.set_queue(Name("queue"));
+  *ack.mutable_consumer() = Consumer();
+  for (int i = OneOf({1, 0, 2}); i > 0; --i) *ack.add_items() = ItemRange();
+  if (OneIn(3)) *ack.add_returned() = ItemRange();
+}
+
+void Input::FillOpenQueue(v1::OpenQueueRequest& open) {
+  open.set_queue(Name("queue"));
+  open.set_reopen(OneIn(4));
+  v1::QueueOptions& options = *open.mutable_options();
+  options.set_durable(!OneIn(4));
+  options.set_max_items(Number(5));
+  options.set_max_bytes(Number(3) * 100);
+  options.set_drop_oldest(OneIn(5));
+  options.set_max_losses(Number(3));
+  if (OneIn(3)) options.set_dead_letter_queue(Name("queue"));
+  options.set_writers(Number(3));
+  if (OneIn(5)) FillDuration(*options.mutable_keep());
+}
+
+void Input::FillQueueCall(v1::Call& call) {
+  const uint32_t kind = Below(32);
+  if (kind < 6) return FillOpenQueue(*call.mutable_open_queue());
+  if (kind < 13) return FillPut(*call.mutable_put());
+  if (kind < 16) return FillAck(*call.mutable_ack());
+  const auto consume = [&](auto& request) {
+    request.set_queue(Name("queue"));
+    *request.mutable_consumer() = Consumer();
+  };
+  if (kind < 22) {
+    consume(*call.mutable_get());
+    call.mutable_get()->set_max_items(Number(4));
+    if (OneIn(3)) FillDuration(*call.mutable_get()->mutable_wait());
+  } else if (kind < 25) {
+    for (uint32_t i = Below(3); i > 0; --i) FillAck(*call.mutable_exchange()->add_acks());
+    for (uint32_t i = Below(3); i > 0; --i) FillPut(*call.mutable_exchange()->add_puts());
+  } else if (kind < 28) {
+    consume(*call.mutable_hold());
+    if (OneIn(2)) *call.mutable_hold()->add_items() = ItemRange();
+  } else if (kind == 28) {
+    v1::CloseQueueRequest& close = *call.mutable_close_queue();
+    close.set_queue(Name("queue"));
+    if (OneIn(2)) close.set_writer(Name("writer"));
+    if (OneIn(2)) close.mutable_failure()->set_message(Name("failure"));
+    close.set_discard(OneIn(3));
+  } else if (kind == 29) {
+    call.mutable_delete_queue()->set_queue(Name("queue"));
+  } else if (kind == 30) {
+    call.mutable_get_queue()->set_queue(Name("queue"));
+  } else {
+    call.mutable_list_queues()->set_page_size(Number(3));
+  }
+}
+
 v1::Call Input::Call() {
   v1::Call call;
   call.set_id(OneIn(32) ? Recent(waits_).id() : ++last_call_id_);
@@ -226,8 +325,14 @@ v1::Call Input::Call() {
     request.set_page_size(Number(3));
     if (OneIn(3)) request.set_page_token(Name(""));
   };
-  const uint32_t kind = Below(36);
-  if (kind >= 24) {
+  const uint32_t kind = Below(56);
+  if (kind >= 37) {
+    FillQueueCall(call);
+  } else if (kind == 36) {
+    *call.mutable_get_tasks()->mutable_group() = GroupRef();
+    for (uint32_t i = Below(3); i > 0; --i) call.mutable_get_tasks()->add_indices(Number(4));
+    call.mutable_get_tasks()->set_with_input(OneIn(2));
+  } else if (kind >= 24) {
     FillEventCall(call);
   } else if (kind < 9) {
     FillSubmit(*call.mutable_submit());
@@ -243,8 +348,10 @@ v1::Call Input::Call() {
     call.mutable_hang_up();
   } else if (kind == 16) {
     select(*call.mutable_cancel());
+    call.mutable_cancel()->set_only_unstarted(OneIn(4));
   } else if (kind < 19) {
     select(*call.mutable_retry());
+    FillRetry(*call.mutable_retry());
   } else if (kind == 19) {
     address(*call.mutable_release());
   } else if (kind == 20) {
@@ -329,6 +436,9 @@ void Input::Learn(const v1::SessionResponse& response) {
     if (reply.has_submit()) Remember(group_ids_, reply.submit().group_id());
     if (reply.has_join_team()) Remember(team_ids_, reply.join_team().team().id());
     if (reply.has_subscribe()) Remember(cursors_, reply.subscribe().cursor());
+    for (const v1::ItemBatch& batch : reply.get().batches()) {
+      Remember(item_numbers_, batch.first_number());
+    }
     if (reply.last() && !reply.has_wait_all()) continue;
     v1::Reply wait;
     wait.set_id(reply.id());

@@ -63,6 +63,13 @@ class Input {
   void FillSubscribe(v1::SubscribeRequest& subscribe);
   void FillJoin(v1::JoinTeamRequest& join);
   void FillEventCall(v1::Call& call);
+  v1::Consumer Consumer();
+  v1::ItemRange ItemRange();
+  void FillPut(v1::PutRequest& put);
+  void FillAck(v1::AckRequest& ack);
+  void FillOpenQueue(v1::OpenQueueRequest& open);
+  void FillQueueCall(v1::Call& call);
+  void FillRetry(v1::RetryRequest& retry);
   void FillHello(v1::Hello& hello);
 
   // Now and then changes bytes of the message's encoding, or merges raw ones into it.
@@ -74,6 +81,7 @@ class Input {
   // Newest first.
   std::deque<uint64_t> group_ids_;
   std::deque<uint64_t> team_ids_;
+  std::deque<uint64_t> item_numbers_;
   std::deque<v1::EventCursor> cursors_;
   std::deque<v1::Claim> claims_;
   std::deque<v1::Reply> waits_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/limits.h"
+#include "tests/simulation/workload.h"
 
 namespace towline::simulation {
 
@@ -95,15 +96,20 @@ void Coordinator::Read(core::PeerId id) {
     world_.TraceMessage(absl::StrCat("core <- ", id), *message);
     if (peer.service == Service::kWorker) {
       const auto& request = static_cast<const v1::WorkRequest&>(*message);
-      for (Observer* observer : observers_) observer->OnWorkRequest(id, peer.name_space, request);
+      for (Observer* observer : ObserversOf(peer))
+        observer->OnWorkRequest(id, peer.name_space, request);
       Input().OnWorkRequest(id, request);
       continue;
     }
     for (const v1::Call& call : static_cast<const v1::SessionRequest&>(*message).calls()) {
-      for (Observer* observer : observers_) observer->OnCall(id, call);
+      for (Observer* observer : ObserversOf(peer)) observer->OnCall(id, call);
       Input().OnCall(id, call);
     }
   }
+}
+
+std::span<Observer* const> Coordinator::ObserversOf(const Peer& peer) const {
+  return peer.name_space != kInstancesNamespace ? observers_ : std::span<Observer* const>();
 }
 
 void Coordinator::Forget(core::PeerId id) {
@@ -159,7 +165,7 @@ void Coordinator::Write(core::Send<Message>& send) {
   world_.Audit(bytes <= kMaxResponseBytes, "no message is over 4 MiB", bytes, " bytes");
   world_.Reach(Situation::kLargeMessage, bytes > kBatchBytes);
 
-  for (Observer* observer : observers_) {
+  for (Observer* observer : ObserversOf(peer)) {
     if constexpr (std::is_same_v<Message, v1::WorkResponse>) {
       observer->OnWorkResponse(id, message);
     } else {

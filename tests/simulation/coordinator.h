@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,7 +18,8 @@
 namespace towline::simulation {
 
 // Drives the real core as the server does, over a slow store, and crashes now and then. It audits
-// the contract of core::Effects, and leaves the protocol to its observers.
+// the contract of core::Effects, and leaves the protocol to its observers, who see
+// all namespaces but kInstancesNamespace.
 class Coordinator {
  public:
   enum class Service { kWorker, kSession, kSessionWithoutAcknowledge };
@@ -48,6 +50,7 @@ class Coordinator {
   // Returns the core, ready for an input, and sees to it that a flush follows.
   core::Core& Input();
   void Read(core::PeerId id);
+  std::span<Observer* const> ObserversOf(const Peer& peer) const;
   void Forget(core::PeerId id);
 
   void Flush();

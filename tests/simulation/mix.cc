@@ -23,6 +23,8 @@ Mix Mix::Draw(Random& random) {
   mix.tasks_per_submit = random.OneOf({1, 3, 3, 8, 8, 30});
   mix.topics = random.OneOf({0, 0, 1, 3});
   mix.nodes = random.OneOf({0, 0, 0, 1, 2, 3});
+  mix.stages = random.OneOf({0, 0, 0, 1, 1, 2});
+  mix.instances = random.OneOf({0, 0, 0, 1, 3});
 
   mix.latency = millis({1, 5, 30});
   mix.disk_time = millis({1, 10, 50});

@@ -21,7 +21,9 @@ struct Mix {
   int jobs_per_client = 0;
   int tasks_per_submit = 0;
   int topics = 0;
-  int nodes = 0;  // Of the team.
+  int nodes = 0;   // Of the team.
+  int stages = 0;  // That compete in the pipeline.
+  int instances = 0;
 
   // Upper bounds, when nothing stalls.
   absl::Duration latency;

@@ -5,8 +5,6 @@
 #include <set>
 #include <utility>
 
-#include "tests/simulation/workload.h"
-
 namespace towline::simulation {
 namespace {
 
@@ -79,7 +77,7 @@ std::optional<uint64_t> NoteProgress(const v1::Reply& reply, v1::Call& call) {
   } else if (reply.has_subscribe()) {
     *call.mutable_subscribe()->mutable_cursor() = reply.subscribe().cursor();
     if (!reply.subscribe().batches().empty()) return reply.subscribe().cursor().position();
-  } else {
+  } else if (reply.has_wait_all()) {
     *call.mutable_wait_all()->mutable_cursor() = reply.wait_all().cursor();
     if (!reply.wait_all().results().empty()) return reply.wait_all().cursor().position();
   }
@@ -88,8 +86,11 @@ std::optional<uint64_t> NoteProgress(const v1::Reply& reply, v1::Call& call) {
 
 }  // namespace
 
-Session::Session(World& world, Coordinator& coordinator)
-    : world_(world), coordinator_(coordinator), acknowledges_(world.random().Chance(0.8)) {}
+Session::Session(World& world, Coordinator& coordinator, std::string name_space)
+    : world_(world),
+      coordinator_(coordinator),
+      name_space_(std::move(name_space)),
+      acknowledges_(world.random().Chance(0.8)) {}
 
 Session::~Session() {
   if (stream_ != nullptr) stream_->Abandon(Stream::kPeer);
@@ -139,7 +140,7 @@ void Session::Connect() {
   };
   stream_ = coordinator_.Connect(acknowledges_ ? Coordinator::Service::kSession
                                                : Coordinator::Service::kSessionWithoutAcknowledge,
-                                 kNamespace, {on_message, on_end});
+                                 name_space_, {on_message, on_end});
   connecting_ = stream_ == nullptr;
   if (connecting_) return world_.After(world_.ReconnectDelay(), lifetime_, [this] { Connect(); });
   for (const auto& [id, open] : calls_) {
@@ -154,6 +155,10 @@ void Session::Send(const v1::Call& call) {
   for (const v1::Packet& input : call.submit().inputs()) coordinator_.WriteBlob(input);
   coordinator_.WriteBlob(call.submit().shared());
   for (const v1::Packet& event : call.publish().events()) coordinator_.WriteBlob(event);
+  for (const v1::Packet& item : call.put().items()) coordinator_.WriteBlob(item);
+  for (const v1::PutRequest& put : call.exchange().puts()) {
+    for (const v1::Packet& item : put.items()) coordinator_.WriteBlob(item);
+  }
   if (unsent_ == nullptr) {
     unsent_ = std::make_shared<v1::SessionRequest>();
     world_.After(world_.random().UpTo(world_.mix().latency), connection_,

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "tests/simulation/coordinator.h"
+#include "tests/simulation/workload.h"
 #include "tests/simulation/world.h"
 
 namespace towline::simulation {
@@ -19,7 +20,7 @@ class Session {
  public:
   using OnReply = std::function<void(const v1::Reply&)>;
 
-  Session(World& world, Coordinator& coordinator);
+  Session(World& world, Coordinator& coordinator, std::string name_space = kNamespace);
   ~Session();
 
   // Sets the call's id and returns it. `on_reply` must not destroy the session.
@@ -31,6 +32,9 @@ class Session {
   using Failures = std::map<uint64_t, uint32_t>;
   uint64_t Wait(const v1::WaitAllRequest& request, uint64_t size,
                 std::function<void(const Failures&, bool refused)> on_end);
+
+  // What will be sent for an open call after a break.
+  v1::Call& CallToRepeat(uint64_t id) { return calls_.at(id).call; }
 
   // The call gets no more replies, and is not repeated.
   void HangUp(uint64_t id);
@@ -47,6 +51,7 @@ class Session {
 
   World& world_;
   Coordinator& coordinator_;
+  const std::string name_space_;
   const bool acknowledges_;
   std::map<uint64_t, OpenCall> calls_;
   uint64_t last_id_ = 0;

@@ -11,6 +11,8 @@
 #include "tests/simulation/coordinator.h"
 #include "tests/simulation/events.h"
 #include "tests/simulation/idle_audit.h"
+#include "tests/simulation/instances.h"
+#include "tests/simulation/queues.h"
 #include "tests/simulation/team.h"
 #include "tests/simulation/work_audit.h"
 #include "tests/simulation/worker.h"
@@ -24,7 +26,7 @@ constexpr absl::Duration kLongestRun = absl::Hours(12);
 // An abandoned anonymous group keeps for ten minutes, and its request ids for ten more.
 constexpr absl::Duration kCleanUpTime = absl::Minutes(21);
 
-// Events keep for a day, and their topic for a week more.
+// Events keep for a day, and their topic for a week more. An empty queue keeps for a week.
 constexpr absl::Duration kTopicCleanUpTime = absl::Hours(8 * 24 + 2);
 
 void AuditLeftovers(World& world, const MemoryStore& store, bool events_too) {
@@ -38,6 +40,7 @@ void AuditLeftovers(World& world, const MemoryStore& store, bool events_too) {
     if (parsed && (record.has_worker() || record.has_id_reservation() || record.has_horizon()))
       continue;
     const bool may_be_of_events = record.has_topic() || record.has_events() || record.has_team() ||
+                                  record.has_queue() || record.has_producer() ||
                                   (record.has_spill() && world.mix().topics > 0);
     if (may_be_of_events && !events_too) continue;
     world.Audit(false, "the store follows live state", "row ", id, ": ", record.ShortDebugString());
@@ -67,9 +70,12 @@ Report Simulate(uint64_t seed, std::ostream* trace) {
 
   Events events(world, coordinator);
   Team team(world, coordinator);
+  Queues queues(world, coordinator);
+  Instances instances(world, coordinator);
 
   const auto done = [&] {
-    return std::ranges::all_of(clients, &Client::done) && events.done() && team.done();
+    return std::ranges::all_of(clients, &Client::done) && events.done() && team.done() &&
+           queues.done() && instances.done();
   };
   const absl::Time deadline = world.now() + kLongestRun;
   while (!done() && world.violation().empty() && world.now() < deadline) {

@@ -60,7 +60,15 @@
   X(BarrierOpened) \
   X(BarrierFinished) \
   X(NodeMissed) \
-  X(NodeRestarted)
+  X(NodeRestarted) \
+  X(PutRepeated) \
+  X(QueueFull) \
+  X(Redelivered) \
+  X(ExchangeBlocked) \
+  X(ExchangeAborted) \
+  X(DeadLetter) \
+  X(CallPrefetched) \
+  X(StateLost)
 // clang-format on
 
 namespace towline::simulation {

@@ -16,6 +16,7 @@
 namespace towline::simulation {
 
 inline constexpr char kNamespace[] = "default";
+inline constexpr char kInstancesNamespace[] = "instances";
 
 inline constexpr char kCommonHandler[] = "common";  // Every worker has it.
 inline constexpr char kRareHandler[] = "rare";

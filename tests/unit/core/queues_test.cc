@@ -247,6 +247,18 @@ TEST_F(Queues, AnItemThatKillsItsConsumersIsIsolatedAndThenBuried) {
   EXPECT_EQ(Describe("q").dead(), 1);
 }
 
+TEST_F(Queues, NothingOvertakesADeadLetterThatACrashCouldBringBack) {
+  Open("q", "max_losses: 1");
+  Put("q", "Xb");
+  EXPECT_EQ(Get("q"), "X");
+  StallStore();
+  Lapse();
+  const uint64_t get = Ask("q", "");
+  EXPECT_FALSE(Answered(get));
+  ResumeStore();
+  EXPECT_EQ(ItemsOf(get), "b");
+}
+
 TEST_F(Queues, AnItemStaysWhileTheDeadLetterQueueIsFull) {
   Open("grave", "max_items: 1");
   Open("q", "max_losses: 1 dead_letter_queue: 'grave'");

@@ -21,6 +21,7 @@
 #include "tests/support/status_matchers.h"
 #include "towline/v1/blob.pb.h"
 #include "towline/v1/coordinator.grpc.pb.h"
+#include "towline/v1/queue.grpc.pb.h"
 #include "towline/v1/team.grpc.pb.h"
 #include "towline/v1/worker.grpc.pb.h"
 
@@ -209,8 +210,8 @@ TEST_F(StockClient, EveryMethodWantsTheTokenAndSurvivesGarbage) {
   google::protobuf::BytesValue garbage;
   garbage.set_value("\xFF\xFF\xFF");
   google::protobuf::BytesValue response;
-  for (const auto* message :
-       {v1::Call::descriptor(), v1::Hello::descriptor(), v1::ReadBlobRequest::descriptor()}) {
+  for (const auto* message : {v1::Call::descriptor(), v1::Hello::descriptor(),
+                              v1::QueueInfo::descriptor(), v1::ReadBlobRequest::descriptor()}) {
     const google::protobuf::ServiceDescriptor& service = *message->file()->service(0);
     for (int i = 0; i < service.method_count(); ++i) {
       const std::string path =
@@ -282,6 +283,42 @@ TEST_F(StockClient, ABarrierNamesANodeWhoseStreamBroke) {
   }
   EXPECT_EQ(joined.team().nodes(0).state(), v1::NODE_STATE_LEFT);
   EXPECT_OK(FromGrpc(a->Finish()));
+}
+
+TEST_F(StockClient, PassesItemsThroughAQueueAcrossARestart) {
+  auto queues = v1::QueueService::NewStub(channel_);
+  v1::OpenQueueResponse opened;
+  ASSERT_OK(FromGrpc(queues->OpenQueue(
+      &NewContext(), Parse<v1::OpenQueueRequest>("queue: 'q' options { max_items: 1 }"), &opened)));
+  auto put = Parse<v1::PutRequest>("queue: 'q' wait {}");
+  put.add_items()->mutable_data()->assign(kMaxPacketBytes - 8, 'x');
+  v1::PutResponse room;
+  ASSERT_OK(FromGrpc(queues->Put(&NewContext(), put, &room)));
+  EXPECT_THAT(FromGrpc(queues->Put(&NewContext(), put, &room)),
+              FailsWith(kDeadlineExceeded, "full"));
+
+  Start();
+  queues = v1::QueueService::NewStub(channel_);
+  v1::GetResponse got;
+  ASSERT_OK(FromGrpc(queues->Get(&NewContext(), Parse<v1::GetRequest>("queue: 'q'"), &got)));
+  EXPECT_EQ(got.batches(0).items(0).data().size(), kMaxPacketBytes - 8);
+  auto ack = Parse<v1::AckRequest>("queue: 'q' items { count: 1 }");
+  ack.mutable_items(0)->set_first(got.batches(0).first_number());
+  v1::AckResponse acknowledged;
+  for (const uint32_t stale : {0, 1}) {
+    ASSERT_OK(FromGrpc(queues->Ack(&NewContext(), ack, &acknowledged)));
+    EXPECT_EQ(acknowledged.stale(), stale);
+  }
+}
+
+TEST_F(StockClient, LaunchesOnANamedWorker) {
+  StartWorker();
+  ASSERT_OK(Call(&Stub::Launch, "handler: 'echo'"));
+  const std::string name = Call(&Stub::ListWorkers, "").value().workers(0).name();
+  const std::string launch = "handler: 'echo' input { data: 'a' } worker { name: '" + name + "' ";
+  EXPECT_EQ(Call(&Stub::Launch, launch + "}").value().result().output().data(), "a");
+  EXPECT_EQ(Call(&Stub::Launch, launch + "incarnation: 1 }").value().result().failure().reason(),
+            v1::FAILURE_REASON_STATE_LOST);
 }
 
 TEST_F(StockClient, OpenCallsAreBounded) {
