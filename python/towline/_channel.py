@@ -41,9 +41,9 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
 )
 
-# CANCELLED, UNKNOWN, DEADLINE_EXCEEDED, ABORTED, INTERNAL and UNAVAILABLE. From gRPC itself, as
-# opposed to a refusal inside a session, these mean that trying again may help.
-_OUTAGES = frozenset({1, 2, 4, 10, 13, 14})
+# CANCELLED, UNKNOWN, DEADLINE_EXCEEDED, INTERNAL and UNAVAILABLE. From gRPC itself, as opposed to a
+# refusal inside a session, these mean that trying again may help.
+_OUTAGES = frozenset({1, 2, 4, 13, 14})
 
 
 @dataclasses.dataclass(frozen=True)
