@@ -22,14 +22,35 @@ if TYPE_CHECKING:
     from towline.events import AsyncSubscription as AsyncSubscription
     from towline.events import Event as Event
     from towline.events import Subscription as Subscription
+    from towline.executor.executor import Executor as Executor
+    from towline.executor.failures import TaskCrashedError as TaskCrashedError
+    from towline.executor.failures import TaskTimeoutError as TaskTimeoutError
+    from towline.executor.packer import Ref as Ref
     from towline.futures import AsyncFuture as AsyncFuture
     from towline.futures import Future as Future
     from towline.results import Result as Result
+    from towline.team import AsyncTeam as AsyncTeam
+    from towline.team import Team as Team
+    from towline.worker.context import AsyncTaskContext as AsyncTaskContext
+    from towline.worker.context import TaskContext as TaskContext
+    from towline.worker.context import current_task as current_task
+    from towline.worker.handlers import handler as handler
+    from towline.worker.worker import Worker as Worker
 
 _MODULES = {
+    "Executor": "executor.executor",
+    "Ref": "executor.packer",
+    "TaskCrashedError": "executor.failures",
+    "TaskTimeoutError": "executor.failures",
+    "AsyncTaskContext": "worker.context",
+    "TaskContext": "worker.context",
+    "Worker": "worker.worker",
+    "current_task": "worker.context",
+    "handler": "worker.handlers",
     "AsyncClient": "async_client",
     "AsyncFuture": "futures",
     "AsyncSubscription": "events",
+    "AsyncTeam": "team",
     "Client": "client",
     "Event": "events",
     "Future": "futures",
@@ -37,6 +58,7 @@ _MODULES = {
     "Subscription": "events",
     "Packet": "codec",
     "TaskError": "errors",
+    "Team": "team",
     "TowlineError": "errors",
     "from_packet": "codec",
     "pack_arguments": "codec",

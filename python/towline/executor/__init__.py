@@ -1,0 +1,1 @@
+"""`towline.Executor`, and the host that runs its calls. docs/executor.md is the manual."""

@@ -1,0 +1,248 @@
+"""The process that runs one Executor's calls. It has no threads and no gRPC, so tasks may fork."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import marshal
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+
+from towline import _processes
+from towline.executor import pickling, wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# The one of this process, if it runs tasks.
+runner: Runner | None = None
+
+
+class Runner:
+    def __init__(self, orders: int, reports: int, tokens: int, folder: str) -> None:
+        self.folder = folder
+        self._orders = open(orders, "rb")  # noqa: SIM115
+        self._reports = reports
+        self._tokens = tokens
+        self._pickler = pickling.Pickler()
+        self._main = pickling.MainModule()
+        self._objects: dict[int, object] = {}
+        self._context = wire.Context()
+        self._function: Callable[..., object] | None = None
+        self._prepared = False  # For `_context`.
+        self._initialized = False
+        self._interruptible = False
+        for name in pickling.MAIN_NAMES:
+            sys.modules[name] = self._main
+
+    def serve(self) -> None:
+        while (frame := self._read_frame())[0] == wire.RUN:
+            context, inputs = marshal.loads(frame[1])
+            del frame
+            if context is not None:
+                self._enter(wire.Context.decode(context))
+            if not self._initialized and not self._initialize():
+                return
+            self._run(inputs)
+
+    def on_interrupt(self, *_: object) -> None:
+        if self._interruptible:
+            self._interruptible = False
+            raise KeyboardInterrupt
+
+    def fetch(self, number: int, digest: bytes, size: int, keep: bool) -> object:
+        if number in self._objects:
+            return self._objects[number]
+        # Half an exchange would leave the pipes out of step.
+        interruptible, self._interruptible = self._interruptible, False
+        wire.write_frame(self._reports, wire.FETCH, marshal.dumps((number, digest, size)))
+        kind, data = self._read_frame()
+        self._interruptible = interruptible
+        if kind != wire.OBJECT:
+            raise OSError(f"cannot fetch an object of {size} bytes: {data.decode()}")
+        value = pickle.loads(data)
+        if keep:
+            self._objects[number] = value
+        return value
+
+    def _read_frame(self) -> tuple[int, bytes]:
+        header = self._orders.read(wire.HEADER.size)
+        if not header:
+            return wire.EXIT, b""
+        kind, _, size = wire.HEADER.unpack(header)
+        return kind, self._orders.read(size)
+
+    def _enter(self, context: wire.Context) -> None:
+        if context.path and context.path != self._context.path:
+            added = [entry for entry in sys.path if entry not in self._context.path]
+            sys.path[:] = [*context.path, *(entry for entry in added if entry not in context.path)]
+        if context.freed != self._context.freed:
+            self._objects = {n: o for n, o in self._objects.items() if not context.freed >> n & 1}
+        self._context = context
+        self._prepared = False
+
+    def _initialize(self) -> bool:
+        try:
+            for step in pickle.loads(self._context.setup):
+                step()
+        except BaseException as error:
+            self._report_error(wire.BROKEN, error, 0)
+            return False
+        self._initialized = True
+        return True
+
+    def run_initializer(self, definitions: bytes, call: bytes) -> None:
+        self._main.define(pickle.loads(definitions))
+        self._main.initialize(pickle.loads(call))
+
+    def _prepare(self) -> None:
+        context = self._context
+        self._main.define(pickle.loads(context.definitions))
+        self._function = pickle.loads(context.function) if context.function else None
+        self._prepared = True
+
+    def _run(self, inputs: list[bytes]) -> None:
+        clock = time.perf_counter_ns
+        for data in inputs:
+            try:
+                os.read(self._tokens, 1)
+            except BlockingIOError:
+                wire.write_frame(self._reports, wire.STOPPED)
+                return
+            start = clock()
+            try:
+                output = self._call(data)
+            except BaseException as error:
+                self._interruptible = False
+                self._report_error(wire.RAISED, error, clock() - start)
+            else:
+                _flush()
+                wire.write_frame(self._reports, wire.RETURNED, output, clock() - start)
+
+    def _call(self, data: bytes) -> bytes:
+        context = self._context
+        try:
+            if not self._prepared:
+                self._prepare()
+            item = pickle.loads(data)
+        except Exception as error:
+            error.add_note("while unpickling the call in the worker")
+            raise
+        if context.timeout:
+            wire.write_frame(self._reports, wire.STARTED)
+
+        function = self._function
+        self._interruptible = True
+        if function is None:
+            result = item[0](*item[1], **item[2])
+        elif not context.chunked:
+            result = function(*item) if context.starred else function(item)
+        elif context.starred:
+            result = [function(*arguments) for arguments in item]
+        else:
+            result = [function(argument) for argument in item]
+        self._interruptible = False
+
+        try:
+            return self._pickler.dumps(result)
+        except Exception as error:
+            error.add_note("while pickling the result in the worker")
+            raise
+
+    def _report_error(self, kind: int, error: BaseException, nanos: int) -> None:
+        import traceback
+
+        if isinstance(error, ModuleNotFoundError) and not self._context.path:
+            error.add_note("install it on the workers, or name it in Executor(py_modules=...)")
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals is globals():
+            frames = frames.tb_next
+        summary = traceback.TracebackException(type(error), error, frames)
+        message = "".join(summary.format_exception_only()).strip()
+        pickled = pickling.dumps_exception(self._pickler, error)
+        _flush()
+        report = marshal.dumps((message, "".join(summary.format()), pickled))
+        wire.write_frame(self._reports, kind, report, nanos)
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except Exception:  # The task has closed or replaced one, or nobody reads it.
+        pass
+
+
+def _running() -> Runner:
+    if runner is None:
+        raise pickle.UnpicklingError("what Executor.put returns can only be passed to its tasks")
+    return runner
+
+
+# What pickles call. The last four are the steps of `Context.setup`.
+
+
+def fetch(number: int, digest: bytes, size: int, keep: bool) -> object:
+    return _running().fetch(number, digest, size, keep)
+
+
+def resemble_caller(argv: list[str], package: str | None) -> None:
+    sys.argv[:] = argv
+    sys.modules["__main__"].__package__ = package
+
+
+def trust_managers(key: bytes) -> None:
+    """Lets the proxies of the caller's `multiprocessing.Manager` connect."""
+    import multiprocessing
+
+    multiprocessing.current_process().authkey = key
+
+
+def unpack_modules(archive: bytes) -> None:
+    import zipfile
+
+    folder = _running().folder
+    os.mkdir(folder, 0o700)
+    zipfile.ZipFile(io.BytesIO(pickle.loads(archive))).extractall(folder)
+    sys.path.insert(0, folder)
+
+
+def run_initializer(definitions: bytes, call: bytes) -> None:
+    _running().run_initializer(definitions, call)
+
+
+def is_importing() -> bool:
+    """Whether this is a process that runs tasks, and its caller is the top level of a module."""
+    frame: Any = sys._getframe() if runner is not None else None
+    while frame is not None and frame.f_code.co_name != "_find_and_load":
+        frame = frame.f_back
+    return frame is not None
+
+
+def main(arguments: list[str]) -> None:
+    global runner
+    _processes.hold_lifeline()
+    orders, reports, tokens = pipes = [int(fd) for fd in arguments[:3]]
+    for fd in pipes:
+        os.set_inheritable(fd, False)
+    # A copy that a task forks must not answer in this process's place.
+    os.register_at_fork(after_in_child=functools.partial(_detach, pipes))
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            # Whole lines, so that they are neither mixed with another's nor lost in a crash.
+            stream.reconfigure(line_buffering=True, write_through=False)
+    runner = Runner(orders, reports, tokens, arguments[3])
+    _processes.handle_interrupts(runner.on_interrupt)
+    with contextlib.suppress(BrokenPipeError):
+        runner.serve()
+
+
+def _detach(pipes: list[int]) -> None:
+    with open(os.devnull, "rb") as nothing:
+        for fd in pipes:
+            os.dup2(nothing.fileno(), fd, inheritable=False)

@@ -1,0 +1,62 @@
+"""How an Executor's calls are run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TypedDict
+
+
+class CallOptions(TypedDict, total=False):
+    """What `Executor` and `Executor.options` take.
+
+    Attributes:
+        retries: How often a call is run again after an exception, a crash or a time-out.
+        timeout: The seconds after which a running call's process is killed.
+        priority: Waiting calls of a higher priority start first.
+        resources: The units of its worker's resources that a call holds while it runs.
+        labels: What a worker must have to be given a call.
+    """
+
+    retries: int
+    timeout: float | None
+    priority: int
+    resources: Mapping[str, int]
+    labels: Mapping[str, str]
+
+
+def check_count(name: str, value: object, least: int, most: float = (1 << 31) - 1) -> None:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not least <= value.__index__() <= most:
+        raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+
+
+def merge(base: CallOptions, more: CallOptions, capacity: Mapping[str, int] | None) -> CallOptions:
+    """Checks `more`, and adds it to `base`. `capacity` is that of an embedded Executor."""
+    if unknown := more.keys() - CallOptions.__optional_keys__:
+        known = ", ".join(sorted(CallOptions.__optional_keys__))
+        raise TypeError(f"there is no option {min(unknown)!r}; the options of a call are {known}")
+    merged = base | more
+    merged["resources"] = dict(merged.get("resources") or {})
+    merged["labels"] = dict(merged.get("labels") or {})
+    check_count("retries", merged.get("retries", 0), 0)
+    check_count("priority", merged.get("priority", 0), -(1 << 31))
+    if (timeout := merged.get("timeout")) is not None and not 0 < timeout < math.inf:
+        raise ValueError(f"timeout must be over 0 seconds, or None, not {timeout}")
+    for name, units in merged["resources"].items():
+        check_count(f"the resource {name!r}", units, 0)
+        if capacity is not None and units > capacity.get(name, 0):
+            raise ValueError(
+                f"a call needs {units} of the resource {name!r}, and this Executor has "
+                f"{capacity.get(name, 0)}; declare it with Executor(capacity={{{name!r}: N}})"
+            )
+    names = [*merged["resources"], *merged["labels"]]
+    texts = [*names, *merged["labels"].values()]
+    if not all(names) or not all(
+        isinstance(t, str) and t.isprintable() and len(t.encode()) <= 256 for t in texts
+    ):
+        raise ValueError("resources, labels and their values are printable text of 1 to 256 bytes")
+    if max(len(merged["resources"]), len(merged["labels"])) > 32:
+        raise ValueError("a call has at most 32 resources, and as many labels")
+    return merged

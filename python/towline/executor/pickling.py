@@ -1,0 +1,314 @@
+"""Pickles as cloudpickle does, but keeps `__main__` one namespace.
+
+cloudpickle gives each function of `__main__` its own copy of the globals that it uses, so a task
+would not see what an initializer has set. Here such a function belongs to the receiver's
+`__main__`, and a pickle only *needs* names in it. `Packer` sends their values, and `MainModule`
+takes them in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Callable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+Namespace = dict[str, "Any"]
+
+# multiprocessing calls its children's main module by the second.
+MAIN_NAMES = ("__main__", "__mp_main__")
+
+ATOMS = frozenset({bytes, str, int, float, bool, type(None)})
+
+_CachedFunction = type(functools.cache(len))
+
+# What is pickled by its name.
+NAMED = (type, types.FunctionType, _CachedFunction)
+
+_FUNCTION_FIELDS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+
+
+class Pickler(pickle.Pickler):
+    """Reusable, by one thread at a time.
+
+    Attributes:
+        needs: The globals of `__main__` that the pickles so far rely on, each with the namespace
+            that has it. The caller empties it.
+        assigned: Those of them that a function assigns to.
+        initialized: The globals of another module whose lambdas and inner functions are to use the
+            receiver's copy of that module, because an initializer sets it up.
+    """
+
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        super().__init__(types.SimpleNamespace(write=self._pieces.append), pickle.HIGHEST_PROTOCOL)
+        self.needs: dict[str, Namespace] = {}
+        self.assigned: set[str] = set()
+        self.initialized: Namespace | None = None
+        self._defining: str | None = None
+        self._cloud: Any = None
+
+    def dumps(self, value: object, defining: str | None = None) -> bytes:
+        """Pickles `value`. With `defining` it is that global, and so cannot refer to it."""
+        if type(value) in ATOMS:
+            return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        self._defining = defining
+        try:
+            self.dump(value)
+            return b"".join(self._pieces)
+        finally:
+            self._pieces.clear()
+            self.memo = {}  # clear_memo() takes as long as the largest memo that there has been.
+            self._cloud = None
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, NAMED):
+            return self._reduce_instance(value)
+        module = getattr(value, "__module__", None)
+        if module == __name__:
+            return NotImplemented
+        if module not in MAIN_NAMES:
+            return self._reduce_named(value)
+
+        main = sys.modules["__main__"]
+        path = getattr(value, "__qualname__", "").split(".")
+        found: object = main
+        for name in path:
+            found = getattr(found, name, None)
+        if found is value and path[0] != self._defining:
+            self.needs[path[0]] = vars(main)
+            return NotImplemented
+        if isinstance(value, _CachedFunction):
+            return _make_cached, (value.__wrapped__, value.cache_parameters())
+        reduced = self._reduce_named(value)
+        if found is value and len(path) == 1:
+            return _bind, (path[0], *reduced[:2]), *reduced[2:]
+        return reduced
+
+    def _cloudpickler(self) -> Any:
+        if self._cloud is None:
+            import cloudpickle  # Slow to import, and plain data does without it.
+
+            self._cloud = cloudpickle.CloudPickler(types.SimpleNamespace(write=len))
+        return self._cloud
+
+    def _reduce_instance(self, value: Any) -> Any:
+        kind = type(value)
+        if kind.__module__ == "dataclasses":
+            # Its markers are compared by identity, which older cloudpickles lose.
+            for name, marker in vars(sys.modules["dataclasses"]).items():
+                if marker is value:
+                    return getattr, (sys.modules["dataclasses"], name)
+        if kind.__name__ == "NewType" and value.__module__ in MAIN_NAMES:
+            return kind, (value.__name__, value.__supertype__)
+        reducer = _reducer_of(kind)
+        return NotImplemented if reducer is None else reducer(value)
+
+    def _reduce_named(self, value: Any) -> Any:
+        is_function = isinstance(value, types.FunctionType)
+        if is_function and value.__globals__.get("__name__") in MAIN_NAMES:
+            used, assigned = global_names(value.__code__)
+            self.needs.update(dict.fromkeys(used, value.__globals__))
+            self.assigned.update(assigned)
+            return _reduce_function(value, "__main__")
+        reduced = self._cloudpickler().reducer_override(value)
+        if is_function and value.__globals__ is self.initialized and reduced is not NotImplemented:
+            return _reduce_function(value, value.__module__)
+        return reduced
+
+
+def _reducer_of(kind: type) -> Callable[[Any], Any] | None:
+    reducer: Callable[[Any], Any] | None = _cloud_reducers().get(kind)
+    return reducer
+
+
+@functools.cache
+def _cloud_reducers() -> dict[type, Any]:
+    """Returns what cloudpickle adds to `copyreg`, which the base class consults by itself."""
+    import copyreg
+
+    import cloudpickle
+
+    table = cloudpickle.CloudPickler.dispatch_table
+    return {kind: table[kind] for kind in table if kind not in copyreg.dispatch_table}
+
+
+@functools.lru_cache(maxsize=1024)
+def global_names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the globals that `code` and the code in it use, and those that they assign to."""
+    import dis
+
+    used, assigned = [], []
+    for inner in _with_inner_code(code):
+        for instruction in dis.get_instructions(inner):
+            if instruction.opname.endswith("_GLOBAL") or instruction.opname == "LOAD_NAME":
+                used.append(instruction.argval)
+            if instruction.opname == "STORE_GLOBAL":
+                assigned.append(instruction.argval)
+    return tuple(dict.fromkeys(used)), tuple(assigned)
+
+
+def _with_inner_code(code: types.CodeType) -> list[types.CodeType]:
+    found = [code]
+    for outer in found:
+        found.extend(c for c in outer.co_consts if isinstance(c, types.CodeType))
+    return found
+
+
+def _reduce_function(function: types.FunctionType, module: str) -> tuple[object, ...]:
+    code = function.__code__
+    cells = {}
+    for position, cell in enumerate(function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # It is empty.
+            cells[position] = cell.cell_contents
+    fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+
+    # `import a.b` binds only `a`, and importing that need not bring `a.b`.
+    values = [*map(function.__globals__.get, global_names(code)[0]), *cells.values()]
+    modules = [value.__name__ for value in values if isinstance(value, types.ModuleType)]
+    direct = len(modules)
+    if modules:
+        attributes = {name for inner in _with_inner_code(code) for name in inner.co_names}
+        for parent in modules:
+            modules.extend(m for a in sorted(attributes) if (m := f"{parent}.{a}") in sys.modules)
+
+    arguments = (marshal.dumps(code), module, modules[direct:])
+    return _make_function, arguments, (fields, cells), None, None, _fill_function
+
+
+def _make_function(marshalled: bytes, module: str, submodules: list[str]) -> types.FunctionType:
+    for name in submodules:
+        with contextlib.suppress(ImportError):  # If it matters, the function will say so.
+            importlib.import_module(name)
+    code = marshal.loads(marshalled)
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _fill_function(function: types.FunctionType, state: tuple[Namespace, dict[int, Any]]) -> None:
+    fields, cells = state
+    for name, value in fields.items():
+        setattr(function, name, value)
+    for position, cell in enumerate(function.__closure__ or ()):
+        if position in cells:
+            cell.cell_contents = cells[position]
+
+
+def _make_cached(function: Callable[..., object], parameters: Namespace) -> object:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _bind(name: str, make: Callable[..., object], arguments: tuple[object, ...]) -> object:
+    """Names a class or function before it is filled in, since what it holds may refer to it."""
+    value = make(*arguments)
+    setattr(sys.modules["__main__"], name, value)
+    return value
+
+
+class MainModule(types.ModuleType):
+    """The `__main__` of a process that runs tasks. It loads a global when a pickle asks for it."""
+
+    __slots__ = ("_loaded", "_own", "_wanted")
+
+    def __init__(self) -> None:
+        super().__init__("__main__")
+        self._loaded: dict[str, bytes] = {}
+        self._wanted: dict[str, bytes] = {}
+        self._own: set[str] = set()
+
+    def define(self, definitions: dict[str, bytes]) -> None:
+        """Sets the globals that the sender has changed. The others keep what tasks did to them."""
+        self._wanted = {
+            name: data
+            for name, data in definitions.items()
+            if self._loaded.get(name) != data and name not in self._own
+        }
+        for name in self._wanted:
+            self._forget(name)
+        try:
+            # The last were found as the needs of the first.
+            for name in reversed(list(self._wanted)):
+                if name not in self._loaded:
+                    self._load(name)
+        finally:
+            self._wanted = {}
+
+    def initialize(self, initializer: Callable[[], object]) -> None:
+        """Calls `initializer`. The globals that it sets are never replaced."""
+        before = vars(self).copy()
+        initializer()
+        self._own = {name for name, now in vars(self).items() if before.get(name, self) is not now}
+
+    def __getattr__(self, name: str) -> object:
+        if name not in self._wanted:
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return self._load(name)
+
+    def _load(self, name: str) -> object:
+        data = self._wanted[name]
+        try:
+            value = vars(self)[name] = pickle.loads(data)
+        except BaseException as error:
+            self._forget(name)
+            error.add_note(f"while unpickling the global `{name}` of __main__")
+            raise
+        self._loaded[name] = data
+        return value
+
+    def _forget(self, name: str) -> None:
+        vars(self).pop(name, None)
+        self._loaded.pop(name, None)
+
+
+def dumps_exception(pickler: Pickler, error: BaseException) -> bytes:
+    """Pickles an exception so that it keeps its type and message. Empty if nothing will do.
+
+    The usual way calls the class with `error.args`, which many constructors do not take.
+    """
+    with contextlib.suppress(Exception):
+        data = pickler.dumps(error)
+        copy = pickle.loads(data)
+        if type(copy) is type(error) and str(copy) == str(error):
+            return data
+
+    def portable(value: object) -> object:
+        try:
+            pickle.loads(pickler.dumps(value))
+        except Exception:
+            return repr(value)
+        return value
+
+    with contextlib.suppress(Exception):
+        fields = {name: portable(value) for name, value in vars(error).items()}
+        # An OSError keeps the name of its file apart from its `args`.
+        arguments = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
+        return pickler.dumps(
+            Recipe(_make_exception, type(error), [*map(portable, arguments)], fields)
+        )
+    return b""
+
+
+def _make_exception(kind: type[BaseException], arguments: list[Any], fields: Namespace) -> object:
+    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    error = builtin.__new__(kind, *arguments)
+    builtin.__init__(error, *arguments)
+    vars(error).update(fields)
+    return error
+
+
+class Recipe:
+    """Is unpickled as `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._reduced = (function, arguments)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._reduced

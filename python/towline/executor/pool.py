@@ -1,0 +1,226 @@
+"""A started Executor: the thread that delivers its results, and its end."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING
+
+from towline._feed import Chunk
+from towline._waiting import block
+from towline.async_client import AsyncClient
+from towline.errors import TowlineError
+from towline.executor import failures, wire
+from towline.executor.embedded import Embedded
+from towline.executor.future import RETRACTION_POLL_SECONDS, RETRACTION_SECONDS
+from towline.executor.group import Group, News
+from towline.executor.sender import Sender
+from towline.v1 import task_pb2
+
+if TYPE_CHECKING:
+    from towline.executor.executor import Settings
+
+_log = logging.getLogger("towline")
+
+# After this long without a result, the pool finds out whether anybody can run its tasks.
+_STALL_SECONDS = 5.0
+
+# How long its end waits for the tasks' last output, and then for the group's release.
+_PARTING_SECONDS = 5.0
+
+# How long Ctrl-C waits for that end. What is left dies with the process, or expires.
+_ABORT_SECONDS = 5.0
+
+
+def _shut_down() -> Exception:
+    return RuntimeError("cannot schedule new futures after shutdown")
+
+
+class Pool:
+    """One thread settles futures, and so runs their callbacks. Thread-safe."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        embedded: Embedded | None,
+        captures: bool,
+        on_end: Callable[[], None],
+    ) -> None:
+        """Connects. Unless it raises, it has taken over `embedded`."""
+        self._embedded = embedded
+        self._on_end = on_end
+        self._inbox: queue.SimpleQueue[News | Callable[[], object]] = queue.SimpleQueue()
+        self._ended = threading.Event()
+        self._aborted = False
+        # Tasks to cancel, or None for all, and until when those that workers hold may come back.
+        self._unwanted: list[tuple[list[int] | None, float]] = []
+        self._told: set[str] = set()
+
+        if embedded:
+            embedded.await_ready(lambda why: self._inbox.put(TowlineError(why)))
+        client = AsyncClient(
+            **settings.endpoint, patience=math.inf if embedded else settings.patience
+        )
+        with contextlib.ExitStack() as undo:
+            undo.callback(lambda: block(client.close(timeout=1)))
+            if not embedded:
+                block(client.connect())
+            self._group = Group(client, self._inbox.put)
+            undo.callback(self._group.release, 1)
+            if captures:
+                self._group.listen()
+            self.sender = Sender(self._group, settings, embedded is not None, self._inbox.put)
+            self._thread = threading.Thread(target=self._run, name="towline-executor", daemon=True)
+            self._thread.start()
+            undo.pop_all()
+
+    def shutdown(self, wait: bool, cancel_futures: bool, abort: bool) -> None:
+        self._refuse(_shut_down)
+        try:
+            if abort:
+                self._abort()
+            elif cancel_futures and self._group.owners:
+                self.cancel_soon(None)
+                with contextlib.suppress(TowlineError):
+                    self._group.cancel(None)
+            self.shutdown_soon()
+            if wait and threading.current_thread() is not self._thread:
+                self._ended.wait(_ABORT_SECONDS if abort else None)
+        except KeyboardInterrupt:
+            if not abort:
+                self.shutdown(wait, cancel_futures, abort=True)
+            raise
+
+    # These two only post, so the garbage collector may call them.
+
+    def shutdown_soon(self) -> None:
+        self._inbox.put(lambda: self._refuse(_shut_down))
+
+    def cancel_soon(self, indices: list[int] | None) -> None:
+        self._inbox.put(
+            lambda: self._unwanted.append((indices, time.monotonic() + RETRACTION_SECONDS))
+        )
+
+    def _refuse(self, why: Callable[[], Exception]) -> None:
+        with self._group.backend.lock:
+            self._group.closed = self._group.closed or why
+
+    def _abort(self) -> None:
+        self._aborted = True
+        self._inbox.put(lambda: self._fail_all(CancelledError))
+
+    # The pool's thread.
+
+    def _run(self) -> None:
+        group = self._group
+        try:
+            chore_time = 0.0
+            while group.owners or not group.closed:
+                self._handle_next(RETRACTION_POLL_SECONDS if self._unwanted else _STALL_SECONDS)
+                if self._unwanted and time.monotonic() >= chore_time:
+                    self._cancel_unwanted()
+                    chore_time = time.monotonic() + RETRACTION_POLL_SECONDS
+            if group.printing and not self._aborted:
+                group.end_output()
+                while group.printing and self._handle_next(_PARTING_SECONDS):
+                    pass
+        finally:
+            self._end()
+
+    def _handle_next(self, timeout: float) -> bool:
+        """Returns whether there was anything."""
+        try:
+            news = self._inbox.get(timeout=timeout)
+        except queue.Empty:
+            if self._group.owners and not self._unwanted:
+                self._explain_stall()
+            return False
+        try:
+            if isinstance(news, Chunk):
+                self._deliver(news)
+            elif isinstance(news, TowlineError):
+                self._break(f"the Executor is broken: {news}", news)
+            elif callable(news):
+                news()
+            else:
+                self._group.show(news)
+        except BaseException as error:  # Such as SystemExit from a callback. Nothing may hang.
+            self._break(f"the Executor is broken: {error!r} while it delivered results", error)
+        return True
+
+    def _deliver(self, chunk: Chunk) -> None:
+        take = self._group.owners.pop
+        for result in chunk.results:
+            index = result.index
+            outcome: bytes | BaseException = result.output.data
+            if not outcome or result.HasField("failure"):
+                outcome = self._load(result) if index in self._group.owners else b""
+            if owner := take(index, None):
+                owner.settle(index, outcome)
+        with self._group.backend.lock:
+            chunk.consume()
+
+    def _load(self, result: task_pb2.Result) -> bytes | BaseException:
+        try:
+            output = block(self._group.backend.blobs.inflate(result.output))
+        except (TowlineError, MemoryError) as error:
+            error.add_note("while downloading the result of a call")
+            return error
+        if not result.HasField("failure"):
+            return output.data
+        exception = failures.load_failure(result.failure, output.type, output.data)
+        if output.type == wire.BROKEN_TYPE:
+            self._break(str(exception), exception.__cause__)
+        return exception
+
+    def _break(self, message: str, cause: BaseException | None) -> None:
+        def error() -> Exception:
+            return failures.broken(message, cause)
+
+        self._refuse(error)
+        self._group.printing = False
+        self._fail_all(error)
+
+    def _fail_all(self, error: Callable[[], BaseException]) -> None:
+        owners = self._group.owners
+        for index in list(owners):
+            with contextlib.suppress(BaseException):  # A callback's.
+                owners.pop(index).settle(index, error())
+
+    def _cancel_unwanted(self) -> None:
+        owners, now = self._group.owners, time.monotonic()
+        wishes, self._unwanted = self._unwanted, []
+        for indices, deadline in wishes:
+            left = None if indices is None else [index for index in indices if index in owners]
+            if owners and left != []:
+                with contextlib.suppress(TowlineError):  # The feed tells of it.
+                    self._group.cancel(left)
+                if now < deadline:
+                    self._unwanted.append((left, deadline))
+
+    def _explain_stall(self) -> None:
+        with contextlib.suppress(TowlineError):
+            info = block(self._group.client.status(self._group.id, timeout=1))
+            reasons = "; ".join(info.waiting_reasons)
+            if info.stalled and not self._embedded and reasons not in self._told:
+                self._told.add(reasons)
+                _log.warning(
+                    "an Executor's calls wait for `python -m towline.worker --pickle`: %s", reasons
+                )
+
+    def _end(self) -> None:
+        with contextlib.ExitStack() as steps:  # The last first, and all whatever happens.
+            steps.callback(self._ended.set)
+            steps.callback(self._on_end)
+            if self._embedded:
+                steps.callback(self._embedded.close)
+            with contextlib.suppress(TowlineError):
+                if not self._embedded:
+                    self._group.release(1 if self._aborted else _PARTING_SECONDS)
+                block(self._group.client.close(timeout=0))

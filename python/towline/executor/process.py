@@ -1,0 +1,160 @@
+"""The host's end of a process that runs calls. wire.py describes the pipes between them."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import marshal
+import os
+import select
+import shutil
+import signal
+import tempfile
+import time
+
+from towline._processes import Child
+from towline.executor import wire
+
+# As many tokens as any pipe takes in one write.
+MAX_DEAL = select.PIPE_BUF
+
+_PIPE_BYTES = 256 * 1024
+
+# How long a process has for its `atexit` functions and its threads.
+_EXIT_PATIENCE_SECONDS = 3.0
+
+Frame = tuple[int, int, bytes]  # Its kind, nanoseconds and payload.
+Printed = tuple[bool, bytes]  # Whether it is from stderr, and the text.
+
+
+class TaskProcess:
+    """For one thread at a time, but any may call `take_tokens` and `child.signal`.
+
+    Attributes:
+        tasks_run: How many tasks it has ended.
+        idle_since: When it ended the last, by time.monotonic().
+    """
+
+    def __init__(self, captures: bool) -> None:
+        """With `captures`, its stdout and stderr go to `read` instead of to ours."""
+        self.tasks_run = 0
+        self.idle_since = 0.0
+        self._context: bytes | None = None
+        self._unread = bytearray()
+        self._folder = os.path.join(tempfile.gettempdir(), f"towline-modules-{os.urandom(8).hex()}")
+        self._poll = select.poll()
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+            orders, self._orders = _pipe(theirs, ours)
+            self._reports, reports = _pipe(ours, theirs)
+            self._tokens, self._mint = _pipe(ours, ours)
+            printing = [_pipe(ours, theirs) for _ in range(2 * captures)]
+            self._printing = [reading for reading, _ in printing]
+            for fd in (self._orders, self._reports):
+                with contextlib.suppress(OSError):  # The user's allowance is used up.
+                    fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            for fd in (self._tokens, self._reports, *self._printing):
+                os.set_blocking(fd, False)
+            for fd in (self._reports, *self._printing):
+                self._poll.register(fd, select.POLLIN)
+            passed = (orders, reports, self._tokens)
+            self.child = Child.python(
+                "towline.executor.child",
+                [*map(str, passed), self._folder],
+                {},
+                pass_fds=passed,
+                stdout=printing[0][1] if captures else None,
+                stderr=printing[1][1] if captures else None,
+                start_new_session=True,
+            )
+            self._fds = ours.pop_all()
+
+    def give_tokens(self, count: int) -> None:
+        os.write(self._mint, bytes(count))
+
+    def take_tokens(self, count: int) -> int:
+        """Takes up to `count`, and returns how many there were."""
+        try:
+            return len(os.read(self._tokens, count))
+        except BlockingIOError:
+            return 0
+
+    def send_tasks(self, context: bytes, inputs: list[bytes]) -> None:
+        known, self._context = context == self._context, context
+        self.send(wire.RUN, marshal.dumps((None if known else context, inputs)))
+
+    def send(self, kind: int, payload: bytes) -> None:
+        with contextlib.suppress(BrokenPipeError):  # `read` tells of the death.
+            wire.write_frame(self._orders, kind, payload)
+
+    def send_file(self, kind: int, fd: int, size: int) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            wire.write_all(self._orders, wire.HEADER.pack(kind, 0, size))
+            for offset in range(0, size, _PIPE_BYTES):
+                wire.write_all(self._orders, os.pread(fd, _PIPE_BYTES, offset))
+
+    def read(self, deadline: float) -> tuple[list[Frame] | None, list[Printed]]:
+        """Waits for reports, or for a second at most. They are None once the process is dead.
+
+        What a task has printed comes no later than its report.
+        """
+        ready = self._poll.poll(1000 * min(max(deadline - time.monotonic(), 0), 1))
+        # What the process has forked can keep its pipes open.
+        dead = not ready and self.child.process.poll() is not None
+        try:
+            data = os.read(self._reports, _PIPE_BYTES)
+        except BlockingIOError:
+            return None if dead else [], self.read_printed()
+        return self._split(data) if data else None, self.read_printed()
+
+    def read_printed(self) -> list[Printed]:
+        printed = []
+        for position, fd in enumerate(self._printing):
+            with contextlib.suppress(BlockingIOError, KeyError):
+                if data := os.read(fd, _PIPE_BYTES):
+                    printed.append((position == 1, data))
+                else:
+                    self._poll.unregister(fd)
+        return printed
+
+    def _split(self, data: bytes) -> list[Frame]:
+        unpack, header_bytes = wire.HEADER.unpack_from, wire.HEADER.size
+        if unread := self._unread:
+            unread += data
+            if len(unread) < header_bytes or len(unread) < header_bytes + unpack(unread)[2]:
+                return []
+            data = bytes(unread)
+        frames = []
+        start, length = 0, len(data)
+        while start + header_bytes <= length:
+            kind, nanos, size = unpack(data, start)
+            end = start + header_bytes + size
+            if end > length:
+                break
+            frames.append((kind, nanos, data[start + header_bytes : end]))
+            start = end
+        unread[:] = data[start:]
+        return frames
+
+    def ask_to_exit(self) -> None:
+        self.send(wire.EXIT, b"")
+
+    def kill(self) -> None:
+        self.child.signal(signal.SIGKILL)
+
+    def close(self, since: float | None = None) -> list[Printed]:
+        """Gives the process a moment from `since` to exit, and returns the last that it printed."""
+        left = _EXIT_PATIENCE_SECONDS - (0 if since is None else time.monotonic() - since)
+        self.child.wait(max(left, 0))
+        self.child.close()
+        printed = self.read_printed()
+        self._fds.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return printed
+
+
+def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
+    """Makes a pipe, whose ends those two will close."""
+    reading, writing = os.pipe()
+    reader.callback(os.close, reading)
+    writer.callback(os.close, writing)
+    return reading, writing

@@ -1,0 +1,190 @@
+"""Makes tasks of an Executor's calls, on the callers' threads."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from towline import _limits, _processes
+from towline._waiting import block
+from towline.codec import Packet, Payload
+from towline.executor import child, modules, wire
+from towline.executor.future import Future
+from towline.executor.group import Group
+from towline.executor.options import CallOptions
+from towline.executor.packer import Packed, Packer, Ref
+from towline.executor.pickling import Namespace, Recipe
+from towline.v1 import coordinator_pb2 as pb
+
+if TYPE_CHECKING:
+    from towline.executor.executor import Settings
+    from towline.executor.maps import Map
+
+T = TypeVar("T")
+
+# The function of a map's context, and whether it is starred and chunked.
+_Shape = tuple[bytes, bool, bool]
+_SINGLE: _Shape = (b"", False, False)
+
+
+class Sender:
+    """Thread-safe."""
+
+    def __init__(
+        self,
+        group: Group,
+        settings: Settings,
+        is_local: bool,
+        later: Callable[[Callable[[], None]], None],
+    ) -> None:
+        """`later` runs a function on another thread, and may be called by the garbage collector."""
+        self._group = group
+        self._max_tasks = settings.max_tasks
+        self._later = later
+        self._lock = threading.Lock()  # Not held while a caller's iterable runs.
+        self._packer = Packer(self, self._store)
+        self._stored = 0
+        self._freed = 0
+        self._homes = [os.path.dirname(path) for path in settings.py_modules] if is_local else None
+        self._latest: tuple[object, bytes] = (None, b"")
+        self._path: tuple[list[str], tuple[str, ...]] = ([], ())
+
+        package = getattr(sys.modules["__main__"], "__package__", None)
+        steps: list[object] = [functools.partial(child.resemble_caller, sys.argv, package)]
+        self._keeps: list[Packed] = []
+        if is_local and "multiprocessing.managers" in sys.modules:
+            key = bytes(multiprocessing.current_process().authkey)
+            steps.append(functools.partial(child.trust_managers, key))
+        if not is_local and settings.py_modules:
+            archive = self._packer.shrink(self._packer.pack(modules.archive(settings.py_modules)))
+            self._keeps.append(archive)
+            steps.append(functools.partial(child.unpack_modules, archive.data))
+        if settings.initializer:
+            try:
+                step = self._packer.pack_initializer(settings.initializer, settings.initargs)
+            except Exception as error:
+                error.add_note("while pickling the Executor's initializer and initargs")
+                raise
+            self._keeps.append(step)
+            steps.append(Recipe(pickle.loads, step.data))
+        self._setup = self._packer.shrink(Packed(pickle.dumps(steps), {}, ()))
+
+    def submit(self, options: CallOptions, call: tuple[Any, ...]) -> Future:
+        self._check_open()
+        try:
+            with self._lock:
+                packed = self._packer.pack(call)
+                definitions = self._packer.define(packed.needs)
+                header = self._header(options, definitions, _SINGLE)
+            payload = self._payload(packed.data)
+        except Exception as error:
+            self._check_open()
+            future = Future(self._group, None)
+            future.set_exception(error)
+            return future
+        future = Future(self._group, (packed.refs, definitions))
+        future.index = self._group.add(header, [payload], future).start
+        return future
+
+    def put(self, value: T) -> Ref[T]:
+        self._check_open()
+        with self._lock:
+            return self._packer.put(value)
+
+    def for_map(
+        self, options: CallOptions, function: object, starred: bool, chunked: bool
+    ) -> Callable[[Map, list[Any]], Iterator[range | Exception]]:
+        """Returns what sends a map's items. It yields their indices, and at last any error."""
+        self._check_open()
+        needs: dict[str, Namespace] = {}
+        packed: Packed | None = None
+        header = b""
+
+        def pack(owner: Map, items: Iterator[Any]) -> list[bytes | Exception]:
+            nonlocal packed, header
+            pickles, common = self._packer.pack_each(items, _limits.BATCH_BYTES)
+            owner.keeps.update(common.refs)
+            if pickles and not (packed and common.needs.keys() <= needs.keys()):
+                packed = packed or self._packer.shrink(self._packer.pack(function))
+                needs.update(packed.needs | common.needs)
+                definitions = self._packer.define(needs)
+                owner.keeps.update(packed.refs, definitions.refs)
+                header = self._header(options, definitions, (packed.data, starred, chunked))
+            return pickles
+
+        def send(owner: Map, block: list[Any]) -> Iterator[range | Exception]:
+            items, left = iter(block), len(block)
+            while left:
+                try:
+                    with self._lock:
+                        pickles: list[Any] = pack(owner, items)
+                    left -= len(pickles)
+                    error = pickles.pop() if isinstance(pickles[-1], Exception) else None
+                    if pickles:  # Only the last can be large.
+                        pickles[-1] = self._payload(pickles[-1])
+                except Exception as cause:
+                    pickles, error = [], cause
+                yield self._group.add(header, pickles, owner)
+                if error:
+                    yield error
+                    return
+
+        return send
+
+    def _check_open(self) -> None:
+        if self._group.closed:
+            raise self._group.closed()
+
+    def _payload(self, data: bytes) -> Payload:
+        if len(data) <= _limits.MAX_PLAIN_BYTES:
+            return data
+        return block(self._group.backend.blobs.deflate(data, _limits.MAX_PACKET_BYTES))
+
+    def _header(self, options: CallOptions, definitions: Packed, shape: _Shape) -> bytes:
+        """Returns the very same object as before if it can, so that the tasks share a batch."""
+        if self._homes is not None and sys.path != self._path[0]:
+            self._path = list(sys.path), (*self._homes, *_processes.import_path())
+        key = (options, definitions.data, shape, self._freed, self._path)
+        if key != self._latest[0]:
+            context = wire.Context(
+                setup=self._setup.data,
+                path=self._path[1],
+                definitions=definitions.data,
+                function=shape[0],
+                starred=shape[1],
+                chunked=shape[2],
+                timeout=float(options.get("timeout") or 0),
+                max_tasks=self._max_tasks,
+                freed=self._freed,
+            )
+            request = pb.SubmitRequest(
+                handler=wire.HANDLER,
+                shared=Packet(data=context.encode(), type=wire.CONTEXT_TYPE + wire.PYTHON),
+            )
+            request.group.id = self._group.id
+            request.options.retries = options.get("retries", 0)
+            request.options.priority = options.get("priority", 0)
+            request.options.resources.update(options["resources"])
+            request.options.required_labels.update(options["labels"])
+            self._latest = key, request.SerializeToString()
+        return self._latest[1]
+
+    def _store(self, data: bytes) -> Ref[Any]:
+        number = self._stored
+        self._stored += 1
+        blob = block(self._group.backend.blobs.put(data))
+        self._group.pin(number, blob)
+        ref: Ref[Any] = Ref(self, number, blob.sha256, blob.size_bytes)
+        weakref.finalize(ref, self._later, functools.partial(self._free, number))
+        return ref
+
+    def _free(self, number: int) -> None:
+        self._freed |= 1 << number
+        self._group.unpin(number)

@@ -1,0 +1,105 @@
+"""What an Executor, a host and the host's processes send each other.
+
+A task's input is a pickle, and its shared packet is a `Context`. The host unpickles neither. It
+hands them to a process that serves that Executor alone, through three pipes:
+
+    orders    host to process   Frames: RUN, EXIT, and the answers to FETCH.
+    reports   process to host   Frames: one RETURNED, RAISED or BROKEN for each task, in order.
+    tokens    host to process   A byte for each task of a RUN.
+
+A process takes a token before it starts a task. The host takes tasks back by taking the tokens, so
+that needs no answer from a process that is busy, and leaves no doubt about what has started.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import struct
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+HANDLER = "towline.python"
+
+# The shared packet's type. Functions travel as byte code, which belongs to one version of Python.
+PYTHON = f"{sys.implementation.name}-{sys.version_info.major}.{sys.version_info.minor}"
+CONTEXT_TYPE = "application/x-towline-context-1;python="
+
+# The types of a failed task's output. Without one it is the pickled exception, or empty.
+CRASHED_TYPE = "application/x-towline-crashed"
+BROKEN_TYPE = "application/x-towline-broken"
+
+# The type of an event on the output topic. Any other is for stdout.
+STDERR_TYPE = "application/x-towline-stderr"
+
+# A frame's kind, the nanoseconds that its task took, and the size of what follows.
+HEADER = struct.Struct("=BQQ")
+
+RUN = 0  # Marshalled: the context, or None for the same again, and the inputs.
+OBJECT = 1  # What FETCH asked for.
+MISSING = 2  # Why that cannot be had.
+RETURNED = 3  # The pickled result.
+RAISED = 4  # Marshalled: message, traceback, pickled exception.
+BROKEN = 5  # The same, of the initializer.
+STARTED = 6  # The clock of a task with a time-out runs from here.
+STOPPED = 7  # There was no token for the next task.
+FETCH = 8  # Marshalled: the number, digest and size of a stored object.
+EXIT = 9
+
+
+class Context:
+    """All that the tasks of a batch have in common.
+
+    Attributes:
+        setup: Pickled: how to prepare a new process.
+        path: The `sys.path` for it, if it is on the caller's machine.
+        definitions: Pickled: the pickles of the globals of `__main__` that the tasks need.
+        function: Pickled: what a map calls. If empty, an input is (function, args, kwargs).
+        starred: An item of the map is a tuple of arguments.
+        chunked: An input is a list of items.
+        timeout: The seconds that a call may take, or 0.
+        max_tasks: How many tasks a process runs before it is replaced, or 0.
+        freed: Bit N is set if stored object N is needed no more.
+    """
+
+    setup = b""
+    path: tuple[str, ...] = ()
+    definitions = b""
+    function = b""
+    starred = False
+    chunked = False
+    timeout = 0.0
+    max_tasks = 0
+    freed = 0
+
+    def __init__(self, **fields: Any) -> None:
+        vars(self).update(fields)
+
+    def encode(self) -> bytes:
+        return marshal.dumps(vars(self), 2)  # Later versions vary with reference counts.
+
+    @classmethod
+    def decode(cls, data: bytes) -> Context:
+        return cls(**marshal.loads(data))
+
+
+def output_topic(group_id: int) -> str:
+    return f"towline.group.{group_id}.output"
+
+
+def write_frame(fd: int, kind: int, payload: bytes = b"", nanos: int = 0) -> None:
+    header = HEADER.pack(kind, nanos, len(payload))
+    if len(payload) < 2048:  # Small enough to be written whole or not at all.
+        os.write(fd, header + payload)
+    else:
+        write_all(fd, header)
+        write_all(fd, payload)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(fd, rest) :]

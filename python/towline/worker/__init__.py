@@ -1,0 +1,1 @@
+"""Runs handlers for a coordinator. docs/python-workers.md is the manual."""

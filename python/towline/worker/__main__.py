@@ -1,0 +1,5 @@
+import sys
+
+from towline.worker.supervisor import main
+
+sys.exit(main())

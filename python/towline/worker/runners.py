@@ -1,0 +1,260 @@
+"""The threads and the event loop that run handlers, and the slots that they take turns with."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import threading
+import time
+from collections.abc import Mapping, Set
+
+from towline._waiting import Signal, until
+from towline.v1 import task_pb2
+from towline.worker.attempt import Attempt
+from towline.worker.context import Services
+from towline.worker.handlers import Handler
+from towline.worker.stream import Outcome, WorkStream
+
+_log = logging.getLogger("towline")
+
+# A pinned call starts once the one before has ended, awaits something, or has run for this long.
+_HEAD_START_SECONDS = 0.01
+
+# How long a thread stays though every slot has an idle one already.
+_SURPLUS_THREAD_SECONDS = 10.0
+
+# A handler that runs on for this long after its time-out is stuck.
+_STUCK_SECONDS = 3.0
+
+
+class Runners:
+    """The engine of a Worker. There is a thread for each plain handler that runs or is parked.
+
+    Attributes:
+        stuck: A handler is stuck, so the worker drains, for its process to be replaced.
+    """
+
+    def __init__(
+        self,
+        stream: WorkStream,
+        handlers: Mapping[str, Handler],
+        services: Services,
+        slots: int,
+        replaceable: bool,
+    ) -> None:
+        self.stuck = False
+        self._stream = stream
+        self._handlers = handlers
+        self._services = services
+        self._slots = slots
+        # Instances would lose their state.
+        self._replaceable = replaceable and not any(h.instance for h in handlers.values())
+        self._wanted = threading.Condition(stream.lock)
+        self._slot_freed = Signal()
+        self._attempts: dict[int, Attempt] = {}
+        self._seated: set[Attempt] = set()  # Those that have a slot.
+        self._resuming = 0
+        self._latest_pinned: Attempt | None = None  # While it has its head start.
+        self._idle_threads = 0
+        self._waking = False  # A thread is about to look at the backlog.
+        self._closed = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    def close(self) -> None:
+        """Ends the threads, but for those whose handler goes on."""
+        with self._wanted:
+            self._closed = True
+            self._wanted.notify_all()
+            self._stop_idle_loop()
+
+    # As the stream's engine.
+
+    @property
+    def busy(self) -> bool:
+        now = time.monotonic()
+        return any(now < attempt.deadline + _STUCK_SECONDS for attempt in self._attempts.values())
+
+    def reclaim(self) -> None:
+        """A task leaves the backlog only to start."""
+
+    def cancel(self, attempt_ids: Set[int] | None) -> None:
+        for attempt_id, attempt in self._attempts.items():
+            if attempt_ids is None or attempt_id in attempt_ids:
+                attempt.interrupt(task_pb2.FAILURE_REASON_CANCELLED)
+
+    def tend(self, now: float) -> float:
+        wake = math.inf
+        for attempt in self._attempts.values():
+            if now < attempt.deadline:
+                wake = min(wake, attempt.deadline)
+            elif now < attempt.deadline + _STUCK_SECONDS:
+                attempt.interrupt(task_pb2.FAILURE_REASON_TIMED_OUT)
+                wake = min(wake, attempt.deadline + _STUCK_SECONDS)
+            elif self._replaceable and not self._stream.draining and not self.stuck:
+                _log.warning(
+                    "the handler `%s` ignores its time-out, so its process ends", attempt.name
+                )
+                self.stuck = True
+                self._stream.drain()
+        self.on_work()  # In case the system had no thread to spare when one was needed.
+        return wake
+
+    def on_work(self) -> None:
+        """Wakes one thread, which wakes the next if it leaves work behind."""
+        if self._waking or not self._has_room():
+            return
+        self._waking = True
+        if self._idle_threads:
+            self._wanted.notify()
+            return
+        try:
+            threading.Thread(target=self._serve, name="towline-handler", daemon=True).start()
+        except RuntimeError as error:
+            _log.warning("tasks wait, because the worker %s", error)
+            self._waking = False
+
+    # For an attempt that waits for other tasks.
+
+    def park(self, attempt: Attempt) -> None:
+        with self._wanted:
+            if attempt.id in self._attempts and not attempt.serial:
+                self._stream.set_parked(attempt.id, True)
+                self._unseat(attempt)
+                self.on_work()
+
+    async def unpark(self, attempt: Attempt) -> None:
+        def seat() -> bool:
+            with self._wanted:
+                if not attempt.context._waits and attempt.id in self._attempts:
+                    if attempt not in self._seated and len(self._seated) >= self._slots:
+                        return False
+                    self._seated.add(attempt)
+                return True
+
+        with self._wanted:
+            self._stream.set_parked(attempt.id, False)
+            self._resuming += 1
+        try:
+            await until(seat, [self._slot_freed])
+        finally:
+            with self._wanted:
+                self._resuming -= 1
+                self.on_work()
+
+    def _unseat(self, attempt: Attempt) -> None:
+        self._seated.discard(attempt)
+        self._slot_freed.notify()
+        if self._latest_pinned is attempt:
+            self._latest_pinned = None
+
+    # The threads.
+
+    def _has_room(self) -> bool:
+        """Attempts that resume come before those that have not started."""
+        if not self._stream.has_work or len(self._seated) + self._resuming >= self._slots:
+            return False
+        handler = self._handlers.get(self._stream.backlog[0][1].handler)
+        return not (handler and handler.instance and handler.instance.busy)
+
+    def _serve(self) -> None:
+        with self._wanted:
+            self._waking = False
+            attempt = self._await_attempt()
+        while attempt:
+            outcome = attempt.run()
+            with self._wanted:
+                self._finish(attempt, outcome)
+                attempt = self._await_attempt()
+
+    def _await_attempt(self) -> Attempt | None:
+        """Starts asynchronous attempts until there is a plain one, or the thread is to end."""
+        while not self._closed:
+            ready = self._has_room()
+            wait = self._head_start_left() if ready else 0.0
+            if ready and wait <= 0:
+                attempt = self._begin()
+                if not attempt.is_async:
+                    self.on_work()
+                    return attempt
+                self._running_loop().call_soon_threadsafe(self._start_async, attempt)
+                continue
+            surplus = not ready and self._idle_threads >= self._slots
+            self._idle_threads += 1
+            woken = self._wanted.wait(wait or (_SURPLUS_THREAD_SECONDS if surplus else None))
+            self._idle_threads -= 1
+            self._waking = False
+            if surplus and not woken and not self._has_room():
+                break
+        return None
+
+    def _head_start_left(self) -> float:
+        if self._latest_pinned is None or not self._stream.backlog[0][1].pinned:
+            return 0.0
+        called = self._latest_pinned.call_time
+        return (
+            _HEAD_START_SECONDS
+            if called is None
+            else called + _HEAD_START_SECONDS - time.monotonic()
+        )
+
+    def _begin(self) -> Attempt:
+        task = self._stream.backlog.popleft()
+        handler = self._handlers.get(task[1].handler)
+        attempt = self._attempts[task[0]] = Attempt(task, handler, self._services, self)
+        self._seated.add(attempt)
+        if handler and handler.instance:
+            handler.instance.busy = handler.instance.serial
+        if task[1].pinned:
+            self._latest_pinned = attempt
+        if task[1].timeout:
+            self._stream.stir()
+        return attempt
+
+    def _finish(self, attempt: Attempt, outcome: Outcome) -> None:
+        del self._attempts[attempt.id]
+        self._unseat(attempt)
+        if attempt.context._has_waited:
+            self._stream.set_parked(attempt.id, False)
+        if attempt.handler and attempt.handler.instance:
+            attempt.handler.instance.busy = False
+        self._stream.report([outcome])
+
+    # The event loop.
+
+    def _running_loop(self) -> asyncio.AbstractEventLoop:
+        if self._loop is None:
+            loop = self._loop = asyncio.new_event_loop()
+
+            def run() -> None:
+                with asyncio.Runner(loop_factory=lambda: loop):
+                    asyncio.set_event_loop(loop)
+                    loop.run_forever()
+
+            threading.Thread(target=run, name="towline-loop", daemon=True).start()
+        return self._loop
+
+    def _stop_idle_loop(self) -> None:
+        if self._closed and self._loop and not any(a.is_async for a in self._attempts.values()):
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop = None
+
+    def _start_async(self, attempt: Attempt) -> None:
+        attempt.asyncio_task = asyncio.create_task(self._run_async(attempt))
+
+    async def _run_async(self, attempt: Attempt) -> None:
+        def on_call() -> None:
+            if self._latest_pinned is attempt:
+                asyncio.get_running_loop().call_soon(self._end_head_start, attempt)
+
+        outcome = await attempt.run_async(on_call)
+        with self._wanted:
+            self._finish(attempt, outcome)
+            self.on_work()
+            self._stop_idle_loop()
+
+    def _end_head_start(self, attempt: Attempt) -> None:
+        with self._wanted:
+            if self._latest_pinned is attempt:
+                self._latest_pinned = None
+                self.on_work()

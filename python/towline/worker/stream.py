@@ -1,0 +1,382 @@
+"""The worker's side of towline/v1/worker.proto, apart from how tasks are run."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import logging
+import math
+import operator
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Set
+from typing import Protocol
+
+from towline import _limits
+from towline._channel import Channel
+from towline._link import Link
+from towline.codec import Packet, Payload
+from towline.errors import AbortedError, InternalError, InvalidArgumentError, TowlineError
+from towline.v1 import task_pb2, worker_pb2
+from towline.worker.options import WorkerOptions
+
+_log = logging.getLogger("towline")
+
+# No task starts while this much waits to be acknowledged.
+_MAX_KEPT_OUTCOMES = 65536
+_MAX_KEPT_BYTES = 64 * _limits.MIB
+
+# How long a leaving worker waits: for acknowledgements after a whole drain and after one that was
+# cut short, and for the answer to its goodbye.
+_ACK_PATIENCE_SECONDS = 10.0
+_HURRIED_ACK_PATIENCE_SECONDS = 2.0
+_GOODBYE_PATIENCE_SECONDS = 1.0
+
+_attempt_id = operator.attrgetter("attempt_id")
+_claim = operator.attrgetter("index", "generation", "earlier_attempts")
+
+
+class Delivery:
+    """What the tasks of a batch have in common."""
+
+    def __init__(self, batch: worker_pb2.Batch, shared: Packet | None) -> None:
+        self.batch = batch
+        self.shared = shared
+        self.group_id = batch.group_id
+        self.handler = batch.handler
+        self.pinned = batch.pinned
+        self.timeout = batch.timeout.ToNanoseconds() / 1e9 if batch.HasField("timeout") else 0.0
+
+
+# Tuples, because there is one of each for every task. Both begin with the attempt's id.
+Task = tuple[int, Delivery, worker_pb2.Assignment]
+Outcome = tuple[int, Payload, task_pb2.Failure | None, int]  # The last is its nanoseconds.
+
+
+def make_failure(
+    message: str,
+    stack_trace: str = "",
+    reason: task_pb2.FailureReason = task_pb2.FAILURE_REASON_ERROR,
+) -> task_pb2.Failure:
+    """Cuts the texts to size, and makes them UTF-8. The end of a traceback says the most."""
+    head = message.encode(errors="backslashreplace")[: _limits.MAX_FAILURE_MESSAGE_BYTES]
+    tail = stack_trace.encode(errors="backslashreplace")[-_limits.MAX_STACK_TRACE_BYTES :]
+    return task_pb2.Failure(
+        reason=reason,
+        message=head.decode(errors="ignore"),
+        stack_trace=tail.decode(errors="ignore"),
+    )
+
+
+class Engine(Protocol):
+    """Takes tasks from the stream's backlog, and runs them. Called with the stream's lock held."""
+
+    def on_work(self) -> None:
+        """There may be a task to take."""
+
+    def reclaim(self) -> None:
+        """Puts whatever it has taken and not started back at the front of the backlog."""
+
+    def cancel(self, attempt_ids: Set[int] | None) -> None:
+        """Stops those attempts, or all, if it can."""
+
+    def tend(self, now: float) -> float:
+        """Does what is due, and returns when to be called again. Also called after `stir`."""
+
+    @property
+    def busy(self) -> bool:
+        """Whether an attempt runs that a drain should wait for."""
+
+
+class WorkStream:
+    """Holds tasks from their arrival until their outcomes are acknowledged, over any outage.
+
+    `run` is for one thread, `drain` and `stir` for any thread or a signal handler. All else needs
+    `lock`.
+    """
+
+    def __init__(self, channel: Channel, options: WorkerOptions, handlers: Iterable[str]) -> None:
+        self.lock = threading.RLock()
+        self.backlog: collections.deque[Task] = collections.deque()
+        self.draining = False
+        self._options = options
+        self._link = Link(channel, "WorkerService/Work", self)
+        self._engine: Engine
+        self._requests: queue.SimpleQueue[float | None] = queue.SimpleQueue()
+        self._hello = worker_pb2.Hello(
+            name=options.name,
+            handlers=sorted(handlers),
+            slots=options.slots,
+            labels=options.labels,
+            resources=options.resources,
+            incarnation=int.from_bytes(os.urandom(8)) or 1,
+            capabilities=worker_pb2.Capabilities(prefetch=True, blobs=True, shared_cache=True),
+        )
+        self._hello.capabilities.adoption_grace.FromNanoseconds(int(options.adoption_grace * 1e9))
+
+        # By attempt: the group's id, and the index, generation and earlier attempts.
+        self._claims: dict[int, tuple[int, tuple[int, int, int]]] = {}
+        self._parked: set[int] = set()
+        self._unsent: collections.deque[Outcome] = collections.deque()
+        self._sent: collections.deque[Outcome] = collections.deque()
+        self._kept_bytes = 0
+        self._abandoned = False
+        self._leaving = False
+        self._ended = False
+        self._refusal: TowlineError | None = None
+        self._complaint = ""
+        self._forget_stream()
+
+    def _forget_stream(self) -> None:
+        self._unsent.extendleft(reversed(self._sent))
+        self._sent.clear()
+        self._acknowledged = 0
+        self._returned: list[int] = []
+        self._told_parked: set[int] = set()
+        self._shared: Packet | None = None
+        self._said_hello = self._accepted = self._said_draining = self._said_goodbye = False
+
+    def run(self, engine: Engine) -> None:
+        """Works until a drain has ended. Raises the error with which the worker was refused."""
+        self._engine = engine
+        self._link.start()
+        try:
+            self._leave(self._work())
+        except KeyboardInterrupt:
+            self.drain(0)
+            self._leave(self._work())
+            raise
+        finally:
+            self._link.stop()
+        if self._refusal:
+            raise self._refusal
+
+    def drain(self, grace: float = math.inf) -> None:
+        """Takes nothing new. What runs past `grace` seconds is left to other workers."""
+        self._requests.put(time.monotonic() + grace)
+
+    def stir(self) -> None:
+        """Has `run` look at the engine again."""
+        self._requests.put(None)
+
+    @property
+    def has_work(self) -> bool:
+        kept = len(self._unsent) + len(self._sent)
+        return (
+            bool(self.backlog) and kept < _MAX_KEPT_OUTCOMES and self._kept_bytes < _MAX_KEPT_BYTES
+        )
+
+    def report(self, outcomes: list[Outcome]) -> None:
+        if not self._abandoned:
+            self._unsent += outcomes
+            self._kept_bytes += _size(outcomes)
+            self._link.flush()
+        if self.draining:
+            self.stir()
+
+    def put_back(self, tasks: list[Task]) -> None:
+        """Undoes the taking of tasks from the backlog."""
+        self.backlog.extendleft(reversed(tasks))
+        if self.draining:
+            self._give_back(lambda _: True)
+            self.stir()
+
+    def set_parked(self, attempt_id: int, parked: bool) -> None:
+        if parked:
+            self._parked.add(attempt_id)
+            self._give_back(lambda task: not task[1].pinned)
+        else:
+            self._parked.discard(attempt_id)
+        self._link.flush()
+
+    def _give_back(self, chosen: Callable[[Task], bool]) -> None:
+        tasks = list(self.backlog)
+        self.backlog.clear()
+        for task in tasks:
+            if chosen(task):
+                self._returned.append(task[0])
+                del self._claims[task[0]]
+            else:
+                self.backlog.append(task)
+        self._link.flush()
+
+    # The thread that runs.
+
+    def _work(self) -> bool:
+        """Returns whether all attempts have ended."""
+        deadline = math.inf
+        while True:
+            with self.lock:
+                now = time.monotonic()
+                wake = self._engine.tend(now)
+                if self.draining and (now >= deadline or not self._engine.busy):
+                    in_time = not self._engine.busy
+                    self._abandoned = True
+                    self._engine.cancel(None)
+                    return in_time
+            if (asked := self._next_request(min(wake, deadline))) is not None:
+                deadline = min(deadline, asked)
+                with self.lock:
+                    self.draining = True
+                    self._engine.reclaim()
+                    self._give_back(lambda _: True)
+
+    def _leave(self, in_time: bool) -> None:
+        patience = _ACK_PATIENCE_SECONDS if in_time else _HURRIED_ACK_PATIENCE_SECONDS
+        self._await(lambda: self._ended or not (self._unsent or self._sent), patience)
+        with self.lock:
+            self._leaving = True
+            self._link.flush()
+        self._await(lambda: self._ended or not self._said_hello, _GOODBYE_PATIENCE_SECONDS)
+
+    def _await(self, done: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with self.lock:
+                if done():
+                    return
+            if (asked := self._next_request(deadline)) is not None:
+                deadline = min(deadline, asked + _HURRIED_ACK_PATIENCE_SECONDS)
+
+    def _next_request(self, deadline: float) -> float | None:
+        try:
+            # The bound is for a signal that another thread has received.
+            return self._requests.get(timeout=min(max(deadline - time.monotonic(), 0), 1.0))
+        except queue.Empty:
+            return None
+
+    # The link's threads.
+
+    def on_connect(self) -> None:
+        self._forget_stream()
+
+    def on_disconnect(self, error: TowlineError) -> bool:
+        # Without a hello the error is of this side, such as a token file that is being written.
+        if self._said_hello and isinstance(error, AbortedError | InvalidArgumentError):
+            self._refusal = error
+            self.drain(0)
+        self._ended = self._leaving or self._refusal is not None
+        if not self._ended and str(error) != self._complaint:
+            self._complaint = str(error)
+            _log.warning("worker %s keeps trying to connect: %s", self._options.name, error)
+        self._forget_stream()
+        self.stir()
+        return not self._ended
+
+    def on_message(self, data: bytes) -> None:
+        response = worker_pb2.WorkResponse.FromString(data)
+        if not self._accepted:
+            self._accepted = True
+            self._complaint = ""
+            _log.info("worker %s is connected", self._options.name)
+            self._link.flush()
+        for batch in response.batches:
+            self._receive(batch)
+        if self.draining:
+            self._give_back(lambda _: True)
+        if response.retract or response.cancel:
+            withdrawn = {*response.retract, *response.cancel}
+            self._engine.reclaim()
+            self._give_back(lambda task: task[0] in withdrawn)
+            self._engine.cancel(set(response.cancel))
+        if response.acknowledged > self._acknowledged:
+            self._acknowledge(min(response.acknowledged - self._acknowledged, len(self._sent)))
+        if response.drain:
+            self.drain(math.inf if self._options.grace is None else self._options.grace)
+        if self.backlog:
+            self._engine.on_work()
+
+    def _receive(self, batch: worker_pb2.Batch) -> None:
+        shares = batch.same_shared
+        if batch.HasField("shared"):
+            shares = True
+            self._shared = Packet()  # A copy, which does not keep the whole message alive.
+            self._shared.CopyFrom(batch.shared)
+        if shares and self._shared is None:
+            raise InternalError("the coordinator referred to a shared packet that it never sent")
+        delivery = Delivery(batch, self._shared if shares else None)
+        tasks = list(batch.tasks)
+        ids = list(map(_attempt_id, tasks))
+        claims = zip(itertools.repeat(delivery.group_id), map(_claim, tasks))
+        self._claims.update(zip(ids, claims, strict=True))
+        self.backlog += zip(ids, itertools.repeat(delivery), tasks)
+
+    def _acknowledge(self, count: int) -> None:
+        outcomes = [self._sent.popleft() for _ in range(count)]
+        for outcome in outcomes:
+            del self._claims[outcome[0]]
+        self._kept_bytes -= _size(outcomes)
+        self._acknowledged += count
+        if self.draining:
+            self.stir()
+
+    def next_message(self) -> bytes | None:
+        if not self._said_hello:
+            return self._greet()
+        tells_draining = self.draining and not self._said_draining
+        news = self._unsent or self._returned or self._parked != self._told_parked
+        if (
+            not self._accepted
+            or self._said_goodbye
+            or not (news or tells_draining or self._leaving)
+        ):
+            return None
+        request = worker_pb2.WorkRequest()
+        if self._parked != self._told_parked:
+            request.parked.extend(self._parked - self._told_parked)
+            request.resumed.extend(self._told_parked - self._parked)
+            self._told_parked = set(self._parked)
+        if self._returned:
+            request.returned.extend(self._returned)
+            self._returned = []
+        self._add_outcomes(request)
+        if self.draining:
+            request.draining = self._said_draining = True
+            request.goodbye = self._said_goodbye = self._leaving and not self._unsent
+        return request.SerializeToString()
+
+    def _greet(self) -> bytes:
+        if self._parked:
+            self._give_back(lambda task: not task[1].pinned)
+        self._returned = []  # To be left out of the claims is to be returned.
+        self._said_hello = True
+        self._said_draining = self.draining
+        request = worker_pb2.WorkRequest(hello=self._hello, draining=self.draining)
+        self._hello.earlier_streams += 1
+        for attempt_id, (group_id, (index, generation, earlier)) in self._claims.items():
+            request.hello.claims.add(
+                attempt_id=attempt_id,
+                group_id=group_id,
+                index=index,
+                generation=generation,
+                earlier_attempts=earlier,
+            )
+        return request.SerializeToString()
+
+    def _add_outcomes(self, request: worker_pb2.WorkRequest) -> None:
+        unsent, sent, add = self._unsent, self._sent, request.outcomes.add
+        room = _limits.BATCH_BYTES
+        while unsent and room > 0:
+            sent.append(unsent.popleft())
+            attempt_id, output, failure, nanos = sent[-1]
+            outcome = add()
+            outcome.attempt_id = attempt_id
+            if nanos < 1_000_000_000:
+                outcome.run_time.nanos = nanos
+            else:
+                outcome.run_time.FromNanoseconds(nanos)
+            if isinstance(output, bytes):
+                outcome.output.data = output
+                room -= len(output) + _limits.BATCH_ITEM_BYTES
+            else:
+                outcome.output.CopyFrom(output)
+                room -= output.ByteSize() + _limits.BATCH_ITEM_BYTES
+            if failure is not None:
+                outcome.failure.CopyFrom(failure)
+                room -= failure.ByteSize()
+
+
+def _size(outcomes: list[Outcome]) -> int:
+    return sum([len(o[1]) if isinstance(o[1], bytes) else o[1].ByteSize() for o in outcomes])

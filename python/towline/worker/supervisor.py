@@ -1,0 +1,277 @@
+"""`python -m towline.worker`: starts worker processes, replaces the dead, and leads a drain."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import logging
+import math
+import os
+import queue
+import re
+import signal
+import time
+from typing import Any
+
+from towline import _processes
+from towline._endpoint import Endpoint
+from towline.errors import TowlineError
+from towline.worker import launch
+from towline.worker.options import WorkerOptions, default_name
+
+_log = logging.getLogger("towline")
+
+# As those of the `towline` program.
+_EXIT_USAGE = 2
+_EXIT_REFUSED = 3
+
+_MAX_PROCESSES = 4096
+
+# The pause before a replacement doubles between these, until a process has lived long enough.
+_SHORTEST_PAUSE_SECONDS = 0.02
+_LONGEST_PAUSE_SECONDS = 2.0
+_HEALTHY_SECONDS = 5.0
+
+# How long past the grace of a drain a process may take to leave, before it is killed.
+_LEAVING_SECONDS = 4.0
+
+# Signals this close count as one, since `timeout` and the like send theirs twice.
+_SAME_SIGNAL_SECONDS = 0.02
+
+_UNITS = {"ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
+
+
+def _duration(text: str) -> float:
+    part = r"(\d+(?:\.\d+)?)(ms|s|m|h|d|$)"
+    if not re.fullmatch(f"(?:{part})+", text):
+        raise argparse.ArgumentTypeError(f"expected a time such as 90, 30s or 1m30s, not {text!r}")
+    return sum(float(number) * _UNITS[unit] for number, unit in re.findall(part, text))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1, not {text!r}")
+    return int(text)
+
+
+def _label(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    return name, value
+
+
+def _resource(text: str) -> tuple[str, int]:
+    name, units = _label(text)
+    return name, _count(units)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m towline.worker",
+        description="Runs the handlers of Python modules, or the functions of remote Executors. "
+        "SIGTERM or Ctrl-C drains it, and a second signal stops it at once.",
+        epilog="Example: python -m towline.worker my_module --processes 8",
+    )
+    add = parser.add_argument
+    add("modules", nargs="*", metavar="MODULE", help="a module or .py file with handlers")
+    add(
+        "--pickle",
+        action="store_true",
+        help="serve Executors: any client can then run anything as this user",
+    )
+    add("--processes", type=_count, metavar="N", help="how many (the usable CPUs)")
+    add(
+        "--slots",
+        type=_count,
+        metavar="N",
+        help="handlers at once in each (1, or 64 if all are async)",
+    )
+    add("--name", help="the processes are NAME-0, NAME-1 and so on, or NAME if alone (HOST-PID)")
+    add(
+        "--label",
+        type=_label,
+        action="append",
+        default=[],
+        metavar="LABEL=VALUE",
+        help="what tasks can require; repeatable",
+    )
+    add(
+        "--resource",
+        type=_resource,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="units for tasks to hold, in all; repeatable",
+    )
+    add(
+        "--grace",
+        type=_duration,
+        metavar="TIME",
+        help="how long a drain lets tasks finish (signal: 25s, else no limit)",
+    )
+    add(
+        "--adoption-grace",
+        type=_duration,
+        default=10.0,
+        metavar="TIME",
+        help="how long its tasks stay its own when it is cut off (10s)",
+    )
+    add("--address", help="the coordinator ($TOWLINE_ADDRESS, or 127.0.0.1:7420)")
+    add("--namespace", help="($TOWLINE_NAMESPACE, or default)")
+    add("--token-file", metavar="PATH", help="($TOWLINE_TOKEN_FILE, or the one that `serve` made)")
+    return parser
+
+
+@dataclasses.dataclass
+class _Seat:
+    """A worker's name, and the process that has it."""
+
+    settings: dict[str, Any]
+    env: dict[str, str]
+    child: _processes.Child | None = None
+    start_time: float = 0.0  # Of `child`, or of the next.
+    pause: float = 0.0
+    replaced: bool = False
+
+    @property
+    def name(self) -> str:
+        return str(self.settings["options"]["name"])
+
+
+def _plan(flags: argparse.Namespace) -> list[_Seat]:
+    """Raises TowlineError for flags that no worker would accept."""
+    endpoint = {key: getattr(flags, key) for key in ("address", "namespace", "token_file")}
+    Endpoint.resolve(**endpoint)
+    count = flags.processes or _processes.usable_cpus()
+    name = flags.name or default_name()
+    resources = dict(flags.resource)
+    common = {
+        "labels": dict(flags.label),
+        "grace": flags.grace,
+        "adoption_grace": flags.adoption_grace,
+    }
+    WorkerOptions(f"{name}-pickle", flags.slots or 1, resources=resources, **common)
+
+    seats = []
+    for number in range(count if flags.modules else 0):
+        share = {key: (units + count - 1 - number) // count for key, units in resources.items()}
+        options = {
+            **common,
+            "name": f"{name}-{number}" if count > 1 else name,
+            "slots": flags.slots,
+            "resources": {key: units for key, units in share.items() if units},
+        }
+        settings = {"endpoint": endpoint, "options": options, "modules": flags.modules}
+        seats.append(_Seat(settings, {"TOWLINE_PROCESS": str(number)}))
+    if flags.pickle:
+        options = {
+            **common,
+            "name": f"{name}-pickle" if seats else name,
+            "slots": count,
+            "resources": resources,
+        }
+        seats.append(
+            _Seat({"endpoint": endpoint, "options": options, "pickle": True, "captures": True}, {})
+        )
+    return seats
+
+
+class _Supervisor:
+    def __init__(self, seats: list[_Seat], grace: float) -> None:
+        self._seats = seats
+        self._grace = grace
+        self._signals: queue.SimpleQueue[tuple[int, float]] = queue.SimpleQueue()
+        self._signal_time = -math.inf
+        self._kill_time = math.inf  # Set once it is leaving.
+        self._status = 0
+
+    def run(self) -> int:
+        for number in signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP:
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, lambda n, _: self._signals.put((n, time.monotonic())))
+        while self._tend():
+            due = [seat.start_time for seat in self._seats if seat.child is None]
+            wait = min([self._kill_time, *due]) - time.monotonic()
+            with contextlib.suppress(queue.Empty):
+                self._on_signal(*self._signals.get(timeout=min(max(wait, 0), 1)))
+        return self._status
+
+    def _on_signal(self, number: int, now: float) -> None:
+        if number == signal.SIGCHLD or now < self._signal_time + _SAME_SIGNAL_SECONDS:
+            return
+        self._signal_time = now
+        if self._kill_time == math.inf:
+            _log.info("draining for up to %gs; a second signal stops at once", self._grace)
+            self._leave(signal.SIGTERM, self._grace)
+        else:
+            _log.info("stopping")
+            self._leave(launch.STOP, 0)
+
+    def _leave(self, number: int, grace: float) -> None:
+        self._kill_time = min(self._kill_time, time.monotonic() + grace + _LEAVING_SECONDS)
+        for seat in self._seats:
+            if seat.child:
+                seat.child.process.send_signal(number)
+
+    def _tend(self) -> bool:
+        """Returns whether any seat is still in use."""
+        for seat in list(self._seats):
+            now = time.monotonic()
+            if seat.child and (seat.child.process.poll() is not None or now >= self._kill_time):
+                child, seat.child = seat.child, None
+                child.close()
+                if not self._replaces(seat, child, now):
+                    self._seats.remove(seat)
+            elif seat.child is None and self._kill_time == math.inf and now >= seat.start_time:
+                self._start(seat, now)
+        if self._kill_time != math.inf:
+            self._seats = [seat for seat in self._seats if seat.child]
+        return bool(self._seats)
+
+    def _start(self, seat: _Seat, now: float) -> None:
+        seat.start_time = now
+        try:
+            seat.child = launch.start(seat.settings, seat.env)
+        except OSError as error:
+            _log.warning("cannot start worker %s yet: %s", seat.name, error)
+            seat.start_time += _LONGEST_PAUSE_SECONDS
+
+    def _replaces(self, seat: _Seat, child: _processes.Child, now: float) -> bool:
+        status = child.process.returncode
+        if status == launch.LEFT or self._kill_time != math.inf:
+            return False
+        if status == launch.REFUSED or (status == launch.MISCONFIGURED and not seat.replaced):
+            self._status = _EXIT_REFUSED if status == launch.REFUSED else _EXIT_USAGE
+            self._leave(signal.SIGTERM, self._grace)
+            return False
+        _log.warning("worker %s %s, and is replaced", seat.name, child.describe_end())
+        longer = min(max(2 * seat.pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        seat.pause = longer if now - seat.start_time < _HEALTHY_SECONDS else 0.0
+        seat.start_time = now + seat.pause
+        seat.replaced = True
+        return True
+
+
+def main() -> int:
+    parser = _parser()
+    flags = parser.parse_intermixed_args()
+    if not flags.modules and not flags.pickle:
+        parser.error("name a module with handlers, or give --pickle")
+    if flags.slots and not flags.modules:
+        parser.error(
+            "--slots is for handlers; --processes says how many calls --pickle runs at once"
+        )
+    if (flags.processes or 0) > _MAX_PROCESSES:
+        parser.error(f"--processes is at most {_MAX_PROCESSES}")
+    for module in flags.modules:
+        if module.endswith(".py") and not os.path.isfile(module):
+            parser.error(f"there is no file {module}")
+    try:
+        seats = _plan(flags)
+    except TowlineError as error:
+        parser.error(str(error))
+    launch.configure_logging()
+    grace = launch.SIGNAL_GRACE_SECONDS if flags.grace is None else flags.grace
+    return _Supervisor(seats, grace).run()
