@@ -5,6 +5,8 @@ from towline.middleware._context import Context
 from towline.middleware._halves import Back, Middleware, parallel, serial, wrap
 from towline.middleware._lock import Lock
 from towline.middleware._mailbox import NODE_LOST, Event
+from towline.middleware._node import Node
+from towline.middleware._remote import remote, serve
 
 __all__ = [
     "NODE_LOST",
@@ -14,8 +16,11 @@ __all__ = [
     "Event",
     "Lock",
     "Middleware",
+    "Node",
     "Wrapper",
     "parallel",
+    "remote",
     "serial",
+    "serve",
     "wrap",
 ]
