@@ -14,7 +14,8 @@ namespace towline::bench {
 // Rates and round trips, each beside the floor's.
 absl::Status MeasureSpeed(const Settings& settings);
 
-// A large backlog, many workers, a restart, rounds of release, and an idle cluster.
+// A large backlog, many workers, a restart, rounds of release, a paused reader, and an idle
+// cluster.
 absl::Status MeasureScale(const Settings& settings);
 
 // Plays a part in a benchmark, in a process that one of the above started as `towline bench WORDS`.

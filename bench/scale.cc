@@ -5,6 +5,7 @@
 #include "absl/time/clock.h"
 #include "bench/bench.h"
 #include "bench/cluster.h"
+#include "bench/queues.h"
 
 namespace towline::bench {
 namespace {
@@ -130,8 +131,8 @@ absl::Status MeasureIdleness(const Settings& settings) {
 }  // namespace
 
 absl::Status MeasureScale(const Settings& settings) {
-  for (const auto measure :
-       {MeasureBacklog, MeasureRestart, MeasureRounds, MeasureFleet, MeasureIdleness}) {
+  for (const auto measure : {MeasureBacklog, MeasureRestart, MeasureRounds, MeasureFleet,
+                             MeasurePausedGenerator, MeasureIdleness}) {
     TOWLINE_RETURN_IF_ERROR(measure(settings));
   }
   return absl::OkStatus();

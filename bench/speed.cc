@@ -9,6 +9,7 @@
 #include "bench/events.h"
 #include "bench/floor.h"
 #include "bench/process.h"
+#include "bench/queues.h"
 #include "common/limits.h"
 #include "worker/worker.h"
 
@@ -90,6 +91,8 @@ std::vector<Trial> Trials(const Settings& settings, FloorClient& floor, Cluster&
       {{"map_tasks_per_s", "Map, not durable", 0, "tasks/s", rate}, map(tasks, kSmallBytes, false)},
       {{"submit_durable_tasks_per_s", "a Submit per task, durable", 0, "tasks/s", rate},
        Rate(submits, [&cluster, submits] { return SubmitOneByOne(cluster.client(), submits); })},
+      {{"queue_hop_items_per_s", "one hop through a queue, durable", 0, "items/s", rate},
+       Rate(tasks, [&cluster, tasks] { return HopThroughQueue(cluster, tasks); })},
       {{"events_durable_per_s", "events to one subscriber, durable", 0, "events/s", rate},
        deliver(tasks, {})},
       {{"events_fan_out_per_s", "events to 100 subscribers, deliveries", 0, "events/s", rate},
@@ -149,6 +152,8 @@ absl::Status MeasureBesideFloor(const Settings& settings) {
 
 absl::Status MeasureSpeed(const Settings& settings) {
   TOWLINE_RETURN_IF_ERROR(MeasureBesideFloor(settings));
+  TOWLINE_RETURN_IF_ERROR(MeasureInstanceCall(settings));
+  TOWLINE_RETURN_IF_ERROR(MeasurePipeline(settings));
   TOWLINE_RETURN_IF_ERROR(MeasureStalledMemory(settings));
   TOWLINE_RETURN_IF_ERROR(MeasureMiddleware(settings));
 
@@ -167,9 +172,9 @@ absl::Status PlayRole(const std::vector<std::string>& words) {
   if (words.size() == 2 && words[0] == "reflector") return RunReflector(words[1]);
   if (size_t count = 0; words.size() == 4 && absl::SimpleAtoi(words[3], &count)) {
     if (words[0] == "fleet") return RunFleet(words[1], words[2], count);
-    if (words[0] == "publisher") {
-      return RunPublisher({.address = words[1], .token_file = words[2]}, count);
-    }
+    const Endpoint endpoint = {.address = words[1], .token_file = words[2]};
+    if (words[0] == "publisher") return RunPublisher(endpoint, count);
+    if (words[0] == "host") return RunHost(endpoint);
   }
   return absl::InvalidArgumentError("`towline bench` takes only flags");
 }

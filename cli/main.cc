@@ -36,6 +36,8 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     ReleaseSubcommand,
     EmitSubcommand,
     ListenSubcommand,
+    QueueSubcommand,
+    PipelineSubcommand,
     RunSubcommand,
     ServeSubcommand,
     WorkerSubcommand,

@@ -55,6 +55,8 @@ std::unique_ptr<Subcommand> RetrySubcommand();
 std::unique_ptr<Subcommand> ReleaseSubcommand();
 std::unique_ptr<Subcommand> EmitSubcommand();
 std::unique_ptr<Subcommand> ListenSubcommand();
+std::unique_ptr<Subcommand> QueueSubcommand();
+std::unique_ptr<Subcommand> PipelineSubcommand();
 std::unique_ptr<Subcommand> RunSubcommand();
 std::unique_ptr<Subcommand> ServeSubcommand();
 std::unique_ptr<Subcommand> WorkerSubcommand();

@@ -1,0 +1,377 @@
+// `towline queue` and its actions.
+
+#include "client/queue/queue.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "cli/actions.h"
+#include "cli/connection.h"
+#include "cli/describe.h"
+#include "cli/items.h"
+#include "cli/printer.h"
+#include "cli/queue_flags.h"
+#include "cli/signals.h"
+#include "cli/subcommand.h"
+#include "cli/terminal.h"
+#include "client/pipeline/spec/run.h"
+#include "client/queue/remote.h"
+#include "common/status.h"
+
+namespace towline::cli {
+namespace {
+
+// How soon an idle consumer notices a signal, or that its reader has gone.
+constexpr absl::Duration kIdleCheck = absl::Milliseconds(100);
+
+// How long a producer waits before it says why.
+constexpr absl::Duration kStall = absl::Seconds(3);
+
+// The most that a crash can make the next consumer print again.
+constexpr uint64_t kPrintedItems = 1024;
+
+// The items of a consumer that was killed wait this long for it.
+constexpr absl::Duration kLease = absl::Seconds(10);
+
+// An action on one queue.
+class QueueAction : public Subcommand {
+ public:
+  explicit QueueAction(ConnectionFlags& connection) : connection_(connection) {}
+
+  void Declare(Flags& flags) final {
+    flags.Required("NAME", name_, "The queue: letters, digits and ._-/:");
+    DeclareOwn(flags);
+    connection_.DeclareWithData(flags);
+  }
+
+  absl::StatusOr<int> Run() final {
+    TOWLINE_RETURN_IF_ERROR(Check());
+    TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Connection> connection,
+                             Connection::Open(connection_));
+    TOWLINE_ASSIGN_OR_RETURN(const Queue queue, AttachQueue(connection->client(), name_));
+    TOWLINE_RETURN_IF_ERROR(Act(connection->client(), queue));
+    return exit_status_;
+  }
+
+ protected:
+  virtual void DeclareOwn(Flags& /*flags*/) {}
+  virtual absl::Status Check() const { return absl::OkStatus(); }
+
+  // The queue may not exist.
+  virtual absl::Status Act(Client& client, const Queue& queue) = 0;
+
+  int exit_status_ = kExitOk;
+
+ private:
+  ConnectionFlags& connection_;
+  std::string name_;
+};
+
+class Put final : public QueueAction {
+ public:
+  using QueueAction::QueueAction;
+
+  Help help() const override {
+    return {"put", "Add items to a queue, and return once they are durable", "NAME [DATA]",
+            "Without DATA, each line of stdin is an item, sent as it comes. It waits while the\n"
+            "queue is full. The queue is made if need be.\n\n"
+            "Example:\n"
+            "  find . -name '*.jpg' | towline queue put photos --close\n"};
+  }
+
+ private:
+  void DeclareOwn(Flags& flags) override {
+    flags.Optional("DATA", data_, "One item");
+    flags.Switch("--close", close_, "Close the queue afterwards");
+    flags.Value("--writer", "NAME", writer_, "Finish as this one of its --writers afterwards");
+    flags.Switch("-0,--null", nul_, "NUL, not newline, ends each item on stdin");
+    flags.Value("--type", "TYPE", type_, "What the data is, such as application/json");
+    flags.Switch("--timestamped", timestamped_, "Each item begins with its time, such as 12.25");
+    flags.Value("--timeout", "TIME", timeout_, "Give up when there is no room for this long");
+    new_queue_.Declare(flags);
+  }
+
+  absl::Status Act(Client& client, const Queue& queue) override {
+    TOWLINE_RETURN_IF_ERROR(new_queue_.Open(client, queue.name()));
+    Producer producer = queue.NewProducer();
+    const auto put = [&](std::string data) -> absl::Status {
+      TOWLINE_ASSIGN_OR_RETURN(Packet packet, timestamped_ ? spec::StampLine(std::move(data))
+                                                           : ToPacket(std::move(data)));
+      if (!type_.empty()) packet.set_type(type_);
+      const SharedPacket item = std::move(packet);
+      return Await(queue, [&](absl::Time deadline) { return producer.Put(item, deadline); });
+    };
+    if (data_.empty()) NoteIfStdinIsTerminal();
+    absl::Status status = data_.empty()
+                              ? ReadItems(nul_ ? Separator::kNul : Separator::kLine, Latch(), put)
+                              : put(data_);
+    // The lines before a bad one are put all the same.
+    if (status.ok() || absl::IsInvalidArgument(status)) {
+      const absl::Status flushed =
+          Await(queue, [&](absl::Time end) { return producer.Flush(end); });
+      if (!flushed.ok()) status = flushed;
+    }
+    producer.Cancel();
+    if (!status.ok() || (!close_ && writer_.empty())) return status;
+    return queue.Close({.writer = close_ ? "" : writer_});
+  }
+
+  // Waits for room, until --timeout.
+  absl::Status Await(const Queue& queue, absl::FunctionRef<absl::Status(absl::Time)> call) {
+    const absl::Time start = absl::Now();
+    absl::Status status = call(start + (told_ ? timeout_ : std::min(kStall, timeout_)));
+    if (absl::IsDeadlineExceeded(status) && !told_ && kStall < timeout_) {
+      const absl::StatusOr<v1::QueueInfo> info = queue.Info(absl::Now() + kIdleCheck);
+      told_ = info.ok() && info->blocked_puts() > 0;
+      if (told_) Note(absl::StrCat("the queue `", queue.name(), "` is full; waiting for room"));
+      status = call(start + timeout_);
+    }
+    if (!absl::IsDeadlineExceeded(status)) return status;
+    return absl::DeadlineExceededError(absl::StrCat(
+        "the queue `", queue.name(), "` had no room within --timeout; not all items were put"));
+  }
+
+  std::string data_;
+  bool close_ = false;
+  std::string writer_;
+  bool nul_ = false;
+  std::string type_;
+  bool timestamped_ = false;
+  absl::Duration timeout_ = absl::InfiniteDuration();
+  NewQueueFlags new_queue_;
+  bool told_ = false;
+};
+
+class Get final : public QueueAction {
+ public:
+  using QueueAction::QueueAction;
+
+  Help help() const override {
+    return {"get", "Take items from a queue, until it is closed and empty", "NAME",
+            "Each item is a line, and leaves the queue once it is written. So take a few with\n"
+            "--count: `| head` would discard what it does not show. The exit status is 1 if a\n"
+            "writer of the queue failed.\n\n"
+            "Example:\n"
+            "  towline queue get photos | towline map -- convert {} {.}.png\n"};
+  }
+
+ private:
+  void DeclareOwn(Flags& flags) override {
+    flags.Value("--count", "N", left_, "Exit after N items");
+    flags.Value("--timeout", "TIME", timeout_, "Exit when no item comes for this long");
+    flags.Switch("--no-wait", no_wait_, "Exit when no item is waiting");
+    flags.Switch("--peek", peek_, "Show the first items that wait, and leave them there");
+    flags.Switch("--json", output_.json, "Print a JSON object for each item, one to a line");
+    flags.Switch("-0,--null", output_.nul, "NUL, not newline, ends each item");
+    flags.Switch("--raw", raw_, "Print only the data, with nothing after it");
+  }
+
+  absl::Status Check() const override {
+    if (output_.json + raw_ + output_.nul <= 1) return absl::OkStatus();
+    return absl::InvalidArgumentError("give only one of --json, --raw and -0");
+  }
+
+  absl::Status Act(Client& client, const Queue& queue) override {
+    if (no_wait_ || peek_) {
+      timeout_ = absl::ZeroDuration();
+    } else if (absl::IsNotFound(queue.Info().status())) {
+      TOWLINE_RETURN_IF_ERROR(OpenQueue(client, queue.name()).status());
+      Note(absl::StrCat("there was no queue `", queue.name(), "`; made it, and waiting for items"));
+    }
+    CatchSignals(1);
+    Consumer consumer = queue.NewConsumer({.lease = kLease, .leave_blobs = !output_.json});
+    Printer printer(output_, client.blobs());
+    while (left_ > 0) {
+      const absl::StatusOr<std::vector<towline::Item>> items = NextItems(consumer);
+      if (peek_ && absl::IsResourceExhausted(items.status())) {
+        Note("there are more items than --peek can hold");
+        break;
+      }
+      if (!items.ok() || items->empty()) return items.status();
+      for (const towline::Item& item : *items) TOWLINE_RETURN_IF_ERROR(Show(item, printer));
+      TOWLINE_RETURN_IF_ERROR(printer.Flush());
+      left_ -= items->size();
+      if (peek_) continue;
+      TOWLINE_RETURN_IF_ERROR(consumer.Ack(*items));
+      TOWLINE_RETURN_IF_ERROR(consumer.Flush());
+    }
+    return absl::OkStatus();
+  }
+
+  // Returns none at the end of the queue, or of the time-out.
+  absl::StatusOr<std::vector<towline::Item>> NextItems(Consumer& consumer) const {
+    const absl::Time end = absl::Now() + timeout_;
+    do {
+      TOWLINE_RETURN_IF_ERROR(CheckSignal());
+      TOWLINE_RETURN_IF_ERROR(CheckReader());
+      absl::StatusOr<std::vector<towline::Item>> items = consumer.GetBatch(
+          std::min(left_, kPrintedItems), std::min(end, absl::Now() + kIdleCheck));
+      if (!absl::IsDeadlineExceeded(items.status())) return items;
+    } while (absl::Now() < end);
+    return std::vector<towline::Item>();
+  }
+
+  absl::Status Show(const towline::Item& item, Printer& printer) {
+    if (item.failure != nullptr) {
+      exit_status_ = kExitTasksFailed;
+      TOWLINE_RETURN_IF_ERROR(printer.AddFailure("a writer of the queue", *item.failure));
+    }
+    if (output_.json) return printer.Write(ToJson(item));
+    if (item.failure != nullptr) return absl::OkStatus();
+    return raw_ ? printer.AddData(*item.packet) : printer.AddLine(*item.packet);
+  }
+
+  uint64_t left_ = UINT64_MAX;
+  absl::Duration timeout_ = absl::InfiniteDuration();
+  bool no_wait_ = false;
+  bool peek_ = false;
+  bool raw_ = false;
+  OutputFlags output_;
+};
+
+class Close final : public QueueAction {
+ public:
+  using QueueAction::QueueAction;
+
+  Help help() const override {
+    return {"close", "Refuse further items, so that consumers come to an end", "NAME",
+            "Example:\n  towline queue close photos\n"};
+  }
+
+ private:
+  void DeclareOwn(Flags& flags) override {
+    flags.Value("--writer", "NAME", options_.writer, "Only this one of its --writers has finished");
+    flags.Switch("--discard", options_.discard, "Also drop every item");
+  }
+
+  absl::Status Act(Client& /*client*/, const Queue& queue) override {
+    return queue.Close(options_);
+  }
+
+  CloseOptions options_;
+};
+
+class Create final : public QueueAction {
+ public:
+  using QueueAction::QueueAction;
+
+  Help help() const override {
+    return {"create", "Make a queue, unless it is there", "NAME",
+            "Example:\n  towline queue create frames --max-items 10 --drop-oldest\n"};
+  }
+
+ private:
+  void DeclareOwn(Flags& flags) override { new_queue_.Declare(flags); }
+
+  absl::Status Act(Client& client, const Queue& queue) override {
+    return new_queue_.Open(client, queue.name());
+  }
+
+  NewQueueFlags new_queue_;
+};
+
+class Reopen final : public QueueAction {
+ public:
+  using QueueAction::QueueAction;
+
+  Help help() const override {
+    return {"reopen", "Let a closed queue take items again", "NAME",
+            "Example:\n  towline queue reopen photos\n"};
+  }
+
+ private:
+  absl::Status Act(Client& /*client*/, const Queue& queue) override { return queue.Reopen(); }
+};
+
+class Delete final : public QueueAction {
+ public:
+  using QueueAction::QueueAction;
+
+  Help help() const override {
+    return {"delete", "Drop a queue with its items", "NAME",
+            "Example:\n  towline queue delete photos\n"};
+  }
+
+ private:
+  absl::Status Act(Client& /*client*/, const Queue& queue) override { return queue.Delete(); }
+};
+
+class List final : public Subcommand {
+ public:
+  explicit List(ConnectionFlags& connection) : connection_(connection) {}
+
+  Help help() const override {
+    return {"list", "Show how full the queues are", "[NAME]",
+            "Example:\n  towline queue list photos --json\n"};
+  }
+
+  void Declare(Flags& flags) override {
+    flags.Optional("NAME", name_, "Only this queue");
+    flags.Switch("--json", json_, "Print a JSON object for each queue, one to a line");
+    connection_.DeclareWithData(flags);
+  }
+
+  absl::StatusOr<int> Run() override {
+    TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Connection> connection,
+                             Connection::Open(connection_));
+    TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::QueueInfo> queues, Find(connection->client()));
+    std::string objects;
+    std::vector<std::vector<std::string>> rows = {
+        {"QUEUE", "STATE", "WAITING", "OF", "LEASED", "PUT", "DROPPED", "DEAD", "CONSUMERS"}};
+    for (const v1::QueueInfo& queue : queues) {
+      objects += ToJson(queue);
+      std::vector<std::string>& row =
+          rows.emplace_back(std::vector{queue.name(), StateName(queue)});
+      for (const uint64_t count :
+           {queue.waiting(), queue.options().max_items(), queue.leased(), queue.put(),
+            queue.dropped(), queue.dead(), uint64_t{queue.consumers()}}) {
+        row.push_back(absl::StrCat(count));
+      }
+    }
+    TOWLINE_RETURN_IF_ERROR(Print(json_ ? objects : FormatTable(rows)));
+    return kExitOk;
+  }
+
+ private:
+  absl::StatusOr<std::vector<v1::QueueInfo>> Find(Client& client) const {
+    if (name_.empty()) return ListQueues(client);
+    TOWLINE_ASSIGN_OR_RETURN(const Queue queue, AttachQueue(client, name_));
+    TOWLINE_ASSIGN_OR_RETURN(v1::QueueInfo info, queue.Info());
+    return std::vector{std::move(info)};
+  }
+
+  ConnectionFlags& connection_;
+  std::string name_;
+  bool json_ = false;
+};
+
+class Queues final : public WithActions {
+ public:
+  Help help() const override {
+    return {
+        "queue", "Put lines into a durable queue, and get them out",
+        "put | get | close | reopen | create | list | delete NAME",
+        "Each item goes to one consumer. `towline queue ACTION --help` lists an action's flags.\n\n"
+        "Example:\n"
+        "  seq 3 | towline queue put numbers --close\n"
+        "  towline queue get numbers\n"};
+  }
+
+  std::vector<std::unique_ptr<Subcommand>> Actions() override {
+    return Make<Put, Get, Close, Reopen, Create, List, Delete>();
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<Subcommand> QueueSubcommand() { return std::make_unique<Queues>(); }
+
+}  // namespace towline::cli

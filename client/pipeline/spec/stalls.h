@@ -1,0 +1,56 @@
+#ifndef TOWLINE_CLIENT_PIPELINE_SPEC_STALLS_H_
+#define TOWLINE_CLIENT_PIPELINE_SPEC_STALLS_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "client/client.h"
+#include "client/pipeline/spec/graph.h"
+#include "client/pipeline/spec/run.h"
+#include "client/pipeline/spec/task_step.h"
+#include "client/queue/queue.h"
+
+namespace towline::spec {
+
+// Tells the console, once, why a stage has stood still for some seconds, where the reason is not
+// plain: no worker can take its tasks, nobody reads its external queue, or its join waits for one
+// input while another fills up. Not thread-safe.
+class Stalls {
+ public:
+  // The references must outlive it.
+  Stalls(const Graph& graph, const std::vector<Queue>& edges, Client& client, Console& console)
+      : graph_(graph), edges_(edges), client_(client), console_(console) {}
+
+  // Call it often. It asks the coordinator at most once a second.
+  void Observe(absl::Time now, const std::vector<pipeline::ModuleStats>& stats,
+               const std::vector<std::unique_ptr<TaskStep>>& steps);
+
+ private:
+  struct Progress {
+    uint64_t passes = 0;
+    absl::Time since;
+    std::string told;
+  };
+
+  // These return nothing if there is nothing to tell.
+  absl::StatusOr<std::string> ExplainTasks(TaskStep& step, absl::Time deadline) const;
+  absl::StatusOr<std::string> ExplainQueues(const Stage& stage, bool all_idle,
+                                            absl::Time deadline) const;
+
+  const Graph& graph_;
+  const std::vector<Queue>& edges_;
+  Client& client_;
+  Console& console_;
+
+  std::vector<Progress> stages_;
+  absl::Time next_look_ = absl::InfinitePast();
+  bool told_of_outage_ = false;
+};
+
+}  // namespace towline::spec
+
+#endif  // TOWLINE_CLIENT_PIPELINE_SPEC_STALLS_H_
