@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from towline.codec import pack_arguments as pack_arguments
     from towline.codec import register_codec as register_codec
     from towline.codec import to_packet as to_packet
+    from towline.enqueuer import AsyncEnqueuer as AsyncEnqueuer
+    from towline.enqueuer import AsyncOrderedEnqueuer as AsyncOrderedEnqueuer
+    from towline.enqueuer import Enqueuer as Enqueuer
+    from towline.enqueuer import OrderedEnqueuer as OrderedEnqueuer
     from towline.errors import TaskError as TaskError
     from towline.errors import TowlineError as TowlineError
     from towline.events import AsyncSubscription as AsyncSubscription
@@ -28,6 +32,15 @@ if TYPE_CHECKING:
     from towline.executor.packer import Ref as Ref
     from towline.futures import AsyncFuture as AsyncFuture
     from towline.futures import Future as Future
+    from towline.instances import AsyncInstance as AsyncInstance
+    from towline.instances import AsyncInstanceSet as AsyncInstanceSet
+    from towline.instances import Instance as Instance
+    from towline.instances import InstanceSet as InstanceSet
+    from towline.queues import AsyncExchange as AsyncExchange
+    from towline.queues import AsyncQueue as AsyncQueue
+    from towline.queues import Exchange as Exchange
+    from towline.queues import Item as Item
+    from towline.queues import Queue as Queue
     from towline.results import Result as Result
     from towline.team import AsyncTeam as AsyncTeam
     from towline.team import Team as Team
@@ -38,29 +51,42 @@ if TYPE_CHECKING:
     from towline.worker.worker import Worker as Worker
 
 _MODULES = {
-    "Executor": "executor.executor",
-    "Ref": "executor.packer",
-    "TaskCrashedError": "executor.failures",
-    "TaskTimeoutError": "executor.failures",
-    "AsyncTaskContext": "worker.context",
-    "TaskContext": "worker.context",
-    "Worker": "worker.worker",
-    "current_task": "worker.context",
-    "handler": "worker.handlers",
     "AsyncClient": "async_client",
+    "AsyncEnqueuer": "enqueuer",
+    "AsyncExchange": "queues",
     "AsyncFuture": "futures",
+    "AsyncInstance": "instances",
+    "AsyncInstanceSet": "instances",
+    "AsyncOrderedEnqueuer": "enqueuer",
+    "AsyncQueue": "queues",
     "AsyncSubscription": "events",
+    "AsyncTaskContext": "worker.context",
     "AsyncTeam": "team",
     "Client": "client",
+    "Enqueuer": "enqueuer",
     "Event": "events",
+    "Exchange": "queues",
+    "Executor": "executor.executor",
     "Future": "futures",
+    "Instance": "instances",
+    "InstanceSet": "instances",
+    "Item": "queues",
+    "OrderedEnqueuer": "enqueuer",
+    "Packet": "codec",
+    "Queue": "queues",
+    "Ref": "executor.packer",
     "Result": "results",
     "Subscription": "events",
-    "Packet": "codec",
+    "TaskContext": "worker.context",
+    "TaskCrashedError": "executor.failures",
     "TaskError": "errors",
+    "TaskTimeoutError": "executor.failures",
     "Team": "team",
     "TowlineError": "errors",
+    "Worker": "worker.worker",
+    "current_task": "worker.context",
     "from_packet": "codec",
+    "handler": "worker.handlers",
     "pack_arguments": "codec",
     "register_codec": "codec",
     "to_packet": "codec",

@@ -55,6 +55,7 @@ class Connection:
         self.blobs = AsyncBlobs(channel, patience)
         self.publisher_id = random_id()
         self.next_event_sequence = 1
+        self.idle_producers: list[tuple[str, int]] = []  # Names, and their next sequences.
 
 
 class Backend:
@@ -70,7 +71,8 @@ class Backend:
         self.durable = durable
         self.on_block = on_block
         self.unaccepted_bytes = 0
-        self.answered = Signal()  # A batch was accepted or refused.
+        self.unflushed: set[object] = set()  # The writers to queues that have a backlog.
+        self.answered = Signal()  # One of those two has shrunk.
         self.closing = False
         self.closed = False
         self.ended = Signal()
@@ -92,9 +94,10 @@ class Backend:
     def end(self) -> None:
         """Ends every call and wait with ClosedError."""
         with self.lock:
-            self.closing = self.closed = True
+            self.closing = True
             while self.finalizers:
                 self.finalizers.popitem()[1]()
+            self.closed = True
             error = ClosedError("the client was closed")
             self.session.fail_if(lambda call: call.owner is self, error)
         self.ended.notify()

@@ -116,12 +116,13 @@ class Lane:
     ) -> None:
         """Adds tasks, to the newest batch as far as they suit it. No `payloads` make one batch."""
         # Tasks that could be refused for their own sake must not take other calls' with them.
-        exclusive = naming is not UNNAMED or recipe.whole or any(map(names_blob, payloads))
+        exclusive = naming is not UNNAMED or recipe.pins > 1 or any(map(names_blob, payloads))
         keys = naming.keys
-        if keys is None and naming.first_index is None and self._counts_children:
+        # Pinned tasks can have no keys, so another attempt makes its calls on instances anew.
+        if self._counts_children and naming.first_index is None and not (keys or recipe.pins):
             keys = [b"\0%d" % n for n in range(self._size, self._size + len(payloads))]
             self._size += len(payloads)
-        max_bytes = math.inf if recipe.whole else limits.BATCH_BYTES
+        max_bytes = math.inf if recipe.pins > 1 else limits.BATCH_BYTES
         start = 0
         while True:
             batch = next(reversed(self._unanswered), None)

@@ -24,6 +24,10 @@ _MAX_RECIPES = 256
 _MAX_BROADCAST_BYTES = 8 * limits.MIB
 
 
+def broadcast_input_bytes(count: int) -> int:
+    return min(limits.MAX_PACKET_BYTES, _MAX_BROADCAST_BYTES // max(count, 1))
+
+
 def take_naming(count: int, options: RunOptions) -> Naming:
     """Takes what names `count` tasks out of the options."""
     keys, first_index = options.pop("keys", None), options.pop("first_index", None)
@@ -180,9 +184,9 @@ class Submitter:
                 backend.check_open()
                 push(payloads, part)
 
-        if recipe.whole or (isinstance(values, Sequence) and len(values) == 1):
+        if recipe.pins > 1 or (isinstance(values, Sequence) and len(values) == 1):
             values = list(values)
-            most = min(limits.MAX_PACKET_BYTES, _MAX_BROADCAST_BYTES // max(len(values), 1))
+            most = broadcast_input_bytes(len(values))
             await pour([await backend.prepare(value, deadline, most) for value in values], naming)
             return
         async for payloads in gulps(backend, values, deadline):

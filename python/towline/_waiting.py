@@ -12,7 +12,7 @@ import functools
 import math
 import threading
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 T = TypeVar("T")
@@ -45,8 +45,12 @@ class _ThreadWaiter:
             with contextlib.suppress(RuntimeError):  # Another thread was first.
                 self._gate.release()
 
-    async def sleep(self, seconds: float) -> None:
+    def pause(self, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
+        """Returns at once if it was woken since the last pause."""
         self._gate.acquire(timeout=seconds)
+
+    async def sleep(self, seconds: float) -> None:
+        self.pause(seconds)
 
 
 class _LoopWaiter:
@@ -105,6 +109,19 @@ async def until(
                 return None
             await waiter.sleep(min(left, _LONGEST_SLEEP_SECONDS))
         return value
+    finally:
+        for signal in signals:
+            signal.waiters.discard(waiter)
+
+
+@contextlib.contextmanager
+def watching(signals: Iterable[Signal]) -> Iterator[Callable[[], None]]:
+    """For a thread's own loop. Gives a function that blocks until there was a notification."""
+    waiter, signals = _ThreadWaiter(), tuple(signals)
+    try:
+        for signal in signals:
+            signal.waiters.add(waiter)
+        yield waiter.pause
     finally:
         for signal in signals:
             signal.waiters.discard(waiter)

@@ -17,7 +17,7 @@ from towline._endpoint import Endpoint
 from towline._lane import UNNAMED
 from towline._map import MAX_PENDING, Inputs, several, start_map, zip_inputs
 from towline._submitter import Submitter, take_naming
-from towline._waiting import block, deadline_after
+from towline._waiting import NEVER, block, deadline_after
 from towline.codec import V, reader
 from towline.errors import DeadlineExceededError, NotFoundError, TowlineError, UnavailableError
 from towline.events import AsyncSubscription, Publisher
@@ -32,6 +32,9 @@ from towline.options import (
     check_names,
     to_group_ref,
 )
+from towline.queues import AsyncQueue
+from towline.queues.remote import RemoteStore
+from towline.queues.store import ANSWER_SECONDS, QueueOptions, to_queue_options
 from towline.results import Result, Stream, read_group
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import event_pb2
@@ -333,6 +336,16 @@ class AsyncClient(Control):
         subscription = AsyncSubscription[V](self.backend, request, reader(returns or bytes))
         return await subscription.start(deadline_after(options.get("timeout")))
 
+    async def open_queue(self, name: str, **options: Unpack[QueueOptions]) -> AsyncQueue:
+        """Creates a queue if there is none. If there is, the options are ignored."""
+        store = RemoteStore(self.backend, name)
+        await store.open(to_queue_options(options), NEVER)
+        return AsyncQueue(store)
+
+    def attach_queue(self, name: str) -> AsyncQueue:
+        """A queue that should exist. If it does not, its calls raise NotFoundError."""
+        return AsyncQueue(RemoteStore(self.backend, name))
+
     async def close(self, *, timeout: float | None = None) -> None:
         """Gets accepted whatever was submitted, published or put, cancels and releases this
         client's anonymous groups, and disconnects. Named groups go on. Open waits and later calls
@@ -345,10 +358,14 @@ class AsyncClient(Control):
                 return
             self._close_called = backend.closing = True
         try:
-            what = "the last tasks, events and items to be accepted"
+            what = "the last tasks and events to be accepted"
             await backend.wait(
                 lambda: not backend.unaccepted_bytes, backend.answered, deadline, what
             )
+            # A full queue may never have room, so its producers get only a moment.
+            soon = min(deadline, deadline_after(ANSWER_SECONDS))
+            what = "a producer's last items to be put"
+            await backend.wait(lambda: not backend.unflushed, backend.answered, soon, what)
             self._publisher.raise_untold()
             self._submitter.raise_untold()
         finally:

@@ -13,6 +13,7 @@ from towline.codec import V
 from towline.events import Subscription
 from towline.futures import Future
 from towline.options import ClientOptions, Group, RunOptions, SubmitOptions, SubscribeOptions
+from towline.queues import Queue, QueueOptions
 from towline.v1.task_pb2 import TaskRef
 
 
@@ -111,6 +112,14 @@ class Client:
     ) -> Subscription[V]:
         """Listens to the topics that match any glob. See AsyncClient.subscribe."""
         return Subscription(block(self.aio.subscribe(*globs, returns=returns, **options)))
+
+    def open_queue(self, name: str, **options: Unpack[QueueOptions]) -> Queue:
+        """Creates a queue if there is none. If there is, the options are ignored."""
+        return Queue(block(self.aio.open_queue(name, **options)))
+
+    def attach_queue(self, name: str) -> Queue:
+        """A queue that should exist. If it does not, its calls raise NotFoundError."""
+        return Queue(self.aio.attach_queue(name))
 
     def __enter__(self) -> Self:
         return self

@@ -99,6 +99,8 @@ class AsyncFuture(Generic[V]):
 
     def _settle(self, outcome: Result[V] | TowlineError) -> None:
         self._outcome = outcome
+        if self._tracker.on_settled:
+            self._tracker.on_settled(outcome)
         if self._changed:
             self._changed.notify()
 
@@ -129,7 +131,15 @@ class Future(Generic[V]):
 class FutureTracker(Tracker):
     """Settles the futures of one lane."""
 
-    def __init__(self, backend: Backend, lane: Lane | None, settled: Signal) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        lane: Lane | None,
+        settled: Signal,
+        on_settled: Callable[[Result[Any] | TowlineError], None] | None = None,
+    ) -> None:
+        """`settled` is notified when futures are done, and `on_settled` hears of each."""
+        self.on_settled = on_settled
         self.untold: TowlineError | None = None  # The first refusal that no future has raised.
         self.released = False  # By this client, so that losing its tasks is no news.
         self._settled = settled

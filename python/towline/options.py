@@ -60,7 +60,11 @@ class SubmitOptions(TaskOptions, total=False):
     note: bytes
 
 
-class RunOptions(SubmitOptions, total=False):
+class CallOptions(SubmitOptions, total=False):
+    timeout: float | None  # Bounds the call's own waiting.
+
+
+class RunOptions(CallOptions, total=False):
     """Those, for a call that adds many tasks."""
 
     # Either finds tasks that the group has already, instead of adding them again.
@@ -68,7 +72,6 @@ class RunOptions(SubmitOptions, total=False):
     first_index: int | None
 
     seal: bool  # Refuse further tasks in the group.
-    timeout: float | None
 
 
 class ClientOptions(TypedDict, total=False):
@@ -112,7 +115,7 @@ class Recipe(NamedTuple):
 
     header: bytes
     durable: bool
-    whole: bool  # A broadcast, whose inputs must stay in one batch.
+    pins: int  # How many workers it names. The inputs for several must stay in one batch.
 
 
 def to_duration(value: Seconds | None) -> Duration | None:
@@ -185,4 +188,4 @@ async def make_recipe(
     # A request that gRPC refuses would end the session, and every other call with it.
     limits.check_limit("the options", request.ByteSize(), limits.MAX_PACKET_BYTES, "bytes")
     header = request.SerializeToString(deterministic=True)
-    return Recipe(header, request.group_options.durable, len(request.workers) > 1)
+    return Recipe(header, request.group_options.durable, len(request.workers))

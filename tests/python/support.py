@@ -34,15 +34,6 @@ class PythonTest(TowlineTest):
         env = {"TOWLINE_ADDRESS": self.address} | options.pop("env", {})
         return self.spawn([sys.executable, script, *arguments], env=env, **options)
 
-
-class ClientTest(PythonTest):
-    """Each test has a coordinator, and `self.client`."""
-
-    def setUp(self):
-        super().setUp()
-        self.serve()
-        self.client = self.enterContext(towline.Client(self.address))
-
     def in_thread(self, function, *arguments):
         """Calls a function on a new thread, and returns its future."""
         future = concurrent.futures.Future()
@@ -55,3 +46,12 @@ class ClientTest(PythonTest):
 
         threading.Thread(target=run, daemon=True).start()
         return future
+
+
+class ClientTest(PythonTest):
+    """Each test has a coordinator, and `self.client`."""
+
+    def setUp(self):
+        super().setUp()
+        self.serve()
+        self.client = self.enterContext(towline.Client(self.address))

@@ -1,0 +1,260 @@
+"""Sends transactions to a coordinator: one Exchange at a time, with as many as have room."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from towline import _limits as limits
+from towline._backend import Backend, check_text, random_id, size_of
+from towline._session import Call
+from towline._waiting import NEVER, Signal
+from towline.codec import Payload
+from towline.errors import (
+    ClosedError,
+    DeadlineExceededError,
+    InternalError,
+    InvalidArgumentError,
+    TowlineError,
+    fresh,
+)
+from towline.queues.remote_reader import HookedCall, RemoteReader, write_ranges, write_wait
+from towline.queues.store import MAX_ITEMS_PER_CALL, Author, Store, Transaction, weight_of
+from towline.v1 import coordinator_pb2 as pb
+
+# What a writer keeps, sent or not, beyond which it takes no more.
+_MAX_BACKLOG_ENTRIES = 32768
+_MAX_BACKLOG_BYTES = 4 * limits.MIB
+
+# Transactions are added to a call up to here, and up to BATCH_BYTES.
+_CALL_ENTRIES = 8192
+
+# The packets of one transaction. If they are more, the large ones become blobs.
+_MAX_TRANSACTION_BYTES = limits.MAX_REQUEST_BYTES // 2
+_SMALLEST_BLOB_BYTES = 64 * limits.KIB
+
+# A call that waits for room is made again after this long. An answer shows the session that the
+# coordinator serves it, so that two outages far apart do not count as one.
+_LONGEST_WAIT_SECONDS = 20.0
+
+
+@dataclasses.dataclass(slots=True)
+class _Output:
+    next_sequence: int  # Of the first item of its backlog.
+    items: int = 0
+    size: int = 0
+    room_items: int = 0  # As last heard.
+    room_bytes: int = 0
+
+    def has_room(self, items: int, size: int) -> bool:
+        return items == 1 or (items <= self.room_items and size <= self.room_bytes)
+
+
+# Acknowledgements, and puts with their weights.
+_Entry = tuple[Sequence[tuple[Any, int]], list[tuple[Store, Payload, int]]]
+
+
+class RemoteWriter:
+    """The backend's lock guards it."""
+
+    def __init__(
+        self, backend: Backend, outputs: Sequence[Store], author: Author, single_until: float | None
+    ) -> None:
+        if author.first_sequence < 1:
+            raise InvalidArgumentError("first_sequence must be at least 1")
+        self._backend = backend
+        self._changed = Signal()
+        self.signals = [self._changed]
+        self._single = single_until is not None
+        self._deadline = NEVER if single_until is None else single_until
+        name, first_sequence = author.name or random_id(), author.first_sequence
+        with backend.lock:
+            # Single transactions take turns at a few names, so the coordinator remembers few.
+            if self._single and backend.connection.idle_producers:
+                name, first_sequence = backend.connection.idle_producers.pop()
+        self._author = Author(check_text("the producer's name", name), author.task, first_sequence)
+        self._outputs = {store: _Output(first_sequence) for store in outputs}
+        self._backlog: collections.deque[_Entry] = collections.deque()
+        self._backlog_entries = 0
+        self._backlog_bytes = 0
+        self._call: Call | None = None
+        self._error: TowlineError | None = None
+
+    async def prepare(self, transaction: Transaction, deadline: float) -> Transaction:
+        acks, puts = transaction
+        sizes = [size_of(payload) for _, payload in puts]
+        limits.check_limit("one batch", len(puts), MAX_ITEMS_PER_CALL, "items")
+        most = limits.MAX_PACKET_BYTES
+        if sum(sizes) > _MAX_TRANSACTION_BYTES:
+            most = min(max(_MAX_TRANSACTION_BYTES // len(puts), _SMALLEST_BLOB_BYTES), most)
+            small = sum(size for size in sizes if size <= most)
+            limits.check_limit("the small items of a batch", small, _MAX_TRANSACTION_BYTES, "bytes")
+        prepare = self._backend.prepare
+        return Transaction(
+            acks, [(store, await prepare(payload, deadline, most)) for store, payload in puts]
+        )
+
+    def try_add(self, transaction: Transaction) -> bool:
+        acks: Sequence[tuple[Any, int]] = transaction.acks
+        puts = [(store, payload, weight_of(payload)) for store, payload in transaction.puts]
+        with self._backend.lock:
+            if self._error:
+                raise fresh(self._error)
+            if self._backend.closed:
+                raise ClosedError("the client is closed")
+            if self._backlog and not self._has_room(puts):
+                return False
+            if acks or puts:
+                for reader, number in acks:
+                    reader.settling.add(number)
+                self._backlog.append((acks, puts))
+                self._count((acks, puts), 1)
+                if not self._call:
+                    self._send()
+            return True
+
+    def is_flushed(self) -> bool:
+        with self._backend.lock:
+            if self._error:
+                raise fresh(self._error)
+            return not self._backlog
+
+    def drop_outputs(self, outputs: Collection[Store]) -> int:
+        with self._backend.lock:
+            if not self._error:
+                return 0  # A call that is in flight will fail by itself if it has such puts.
+            dropped = 0
+            for _, puts in self._backlog:
+                doomed = [put for put in puts if put[0] in outputs]
+                self._count(((), doomed), -1)
+                puts[:] = [put for put in puts if put[0] not in outputs]
+                dropped += len(doomed)
+            self._error = None
+            self._send()
+            return dropped
+
+    def close(self) -> None:
+        with self._backend.lock:
+            if self._call:
+                self._backend.session.abandon(self._call)
+            for entry in self._backlog:
+                self._count(entry, -1)
+                for reader, number in entry[0]:
+                    reader.settling.discard(number)
+            self._backlog.clear()
+            self._stop(self._error or ClosedError("the producer is closed"))
+
+    def _has_room(self, puts: list[tuple[Store, Payload, int]]) -> bool:
+        if (
+            self._backlog_entries >= _MAX_BACKLOG_ENTRIES
+            or self._backlog_bytes >= _MAX_BACKLOG_BYTES
+        ):
+            return False
+        for store, _, size in puts:
+            output = self._outputs[store]
+            if not output.has_room(output.items + 1, output.size + size):
+                return False
+        return True
+
+    def _count(self, entry: _Entry, sign: int) -> None:
+        self._backlog_entries += sign * (len(entry[0]) + len(entry[1]))
+        for store, _, size in entry[1]:
+            output = self._outputs[store]
+            output.items += sign
+            output.size += sign * size
+            self._backlog_bytes += sign * size
+
+    def _cut(self) -> int:
+        """How many transactions make the next call: the first, and those that have room."""
+        loads = {store: [0, 0] for store in self._outputs}
+        entries = total = 0
+        for cut, (acks, puts) in enumerate(self._backlog):
+            entries += len(acks) + len(puts)
+            fits = entries <= _CALL_ENTRIES
+            for store, _, size in puts:
+                load = loads[store]
+                load[0] += 1
+                load[1] += size
+                total += size
+                fits = fits and self._outputs[store].has_room(load[0], load[1])
+            if cut and not (fits and total <= limits.BATCH_BYTES):
+                return cut
+        return len(self._backlog)
+
+    def _send(self) -> None:
+        if not self._backlog:
+            self._stop(None)
+            return
+        count = self._cut()
+        acked: dict[RemoteReader, list[int]] = collections.defaultdict(list)
+        filled: dict[Store, list[Payload]] = collections.defaultdict(list)
+        for acks, puts in itertools.islice(self._backlog, count):
+            for reader, number in acks:
+                acked[reader].append(number)
+            for store, payload, _ in puts:
+                filled[store].append(payload)
+
+        message = pb.Call()
+        message.exchange.SetInParent()
+        for reader, numbers in acked.items():
+            ack = message.exchange.acks.add(queue=reader.store.name, consumer=reader.consumer)
+            write_ranges(numbers, ack.items.add)
+        for store, payloads in filled.items():
+            add = message.exchange.puts.add(
+                queue=store.name,
+                first_sequence=self._outputs[store].next_sequence,
+                producer=None if self._author.task else self._author.name,
+                task=self._author.task,
+            ).items.add
+            for payload in payloads:
+                if isinstance(payload, bytes):
+                    add(data=payload)
+                else:
+                    add().CopyFrom(payload)
+
+        def on_reply(reply: pb.Reply) -> None:
+            if len(reply.exchange.puts) != len(filled):
+                self._stop(InternalError("the coordinator's answer does not match the exchange"))
+                return
+            for reader, numbers in acked.items():
+                reader.held.difference_update(numbers)
+                reader.settling.difference_update(numbers)
+            for (store, payloads), response in zip(
+                filled.items(), reply.exchange.puts, strict=True
+            ):
+                output = self._outputs[store]
+                output.next_sequence += len(payloads)
+                output.room_items, output.room_bytes = response.room_items, response.room_bytes
+            for _ in range(count):
+                self._count(self._backlog.popleft(), -1)
+            if self._single:
+                sequence = self._author.first_sequence + MAX_ITEMS_PER_CALL
+                self._backend.connection.idle_producers.append((self._author.name, sequence))
+            self._send()
+            self._changed.notify()
+
+        self._call = HookedCall(
+            message,
+            lambda call: write_wait(call.exchange.wait, self._deadline, _LONGEST_WAIT_SECONDS),
+            on_reply,
+            self._on_error,
+        )
+        self._backend.unflushed.add(self)
+        self._backend.open(self._call)
+
+    def _on_error(self, error: TowlineError) -> None:
+        late = time.monotonic() >= self._deadline
+        if self._call and isinstance(error, DeadlineExceededError) and not late:
+            self._backend.open(self._call)
+        else:
+            self._stop(error)
+
+    def _stop(self, error: TowlineError | None) -> None:
+        self._call, self._error = None, error
+        self._backend.unflushed.discard(self)
+        self._backend.answered.notify()
+        self._changed.notify()
