@@ -21,6 +21,15 @@ Claim ClaimOf(const Delivery& delivery, const v1::Assignment& assignment) {
           .earlier_attempts = assignment.earlier_attempts()};
 }
 
+bool Backlog::HasMoreThan(size_t count) const {
+  size_t seen = 0;
+  for (const Entry& entry : entries_) {
+    seen += entry.end - entry.next;
+    if (seen > count) return true;
+  }
+  return false;
+}
+
 void Backlog::Add(std::shared_ptr<const Delivery> delivery) {
   const int count = delivery->batch->tasks_size();
   if (count > 0) entries_.push_back({std::move(delivery), 0, count});

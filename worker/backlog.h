@@ -3,6 +3,7 @@
 #ifndef TOWLINE_WORKER_BACKLOG_H_
 #define TOWLINE_WORKER_BACKLOG_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -59,6 +60,8 @@ Claim ClaimOf(const Delivery& delivery, const v1::Assignment& assignment);
 class Backlog {
  public:
   bool empty() const { return entries_.empty(); }
+
+  bool HasMoreThan(size_t count) const;
 
   void Add(std::shared_ptr<const Delivery> delivery);
 

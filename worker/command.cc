@@ -251,7 +251,8 @@ absl::Status HandleCommandsWithGpus(Worker& worker, Gpus gpus) {
       kCommandHandler,
       [runner = std::make_shared<CommandRunner>(worker.endpoint(), std::move(gpus))](
           TaskContext& context) { return runner->Run(context); },
-      {.stream_input = true, .stream_shared = true}, std::source_location::current(),
+      {.stream_input = true, .stream_shared = true, .gather_outcomes = true},
+      std::source_location::current(),
       /*reserved=*/true);
 }
 

@@ -58,13 +58,16 @@ class Guardian {
                                  Sink on_stdout, Sink on_stderr);
 
  private:
-  Guardian(pid_t pid, FileDescriptor socket) : pid_(pid), socket_(std::move(socket)) {}
+  Guardian(pid_t pid, FileDescriptor socket, FileDescriptor program_id)
+      : pid_(pid), socket_(std::move(socket)), program_id_(std::move(program_id)) {}
 
   bool SendProgram(const Program& program, int stdout_fd, int stderr_fd) const;
   void SendStop() const;
+  void KillProgramGroup() const;
 
   const pid_t pid_;
   FileDescriptor socket_;
+  FileDescriptor program_id_;  // See kProgramIdFile.
   bool failed_ = false;
 };
 

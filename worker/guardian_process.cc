@@ -10,12 +10,15 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
+#include <cerrno>
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
@@ -23,6 +26,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -80,6 +84,42 @@ std::vector<pid_t> Descendants() {
   return found;
 }
 
+// Returns the files that `program` may be, by the PATH in `environment`.
+std::vector<std::string> Candidates(const std::string& program, char* const* environment) {
+  if (program.empty() || program.find('/') != std::string::npos) return {program};
+  std::string_view path = "/bin:/usr/bin";
+  for (; *environment != nullptr; ++environment) {
+    if (std::string_view(*environment).starts_with("PATH="))
+      path = std::strchr(*environment, '=') + 1;
+  }
+  std::vector<std::string> files;
+  for (size_t at = 0, end = 0; at <= path.size(); at = end + 1) {
+    end = std::min(path.find(':', at), path.size());
+    files.push_back(std::string(path.substr(at, end - at)) + (end == at ? "" : "/") + program);
+  }
+  return files;
+}
+
+// Turns a child of vfork into the program, or returns the errno. Unlike execvp, it hands no file to
+// a shell.
+int Execute(const std::vector<std::string>& candidates, char* const* argv, char* const* environment,
+            const ReceivedFiles& files) {
+  sigset_t none;
+  sigemptyset(&none);
+  if (fchdir(files[0].get()) != 0 || dup2(files[1].get(), STDOUT_FILENO) < 0 ||
+      dup2(files[2].get(), STDERR_FILENO) < 0 ||
+      pthread_sigmask(SIG_SETMASK, &none, nullptr) != 0) {
+    return errno;
+  }
+  bool denied = false;
+  for (const std::string& file : candidates) {
+    execve(file.c_str(), argv, environment);
+    denied |= errno == EACCES;
+    if (errno != EACCES && errno != ENOENT && errno != ENOTDIR && errno != ESTALE) return errno;
+  }
+  return denied ? EACCES : candidates.size() == 1 ? errno : ENOENT;
+}
+
 class GuardianProcess {
  public:
   GuardianProcess();
@@ -89,6 +129,8 @@ class GuardianProcess {
 
  private:
   bool RunCommand(const GuardianOrder& order, ReceivedFiles files);
+  int Start(const std::vector<std::string>& candidates, char* const* argv, char* const* environment,
+            const ReceivedFiles& files);
   GuardianReport Watch();
   void SignalAll(int signal) const;
 
@@ -103,6 +145,7 @@ class GuardianProcess {
 
   const pid_t worker_ = getppid();
   FileDescriptor child_signals_;
+  volatile pid_t* program_id_ = nullptr;  // The content of kProgramIdFile.
   bool worker_gone_ = false;
 
   // Of the present command.
@@ -122,6 +165,11 @@ GuardianProcess::GuardianProcess() {
   sigemptyset(&signals);
   sigaddset(&signals, SIGCHLD);
   child_signals_ = FileDescriptor(signalfd(-1, &signals, SFD_CLOEXEC | SFD_NONBLOCK));
+  fcntl(kGuardianSocket, F_SETFD, FD_CLOEXEC);
+  void* shared =
+      mmap(nullptr, sizeof(pid_t), PROT_READ | PROT_WRITE, MAP_SHARED, kProgramIdFile, 0);
+  if (shared != MAP_FAILED) program_id_ = static_cast<pid_t*>(shared);
+  close(kProgramIdFile);
 
   // A command that asked the terminal for a password would be stopped for ever. Now it fails.
   const FileDescriptor terminal(open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK));
@@ -129,7 +177,7 @@ GuardianProcess::GuardianProcess() {
 }
 
 void GuardianProcess::Serve() {
-  while (child_signals_.is_open() && !worker_gone_) {
+  while (child_signals_.is_open() && program_id_ != nullptr && !worker_gone_) {
     if (!Poll(-1)) continue;
     GuardianOrder order;
     ReceivedFiles files;
@@ -150,24 +198,36 @@ bool GuardianProcess::RunCommand(const GuardianOrder& order, ReceivedFiles files
   }
   words.push_back(nullptr);
 
-  // The program is to be found by the command's PATH.
-  char** const own_environment = std::exchange(environ, &words[order.argument_count + 1]);
-  const int error =
-      Spawn(words[0], words.data(), environ,
-            {.files = {{files[1].get(), STDOUT_FILENO}, {files[2].get(), STDERR_FILENO}},
-             .folder = files[0].get()},
-            program_);
-  environ = own_environment;
+  char** const environment = &words[order.argument_count + 1];
+  const int error = Start(Candidates(words[0], environment), words.data(), environment, files);
   files = {};
 
-  GuardianReport report = {GuardianReport::Kind::kNotStarted, error};
-  if (error == 0) {
-    Report({GuardianReport::Kind::kStarted, program_});
-    report = Watch();
-  }
+  const GuardianReport report =
+      error == 0 ? Watch() : GuardianReport{GuardianReport::Kind::kNotStarted, error};
+  *program_id_ = 0;
   Report(report);
   if (worker_gone_ && !scratch_folder.empty()) RemoveTree(scratch_folder);
   return report.kind != GuardianReport::Kind::kGaveUp;
+}
+
+// Returns 0 or an errno. posix_spawn would spend 64 system calls on signal handlers, and a guardian
+// has none.
+int GuardianProcess::Start(const std::vector<std::string>& candidates, char* const* argv,
+                           char* const* environment, const ReceivedFiles& files) {
+  volatile int error = 0;
+  // NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+  const pid_t pid = vfork();
+  if (pid == 0) {
+    setpgid(0, 0);
+    *program_id_ = getpid();
+    error = Execute(candidates, argv, environment, files);
+    _exit(1);
+  }
+  // NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+  if (pid < 0) return errno;
+  if (error != 0) waitpid(pid, nullptr, 0);
+  program_ = pid;
+  return error;
 }
 
 GuardianReport GuardianProcess::Watch() {

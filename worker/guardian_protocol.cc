@@ -1,16 +1,11 @@
 #include "worker/guardian_protocol.h"
 
-#include <spawn.h>
 #include <sys/socket.h>
 
-#include <algorithm>
 #include <cerrno>
-#include <csignal>
 #include <cstring>
 #include <filesystem>
 #include <system_error>
-
-#include "absl/cleanup/cleanup.h"
 
 namespace towline::internal {
 namespace {
@@ -74,38 +69,6 @@ bool ReceiveBytes(int socket, void* data, size_t size, ReceivedFiles* files) {
     message.Advance(received);
   }
   return true;
-}
-
-int Spawn(const char* program, char* const* argv, char* const* environment,
-          const SpawnOptions& options, pid_t& pid) {
-  posix_spawnattr_t attributes;
-  posix_spawn_file_actions_t actions;
-  posix_spawnattr_init(&attributes);
-  posix_spawn_file_actions_init(&actions);
-  const absl::Cleanup destroy = [&] {
-    posix_spawn_file_actions_destroy(&actions);
-    posix_spawnattr_destroy(&attributes);
-  };
-
-  // Unlike sigfillset, this includes libc's own two signals, which the child would else ignore.
-  sigset_t all;
-  std::memset(&all, 0xFF, sizeof(all));
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_setsigdefault(&attributes, &all);
-  posix_spawnattr_setsigmask(&attributes, options.block_signals ? &all : &none);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETPGROUP);
-
-  int error = 0;
-  if (options.folder >= 0) error = posix_spawn_file_actions_addfchdir_np(&actions, options.folder);
-  int highest = -1;
-  for (const auto& [from, to] : options.files) {
-    if (error == 0) error = posix_spawn_file_actions_adddup2(&actions, from, to);
-    highest = std::max(highest, to);
-  }
-  if (error == 0) error = posix_spawn_file_actions_addclosefrom_np(&actions, highest + 1);
-  return error != 0 ? error : posix_spawnp(&pid, program, &actions, &attributes, argv, environment);
 }
 
 void RemoveTree(const std::string& folder) {

@@ -10,7 +10,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
-#include <vector>
 
 #include "common/file.h"
 
@@ -26,6 +25,10 @@ inline constexpr char kGuardianName[] = "task-guardian";
 // The guardian's end of the socket.
 inline constexpr int kGuardianSocket = 3;
 
+// A file in memory with one pid_t: the running program's, which is also that of its group, or 0.
+// The worker reads it only if the guardian dies. A message would have to wake it for every program.
+inline constexpr int kProgramIdFile = 4;
+
 // With kRun come PassedFiles, and then `text_bytes` of strings that each end with NUL: the scratch
 // folder or "", the arguments, and the environment. A kStop between two runs is ignored.
 struct GuardianOrder {
@@ -40,11 +43,10 @@ struct GuardianOrder {
 using PassedFiles = std::array<int, 3>;
 using ReceivedFiles = std::array<FileDescriptor, 3>;
 
-// A run is answered by kNotStarted, or by kStarted and then one of the last two.
+// The answer to a run.
 struct GuardianReport {
   enum class Kind : int {
     kNotStarted,  // `value` is the errno.
-    kStarted,     // `value` is the process id, which is also that of its group.
     kEnded,       // `value` is the wait status. No process is left.
     kGaveUp,      // The same, but some process could not be killed. The guardian exits.
   };
@@ -56,20 +58,6 @@ struct GuardianReport {
 // These move exactly `size` bytes, and return false if the other end is gone.
 bool SendBytes(int socket, const void* data, size_t size, const PassedFiles* files = nullptr);
 bool ReceiveBytes(int socket, void* data, size_t size, ReceivedFiles* files = nullptr);
-
-struct SpawnOptions {
-  // Pairs of an open descriptor and the number that the child has it under, applied in order. The
-  // child has none above the highest of these numbers.
-  std::vector<std::array<int, 2>> files;
-
-  int folder = -1;  // An open folder to run in, or -1 for the caller's.
-  bool block_signals = false;
-};
-
-// Starts `program`, which is looked up in the caller's PATH, in a process group of its own and with
-// default signal dispositions. Returns 0 or an errno.
-int Spawn(const char* program, char* const* argv, char* const* environment,
-          const SpawnOptions& options, pid_t& pid);
 
 // Removes a folder with all that is in it, read-only or not, as far as it can.
 void RemoveTree(const std::string& folder);

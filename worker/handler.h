@@ -22,6 +22,11 @@ struct HandlerOptions {
 
   // Likewise leave a shared packet that is a blob, for Client::blobs().
   bool stream_shared = false;
+
+  // While prefetched tasks keep every slot busy, let an outcome wait up to 10 ms for others to
+  // share its message and its commit. It suits tasks of about a millisecond that cannot crash the
+  // worker.
+  bool gather_outcomes = false;
 };
 
 namespace internal {

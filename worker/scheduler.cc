@@ -124,6 +124,9 @@ void Scheduler::Supervise() {
     if (now >= drain_deadline_) return;
     if (now >= next_timeout_) {
       EnforceTimeouts(now);
+    } else if (now >= next_flush_) {
+      next_flush_ = absl::InfiniteDuration();
+      Flush();
     } else if (now >= next_tidying) {
       next_tidying = now + kTidyPeriod;
       JoinRunners([](const Runner& runner) { return runner.exited; });
@@ -131,8 +134,8 @@ void Scheduler::Supervise() {
       const Unlocked unlocked(mutex_);
       services_.shared_cache.DropUnused();
     } else {
-      changed_.WaitWithTimeout(&mutex_,
-                               std::min({drain_deadline_, next_timeout_, next_tidying}) - now);
+      changed_.WaitWithTimeout(
+          &mutex_, std::min({drain_deadline_, next_timeout_, next_flush_, next_tidying}) - now);
     }
   }
 }

@@ -73,6 +73,7 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
     Scheduler& scheduler;
     std::list<Job>::iterator place;  // In `jobs_` or `spare_jobs_`.
     bool parked = false;             // It waits for other tasks, or for room in a queue.
+    bool gathers = false;            // See HandlerOptions::gather_outcomes.
     absl::Duration deadline;         // By MonotonicNow.
   };
 
@@ -136,6 +137,7 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   void OnResolved(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
   void Park(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
   uint32_t Unpark(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
+  void FlushSoon() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool CanBegin() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeRunner() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   size_t Vacancies() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Pairs of a slot and a thread.
@@ -204,6 +206,7 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
 
   // By MonotonicNow.
   absl::Duration next_timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+  absl::Duration next_flush_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
   absl::Duration drain_deadline_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
 };
 

@@ -15,6 +15,9 @@ namespace {
 // How long a runner stays though enough others are idle.
 constexpr absl::Duration kSurplusRunnerLife = absl::Seconds(10);
 
+// See HandlerOptions::gather_outcomes.
+constexpr absl::Duration kLongestGathering = absl::Milliseconds(10);
+
 }  // namespace
 
 void Scheduler::RunTasks(Runner& runner) {
@@ -23,6 +26,7 @@ void Scheduler::RunTasks(Runner& runner) {
   while (CanBegin() || AwaitWork()) {
     Job& job = Begin();
     runner.busy = true;
+    const bool gathers = job.gathers;
     bool ended = false;
     {
       const Unlocked unlocked(mutex_);
@@ -32,10 +36,19 @@ void Scheduler::RunTasks(Runner& runner) {
     ++free_threads_;
     if (ended) Finish(job);
     WakeResumer();
-    if (ended) Flush();  // Before the next task, which may take hours.
+    if (ended) gathers ? FlushSoon() : Flush();  // Before the next task, which may take hours.
   }
   if (jobs_.empty()) for_last_jobs_ = nullptr;
   runner.exited = true;
+}
+
+// The coordinator sends more only when it hears of outcomes, so it must hear before a slot runs
+// dry.
+void Scheduler::FlushSoon() {
+  if (!CanBegin() || !backlog_.HasMoreThan(hello_.slots())) return Flush();
+  if (next_flush_ != absl::InfiniteDuration()) return;
+  next_flush_ = MonotonicNow() + kLongestGathering;
+  changed_.SignalAll();
 }
 
 bool Scheduler::AwaitWork() {
@@ -66,6 +79,8 @@ Scheduler::Job& Scheduler::Begin() {
   jobs_.splice(jobs_.end(), spare_jobs_, job.place);
 
   Task task = backlog_.Take();
+  job.gathers =
+      task.delivery->handler != nullptr && task.delivery->handler->options.gather_outcomes;
   job.deadline = task.delivery->timeout;
   if (job.deadline != absl::InfiniteDuration()) {
     job.deadline += MonotonicNow();

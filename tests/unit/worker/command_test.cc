@@ -231,6 +231,12 @@ TEST_F(CommandTest, ProgramIsFoundByTheCommandsPathOrNamedAsMissing) {
   EXPECT_THAT(failure_.message(), HasSubstr("Permission denied"));
   std::filesystem::permissions(folder_ + "/tool", std::filesystem::perms::owner_all);
   EXPECT_EQ(Run(command).stdout_data(), "found\n");
+
+  command.add_environment("PATH=/absent:/bin/sh:");  // The last entry is the working folder.
+  EXPECT_EQ(Run(command).stdout_data(), "found\n");
+  std::ofstream(folder_ + "/tool") << "echo no shell reads this\n";
+  EXPECT_EQ(Run(command).exit_code(), 126);
+  EXPECT_THAT(failure_.message(), HasSubstr("#! line"));
 }
 
 TEST_F(CommandTest, RefusesWhatCannotBeRun) {
@@ -289,6 +295,13 @@ TEST_F(CommandTest, BackgroundChildNeitherHangsTheTaskNorOutlivesIt) {
   EXPECT_THAT(AwaitPids(1), Each(Truly(IsDead)));
 }
 
+TEST_F(CommandTest, OutcomeThatWaitsForOthersIsNotHeldUpByALongTask) {
+  v1::WorkResponse response = Tasks(kCommandHandler, ++attempts_, {"0", "100", "100", "100"});
+  *response.mutable_batches(0)->mutable_shared() = ToPacket(Template({"sleep"}));
+  coordinator_.Send(response);
+  EXPECT_EQ(Finish().exit_code(), 0);
+}
+
 TEST_F(CommandTest, OutputThatCannotBeKeptEndsTheCommand) {
   std::filesystem::remove(scratch_);
   Run(Shell("echo $$ > pids; exec yes"));
@@ -308,7 +321,8 @@ TEST_F(CommandTest, NothingOutlivesCancellation) {
 
 TEST_F(CommandTest, NothingOutlivesATimeOutAndTheOutputIsKept) {
   Start(Shell(kBrood), "", /*timeout_s=*/2);
-  EXPECT_EQ(Finish().ShortDebugString(), R"(exit_code: 143 signal: 15 stdout_data: "begun\n")");
+  EXPECT_THAT(Finish().ShortDebugString(),
+              HasSubstr(R"(exit_code: 143 signal: 15 stdout_data: "begun\n" run_id: )"));
   EXPECT_EQ(failure_.reason(), v1::FAILURE_REASON_TIMED_OUT);
   EXPECT_THAT(AwaitPids(4), Each(Truly(IsDead)));
 }
@@ -328,8 +342,6 @@ TEST_F(CommandTest, WorkerSurvivesItsGuardian) {
   Start(Shell("echo $PPID $$ > pids; exec sleep 100"));
   const std::vector<pid_t> pids = AwaitPids(2);
   ASSERT_EQ(pids.size(), 2);
-  // Asleep, it has reported the start.
-  ASSERT_TRUE(Eventually([&] { return StateOf(pids[0]) == 'S'; }));
   kill(pids[0], SIGKILL);
   Finish();
   EXPECT_THAT(failure_.message(), HasSubstr("task-guardian"));
