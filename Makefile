@@ -46,3 +46,5 @@ lint:
 bench: build
 	$(TOWLINE) bench
 	$(TOWLINE) bench --scale
+	@tools/deps.sh bench
+	bench/commands.py $(TOWLINE)

@@ -5,6 +5,7 @@
 #   tools/deps.sh lint      those and the linters; prints the folder of the ones from conda-forge
 #   tools/deps.sh interop   those, and what the examples in Go and Node.js need
 #   tools/deps.sh dist      those, and what builds and installs the wheel
+#   tools/deps.sh bench     those, and GNU parallel to compare with
 #   tools/deps.sh python    conda-forge's Python, grpcio and protobuf; prints the folder of `python`
 set -euo pipefail
 
@@ -13,7 +14,7 @@ build_packages=(
   libabsl-dev libc-ares-dev libcli11-dev libcsv-dev libgflags-dev libgmock-dev libgoogle-glog-dev
   libgrpc++-dev libgrpc-dev libgtest-dev libjemalloc-dev liblzma-dev libprotobuf-dev libre2-dev
   libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
-  python3-cloudpickle python3-grpcio python3-protobuf
+  python3-cloudpickle python3-grpcio python3-protobuf zsh
 )
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
 # gRPC would otherwise bring version 1.3 of golang-protobuf, which panics on protoc-gen-go's stubs.
@@ -95,12 +96,13 @@ case ${1:-} in
     install_node >&2
     ;;
   dist) install_debian "${build_packages[@]}" "${dist_packages[@]}" >&2 ;;
+  bench) install_debian "${build_packages[@]}" parallel >&2 ;;
   python)
     install_conda "$cache/python" "${conda_python_packages[@]}" >&2
     echo "$cache/python/bin"
     ;;
   *)
-    echo "usage: $0 [lint | interop | dist | python]" >&2
+    echo "usage: $0 [lint | interop | dist | bench | python]" >&2
     exit 2
     ;;
 esac
