@@ -137,6 +137,7 @@ std::string ToJson(const v1::WorkerInfo& worker) {
   object["handlers"] = List(worker.handlers());
   object["labels"] = Sorted(worker.labels());
   object["resources"] = Sorted(worker.resources());
+  object["resources_in_use"] = Sorted(worker.resources_in_use());
   object["join_time"] = Time(worker.join_time());
   return Line(object);
 }
