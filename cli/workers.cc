@@ -66,6 +66,12 @@ std::string WorkerTable(const WorkerList& workers) {
       absl::StrAppend(&details, Printable(worker.name() + ": " + worker.state_detail()), "\n");
     }
   }
+  // Without labels and resources it fits in 80 columns.
+  for (auto column = std::ssize(rows[0]) - 1; column > 0; --column) {
+    const auto is_dash = [column](const auto& row) { return row[column] == "-"; };
+    if (!std::all_of(rows.begin() + 1, rows.end(), is_dash)) continue;
+    for (std::vector<std::string>& row : rows) row.erase(row.begin() + column);
+  }
   return absl::StrCat(FormatTable(rows), details.empty() ? "" : "\n", details);
 }
 
