@@ -213,8 +213,11 @@ class Host:
         count = 0 if context.timeout else min(len(backlog) // self._options.slots, MAX_DEAL - 1)
         if context.max_tasks:
             count = min(count, context.max_tasks - process.tasks_run - 1)
+        # The very next tasks are left to the idle slots, so that all start in order.
+        idle = self._options.slots - len(self._slots)
+        left = [backlog.popleft() for _ in range(min(idle, len(backlog)))] if count else []
         inputs = []
-        for _ in range(count):
+        for _ in range(min(count, len(backlog))):
             _, delivery, assignment = backlog[0]
             if delivery is not like and (
                 delivery.shared is not like.shared or delivery.group_id != like.group_id
@@ -224,6 +227,7 @@ class Host:
                 break
             inputs.append(data)
             slot.tasks.append(backlog.popleft())
+        backlog.extendleft(reversed(left))
         if inputs:
             slot.steal_time = time.monotonic() + _STEAL_SECONDS
             self._wanted.notify()

@@ -164,7 +164,7 @@ class Packer:
     def pack_initializer(
         self, function: Callable[..., object], arguments: tuple[Any, ...]
     ) -> Packed:
-        """Returns a step of the setup. From here on, the data that it uses is the workers' own."""
+        """Returns a step of the setup. The globals that it sets are never sent after this."""
         if isinstance(function, types.FunctionType):
             module = sys.modules.get(function.__module__)
             assigns = pickling.global_names(function.__code__)[1]
@@ -172,7 +172,8 @@ class Packer:
                 self._pickler.initialized = function.__globals__
         call = self.shrink(self.pack(functools.partial(function, *arguments)))
         definitions = self.define(call.needs)
-        data = (name for name, known in self._globals.items() if not isinstance(known[0], _CODE))
-        self._initializers = {*data, *self._pickler.assigned}
+        # It may change these in place, which a change in place here must not undo.
+        self._globals = {name: (known[0], False, known[2]) for name, known in self._globals.items()}
+        self._initializers = set(self._pickler.assigned)
         step = functools.partial(child.run_initializer, definitions.data, call.data)
         return Packed(pickle.dumps(step), {}, call.refs + definitions.refs)

@@ -89,9 +89,10 @@ class Pickler(pickle.Pickler):
         if isinstance(value, _CachedFunction):
             return _make_cached, (value.__wrapped__, value.cache_parameters())
         reduced = self._reduce_named(value)
-        if found is value and len(path) == 1:
-            return _bind, (path[0], *reduced[:2]), *reduced[2:]
-        return reduced
+        if reduced is NotImplemented:
+            return reduced
+        names = (module, value.__qualname__, found is value and len(path) == 1)
+        return _make_in_main, (*names, *reduced[:2]), *reduced[2:]
 
     def _cloudpickler(self) -> Any:
         if self._cloud is None:
@@ -108,7 +109,8 @@ class Pickler(pickle.Pickler):
                 if marker is value:
                     return getattr, (sys.modules["dataclasses"], name)
         if kind.__name__ == "NewType" and value.__module__ in MAIN_NAMES:
-            return kind, (value.__name__, value.__supertype__)
+            arguments = (value.__name__, value.__supertype__)
+            return _make_in_main, (value.__module__, value.__name__, False, kind, arguments)
         reducer = _reducer_of(kind)
         return NotImplemented if reducer is None else reducer(value)
 
@@ -206,10 +208,14 @@ def _make_cached(function: Callable[..., object], parameters: Namespace) -> obje
     return functools.lru_cache(**parameters)(function)
 
 
-def _bind(name: str, make: Callable[..., object], arguments: tuple[object, ...]) -> object:
+def _make_in_main(
+    module: str, name: str, binds: bool, make: Callable[..., Any], arguments: tuple[object, ...]
+) -> object:
     """Names a class or function before it is filled in, since what it holds may refer to it."""
     value = make(*arguments)
-    setattr(sys.modules["__main__"], name, value)
+    value.__module__, value.__qualname__ = module, name  # cloudpickle can lose both.
+    if binds:
+        setattr(sys.modules["__main__"], name, value)
     return value
 
 

@@ -277,16 +277,21 @@ class WorkStream:
         if self.draining:
             self._give_back(lambda _: True)
         if response.retract or response.cancel:
-            withdrawn = {*response.retract, *response.cancel}
-            self._engine.reclaim()
-            self._give_back(lambda task: task[0] in withdrawn)
-            self._engine.cancel(set(response.cancel))
+            self._withdraw(set(response.retract), set(response.cancel))
         if response.acknowledged > self._acknowledged:
             self._acknowledge(min(response.acknowledged - self._acknowledged, len(self._sent)))
         if response.drain:
             self.drain(math.inf if self._options.grace is None else self._options.grace)
         if self.backlog:
             self._engine.on_work()
+
+    def _withdraw(self, retracted: set[int], cancelled: set[int]) -> None:
+        self._engine.reclaim()
+        # The coordinator asks for the newest. It gets older ones for those that have started.
+        movable = [task[0] for task in self.backlog if not task[1].pinned]
+        withdrawn = {*retracted, *cancelled, *movable[max(len(movable) - len(retracted), 0) :]}
+        self._give_back(lambda task: task[0] in withdrawn)
+        self._engine.cancel(cancelled)
 
     def _receive(self, batch: worker_pb2.Batch) -> None:
         shares = batch.same_shared

@@ -1,0 +1,345 @@
+"""Whole programs with an embedded Executor: `__main__`, shutdown, signals and deaths."""
+
+import concurrent.futures
+import contextlib
+import gc
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from unittest import mock
+
+import executor_tasks as tasks
+from fixture import is_alive
+from support import PythonTest
+
+import towline
+
+# A program that has two running calls, and many that wait. One of the two ignores Ctrl-C, has a
+# child, and holds the GIL.
+BUSY = """
+import ctypes, os, signal, subprocess, time
+import executor_tasks as tasks, towline
+
+def stubborn():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    child = subprocess.Popen(["sleep", "600"])
+    tasks.note("started", child.pid)
+    ctypes.PyDLL(None).sleep(600)
+
+def fill(pool):
+    return [pool.submit(stubborn)] + [pool.submit(tasks.hold, ".") for _ in range(50)]
+
+"""
+
+
+class LifeTest(PythonTest):
+    def setUp(self):
+        super().setUp()
+        self.enterContext(mock.patch("tempfile.tempdir", os.environ["TMPDIR"]))
+
+    def processes(self):
+        """Those that have this test's home, by their command lines."""
+        found = {}
+        for entry in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                ours = f"HOME={self.home}\0".encode() in (entry / "environ").read_bytes()
+                if ours and is_alive(entry.name):
+                    found[int(entry.name)] = (entry / "cmdline").read_text()
+        return found
+
+    def find(self, word):
+        return [pid for pid, command in self.processes().items() if word in command]
+
+    def assert_nothing_is_left(self):
+        self.until(lambda: not self.processes() and not os.listdir(self.home / "tmp"))
+
+    def pool(self, *arguments, **options):
+        pool = towline.Executor(*arguments, **options)
+        self.addCleanup(pool.kill_workers)
+        return pool
+
+    def test_main_is_one_namespace_in_a_worker(self):
+        self.finish(
+            self.python("""
+            import dataclasses, enum, functools, sqlite3, threading, typing, xml.dom.minidom
+            import towline
+
+            model = None
+            state = {}
+            db = sqlite3.connect(":memory:")
+            lock = threading.Lock()
+            calls = 0
+            scale = 1
+            words = ["a"]
+            large = list(range(100_000))
+            Id = typing.NewType("Id", int)
+
+            class Color(enum.Enum):
+                RED = 1
+
+            class Shape:
+                kinds = []
+                unit = None
+
+            @dataclasses.dataclass(frozen=True)
+            class Point(Shape):
+                x: Id
+                color: Color = Color.RED
+
+                def moved(self):
+                    return Point(self.x + scale)
+
+            Shape.kinds.append(Point)
+
+            class Trouble(Exception):
+                pass
+
+            def connect():
+                global db
+                db = sqlite3.connect(":memory:")
+
+            def start(name):
+                global model
+                model = name
+                state["ready"] = True
+                Shape.unit = "mm"
+                globals()["late"] = "theirs"
+                connect()
+
+            def look():
+                return model, state, Shape.unit, late, db.execute("select 1").fetchone()
+
+            def count():
+                global calls
+                calls += 1
+                return calls
+
+            @functools.cache
+            def fibonacci(n):
+                return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+            def complain():
+                raise Trouble("here")
+
+            with towline.Executor(1, initializer=start, initargs=["big"]) as pool:
+                def call(*parts):
+                    return pool.submit(*parts).result()
+
+                late = "ours"
+                expected = ("big", {"ready": True}, "mm", "theirs", (1,))
+                assert call(look) == expected
+                model = state["other"] = "changed here"
+                assert list(pool.map(lambda _: look(), [0])) == [expected]
+                assert [call(count) for _ in range(3)] == [1, 2, 3] and calls == 0
+
+                moved = Point.moved
+                assert call(Point.moved, Point(1)) == Point(2) and Point.moved is moved
+                assert call(dataclasses.asdict, Point(1)) == {"x": 1, "color": Color.RED}
+                scale = 10
+                assert list(pool.map(Point.moved, [Point(1)])) == [Point(11)]
+                assert call(lambda: words) == ["a"]
+                words.append("b")
+                assert call(lambda: words) == ["a", "b"]
+                assert [call(lambda n: large[n], n) for n in (5, 6)] == [5, 6]
+                assert call(fibonacci, 80) == 23416728348467685
+                assert call(lambda: xml.dom.minidom.parseString("<a/>").firstChild.tagName) == "a"
+                assert type(pool.submit(complain).exception()) is Trouble
+
+                def count():
+                    return "redefined"
+
+                assert call(count) == "redefined"
+                assert "global `lock`" in pool.submit(lambda: lock).exception().__notes__[0]
+            """)
+        )
+
+    def test_an_inner_initializer_and_lambda_share_their_module(self):
+        (self.home / "lib").mkdir()
+        (self.home / "lib/lately_added.py").write_text(
+            "value = 0\n"
+            "def pair():\n"
+            "    def start():\n"
+            "        global value\n"
+            "        value = 7\n"
+            "    return start, lambda: value\n"
+        )
+        (self.home / "later").mkdir()
+        (self.home / "later/added_later.py").write_text("def answer(): return 42")
+        self.enterContext(mock.patch.dict(sys.modules))
+        self.enterContext(mock.patch("sys.path", [*sys.path, str(self.home / "lib")]))
+        start, look = __import__("lately_added").pair()
+        pool = self.pool(1, None, start)
+        self.assertEqual(pool.submit(look).result(), 7)
+        sys.path.append(str(self.home / "later"))
+        self.assertEqual(pool.submit(__import__("added_later").answer).result(), 42)
+
+    def test_a_failing_initializer_breaks_the_executor(self):
+        cases = {
+            "initializer failed: ZeroDivisionError": lambda: 1 / 0,
+            "exited with status 4 while it started or ran the initializer": lambda: os._exit(4),
+        }
+        for cause, initializer in cases.items():
+            pool = self.pool(1, initializer=initializer)
+            with self.assertRaisesRegex(BrokenProcessPool, cause) as caught:
+                list(pool.map(abs, range(50)))
+            self.assertRaisesRegex(BrokenProcessPool, cause, pool.submit, int)
+            if "Zero" in cause:
+                self.assertIn("1 / 0", "".join(traceback.format_exception(caught.exception)))
+        with self.assertRaisesRegex(TypeError, "generator") as caught:
+            self.pool(initializer=print, initargs=[(n for n in "a")]).submit(int)
+        self.assertIn("initializer", caught.exception.__notes__[0])
+        self.assert_nothing_is_left()
+
+    def test_bad_arguments_are_refused_at_once(self):
+        cases = [
+            (ValueError, "max_workers", {"max_workers": 0}),
+            (TypeError, "address='head:7420'", {"max_workers": "head:7420"}),
+            (TypeError, "callable", {"initializer": 3}),
+            (ValueError, "max_tasks_per_child", {"max_tasks_per_child": 0}),
+            (TypeError, "no option 'retry'", {"retry": 1}),
+            (ValueError, "timeout", {"timeout": 0}),
+            (ValueError, "capacity", {"resources": {"gpu": 1}}),
+            (ModuleNotFoundError, "no_such_module", {"py_modules": ["no_such_module"]}),
+            (FileNotFoundError, "no/such.py", {"py_modules": ["no/such.py"]}),
+        ]
+        for kind, cause, arguments in cases:
+            self.assertRaisesRegex(kind, cause, towline.Executor, **arguments)
+        with towline.Executor():
+            self.assertEqual(self.processes(), {})
+        for program, cause in ("/no/such", "TOWLINE_BINARY"), ("false", "exited with status 1"):
+            with mock.patch.dict(os.environ, TOWLINE_BINARY=program):
+                self.assertRaisesRegex(OSError, cause, self.pool().submit, int)
+        self.assert_nothing_is_left()
+
+    def test_shutdown_waits_and_then_refuses(self):
+        tempfile.tempdir = str(self.home / ("long" * 30))  # Too long for a socket.
+        os.mkdir(tempfile.tempdir)
+        with self.pool(1, max_tasks_per_child=3) as pool:
+            future = pool.submit(os.getpid)
+            results = pool.map(lambda n: (os.getpid(), bytes(n)), [0] * 4 + [4 << 20])
+        self.assertEqual(self.processes(), {})
+        pids, data = zip(*results, strict=True)
+        self.assertEqual(pids, (future.result(0),) * 2 + pids[-1:] * 3)
+        self.assertNotEqual(pids[0], pids[-1])
+        self.assertEqual(len(data[-1]), 4 << 20)
+        pool.shutdown()
+        for call in (pool.submit, int), (pool.map, abs, []), (pool.put, 1):
+            self.assertRaisesRegex(RuntimeError, "after shutdown", *call)
+
+    def test_shutdown_without_waiting_can_cancel_what_has_not_started(self):
+        pool = self.pool(1)
+        list(pool.map(abs, range(200)))  # So that the next are prefetched.
+        running = pool.submit(tasks.hold, self.home)
+        waiting = [pool.submit(tasks.note, self.home / "ran", n) for n in range(100)]
+        self.await_started(1)
+        pool.shutdown(wait=False, cancel_futures=True)
+        self.until(lambda: all(future.cancelled() for future in waiting))
+        self.assertFalse(concurrent.futures.wait(waiting, 0).not_done)
+        self.go()
+        self.assertEqual([str(running.result())], self.words("started"))
+        self.assert_nothing_is_left()
+        self.assertEqual(self.words("ran"), [])
+
+    def test_an_executor_that_is_garbage_finishes_and_ends(self):
+        future = towline.Executor(1).options(retries=1).submit(pow, 2, 5)
+        gc.collect()
+        self.assertEqual(future.result(), 32)
+        self.until(lambda: not self.processes())
+
+    def test_exit_without_shutdown_finishes_the_calls_and_loses_no_print(self):
+        program = self.python("""
+            import atexit, ctypes, multiprocessing, sys, towline
+
+            def task(n, shared):
+                print(n, end=" ")
+                print("error", n, file=sys.stderr)
+                shared.append(n)
+
+            def last():
+                ctypes.CDLL(None).printf(b"from-C ")
+                atexit.register(print, "at-exit", end=" ")
+
+            print("first", end=" ")
+            shared = multiprocessing.Manager().list()
+            pool = towline.Executor(1)
+            pool.submit(task, 0, shared).result()
+            assert list(shared) == [0]
+            pool.map(task, [1, 2], [[], []])
+            pool.submit(last).add_done_callback(lambda _: print("callback", file=sys.stderr))
+            """)
+        self.finish(program)
+        self.assertEqual(program.out.split()[:4], ["first", "0", "1", "2"])
+        self.assertCountEqual(program.out.split()[4:], ["from-C", "at-exit"])
+        self.assertEqual(program.err, "error 0\nerror 1\nerror 2\ncallback\n")
+        self.assertEqual((self.processes(), os.listdir(self.home / "tmp")), ({}, []))
+
+    def test_ctrl_c_ends_the_program_with_one_traceback(self):
+        endings = [
+            "with towline.Executor(2) as pool: fill(pool)[-1].result()",
+            "with towline.Executor(2) as pool: fill(pool)",
+            "pool = towline.Executor(2); fill(pool)[-1].result()",
+        ]
+        for ending in endings:
+            (self.home / "started").unlink(missing_ok=True)
+            program = self.python(BUSY + ending, preexec_fn=allow_ctrl_c)
+            self.await_started(2)
+            os.killpg(program.pid, signal.SIGINT)
+            self.finish(program, -signal.SIGINT, "KeyboardInterrupt")
+            self.assertEqual(program.err.count("Traceback"), 1, program.err)
+            self.assert_nothing_is_left()
+
+    def test_ctrl_c_that_is_caught_interrupts_only_the_running_calls(self):
+        program = self.python(
+            """
+            import signal, executor_tasks as tasks, towline
+
+            signal.signal(signal.SIGINT, lambda *_: None)
+            with towline.Executor(2) as pool:
+                print(repr(pool.submit(tasks.hold, ".").exception()), pool.submit(abs, -1).result())
+            """,
+            preexec_fn=allow_ctrl_c,
+        )
+        self.await_started(1)
+        os.killpg(program.pid, signal.SIGINT)
+        self.assertEqual(self.finish(program).out, "KeyboardInterrupt() 1\n")
+
+    def test_nothing_outlives_a_killed_parent(self):
+        for kill in os.kill, os.killpg:
+            (self.home / "started").unlink(missing_ok=True)
+            program = self.python(BUSY + "pool = towline.Executor(2); fill(pool); time.sleep(600)")
+            self.await_started(2)
+            self.assertEqual(len(self.processes()), 6)
+            kill(program.pid, signal.SIGKILL)
+            self.assert_nothing_is_left()
+
+    def test_its_coordinator_and_its_host_are_replaced(self):
+        pool = self.pool(1)
+        futures = [pool.submit(tasks.hold, self.home), pool.submit(pow, 2, 5)]
+        self.await_started(1)
+        self.assertFalse(futures[1].running())
+        os.kill(*self.find("--scratch"), signal.SIGKILL)
+        self.go()
+        self.assertEqual([str(futures[0].result())], self.words("started"))
+        self.assertEqual(futures[1].result(), 32)
+        os.kill(*self.find("worker.launch"), signal.SIGKILL)
+        self.assertEqual(pool.submit(pow, 2, 6).result(), 64)
+
+    def test_a_module_that_uses_an_executor_as_it_is_imported(self):
+        (self.home / "eager.py").write_text(
+            "import threading, towline\n"
+            "def double(x): return 2 * x\n"
+            "pool = towline.Executor(1)\n"
+            "if 'use' in __import__('sys').argv: pool.submit(double, 1).result()\n"
+        )
+        source = "import eager; print(eager.pool.submit(eager.double, 4).result())"
+        self.assertEqual(self.finish(self.python(source)).out, "8\n")
+        self.finish(self.python(source, "use"), 1, 'under `if __name__ == "__main__":`')
+
+
+def allow_ctrl_c():
+    """A test that runs in the background inherits that SIGINT is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,0 +1,38 @@
+"""A module for `python -m towline.worker`. Its files are in the folder that it runs in."""
+
+import ctypes
+import os
+import time
+
+import executor_tasks as tasks
+
+import towline
+
+
+@towline.handler
+def whoami(task: towline.TaskContext) -> list:
+    return [task.worker, os.environ["TOWLINE_PROCESS"], os.getpid()]
+
+
+@towline.handler
+def hold() -> int:
+    print("holding")
+    return tasks.hold(".")
+
+
+@towline.handler
+def crash_on(item: int) -> int:
+    return tasks.crash_on(7, item, "ran")
+
+
+@towline.handler
+def nap(seconds: float) -> None:
+    tasks.note("started", os.getpid())
+    time.sleep(seconds)
+
+
+@towline.handler
+def hold_gil(seconds: int) -> int:
+    """Returns the seconds that were left. A call through PyDLL keeps the GIL."""
+    tasks.note("started", os.getpid())
+    return ctypes.PyDLL(None).sleep(seconds)
