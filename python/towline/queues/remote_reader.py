@@ -188,7 +188,8 @@ class RemoteReader:
             for batch in response.batches:
                 self._receive(batch)
             if not response.batches:
-                if response.ended or response.closed:
+                # A Get that has waited its time says `closed` too, while others hold items.
+                if response.ended or (response.closed and self.held):
                     self._verdict = Supply.ENDED if response.ended else Supply.CLOSED
                 elif time.monotonic() >= deadline:
                     self._verdict = Supply.TIMED_OUT

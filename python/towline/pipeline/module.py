@@ -1,0 +1,211 @@
+"""A loop from input queues, through a step, to output queues."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import enum
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self, Unpack
+
+from towline._waiting import NEVER, Signal, block, deadline_after, until, watching
+from towline.codec import Packet
+from towline.errors import FailedPreconditionError, NotFoundError, TowlineError
+from towline.pipeline._engine import Engine
+from towline.pipeline.options import ModuleOptions
+from towline.pipeline.stats import ModuleStats
+from towline.pipeline.step import NoOutput, Step
+from towline.queues.store import ANSWER_SECONDS, Store
+from towline.v1.queue_pb2 import CloseQueueRequest
+
+
+class _Order(enum.IntEnum):
+    """What a module has been told. A later one overrides an earlier."""
+
+    RUN = 0
+    DRAIN = 1
+    STOP = 2
+    ABORT = 3
+
+
+def close_queues(
+    stores: Iterable[Store], deadline: float, writer: str = "", discard: bool = False
+) -> None:
+    for store in stores:
+        with contextlib.suppress(NotFoundError):
+            block(store.close(CloseQueueRequest(writer=writer, discard=discard), deadline))
+
+
+class Module:
+    """One thread at a time may spin it. The calls from `shutdown` to `stats` may come from any
+    thread, and from the step and the callbacks.
+
+    `name` is also its name as the consumer of its inputs and as a writer of its outputs. So a
+    module that is started again takes over from the dead one, and modules that share a queue need
+    different names. Over a coordinator's queues, a pass's inputs are acknowledged and its output is
+    put in one exchange. So whichever process is killed, each output is put exactly once, though the
+    step and the callbacks can see an input again.
+    """
+
+    def __init__(self, name: str, step: Step, **options: Unpack[ModuleOptions]) -> None:
+        """Touches no queue."""
+        self.name = name
+        self._engine = Engine(name, step, options, self._drain)
+        self.wiring = self._engine.wiring
+        self._initialize = options.get("initialize")
+        self._spinning = threading.Lock()
+        self._order = _Order.RUN
+        self._ended = False
+        self._since: float | None = None  # When the time that `elapsed` lacks began.
+
+    def on_output(self, callback: Callable[[Packet], object]) -> Self:
+        """An output goes to every output queue and then to every callback, on the spinning thread.
+
+        A queue that is closed, or a callback that raises, is counted and logged, and the others go
+        on. If no sink is left, `spin` raises and the inputs stay in their queues.
+        """
+        self._engine.output_callbacks.append(callback)
+        return self
+
+    def on_failure(self, callback: Callable[[NoOutput], object]) -> Self:
+        """The callback hears of each pass that gives no output."""
+        self._engine.failure_callbacks.append(callback)
+        return self
+
+    def spin(self, *, sequential: bool = False) -> bool:
+        """Makes passes until the module has ended, or with `sequential` at most one, without
+        waiting. Returns False once it has ended. An error that ends it is raised; a failed pass is
+        none. When all inputs have ended it finishes as a writer of its outputs."""
+        with self.spinning():
+            if sequential:
+                self.turn()
+            else:
+                with watching(self.signals()) as pause:
+                    while not self._ended:
+                        if not self.turn():
+                            with self.blocked():
+                                pause()
+            return not self._ended
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Drains: closes the input queues, which wakes all who wait on them. `spin` handles what is
+        queued and then ends. A second call only warns."""
+        if self._order is not _Order.RUN:
+            self._engine.warnings.warn("it is shut down already")
+        self._drain(deadline_after(timeout))
+
+    def abort(self, timeout: float | None = None) -> None:
+        """As `shutdown`, but what is queued or in hand is discarded."""
+        self._tell(_Order.ABORT)
+        close_queues(self.wiring.inputs.values(), deadline_after(timeout), discard=True)
+
+    def stop(self) -> None:
+        """Ends the module after its current pass, and closes nothing. The inputs whose outputs are
+        not yet put stay in their queues, for a `restart` or a successor."""
+        self._tell(_Order.STOP)
+
+    def is_working(self) -> bool:
+        """Whether a packet is in hand or input waits, counting those that other consumers of its
+        inputs hold. It asks the queues."""
+        for store in self.wiring.inputs.values():
+            with contextlib.suppress(NotFoundError):
+                info = block(store.info(NEVER))
+                if info.waiting or info.leased:
+                    return True
+        return self._engine.is_busy
+
+    def stats(self) -> ModuleStats:
+        stats, since = self._engine.stats, self._since
+        running = 0.0 if since is None else time.monotonic() - since
+        return dataclasses.replace(stats, elapsed=stats.elapsed + running)
+
+    def restart(self, timeout: float | None = None) -> None:
+        """Reopens its input and output queues and makes it usable again. Not while it spins."""
+        deadline = deadline_after(timeout)
+        with self.spinning():
+            if self._order is not _Order.RUN and not self._ended:
+                self._end()
+            for store in [*self.wiring.inputs.values(), *self.wiring.outputs]:
+                block(store.reopen(deadline))
+            if self._engine.outlet:
+                self._engine.outlet.revive()
+            self._order, self._ended, self._engine.source_is_dry = _Order.RUN, False, False
+
+    # The rest also serves Pipeline.
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended
+
+    @contextlib.contextmanager
+    def spinning(self) -> Iterator[None]:
+        """Whatever is raised inside ends the module."""
+        if not self._spinning.acquire(blocking=False):
+            raise FailedPreconditionError(f"module `{self.name}` is spinning")
+        try:
+            yield
+        except BaseException:
+            self._end()
+            raise
+        finally:
+            self._spinning.release()
+
+    def signals(self) -> list[Signal]:
+        """What is notified when a turn may get further."""
+        if self._since is None and not self._ended:
+            if self._initialize and self._order < _Order.STOP:
+                self._initialize()
+                self._initialize = None
+            self._since = time.monotonic()
+        return [] if self._ended else self._engine.open()
+
+    def turn(self) -> bool:
+        """Does what can be done now, and returns whether that was anything."""
+        engine = self._engine
+        if self._ended:
+            return False
+        if engine.intake is None:
+            self.signals()
+        if self._order < _Order.STOP:
+            if engine.turn():
+                return True
+            if not engine.is_drained():
+                return False
+        finishes = self._order is not _Order.STOP
+        self._end()
+        if finishes:
+            close_queues(self.wiring.outputs, NEVER, writer=self.name)
+        return True
+
+    @contextlib.contextmanager
+    def blocked(self) -> Iterator[None]:
+        """Counts a wait for a turn that gets further."""
+        engine, start = self._engine, time.monotonic()
+        yield
+        if engine.lacks_room:
+            engine.stats.blocked_on_output += time.monotonic() - start
+        elif engine.lacks_input:
+            engine.stats.blocked_on_input += time.monotonic() - start
+
+    def _tell(self, order: _Order) -> None:
+        self._order = max(self._order, order)
+        self._engine.changed.notify()
+
+    def _drain(self, deadline: float = NEVER) -> None:
+        self._engine.source_is_dry = True
+        self._tell(_Order.DRAIN)
+        close_queues(self.wiring.inputs.values(), deadline)
+
+    def _end(self) -> None:
+        engine = self._engine
+        self._ended = True
+        if self._since is not None:
+            engine.stats.elapsed, self._since = self.stats().elapsed, None
+        intake = engine.intake
+        engine.release(discard=self._order is _Order.ABORT)
+        deadline = deadline_after(ANSWER_SECONDS)
+        for reader in intake.readers if intake else ():
+            with contextlib.suppress(TowlineError):  # Its lease does the rest.
+                block(until(reader.is_settled, [reader.changed], deadline))

@@ -1,0 +1,131 @@
+"""Modules that run together."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from typing import Unpack
+
+from towline._waiting import NEVER, Signal, block, deadline_after, until, watching
+from towline.errors import InvalidArgumentError, NotFoundError
+from towline.pipeline.module import Module, close_queues
+from towline.pipeline.options import ModuleOptions
+from towline.pipeline.stats import ModuleStats
+from towline.pipeline.step import Step
+
+# How long Ctrl-C waits for the steps that are running.
+_INTERRUPTED_SECONDS = 1.0
+
+
+class Pipeline:
+    """Add modules first, from one thread. While one thread is in `run`, any other, and the steps
+    and callbacks, may make the calls from `shutdown` to `stats`."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, Module] = {}
+
+    def add(self, name: str, step: Step, **options: Unpack[ModuleOptions]) -> Module:
+        if name in self.modules:
+            raise InvalidArgumentError(f"two modules are called `{name}`")
+        module = self.modules[name] = Module(name, step, **options)
+        return module
+
+    def run(self, *, sequential: bool = False) -> None:
+        """Spins every module until it has ended: each on a thread of its own, or with `sequential`
+        in turn on this one. If one raises, the others are stopped and that is raised."""
+        self._check()
+        if sequential:
+            self._run_in_turn()
+        else:
+            self._run_on_threads()
+
+    def run_only(self, name: str) -> None:
+        """Spins one module, on this thread, and leaves the others to other processes."""
+        if name not in self.modules:
+            raise NotFoundError(f"there is no module `{name}`, only {', '.join(self.modules)}")
+        self._check()
+        self.modules[name].spin()
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Drains: shuts down the sources, and closes the queues that no module writes to. `run`
+        returns when all that was queued has gone through."""
+        written = {store for module in self.modules.values() for store in module.wiring.sinks}
+        deadline = deadline_after(timeout)
+        for module in self.modules.values():
+            if not module.wiring.inputs:
+                module.shutdown()
+            close_queues(set(module.wiring.inputs.values()) - written, deadline)
+
+    def abort(self, timeout: float | None = None) -> None:
+        self.stop()  # So that none takes the closing of its output for an error.
+        for module in self.modules.values():
+            module.abort(timeout)
+        for module in self.modules.values():
+            close_queues(module.wiring.outputs, deadline_after(timeout), writer=module.name)
+
+    def stop(self) -> None:
+        for module in self.modules.values():
+            module.stop()
+
+    def is_working(self) -> bool:
+        # A packet can move from a module that is still to be asked to one that has been.
+        before = [stats.passes for stats in self.stats()]
+        working = any(module.is_working() for module in self.modules.values())
+        return working or before != [stats.passes for stats in self.stats()]
+
+    def stats(self) -> list[ModuleStats]:
+        return [module.stats() for module in self.modules.values()]
+
+    def restart(self, timeout: float | None = None) -> None:
+        for module in self.modules.values():
+            module.restart(timeout)
+
+    def _check(self) -> None:
+        writers = collections.Counter(s for m in self.modules.values() for s in m.wiring.outputs)
+        for store, count in writers.items():
+            if count > 1 and block(store.info(NEVER)).options.writers < count:
+                raise InvalidArgumentError(
+                    f'{count} modules write to queue "{store.name}", and the first to end would '
+                    f"close it; make it with writers={count}"
+                )
+
+    def _run_on_threads(self) -> None:
+        errors: list[BaseException] = []
+        running = set(self.modules)
+        ended = Signal()
+
+        def spin(module: Module) -> None:
+            try:
+                module.spin()
+            except BaseException as error:
+                errors.append(error)
+                self.stop()
+            finally:
+                running.discard(module.name)
+                ended.notify()
+
+        try:
+            for name, module in self.modules.items():
+                threading.Thread(target=spin, args=[module], name=name, daemon=True).start()
+            block(until(lambda: not running, [ended]))
+        except BaseException:
+            self.stop()
+            block(until(lambda: not running, [ended], deadline_after(_INTERRUPTED_SECONDS)))
+            raise
+        if errors:
+            raise errors[0]
+
+    def _run_in_turn(self) -> None:
+        with contextlib.ExitStack() as spins:
+            for module in self.modules.values():
+                spins.enter_context(module.spinning())
+            while live := [module for module in self.modules.values() if not module.has_ended]:
+                if any([module.turn() for module in live]):  # noqa: C419 (each gets its turn)
+                    continue
+                with watching(signal for module in live for signal in module.signals()) as pause:
+                    if not any(module.turn() for module in live):
+                        with contextlib.ExitStack() as waits:
+                            for module in live:
+                                waits.enter_context(module.blocked())
+                            pause()
