@@ -1,8 +1,10 @@
 #!/bin/bash
-# Builds the core's fuzzer with libFuzzer, AddressSanitizer and UBSan, and runs it.
+# Builds a fuzzer with libFuzzer, AddressSanitizer and UBSan, and runs it.
 #
 #   tools/fuzz.sh [LIBFUZZER_FLAG...]   Fuzzes, for three minutes unless a flag says otherwise.
 #   tools/fuzz.sh FILE...               Runs these inputs once each.
+#   tools/fuzz.sh input ...             The same for the readers of records, scripts and results,
+#                                       instead of the coordinator's core.
 #
 # Objects, the corpus and the inputs that crash are kept in ~/.cache/towline/fuzz.
 set -euo pipefail
@@ -15,17 +17,34 @@ if ! command -v "$compiler" > /dev/null; then
   exit 1
 fi
 
+target=core
+if [[ ${1:-} == input ]]; then
+  target=input
+  out+=/input
+  shift
+fi
+
 build() (
   cd "$root"
-  bazel build //proto:messages //server/core:records
-  local sources=(server/core/*.cc common/{status,text}.cc tests/fuzz/{core_fuzzer,input}.cc
-    tests/simulation/memory_store.cc)
+  local sources libraries
+  if [[ $target == core ]]; then
+    bazel build //proto:messages //server/core:records
+    sources=(server/core/*.cc common/{status,text}.cc tests/fuzz/{core_fuzzer,input}.cc
+      tests/simulation/memory_store.cc)
+    libraries=(bazel-bin/server/core/librecords.a)
+  else
+    bazel build //proto:messages //cli:shell //client:codec //common:{base,endpoint,file,sha256}
+    sources=(cli/{items,records*}.cc worker/command_{encoding,line,script}.cc
+      tests/unit/commands/input_fuzzer.cc)
+    libraries=(bazel-bin/{cli/libshell,client/libcodec,common/lib{endpoint,file,sha256,base}}.a
+      -lcsv -lcrypto)
+  fi
   mkdir -p "$out/corpus"
   # Make rebuilds only what has changed.
   make --silent --jobs="${FUZZ_JOBS:-$(nproc)}" --file=- << EOF
 FLAGS = -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=undefined
 OBJECTS = \$(patsubst %.cc,$out/%.o,${sources[*]})
-$out/core_fuzzer: \$(OBJECTS) bazel-bin/server/core/librecords.a bazel-bin/proto/libmessages.a
+$out/${target}_fuzzer: \$(OBJECTS) ${libraries[*]} bazel-bin/proto/libmessages.a
 	$compiler \$(FLAGS) -o \$@ \$^ \$(shell pkg-config --libs protobuf libglog libxxhash \
 		absl_flat_hash_map absl_random_random absl_statusor absl_str_format absl_time)
 $out/%.o: %.cc
@@ -36,6 +55,6 @@ EOF
 )
 
 build
-[[ ! -f ${1:-} ]] || exec "$out/core_fuzzer" "$@"
-exec "$out/core_fuzzer" -max_total_time=180 -max_len=2048 -len_control=0 -timeout=20 \
+[[ ! -f ${1:-} ]] || exec "$out/${target}_fuzzer" "$@"
+exec "$out/${target}_fuzzer" -max_total_time=180 -max_len=2048 -len_control=0 -timeout=20 \
   -artifact_prefix="$out/" "$@" "$out/corpus"
