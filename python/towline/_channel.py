@@ -1,15 +1,16 @@
-"""The connection to a coordinator. No other module of the client imports gRPC."""
+"""The connection to a coordinator. Only this module and _duplex import gRPC."""
 
 from __future__ import annotations
 
 import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
+from towline._duplex import RawDuplex, Write, open_duplex
 from towline._endpoint import Endpoint
 from towline._limits import MAX_REQUEST_BYTES
 from towline._waiting import NEVER, Signal, until
@@ -86,13 +87,13 @@ class Channel:
             raise self._report(connection, call)
         return response_type.FromString(call.result())
 
-    def stream(self, method: str, requests: Iterator[bytes]) -> Duplex:
-        """Begins a call that streams both ways. A thread of gRPC's takes the requests, each when
-        the one before is written."""
+    def stream(self, method: str, on_writable: Callable[[Write], None]) -> Duplex:
+        """Begins a call that streams both ways. `on_writable` is as for `open_duplex`."""
         connection = self._connect()
         try:
-            stub = connection.grpc_channel.stream_stream(f"/towline.v1.{method}")
-            return Duplex(self, connection, stub(requests, metadata=connection.metadata))
+            path = f"/towline.v1.{method}"
+            call = open_duplex(connection.grpc_channel, path, connection.metadata, on_writable)
+            return Duplex(self, connection, call)
         except (grpc.RpcError, ValueError) as error:
             raise self._report(connection, error) from None
 
@@ -145,7 +146,7 @@ class Channel:
 class Duplex:
     """An open call that streams both ways. Iterating gives its encoded responses."""
 
-    def __init__(self, channel: Channel, connection: _Connection, call: Any) -> None:
+    def __init__(self, channel: Channel, connection: _Connection, call: RawDuplex) -> None:
         self._channel = channel
         self._connection = connection
         self._call = call

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import queue
 import random
 import threading
-from collections.abc import Iterator
 from typing import Protocol
 
 from towline._channel import Channel, Duplex
+from towline._duplex import Write
 from towline.errors import InternalError, TowlineError, UnavailableError
 
 SHORTEST_PAUSE_SECONDS = 0.01
@@ -46,7 +47,8 @@ class Link:
         # A queue's `put`, unlike a condition, can be neither cut short by Ctrl-C nor deadlocked by
         # a finalizer. Each stream has its own.
         self._bell: queue.SimpleQueue[None] | None = None
-        self._idle = False
+        self._rung = False
+        self._write: Write | None = None  # While no write is in flight.
         self._duplex: Duplex | None = None
 
     def start(self) -> None:
@@ -56,9 +58,25 @@ class Link:
 
     def flush(self) -> None:
         """Says that the peer may have a message. Needs the peer's lock."""
-        if self._idle and self._bell:
+        if self._write and self._bell and not self._rung:
             self._bell.put(None)
-            self._idle = False
+            self._rung = True
+
+    def hold(self) -> None:
+        """Makes `flush` wake no thread, because `flush_now` follows before the lock is released."""
+        self._rung = True
+
+    def flush_now(self) -> None:
+        """As `flush`, but this thread asks the peer and writes. Not for a finalizer."""
+        self._rung = False
+        try:
+            if (write := self._write) and (data := self._peer.next_message()) is not None:
+                self._write = None
+                write(data)
+        except BaseException:  # Such as Ctrl-C. What was lost goes again, on the next stream.
+            if self._duplex:
+                self._duplex.cancel()
+            raise
 
     def stop(self) -> None:
         """Cancels the stream and waits for the link's thread. Not with the peer's lock held."""
@@ -68,17 +86,19 @@ class Link:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _requests(self, bell: queue.SimpleQueue[None]) -> Iterator[bytes]:
+    def _on_writable(self, bell: queue.SimpleQueue[None], write: Write) -> None:
+        with self._peer.lock:
+            if self._bell is bell:
+                self._write = write
+                self.flush_now()
+
+    def _answer(self, bell: queue.SimpleQueue[None]) -> None:
         while True:
+            bell.get()
             with self._peer.lock:
                 if self._bell is not bell:
                     return
-                data = self._peer.next_message()
-                self._idle = data is None
-            if data is None:
-                bell.get()
-            else:
-                yield data
+                self.flush_now()
 
     def _run(self) -> None:
         pause = SHORTEST_PAUSE_SECONDS
@@ -98,10 +118,14 @@ class Link:
         heard = False
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         with self._peer.lock:
-            self._bell, self._idle = bell, False
+            self._bell, self._rung = bell, False
             self._peer.on_connect()
         try:
-            self._duplex = self._channel.stream(self._method, self._requests(bell))
+            threading.Thread(
+                target=self._answer, args=[bell], name="towline-bell", daemon=True
+            ).start()
+            on_writable = functools.partial(self._on_writable, bell)
+            self._duplex = self._channel.stream(self._method, on_writable)
             if self._stopping.is_set():
                 self._duplex.cancel()
             for data in self._duplex:
@@ -119,5 +143,5 @@ class Link:
             if self._duplex:
                 self._duplex.cancel()
             with self._peer.lock:
-                self._bell = None
+                self._bell = self._write = None
             bell.put(None)

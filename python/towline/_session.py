@@ -116,7 +116,7 @@ class Session:
         self.channel = channel
         self.patience = patience
         self.pid = os.getpid()
-        self._link = Link(channel, "CoordinatorService/Session", self)
+        self.link = Link(channel, "CoordinatorService/Session", self)
         self._closed = False
         self._last_id = 0
         self._calls: dict[int, Call] = {}  # In the order of their ids.
@@ -144,7 +144,7 @@ class Session:
         call._troubled_since = NEVER
         self._calls[self._last_id] = call
         self._queue.append(call)
-        self._link.start()
+        self.link.start()
         self.flush()
 
     def post(self, message: pb.Call) -> None:
@@ -159,7 +159,7 @@ class Session:
     def flush(self) -> None:
         """Sends what is ready. Call it after a batch has stopped growing."""
         if self._notes or self._may_send_next():
-            self._link.flush()
+            self.link.flush()
 
     def acknowledge(self, stream: Call, position: int) -> None:
         """Says that a stream's replies up to `position` are consumed."""
@@ -198,7 +198,7 @@ class Session:
             with self.lock:
                 self._closed = True
                 self.fail_if(lambda _: True, ClosedError("the client was closed"))
-            self._link.stop()
+            self.link.stop()
             self.channel.close()
 
     # The rest serves the link.

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import threading
+from unittest import mock
 
 from fixture import TIMEOUT_SECONDS
 from support import ClientTest
@@ -258,6 +259,14 @@ class StreamTest(WorkerCase):
         self.until(self.client.list_workers)
         self.work(self.hold)
         self.assertIsInstance(ended.exception(TIMEOUT_SECONDS), errors.AbortedError)
+
+
+class PublicStreamTest(StreamTest):
+    """The same with a grpcio whose inner layer has changed."""
+
+    def setUp(self):
+        self.enterContext(mock.patch("towline._duplex._Direct", side_effect=TypeError))
+        super().setUp()
 
 
 class GeneratorTest(WorkerCase):

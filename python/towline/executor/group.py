@@ -131,14 +131,17 @@ class Group:
             batch = self._latest
             first = batch.first_index + len(batch.inputs) if batch else 0
             done = 0
-            while done < len(inputs):
-                if not (batch and batch.header is header and batch.may_grow()):
-                    batch = self._latest = _Submit(self, header, first + done)
-                    backend.open(batch)
-                done = batch.fill(batch.inputs.add, inputs, done, _limits.BATCH_BYTES)
-            indices = range(first, first + done)
-            self.owners.update(dict.fromkeys(indices, owner))
-            backend.session.flush()
+            try:
+                backend.session.link.hold()
+                while done < len(inputs):
+                    if not (batch and batch.header is header and batch.may_grow()):
+                        batch = self._latest = _Submit(self, header, first + done)
+                        backend.open(batch)
+                    done = batch.fill(batch.inputs.add, inputs, done, _limits.BATCH_BYTES)
+                indices = range(first, first + done)
+                self.owners.update(dict.fromkeys(indices, owner))
+            finally:
+                backend.session.link.flush_now()
         return indices
 
     def cancel(self, indices: list[int] | None) -> int:

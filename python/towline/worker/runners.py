@@ -24,6 +24,9 @@ _HEAD_START_SECONDS = 0.01
 # How long a thread stays though every slot has an idle one already.
 _SURPLUS_THREAD_SECONDS = 10.0
 
+# The outcome of a quicker handler is not worth a message of its own.
+_QUICK_NANOS = 200_000
+
 # A handler that runs on for this long after its time-out is stuck.
 _STUCK_SECONDS = 3.0
 
@@ -218,7 +221,8 @@ class Runners:
             self._stream.set_parked(attempt.id, False)
         if attempt.handler and attempt.handler.instance:
             attempt.handler.instance.busy = False
-        self._stream.report([outcome])
+        # The next handler may hold the GIL for long, and then no other thread could send this.
+        self._stream.report([outcome], now=not self._stream.backlog or outcome[3] > _QUICK_NANOS)
 
     # The event loop.
 

@@ -168,11 +168,15 @@ class WorkStream:
             bool(self.backlog) and kept < _MAX_KEPT_OUTCOMES and self._kept_bytes < _MAX_KEPT_BYTES
         )
 
-    def report(self, outcomes: list[Outcome]) -> None:
+    def report(self, outcomes: list[Outcome], now: bool = True) -> None:
+        """Without `now`, they are left for another thread to send, along with the next."""
         if not self._abandoned:
             self._unsent += outcomes
             self._kept_bytes += _size(outcomes)
-            self._link.flush()
+            if now:
+                self._link.flush_now()
+            else:
+                self._link.flush()
         if self.draining:
             self.stir()
 
