@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from towline import _limits as limits
 from towline._backend import Backend, size_of
+from towline._interrupts import Uninterrupted
 from towline._lane import Lane
 from towline._tracker import TaskStream
 from towline._waiting import sleep
@@ -104,7 +105,8 @@ def start_map(
             if more and has_room and not tasks.is_ready:
                 if payloads := await anext(source, None):
                     await backend.room(deadline)
-                    tasks.push(recipe, payloads)
+                    with Uninterrupted():
+                        tasks.push(recipe, payloads)
                     added = list(map(size_of, payloads))
                     sizes += added
                     pending_bytes += sum(added)

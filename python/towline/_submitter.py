@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from towline import _limits as limits
 from towline._backend import Backend
+from towline._interrupts import Uninterrupted
 from towline._lane import UNNAMED, Lane, Naming
 from towline._map import gulps
 from towline._waiting import Signal
@@ -110,8 +111,8 @@ class Submitter:
             count += len(payloads)
 
         await self._pour(push, recipe, values, naming, deadline)
-        if not count:
-            with self._backend.lock:
+        if not count and not naming.seal:
+            with Uninterrupted(), self._backend.lock:
                 push([], Naming())  # This creates the group.
         backend = self._backend
         await backend.wait(lambda: lane.is_idle, backend.answered, deadline, "tasks to be accepted")
@@ -180,7 +181,7 @@ class Submitter:
 
         async def pour(payloads: list[Payload], part: Naming) -> None:
             await backend.room(deadline)
-            with backend.lock:
+            with Uninterrupted(), backend.lock:
                 backend.check_open()
                 push(payloads, part)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Iterable
 from typing import Self, Unpack
 
-from towline import _limits as limits
 from towline._backend import Backend, BlockHook, Connection, random_id
 from towline._channel import Channel
 from towline._control import Control
@@ -31,6 +31,7 @@ from towline.options import (
     WaitOptions,
     check_names,
     to_group_ref,
+    to_wait_request,
 )
 from towline.queues import AsyncQueue
 from towline.queues.remote import RemoteStore
@@ -246,22 +247,10 @@ class AsyncClient(Control):
         **options: Unpack[WaitOptions],
     ) -> Stream[Result[V]]:
         """Streams the results of the tasks that any group has now."""
-        check_names(options, WaitOptions.__annotations__)
-        indices = options.get("indices")
-        limits.check_limit("indices", len(indices or ()), limits.MAX_TASKS_PER_CALL, "tasks")
-        request = pb.WaitAllRequest(
-            group=to_group_ref(group),
-            order=pb.ORDER_INDEX if options.get("ordered", True) else pb.ORDER_COMPLETION,
-            follow=options.get("follow", False),
-            first_index=options.get("first_index"),
-            indices=indices,
-            only_failed=options.get("only_failed", False),
-            only_finished=options.get("only_finished", False),
-            with_execution=options.get("with_execution", False),
-        )
+        request = to_wait_request(group, options)
         read, leave_blobs = reader(returns or bytes), options.get("leave_blobs", False)
         stream = read_group(self.backend, request, read, leave_blobs, deadline_after(timeout))
-        if indices is not None and not indices:
+        if "indices" in options and not options["indices"]:
             stream.close()
         return stream
 
@@ -395,4 +384,5 @@ class AsyncClient(Control):
             await self.close(timeout=None if patient else _INTERRUPTED_SECONDS)
 
     def _close_at_exit(self) -> None:
-        block(self.close())
+        interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        block(self.__aexit__(KeyboardInterrupt if interrupted else None))

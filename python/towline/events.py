@@ -11,6 +11,7 @@ from typing import Generic, Self
 from towline import _limits as limits
 from towline._backend import Backend, Batch, names_blob
 from towline._feed import ACKNOWLEDGE_BYTES
+from towline._interrupts import Uninterrupted, finalize
 from towline._session import Call
 from towline._waiting import NEVER, Signal, block, deadline_after
 from towline.codec import Packet, V
@@ -94,7 +95,7 @@ class Publisher:
         payload = await backend.prepare(value, deadline)
         await backend.room(deadline)
         alone = names_blob(payload)
-        with backend.lock:
+        with Uninterrupted(), backend.lock:
             backend.check_open()
             self.raise_untold()
             batch = next(reversed(self.unanswered), None)
@@ -275,7 +276,8 @@ class AsyncSubscription(Generic[V]):
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        if not self._closed:
+            finalize(self.close)
 
     async def _poll(self, deadline: float) -> Event[V] | None:
         if not self._events or self._closed:

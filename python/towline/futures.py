@@ -193,7 +193,7 @@ class FutureTracker(Tracker):
         super().on_refused(places, error)
 
     def _deliver(self, delivery: Delivery, chunk: Chunk | None) -> None:
-        # A future is missing only if Ctrl-C struck in `submit`.
+        # A future is missing only if an exception from a signal handler struck in `submit`.
         futures = [self._futures.pop(place, None) for place in delivery.places]
         if error := delivery.error:
             # A wait that merely ended has lost no task.

@@ -156,6 +156,22 @@ def to_task_options(options: TaskOptions) -> task_pb2.TaskOptions:
     )
 
 
+def to_wait_request(group: Group, options: WaitOptions) -> pb.WaitAllRequest:
+    check_names(options, WaitOptions.__annotations__)
+    indices = options.get("indices")
+    limits.check_limit("indices", len(indices or ()), limits.MAX_TASKS_PER_CALL, "tasks")
+    return pb.WaitAllRequest(
+        group=to_group_ref(group),
+        order=pb.ORDER_INDEX if options.get("ordered", True) else pb.ORDER_COMPLETION,
+        follow=options.get("follow", False),
+        first_index=options.get("first_index"),
+        indices=indices,
+        only_failed=options.get("only_failed", False),
+        only_finished=options.get("only_finished", False),
+        with_execution=options.get("with_execution", False),
+    )
+
+
 async def make_recipe(
     backend: Backend, handler: str, options: SubmitOptions, deadline: float = NEVER
 ) -> Recipe:

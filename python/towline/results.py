@@ -8,6 +8,7 @@ from typing import Generic, Self, TypeVar
 
 from towline._backend import Backend
 from towline._feed import Chunk, Feed
+from towline._interrupts import finalize
 from towline._waiting import Signal, block
 from towline.codec import Packet, V
 from towline.errors import TaskError, TowlineError, fresh
@@ -81,7 +82,7 @@ class Result(Generic[V]):
 class Stream(Generic[T]):
     """An iterator, for `for` and for `async for`, that one thread or task at a time may read.
 
-    To stop early, close it or leave its `with` block. Dropping it does the same.
+    To stop early, close it or leave its `with` block. Dropping it does the same, soon after.
     """
 
     def __init__(self, batches: AsyncGenerator[Sequence[T], None], end: Callable[[], None]) -> None:
@@ -141,7 +142,7 @@ class Stream(Generic[T]):
 
     def __del__(self) -> None:
         if not self._closed:
-            self._end()
+            finalize(self._end)
 
 
 async def wrap(

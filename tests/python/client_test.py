@@ -254,3 +254,28 @@ class TasksTest(ClientTest):
         script.send_signal(signal.SIGINT)
         self.finish(script, -signal.SIGINT, "KeyboardInterrupt")
         self.assertEqual(self.client.list_groups(), [])
+
+    def test_ctrl_c_while_submitting_leaves_the_client_whole(self):
+        script = self.python("""
+            import itertools, os, signal, threading, towline
+            client, numbers, futures = towline.Client(), itertools.count(), {}
+            for _ in range(20):
+                try:
+                    threading.Timer(0.002, os.kill, [os.getpid(), signal.SIGINT]).start()
+                    for number in numbers:
+                        futures[number] = client.submit(None, "echo", number, returns=int)
+                        client.publish("t", number)
+                except KeyboardInterrupt:
+                    pass
+            client.drain()
+            assert all(future.result() == number for number, future in futures.items())
+            client.close()
+        """)
+        self.finish(script)
+
+    def test_a_dropped_stream_cancels_its_tasks(self):
+        stream = self.client.imap("echo", itertools.count(), max_pending=4)
+        next(stream)
+        self.assertEqual(len(self.client.list_groups()), 1)
+        del stream
+        self.until(lambda: not self.client.list_groups())

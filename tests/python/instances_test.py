@@ -1,9 +1,10 @@
-"""Instances, broadcasts and enqueuers, on Python workers."""
+"""Instances, broadcasts and enqueuers, on Python workers; and the manual."""
 
 import asyncio
+import re
 import sys
 
-from support import ClientTest
+from support import PACKAGE_PATH, ClientTest
 
 import towline
 from towline import Enqueuer, Instance, InstanceSet, OrderedEnqueuer, errors
@@ -129,3 +130,15 @@ class EnqueuerTest(WorkersTest):
             items = [(item.index, item.value if item.ok else None) for item in loader]
             self.assertEqual(items, [(n, None if n == 5 else n * n) for n in range(20)])
             self.assertFalse(loader.is_running())
+
+
+class ManualTest(ClientTest):
+    def test_its_examples_run(self):
+        page = (PACKAGE_PATH.parent / "docs/python.md").read_text()
+        handlers, *examples = re.findall(r"(?s)```python\n(.*?)```", page)
+        (self.home / "work.py").write_text(handlers)
+        [command] = re.findall(r"(?m)^python (-m towline.worker .*) &$", page)
+        self.spawn([sys.executable, *command.split(), "--address", self.address])
+        script = self.finish(self.python("\n".join(examples)))
+        self.assertRegex(script.out, r"(?s)0 b'9'\n1 .*decimal integer.*2 b'done'\n.*bottleneck")
+        self.assertEqual(script.err, "")

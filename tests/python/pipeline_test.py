@@ -336,8 +336,9 @@ class RemoteTest(ClientTest):
             client = towline.Client()
             a, b = client.attach_queue("a"), client.attach_queue("b")
             numbers = iter(range(3000))
+            count = lambda _: next(numbers, END)
             if sys.argv[1] == "count":
-                Module("count", lambda _: next(numbers, END), outputs=[a], deterministic=True).spin()
+                Module("count", count, outputs=[a], deterministic=True).spin()
             else:
                 Module("double", lambda i: 2 * i.value(0, int), inputs=[a], outputs=[b]).spin()
         """

@@ -75,7 +75,7 @@ class Engine:
         """Whether a packet is in hand."""
         outlet = self.outlet
         in_hand = self._in_turn or self._flight or self._leaving
-        return bool(in_hand or (outlet and not outlet.is_flushed()))
+        return bool(in_hand or (outlet and not outlet.is_sent()))
 
     @property
     def lacks_room(self) -> bool:

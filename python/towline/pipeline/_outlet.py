@@ -17,7 +17,7 @@ class OvertakenError(Exception):
 
 
 class Outlet:
-    """For the thread that spins the module, but for `is_flushed`.
+    """For the thread that spins the module, but for `is_sent`.
 
     A queue that is closed or deleted is left out from then on, and `on_miss` hears how many outputs
     it has missed.
@@ -73,9 +73,10 @@ class Outlet:
             except (AbortedError, FailedPreconditionError, NotFoundError) as error:
                 self._recover(error)
 
-    def is_flushed(self) -> bool:
+    def is_sent(self) -> bool:
+        """Whether nothing that was taken is still on its way."""
         try:
-            return not self._parts and all(w.is_flushed() for w in self._writers.values())
+            return all(w.is_flushed() for w in self._writers.values())
         except TowlineError:
             return True
 

@@ -20,6 +20,9 @@ from towline.pipeline.step import NoOutput, Step
 from towline.queues.store import ANSWER_SECONDS, Store
 from towline.v1.queue_pb2 import CloseQueueRequest
 
+# How long a module that ends early waits for its last exchange, whose queue may be full.
+_LAST_OUTPUTS_SECONDS = 1.0
+
 
 class _Order(enum.IntEnum):
     """What a module has been told. A later one overrides an earlier."""
@@ -57,7 +60,7 @@ class Module:
         self._initialize = options.get("initialize")
         self._spinning = threading.Lock()
         self._order = _Order.RUN
-        self._ended = False
+        self._ended = self._was_shut_down = False
         self._since: float | None = None  # When the time that `elapsed` lacks began.
 
     def on_output(self, callback: Callable[[Packet], object]) -> Self:
@@ -92,8 +95,9 @@ class Module:
     def shutdown(self, timeout: float | None = None) -> None:
         """Drains: closes the input queues, which wakes all who wait on them. `spin` handles what is
         queued and then ends. A second call only warns."""
-        if self._order is not _Order.RUN:
+        if self._was_shut_down:
             self._engine.warnings.warn("it is shut down already")
+        self._was_shut_down = True
         self._drain(deadline_after(timeout))
 
     def abort(self, timeout: float | None = None) -> None:
@@ -125,13 +129,14 @@ class Module:
         """Reopens its input and output queues and makes it usable again. Not while it spins."""
         deadline = deadline_after(timeout)
         with self.spinning():
-            if self._order is not _Order.RUN and not self._ended:
+            if self._order is not _Order.RUN:
                 self._end()
             for store in [*self.wiring.inputs.values(), *self.wiring.outputs]:
                 block(store.reopen(deadline))
             if self._engine.outlet:
                 self._engine.outlet.revive()
-            self._order, self._ended, self._engine.source_is_dry = _Order.RUN, False, False
+            self._order = _Order.RUN
+            self._ended = self._was_shut_down = self._engine.source_is_dry = False
 
     # The rest also serves Pipeline.
 
@@ -203,7 +208,9 @@ class Module:
         self._ended = True
         if self._since is not None:
             engine.stats.elapsed, self._since = self.stats().elapsed, None
-        intake = engine.intake
+        intake, outlet = engine.intake, engine.outlet
+        if intake and outlet and self._order is not _Order.ABORT:
+            block(until(outlet.is_sent, outlet.signals, deadline_after(_LAST_OUTPUTS_SECONDS)))
         engine.release(discard=self._order is _Order.ABORT)
         deadline = deadline_after(ANSWER_SECONDS)
         for reader in intake.readers if intake else ():

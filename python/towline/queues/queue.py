@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self, Unpack
 
 from towline._backend import random_id
+from towline._interrupts import finalize
 from towline._map import several
 from towline._waiting import NEVER, deadline_after
 from towline.codec import Packet, Payload, V, reader, to_payload
@@ -62,7 +63,7 @@ class AsyncQueue:
     """First in, first out, and each item goes to one consumer. Any thread or loop may use it.
 
     Make one with `in_memory`, or with a client's `open_queue`. Every call raises NotFoundError once
-    it is deleted.
+    it is deleted. A Packet is not copied, so do not change one after putting it.
     """
 
     def __init__(self, store: Store) -> None:
@@ -215,11 +216,11 @@ class AsyncConsumer(Generic[V]):
     """
 
     def __init__(self, source: Reader, read: Callable[[Packet], V] | None) -> None:
+        self._closed = False
         self.source = source
         self._store = source.store
         self._read = read
         self._acks = self._store.new_writer([], Author())
-        self._closed = False
 
     async def get(self, timeout: float | None = None) -> Item[V] | None:
         """The next item, or None at the end: the queue is closed and every item is gone. A consumer
@@ -306,7 +307,8 @@ class AsyncConsumer(Generic[V]):
         await self.close()
 
     def __del__(self) -> None:
-        self.source.close()
+        if not self._closed:
+            finalize(self.source.close)
 
     async def _flush(self, deadline: float) -> None:
         what = "acknowledgements to arrive"

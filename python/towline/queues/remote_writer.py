@@ -11,6 +11,7 @@ from typing import Any
 
 from towline import _limits as limits
 from towline._backend import Backend, check_text, random_id, size_of
+from towline._interrupts import Uninterrupted
 from towline._session import Call
 from towline._waiting import NEVER, Signal
 from towline.codec import Payload
@@ -101,7 +102,7 @@ class RemoteWriter:
     def try_add(self, transaction: Transaction) -> bool:
         acks: Sequence[tuple[Any, int]] = transaction.acks
         puts = [(store, payload, weight_of(payload)) for store, payload in transaction.puts]
-        with self._backend.lock:
+        with Uninterrupted(), self._backend.lock:
             if self._error:
                 raise fresh(self._error)
             if self._backend.closed:
