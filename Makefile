@@ -24,9 +24,12 @@ test-interop:
 test-dist: dist
 	@tools/suites.sh $(PYTHON) tests/dist/wheel_test.py
 
-# The Python package's tests, on conda-forge's current grpcio and protobuf.
-test-conda: build
-	@folder=$$(tools/deps.sh python) && tools/suites.sh "$$folder/python" tests/python/*_test.py
+# The Python package's tests on conda-forge's current grpcio and protobuf, but for the one that
+# waits a minute.
+test-conda: deps
+	bazel build //tests/python:all
+	@folder=$$(tools/deps.sh python) && tools/suites.sh "$$folder/python" \
+		$(filter-out %/gil_test.py,$(wildcard tests/python/*_test.py))
 
 dist: build
 	@tools/deps.sh dist
