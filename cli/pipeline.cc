@@ -112,6 +112,8 @@ class Streams final : public spec::Console {
     return CheckReader();
   }
 
+  bool interrupted() const override { return CaughtSignal() != 0; }
+
   void OnFailure(const std::string& stage, absl::string_view item,
                  const v1::Failure& failure) override {
     const absl::MutexLock lock(&mutex_);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "cli/actions.h"
@@ -103,6 +104,7 @@ class Put final : public QueueAction {
     TOWLINE_RETURN_IF_ERROR(new_queue_.Open(client, queue.name()));
     Producer producer = queue.NewProducer();
     const auto put = [&](std::string data) -> absl::Status {
+      if (timestamped_ && absl::StripAsciiWhitespace(data).empty()) return absl::OkStatus();
       TOWLINE_ASSIGN_OR_RETURN(Packet packet, timestamped_ ? spec::StampLine(std::move(data))
                                                            : ToPacket(std::move(data)));
       if (!type_.empty()) packet.set_type(type_);
@@ -201,7 +203,11 @@ class Get final : public QueueAction {
       left_ -= items->size();
       if (peek_) continue;
       TOWLINE_RETURN_IF_ERROR(consumer.Ack(*items));
-      TOWLINE_RETURN_IF_ERROR(consumer.Flush());
+      absl::Status flushed;
+      while (absl::IsDeadlineExceeded(flushed = consumer.Flush(absl::Now() + kIdleCheck))) {
+        TOWLINE_RETURN_IF_ERROR(CheckSignal());
+      }
+      TOWLINE_RETURN_IF_ERROR(flushed);
     }
     return absl::OkStatus();
   }

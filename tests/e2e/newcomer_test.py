@@ -36,9 +36,13 @@ class Bench(ReadmeTest):
         figures = self.figures()
         ratio = figures["map_durable_tasks_per_s"] / figures["floor_items_per_s"]
         self.assertAlmostEqual(figures["map_durable_tasks_per_s_ratio"], ratio, places=2)
+        for key in ["queue_hop_items_per_s_ratio", "instance_call_us", "pipeline_packets_per_s"]:
+            self.assertGreater(figures[key], 0)
 
     def test_scale(self):
-        self.assertIn("idle_cpu_percent", self.figures("--scale"))
+        self.assertLessEqual(
+            {"idle_cpu_percent", "generator_later_mb"}, set(self.figures("--scale"))
+        )
 
 
 class Scripts(ReadmeTest):

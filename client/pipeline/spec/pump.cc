@@ -142,6 +142,7 @@ absl::Status PumpInput(Console& console, const RunOptions& options, bool timesta
   if (had.packets == 0) on_matched();
   Pump::Bookmark& now = pump.position;
   const auto add = [&](std::string line) -> absl::Status {
+    if (timestamped && absl::StripAsciiWhitespace(line).empty()) return absl::OkStatus();
     std::string digest = now.source;
     if (!options.name.empty()) Extend(digest, line);
     if (now.packets >= had.packets) {

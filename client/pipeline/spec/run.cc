@@ -27,9 +27,6 @@ constexpr absl::Duration kTick = absl::Milliseconds(100);
 // How often a queue that nobody reads is used, so that it does not expire during a long run.
 constexpr absl::Duration kKeepAlive = absl::Minutes(10);
 
-// How long clearing up may take when the coordinator does not answer.
-constexpr absl::Duration kCleanupTimeout = absl::Seconds(3);
-
 // The most that a crash can make the next runner print again.
 constexpr size_t kPrintedItems = 1024;
 
@@ -53,13 +50,14 @@ class Runner {
     for (size_t stage = 0; stage < graph.stages.size(); ++stage) AddStage(stage, client, run);
   }
 
-  RunResult Run() && {
+  RunResult Run(Watchdog& watchdog) && {
     RunResult result = {.status = RunToEnd()};
+    if (result.status.ok()) result.status = ListFailed(result.failed);
+    watchdog.OnEnding();
     Stop();
     for (std::thread& thread : threads_) thread.join();
     if (started_) result.stages = Stats();
     steps_.clear();
-    if (result.status.ok()) result.status = ListFailed(result.failed);
     const absl::MutexLock lock(&mutex_);
     result.status.Update(bad_input_);
     return result;
@@ -162,7 +160,7 @@ class Runner {
     if (now >= next_keep_alive_) {
       next_keep_alive_ = now + kKeepAlive;
       for (const StageQueues& own : queues_.stages) {
-        if (own.failed.has_value()) own.failed->Reopen(now + kCleanupTimeout).IgnoreError();
+        if (own.failed.has_value()) own.failed->Reopen(now).IgnoreError();
       }
     }
     next_tick_ = absl::Now() + kTick;
@@ -195,7 +193,6 @@ class Runner {
     input_.Cancel();
     for (Pump& relay : relays_) relay.Cancel();
     for (Consumer& consumer : consumers_) consumer.Cancel();
-    for (const auto& module : modules_) module->Stop();
     // Stopping waits a while for room. Aborting does not, but would end an external queue.
     const auto external = [](const Edge& edge) { return edge.queue.external(); };
     if (options_.name.empty() && std::ranges::none_of(graph_.edges, external)) {
@@ -203,6 +200,7 @@ class Runner {
         if (!module->Abort(absl::Now()).ok()) break;
       }
     }
+    for (const auto& module : modules_) module->Stop();
     for (const auto& step : steps_) step->Cancel();
   }
 
@@ -307,7 +305,8 @@ class Runner {
   }
 
   absl::Status PrintAll(const Queue& queue) {
-    Consumer consumer = queue.NewConsumer({.name = kStdout, .leave_blobs = true});
+    Consumer& consumer =
+        consumers_.emplace_back(queue.NewConsumer({.name = kStdout, .leave_blobs = true}));
     while (true) {
       TOWLINE_RETURN_IF_ERROR(error());
       TOWLINE_RETURN_IF_ERROR(Tick());
@@ -370,17 +369,16 @@ RunResult Run(const Graph& graph, Client& client, const RunOptions& options, Con
     return {WithContext(status, "the run")};
   }
   const std::string run = named ? options.name : "unnamed." + RandomId();
+  Watchdog watchdog(client, console);
   absl::StatusOr<RunQueues> queues = RunQueues::Open(graph, client, run, options, console);
-  RunResult result = queues.ok()
-                         ? Runner(graph, client, run, options, *std::move(queues), console).Run()
-                         : RunResult{queues.status()};
+  RunResult result =
+      queues.ok() ? Runner(graph, client, run, options, *std::move(queues), console).Run(watchdog)
+                  : RunResult{queues.status()};
   if (named && (absl::IsAborted(result.status) || absl::IsNotFound(result.status))) {
     result.status = WithContext(result.status, "another runner has the run, or it was released");
   }
-  // What cannot be deleted now expires.
-  if (!named && !options.embedded) {
-    ReleaseRun(client, run, absl::Now() + kCleanupTimeout).IgnoreError();
-  }
+  watchdog.OnEnding();
+  if (!named && !options.embedded) ReleaseRun(client, run).IgnoreError();  // Or it expires.
   return result;
 }
 

@@ -62,6 +62,9 @@ class Console {
   virtual absl::Status Print(absl::Span<const Item> items) = 0;
   virtual absl::Status Tick(const std::vector<pipeline::ModuleStats>& stages) = 0;
 
+  // Whether the user wants the run to end. Tick must then say so too.
+  virtual bool interrupted() const = 0;
+
   // A pass has failed for good. `item` is its items, with tabs between them.
   virtual void OnFailure(const std::string& stage, absl::string_view item,
                          const v1::Failure& failure) = 0;
@@ -96,12 +99,12 @@ struct RunResult {
 };
 
 // Returns when every stage has ended, or at the first error. Either way no task is left running,
-// and nothing is left of a run without a name.
+// and nothing is left of a run without a name. If the coordinator does not answer by then, it
+// closes the client instead, and leaves those to expire.
 RunResult Run(const Graph& graph, Client& client, const RunOptions& options, Console& console);
 
 // Forgets a named run, items and all, and cancels its tasks. NOT_FOUND if there is none.
-absl::Status ReleaseRun(Client& client, absl::string_view name,
-                        absl::Time deadline = absl::InfiniteFuture());
+absl::Status ReleaseRun(Client& client, absl::string_view name);
 
 // Returns a packet of the line, with the timestamp that it begins with. See
 // PipelineSpec.timestamped. INVALID_ARGUMENT if there is none.

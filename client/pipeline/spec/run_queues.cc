@@ -30,8 +30,8 @@ constexpr uint64_t kMaxFailedBytes = uint64_t{1} << 40;
 // The queues of a run, by the rest of their names.
 using Listing = absl::btree_map<std::string, v1::QueueInfo>;
 
-absl::StatusOr<Listing> ListRun(Client& client, const std::string& prefix, absl::Time deadline) {
-  TOWLINE_ASSIGN_OR_RETURN(std::vector<v1::QueueInfo> all, ListQueues(client, deadline));
+absl::StatusOr<Listing> ListRun(Client& client, const std::string& prefix) {
+  TOWLINE_ASSIGN_OR_RETURN(std::vector<v1::QueueInfo> all, ListQueues(client));
   Listing listing;
   for (v1::QueueInfo& queue : all) {
     if (!absl::StartsWith(queue.name(), prefix)) continue;
@@ -45,32 +45,31 @@ absl::Status UnlessGone(const absl::Status& status) {
   return absl::IsNotFound(status) ? absl::OkStatus() : status;
 }
 
-absl::Status Delete(Client& client, const std::string& name, absl::Time deadline) {
+absl::Status Delete(Client& client, const std::string& name) {
   TOWLINE_ASSIGN_OR_RETURN(const Queue queue, AttachQueue(client, name));
-  return UnlessGone(queue.Delete(deadline));
+  return UnlessGone(queue.Delete());
 }
 
 // The bookmark goes first: whatever is left without it counts for nothing.
-absl::Status DeleteAll(Client& client, const std::string& prefix, const Listing& listing,
-                       absl::Time deadline) {
+absl::Status DeleteAll(Client& client, const std::string& prefix, const Listing& listing) {
   if (listing.contains(kRunMark)) {
-    TOWLINE_RETURN_IF_ERROR(Delete(client, prefix + kRunMark, deadline));
+    TOWLINE_RETURN_IF_ERROR(Delete(client, prefix + kRunMark));
   }
   for (const auto& [rest, queue] : listing) {
-    if (rest != kRunMark) TOWLINE_RETURN_IF_ERROR(Delete(client, queue.name(), deadline));
+    if (rest != kRunMark) TOWLINE_RETURN_IF_ERROR(Delete(client, queue.name()));
   }
   return absl::OkStatus();
 }
 
 // The coordinator would give a runner that was killed some minutes to come back.
-absl::Status CancelTasks(Client& client, const std::string& prefix, absl::Time deadline) {
-  TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::GroupInfo> groups, client.ListGroups(deadline));
+absl::Status CancelTasks(Client& client, const std::string& prefix) {
+  TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::GroupInfo> groups, client.ListGroups());
   for (const v1::GroupInfo& listed : groups) {
     if (!listed.name().empty()) continue;
     const GroupRef group = GroupRef::Id(listed.id());
-    const absl::StatusOr<v1::GroupInfo> info = client.GetGroup(group, deadline);
-    TOWLINE_RETURN_IF_ERROR(UnlessGone(
-        info.ok() && info->note() == prefix ? client.Release(group, deadline) : info.status()));
+    const absl::StatusOr<v1::GroupInfo> info = client.GetGroup(group);
+    TOWLINE_RETURN_IF_ERROR(
+        UnlessGone(info.ok() && info->note() == prefix ? client.Release(group) : info.status()));
   }
   return absl::OkStatus();
 }
@@ -118,12 +117,11 @@ class Opener {
   bool named() const { return !options_.name.empty(); }
 
   absl::Status FindEarlierRun() {
-    const absl::Time never = absl::InfiniteFuture();
-    TOWLINE_ASSIGN_OR_RETURN(unclaimed_, ListRun(client_, prefix_, never));
+    TOWLINE_ASSIGN_OR_RETURN(unclaimed_, ListRun(client_, prefix_));
     if (unclaimed_.empty()) return absl::OkStatus();
-    TOWLINE_RETURN_IF_ERROR(CancelTasks(client_, prefix_, never));
+    TOWLINE_RETURN_IF_ERROR(CancelTasks(client_, prefix_));
     if (unclaimed_.contains(kRunMark) && !options_.fresh) return absl::OkStatus();
-    return DeleteAll(client_, prefix_, std::exchange(unclaimed_, {}), never);
+    return DeleteAll(client_, prefix_, std::exchange(unclaimed_, {}));
   }
 
   absl::StatusOr<Queue> Own(const std::string& rest, QueueOptions options) {
@@ -197,12 +195,12 @@ absl::StatusOr<RunQueues> RunQueues::Open(const Graph& graph, Client& client,
   return Opener(client, run, options, console).Open(graph);
 }
 
-absl::Status ReleaseRun(Client& client, absl::string_view name, absl::Time deadline) {
+absl::Status ReleaseRun(Client& client, absl::string_view name) {
   const std::string prefix = RunPrefix(name);
-  TOWLINE_ASSIGN_OR_RETURN(const Listing listing, ListRun(client, prefix, deadline));
+  TOWLINE_ASSIGN_OR_RETURN(const Listing listing, ListRun(client, prefix));
   if (listing.empty()) return absl::NotFoundError(absl::StrCat("there is no run `", name, "`"));
-  TOWLINE_RETURN_IF_ERROR(DeleteAll(client, prefix, listing, deadline));
-  return CancelTasks(client, prefix, deadline);
+  TOWLINE_RETURN_IF_ERROR(DeleteAll(client, prefix, listing));
+  return CancelTasks(client, prefix);
 }
 
 }  // namespace towline::spec

@@ -16,6 +16,13 @@ constexpr absl::Duration kStall = absl::Seconds(3);
 constexpr absl::Duration kInterval = absl::Seconds(1);
 constexpr absl::Duration kTimeout = absl::Milliseconds(500);
 
+// How long a run that is ending waits for a sign of the coordinator.
+constexpr absl::Duration kLastAnswerTime = absl::Seconds(3);
+
+bool IsSilence(const absl::Status& status) {
+  return absl::IsDeadlineExceeded(status) || absl::IsUnavailable(status);
+}
+
 // Writers put batches, for which a queue can have too little room before it has none.
 bool IsCrowded(const v1::QueueInfo& queue) {
   return !queue.closed() && !queue.options().drop_oldest() &&
@@ -40,7 +47,7 @@ void Stalls::Observe(absl::Time now, const std::vector<pipeline::ModuleStats>& s
         steps[place]->unfinished() > 0 ? ExplainTasks(*steps[place], deadline)
                                        : ExplainQueues(graph_.stages[place], all_idle, deadline);
     // An error that lasts also ends the run, which reports it.
-    if (absl::IsDeadlineExceeded(reason.status()) || absl::IsUnavailable(reason.status())) {
+    if (IsSilence(reason.status())) {
       if (!std::exchange(told_of_outage_, true)) {
         console_.OnNote("the coordinator does not answer; waiting");
       }
@@ -82,6 +89,17 @@ absl::StatusOr<std::string> Stalls::ExplainQueues(const Stage& stage, bool all_i
   return absl::StrCat("nothing comes from `", empty, "`, while `", crowded,
                       "` is filling up. If the two have one source, `", crowded,
                       "` needs a larger max_items or max_bytes");
+}
+
+void Watchdog::Watch(Client& client, const Console& console) const {
+  while (!done_.WaitForNotificationWithTimeout(kTimeout)) {
+    if (!ending_ && !console.interrupted()) continue;
+    // Any answer will do, such as that there is no such group.
+    if (IsSilence(client.GetGroup("towline.pipeline", absl::Now() + kLastAnswerTime).status())) {
+      client.Close(absl::Now()).IgnoreError();
+      return;
+    }
+  }
 }
 
 }  // namespace towline::spec

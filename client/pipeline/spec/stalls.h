@@ -1,12 +1,17 @@
+// What a run does when it stands still.
+
 #ifndef TOWLINE_CLIENT_PIPELINE_SPEC_STALLS_H_
 #define TOWLINE_CLIENT_PIPELINE_SPEC_STALLS_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 #include "client/client.h"
 #include "client/pipeline/spec/graph.h"
@@ -49,6 +54,29 @@ class Stalls {
   std::vector<Progress> stages_;
   absl::Time next_look_ = absl::InfinitePast();
   bool told_of_outage_ = false;
+};
+
+// Once a run is ending, closes its client if the coordinator does not answer. Otherwise each call
+// that is open, or that clears up, would wait out the client's patience.
+class Watchdog {
+ public:
+  // The references must outlive it. An interrupted console counts as OnEnding.
+  Watchdog(Client& client, const Console& console)
+      : thread_([this, &client, &console] { Watch(client, console); }) {}
+
+  ~Watchdog() {
+    done_.Notify();
+    thread_.join();
+  }
+
+  void OnEnding() { ending_ = true; }
+
+ private:
+  void Watch(Client& client, const Console& console) const;
+
+  std::atomic<bool> ending_ = false;
+  absl::Notification done_;
+  std::thread thread_;
 };
 
 }  // namespace towline::spec

@@ -52,6 +52,12 @@ SubmitOptions TaskOptionsOf(const Stage& stage, const RunOptions& run, const std
 
 bool IsItem(const SharedPacket& packet) { return packet && !IsGap(packet); }
 
+size_t CountItems(const Inputs& inputs) {
+  size_t items = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) items += IsItem(inputs[i]) ? 1 : 0;
+  return items;
+}
+
 // The items of a pass, with tabs between them.
 std::string TextOf(const Inputs& inputs) {
   std::string text;
@@ -75,9 +81,8 @@ TaskStep::TaskStep(const Graph& graph, const Stage& stage, Client& client,
                              TaskOptionsOf(stage, options, note), {.order = Order::kCompletion})) {}
 
 void TaskStep::Begin(const Inputs& inputs, pipeline::Completion done) {
-  size_t items = 0;
-  for (size_t i = 0; i < inputs.size(); ++i) items += IsItem(inputs[i]) ? 1 : 0;
-  if (items < (stage_.spec.join() == v1::JOIN_ZIP ? inputs.size() : 1)) return done(Nothing());
+  const size_t needed = stage_.spec.join() == v1::JOIN_ZIP ? inputs.size() : 1;
+  if (CountItems(inputs) < needed) return done(Nothing());
   {
     const absl::MutexLock lock(&mutex_);
     passes_.emplace(begun_++, Pass{inputs, std::move(done)});
@@ -143,7 +148,10 @@ size_t TaskStep::unfinished() const {
 }
 
 absl::StatusOr<Output> TaskStep::Conclude(const Inputs& inputs, Result<>& result) {
-  if (!result.ok() && result.failure() == nullptr) return result.status();
+  // Whoever cancels a task wants the run stopped, and finds no fault with the item.
+  if (!result.ok() && (result.failure() == nullptr || absl::IsCancelled(result.status()))) {
+    return result.status();
+  }
   Packet output;
   if (stage_.is_command()) {
     TOWLINE_ASSIGN_OR_RETURN(
