@@ -259,18 +259,11 @@ class TaskStream(Tracker):
     delivery = await stream.take()
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        lane: Lane | None = None,
-        *,
-        ordered: bool = False,
-        with_execution: bool = False,
-    ) -> None:
+    def __init__(self, backend: Backend, lane: Lane | None = None, **options: bool) -> None:
         self._deliveries: collections.deque[tuple[Delivery, Chunk | None]] = collections.deque()
         self._in_hand: Chunk | None = None
         self.changed = Signal()
-        super().__init__(backend, lane, ordered=ordered, with_execution=with_execution)
+        super().__init__(backend, lane, **options)
 
     @property
     def is_ready(self) -> bool:

@@ -12,7 +12,14 @@ from towline.blobs import Blobs
 from towline.codec import V
 from towline.events import Subscription
 from towline.futures import Future
-from towline.options import ClientOptions, Group, RunOptions, SubmitOptions, SubscribeOptions
+from towline.options import (
+    CallOptions,
+    ClientOptions,
+    Group,
+    RunOptions,
+    SubmitOptions,
+    SubscribeOptions,
+)
 from towline.queues import Queue, QueueOptions
 from towline.v1.task_pb2 import TaskRef
 
@@ -50,7 +57,17 @@ class Client:
     def blobs(self) -> Blobs:
         return Blobs(self.aio.blobs)
 
-    launch = blocking(AsyncClient.launch)
+    def launch(
+        self,
+        handler: str,
+        value: object = None,
+        *,
+        returns: type[V] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> V:
+        """Runs one task and returns its value, or raises TaskError. Giving up cancels the task."""
+        return block(self.aio.launch(handler, value, returns=returns, **options))
+
     map = blocking(AsyncClient.map)
     imap = forwarded(AsyncClient.imap)
     enqueue = blocking(AsyncClient.enqueue)

@@ -176,7 +176,15 @@ class Instance:
     def find(cls, client: Client, name: str, timeout: float | None = None) -> Self:
         return cls(client, block(AsyncInstance.find(client.aio, name, timeout)).ref)
 
-    call = blocking(AsyncInstance.call)
+    def call(
+        self,
+        method: str,
+        value: object = None,
+        *,
+        returns: type[V] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> V:
+        return block(self.aio.call(method, value, returns=returns, **options))
 
     def submit(
         self,
