@@ -291,7 +291,7 @@ absl::StatusOr<std::shared_ptr<Production>> StartGenerators(Client& client,
                                                   options.tasks.deadline));
   auto generators = std::make_shared<Generators>(
       client, std::move(queue), std::min(options.max_queue_size, kMaxItemsPerCall));
-  const absl::Status status = generators->Start(handler, inputs, options);
+  absl::Status status = generators->Start(handler, inputs, options);
   if (status.ok()) return generators;
   generators->Stop(absl::Now() + kCleanupTimeout).IgnoreError();  // What it misses expires.
   return status;
