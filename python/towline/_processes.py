@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import os
 import select
 import signal
@@ -90,7 +91,7 @@ class Child:
         home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
         path = "\x1f".join([*import_path(), home])
         return cls(
-            [sys.executable, *flags, "-c", _BOOT, module, *arguments],
+            [sys.executable, *flags, "-u", "-c", _BOOT, module, *arguments],
             env={**os.environ, **env, _PATH_VARIABLE: path},
             **popen_options,
         )
@@ -148,6 +149,16 @@ def hold_lifeline() -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     if select.select([lifeline], [], [], 0)[0]:
         os._exit(1)  # The parent was gone already.
+
+
+def print_whole_lines() -> None:
+    """So that lines are neither mixed with another process's nor lost in a crash.
+
+    What C code prints is not buffered at all, by the interpreter's flag -u.
+    """
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
 
 
 def handle_interrupts(handler: Any) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import ctypes
 import functools
 import io
 import itertools
@@ -336,13 +337,18 @@ class Contract:
             print("é" * 200_000, end="")
             os.system("echo ' and a child'")
             print("trouble", file=sys.stderr)
+            sys.stdout.flush()
+            ctypes.CDLL(None).printf(b"!")
 
         with (
             contextlib.redirect_stdout(io.StringIO()) as out,
             contextlib.redirect_stderr(io.StringIO()) as err,
         ):
             self.pool.submit(chatter).result()
-            self.assertEqual(out.getvalue().replace(" and a child\n", "", 1), "é" * 200_000)
+            self.assertEqual(
+                out.getvalue().replace(" and a child\n", "", 1).strip("!"), "é" * 200_000
+            )
+            self.assertIn("!", out.getvalue())
             self.assertIn(" and a child\n", out.getvalue())
             self.error_of(lambda: (print("last words", file=sys.stderr), os._exit(1)))
             self.assertEqual(err.getvalue(), "trouble\nlast words\n")
@@ -362,7 +368,7 @@ class Contract:
 class EmbeddedTest(Contract, PythonTest):
     @staticmethod
     def make_pool(rig):
-        return towline.Executor(2, capacity={"gpu": 1})
+        return towline.Executor(2, capacity={"gpu": 1}, labels={"only": "on a cluster"})
 
 
 class ClusterTest(Contract, PythonTest):

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import sqlite3
 import threading
 from unittest import mock
 
@@ -337,6 +338,7 @@ class InstanceTest(WorkerCase):
         class Log(threading.Thread):
             def __init__(self):
                 self.entries = []
+                self.db = sqlite3.connect(":memory:")  # Of use only on this thread.
 
             def add(self, entry: int, task: TaskContext):
                 before = list(self.entries)
@@ -345,6 +347,7 @@ class InstanceTest(WorkerCase):
                 self.entries = [*before, entry]
 
             def read(self):
+                self.db.close()
                 return self.entries
 
             def _secret(self):
@@ -365,15 +368,15 @@ class InstanceTest(WorkerCase):
         @towline.handler("model", methods=["slow", "note", "block"])
         class Model:
             def __init__(self):
-                self.released = asyncio.Event()
+                self.released = asyncio.get_event_loop().create_future()
 
             async def slow(self):
-                await self.released.wait()
+                await self.released
 
             async def note(self, entry):
                 test.seen.append(len(entry))
                 if not entry:
-                    self.released.set()
+                    self.released.set_result(None)
 
             def block(self):
                 test.gate.wait(TIMEOUT_SECONDS)

@@ -232,10 +232,7 @@ def main(arguments: list[str]) -> None:
         os.set_inheritable(fd, False)
     # A copy that a task forks must not answer in this process's place.
     os.register_at_fork(after_in_child=functools.partial(_detach, pipes))
-    for stream in sys.stdout, sys.stderr:
-        if isinstance(stream, io.TextIOWrapper):
-            # Whole lines, so that they are neither mixed with another's nor lost in a crash.
-            stream.reconfigure(line_buffering=True, write_through=False)
+    _processes.print_whole_lines()
     runner = Runner(orders, reports, tokens, arguments[3])
     _processes.handle_interrupts(runner.on_interrupt)
     with contextlib.suppress(BrokenPipeError):

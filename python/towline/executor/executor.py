@@ -253,7 +253,7 @@ class Executor(concurrent.futures.Executor):
         self._life.shutdown(wait, cancel_futures)
 
     def kill_workers(self) -> None:
-        """Shuts down at once. Running calls are killed, and all unfinished futures cancelled."""
+        """Shuts down at once. Running calls are killed, and unfinished futures fail."""
         self._life.shutdown(wait=True, abort=True)
 
     terminate_workers = kill_workers

@@ -13,6 +13,7 @@ from typing import Protocol
 from towline import _limits
 from towline._backend import Batch, random_id
 from towline._feed import Chunk, Feed
+from towline._interrupts import Uninterrupted
 from towline._session import Call
 from towline._waiting import block, deadline_after
 from towline.async_client import AsyncClient
@@ -124,10 +125,10 @@ class Group:
         if backend.unaccepted_bytes > _limits.MAX_REQUEST_BYTES and not self.closed:
             with contextlib.suppress(TowlineError):  # Then `closed` says more.
                 block(backend.room())
-        with backend.lock:
+        with backend.lock, Uninterrupted():
             if self.closed:
                 raise self.closed()
-            # Counted from the request itself, so that it is right even after Ctrl-C strikes here.
+            # Counted from the request, so that it is right even after a signal handler has raised.
             batch = self._latest
             first = batch.first_index + len(batch.inputs) if batch else 0
             done = 0

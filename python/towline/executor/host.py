@@ -33,6 +33,9 @@ _STEAL_SECONDS = 0.002
 # While a process has many quick tasks ahead, their reports are left to gather for this long.
 _GATHER_SECONDS = 0.001
 
+# A host keeps an idle process for each slot, and at least this many, for Executors that alternate.
+_LEAST_IDLE = 4
+
 # An Executor is broken if this many of its processes in a row die before their first task.
 _MAX_STILLBORN = 3
 
@@ -68,7 +71,7 @@ class Host:
         backend = Backend(Connection(channel, math.inf))  # A worker outlasts any outage.
         self._blobs = Blobs(backend.blobs)
         self._sweeps = spare is None
-        self._tenants = Tenants(backend, options.slots, captures, spare)
+        self._tenants = Tenants(backend, max(options.slots, _LEAST_IDLE), captures, spare)
         self._wanted = threading.Condition(self._stream.lock)
         self._slots: list[_Slot] = []
         self._stopped = threading.Event()

@@ -17,8 +17,8 @@ MAX_ARCHIVE_BYTES = 256 * 1024 * 1024
 
 def locate(modules: ModuleLike | Iterable[ModuleLike]) -> list[str]:
     """Returns the files and folders of the top-level modules and packages that hold `modules`."""
-    several = modules if isinstance(modules, Iterable) and not isinstance(modules, str) else None
-    listed = [cast(ModuleLike, modules)] if several is None else several
+    alone = isinstance(modules, types.ModuleType | str | os.PathLike)
+    listed = cast(Iterable[ModuleLike], [modules] if alone else modules)
     return list(dict.fromkeys(os.path.abspath(p) for module in listed for p in _paths(module)))
 
 

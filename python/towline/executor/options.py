@@ -59,4 +59,6 @@ def merge(base: CallOptions, more: CallOptions, capacity: Mapping[str, int] | No
         raise ValueError("resources, labels and their values are printable text of 1 to 256 bytes")
     if max(len(merged["resources"]), len(merged["labels"])) > 32:
         raise ValueError("a call has at most 32 resources, and as many labels")
+    if capacity is not None:
+        merged["labels"] = {}  # There is no other machine to prefer.
     return merged

@@ -9,7 +9,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING
 
 from towline._feed import Chunk
@@ -113,7 +112,7 @@ class Pool:
 
     def _abort(self) -> None:
         self._aborted = True
-        self._inbox.put(lambda: self._fail_all(CancelledError))
+        self._inbox.put(lambda: self._break("the Executor was stopped before the call ended", None))
 
     # The pool's thread.
 
@@ -124,8 +123,9 @@ class Pool:
             while group.owners or not group.closed:
                 self._handle_next(RETRACTION_POLL_SECONDS if self._unwanted else _STALL_SECONDS)
                 if self._unwanted and time.monotonic() >= chore_time:
+                    began = time.monotonic()
                     self._cancel_unwanted()
-                    chore_time = time.monotonic() + RETRACTION_POLL_SECONDS
+                    chore_time = began + 4 * (time.monotonic() - began) + RETRACTION_POLL_SECONDS
             if group.printing and not self._aborted:
                 group.end_output()
                 while group.printing and self._handle_next(_PARTING_SECONDS):
@@ -185,9 +185,6 @@ class Pool:
 
         self._refuse(error)
         self._group.printing = False
-        self._fail_all(error)
-
-    def _fail_all(self, error: Callable[[], BaseException]) -> None:
         owners = self._group.owners
         for index in list(owners):
             with contextlib.suppress(BaseException):  # A callback's.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import inspect
 import math
 import os
@@ -59,7 +60,7 @@ class Attempt:
         self.name = self._delivery.handler
         self.handler = handler
         self.is_async = bool(handler and handler.is_async)
-        self.serial = bool(handler and handler.instance and handler.instance.serial)
+        self.serial = bool(handler and handler.home)
         self.call_time: float | None = None
         self.asyncio_task: asyncio.Task[None] | None = None
         self.context = AsyncTaskContext(
@@ -125,9 +126,7 @@ class Attempt:
     def _echo(self) -> Packet:
         if self.name != ECHO:
             raise _RefusedError(f"this worker has no handler `{self.name}`")
-        output = Packet()  # A copy, which does not keep the whole message alive.
-        output.CopyFrom(self._assignment.input)
-        return output
+        return copy.deepcopy(self._assignment.input)  # Which does not keep the whole message alive.
 
     def _call(self, handler: Handler, packet: Packet) -> Any:
         self.context._input = packet
@@ -178,6 +177,8 @@ class Attempt:
         await self.context._settle()
         if self._interruption is not None:
             return b""
+        if isinstance(value, Packet):
+            value = copy.deepcopy(value)  # The handler may use it again before this is sent.
         try:
             return await self._services.blobs.deflate(to_payload(value), _limits.MAX_PACKET_BYTES)
         except Exception as error:

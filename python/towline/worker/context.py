@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextvars
 import threading
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Unpack
 
 from towline._waiting import Signal, block, blocking, deadline_after, until
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import Packet, V, reader
+from towline.futures import AsyncFuture, Future
+from towline.options import SubmitOptions
+from towline.results import Result
 from towline.v1 import task_pb2
 from towline.v1.packet_pb2 import BlobRef
 from towline.worker.stream import Task
@@ -149,17 +152,42 @@ class AsyncTaskContext(_Facts):
                     self._client.interrupt()
             return self._client
 
-    async def launch(self, /, handler: str, value: object = None, **options: Any) -> Any:
+    async def launch(
+        self,
+        /,
+        handler: str,
+        value: object = None,
+        *,
+        returns: type[V] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> V:
         """Runs a child, and returns its value or raises TaskError."""
-        return await self.client.launch(handler, value, **options)
+        return await self.client.launch(handler, value, returns=returns, timeout=timeout, **options)
 
-    async def map(self, /, handler: str, *inputs: Any, **options: Any) -> list[Any]:
-        """Runs a child for each input, and returns their Results in order."""
-        return await self.client.map(handler, *inputs, **options)
+    async def map(
+        self,
+        /,
+        handler: str,
+        *inputs: Iterable[object],
+        returns: type[V] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> list[Result[V]]:
+        """Runs a child for each input, and returns their results in order."""
+        return await self.client.map(handler, *inputs, returns=returns, timeout=timeout, **options)
 
-    async def submit(self, handler: str, value: object = None, **options: Any) -> Any:
-        """Starts a child, and returns its future."""
-        return await self.client.submit(None, handler, value, **options)
+    async def submit(
+        self,
+        handler: str,
+        value: object = None,
+        *,
+        returns: type[V] | None = None,
+        key: bytes | str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> AsyncFuture[V]:
+        """Starts a child. A later attempt finds it by its `key`, or else by its place in order."""
+        return await self.client.submit(None, handler, value, returns=returns, key=key, **options)
 
     async def publish(self, topic: str, value: object = None) -> None:
         """The event is durable before the task's result. Each attempt publishes anew."""
@@ -230,9 +258,16 @@ class TaskContext(_Facts):
     def client(self) -> Client:
         return Client.over(self.aio.client)
 
-    def submit(self, handler: str, value: object = None, **options: Any) -> Any:
-        """Starts a child, and returns its future."""
-        return self.client.submit(None, handler, value, **options)
+    def submit(
+        self,
+        handler: str,
+        value: object = None,
+        *,
+        returns: type[V] | None = None,
+        key: bytes | str | None = None,
+        **options: Unpack[SubmitOptions],
+    ) -> Future[V]:
+        return self.client.submit(None, handler, value, returns=returns, key=key, **options)
 
     def dependencies(self, returns: type[V] | None = None) -> list[V]:
         """The outputs of the tasks that this one depends on, in the order given."""

@@ -14,6 +14,7 @@ from towline.codec import Packet
 from towline.errors import InvalidArgumentError
 from towline.v1.packet_pb2 import Arguments
 from towline.worker.context import AsyncTaskContext, TaskContext
+from towline.worker.homes import Home
 from towline.worker.options import check_name
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,12 +64,22 @@ def handler(name: Any = None, /, *, methods: Iterable[str] | None = None) -> Any
     return declare
 
 
-class Instance:
-    """The object behind some handlers. It is in async mode if any of them is asynchronous."""
+def _is_async(function: Any) -> bool:
+    # A decorator may hide what kind of function it wraps.
+    layers = (function, inspect.unwrap(function), type(function).__call__)
+    tests = (inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    return any(test(layer) for layer in layers for test in tests)
 
-    def __init__(self) -> None:
-        self.serial = True
-        self.busy = False
+
+class Instance:
+    """The object behind some handlers. It is in async mode if any of them is asynchronous.
+
+    Attributes:
+        home: In sync mode, the thread that makes it and runs all its calls.
+    """
+
+    def __init__(self, serial: bool) -> None:
+        self.home = Home() if serial else None
 
 
 class Handler:
@@ -81,10 +92,8 @@ class Handler:
         self.name = name
         self.function = function
         self.instance = instance
-        # A decorator may hide what kind of function it wraps.
-        layers = (function, inspect.unwrap(function), type(function).__call__)
-        tests = (inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-        self.is_async = any(test(layer) for layer in layers for test in tests)
+        self.home = instance.home if instance else None
+        self.is_async = _is_async(function)
 
         self._contexts: dict[str, bool] = {}  # By parameter: whether it is asynchronous.
         self._readers: dict[str, Callable[[Packet], Any]] = {}
@@ -177,7 +186,7 @@ def _public_methods(kind: type) -> list[str]:
     )
 
 
-def _expand(declaration: _Declaration, owner: object) -> Iterator[Handler]:
+def _expand(declaration: _Declaration, owner: object, loop: Home) -> Iterator[Handler]:
     name, target = declaration.name, declaration.target
     if not isinstance(target, type):
         yield Handler(name or str(getattr(target, "__name__", "")), target)
@@ -185,16 +194,17 @@ def _expand(declaration: _Declaration, owner: object) -> Iterator[Handler]:
     methods = _public_methods(target) if declaration.methods is None else declaration.methods
     if not methods:
         raise TypeError(f"the class {target.__qualname__} has no public method to be a handler")
-    instance = Instance()
-    made = target() if owner is target else owner
+    instance = Instance(serial=not any(_is_async(getattr(target, method)) for method in methods))
+    made = (instance.home or loop).call(target) if owner is target else owner
     for method in methods:
-        entry = Handler(f"{name}.{method}" if name else method, getattr(made, method), instance)
-        instance.serial &= not entry.is_async
-        yield entry
+        yield Handler(f"{name}.{method}" if name else method, getattr(made, method), instance)
 
 
-def collect(targets: Iterable[object]) -> dict[str, Handler]:
-    """Returns the handlers of functions, classes and objects, or of all that were declared."""
+def collect(targets: Iterable[object], loop: Home) -> dict[str, Handler]:
+    """Returns the handlers of functions, classes and objects, or of all that were declared.
+
+    Instances in async mode are made on the thread `loop`.
+    """
     known = list(_declarations.values())
     chosen: list[tuple[_Declaration, object]] = []
     for target in targets:
@@ -205,7 +215,7 @@ def collect(targets: Iterable[object]) -> dict[str, Handler]:
 
     handlers: dict[str, Handler] = {}
     for declaration, owner in chosen or [(d, d.target) for d in known]:
-        for entry in _expand(declaration, owner):
+        for entry in _expand(declaration, owner, loop):
             if entry.name.startswith("towline."):
                 raise InvalidArgumentError(
                     f"the handler name `{entry.name}` begins with `towline.`, which is reserved"

@@ -5,6 +5,7 @@ SIGTERM drains it. The signal STOP ends it at once, and leaves its tasks to othe
 
 from __future__ import annotations
 
+import gc
 import importlib
 import json
 import os
@@ -28,6 +29,9 @@ REFUSED = 182  # By the coordinator.
 
 # Less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
 SIGNAL_GRACE_SECONDS = 25.0
+
+# A host makes many tuples and few cycles, so it seldom looks for garbage.
+_HOST_GC_THRESHOLD = 100_000
 
 # Not an argument, which other users could read the token from.
 _SETTINGS_VARIABLE = "TOWLINE_WORKER_SETTINGS"
@@ -69,6 +73,8 @@ def _import(module: str) -> None:
 
 
 def _make_host(settings: Mapping[str, Any]) -> Host:
+    gc.set_threshold(_HOST_GC_THRESHOLD)
+
     from towline.executor.process import TaskProcess
 
     # It starts up while gRPC is imported here.
@@ -85,8 +91,7 @@ def _make_host(settings: Mapping[str, Any]) -> Host:
 def _make_worker(settings: Mapping[str, Any]) -> Worker:
     from towline.worker.worker import Worker
 
-    for stream in sys.stdout, sys.stderr:
-        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _processes.print_whole_lines()
     for module in settings["modules"]:
         _import(module)
     return Worker(**settings["endpoint"], **settings["options"], replaceable=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import math
 import threading
@@ -14,6 +15,7 @@ from towline.v1 import task_pb2
 from towline.worker.attempt import Attempt
 from towline.worker.context import Services
 from towline.worker.handlers import Handler
+from towline.worker.homes import Home, LoopHome
 from towline.worker.stream import Outcome, WorkStream
 
 _log = logging.getLogger("towline")
@@ -31,6 +33,17 @@ _QUICK_NANOS = 200_000
 _STUCK_SECONDS = 3.0
 
 
+class _Crew:
+    """The threads for some of the handlers: an instance's home, or as many as are needed."""
+
+    def __init__(self, lock: threading.RLock, home: Home | None) -> None:
+        self.home = home
+        self.wanted = threading.Condition(lock)
+        self.idle = 0
+        self.waking = False  # A thread is about to look at the backlog.
+        self.started = False
+
+
 class Runners:
     """The engine of a Worker. There is a thread for each plain handler that runs or is parked.
 
@@ -43,6 +56,7 @@ class Runners:
         stream: WorkStream,
         handlers: Mapping[str, Handler],
         services: Services,
+        loop: LoopHome,
         slots: int,
         replaceable: bool,
     ) -> None:
@@ -53,22 +67,25 @@ class Runners:
         self._slots = slots
         # Instances would lose their state.
         self._replaceable = replaceable and not any(h.instance for h in handlers.values())
-        self._wanted = threading.Condition(stream.lock)
+        self._loop = loop
+        self._lock = stream.lock
+        homes = {None, *(handler.home for handler in handlers.values())}
+        self._crews = {home: _Crew(stream.lock, home) for home in homes}
         self._slot_freed = Signal()
         self._attempts: dict[int, Attempt] = {}
         self._seated: set[Attempt] = set()  # Those that have a slot.
         self._resuming = 0
         self._latest_pinned: Attempt | None = None  # While it has its head start.
-        self._idle_threads = 0
-        self._waking = False  # A thread is about to look at the backlog.
         self._closed = False
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     def close(self) -> None:
         """Ends the threads, but for those whose handler goes on."""
-        with self._wanted:
+        with self._lock:
             self._closed = True
-            self._wanted.notify_all()
+            for crew in self._crews.values():
+                crew.wanted.notify_all()
+                if crew.home:
+                    crew.home.close()
             self._stop_idle_loop()
 
     # As the stream's engine.
@@ -105,22 +122,27 @@ class Runners:
 
     def on_work(self) -> None:
         """Wakes one thread, which wakes the next if it leaves work behind."""
-        if self._waking or not self._has_room():
+        crew = self._next_crew()
+        if crew is None or crew.waking:
             return
-        self._waking = True
-        if self._idle_threads:
-            self._wanted.notify()
-            return
-        try:
-            threading.Thread(target=self._serve, name="towline-handler", daemon=True).start()
-        except RuntimeError as error:
-            _log.warning("tasks wait, because the worker %s", error)
-            self._waking = False
+        if crew.idle:
+            crew.waking = True
+            crew.wanted.notify()
+        elif not (crew.home and crew.started):
+            serve = functools.partial(self._serve, crew)
+            try:
+                if crew.home:
+                    crew.home.post(serve)
+                else:
+                    threading.Thread(target=serve, name="towline-handler", daemon=True).start()
+                crew.waking = crew.started = True
+            except RuntimeError as error:
+                _log.warning("tasks wait, because the worker %s", error)
 
     # For an attempt that waits for other tasks.
 
     def park(self, attempt: Attempt) -> None:
-        with self._wanted:
+        with self._lock:
             if attempt.id in self._attempts and not attempt.serial:
                 self._stream.set_parked(attempt.id, True)
                 self._unseat(attempt)
@@ -128,20 +150,20 @@ class Runners:
 
     async def unpark(self, attempt: Attempt) -> None:
         def seat() -> bool:
-            with self._wanted:
+            with self._lock:
                 if not attempt.context._waits and attempt.id in self._attempts:
                     if attempt not in self._seated and len(self._seated) >= self._slots:
                         return False
                     self._seated.add(attempt)
                 return True
 
-        with self._wanted:
+        with self._lock:
             self._stream.set_parked(attempt.id, False)
             self._resuming += 1
         try:
             await until(seat, [self._slot_freed])
         finally:
-            with self._wanted:
+            with self._lock:
                 self._resuming -= 1
                 self.on_work()
 
@@ -153,41 +175,43 @@ class Runners:
 
     # The threads.
 
-    def _has_room(self) -> bool:
-        """Attempts that resume come before those that have not started."""
+    def _next_crew(self) -> _Crew | None:
+        """Whose task is next, if it can start. Attempts that resume come before it."""
         if not self._stream.has_work or len(self._seated) + self._resuming >= self._slots:
-            return False
+            return None
         handler = self._handlers.get(self._stream.backlog[0][1].handler)
-        return not (handler and handler.instance and handler.instance.busy)
+        return self._crews[handler.home if handler else None]
 
-    def _serve(self) -> None:
-        with self._wanted:
-            self._waking = False
-            attempt = self._await_attempt()
+    def _serve(self, crew: _Crew) -> None:
+        with self._lock:
+            crew.waking = False
+            attempt = self._await_attempt(crew)
         while attempt:
             outcome = attempt.run()
-            with self._wanted:
+            with self._lock:
                 self._finish(attempt, outcome)
-                attempt = self._await_attempt()
+                attempt = self._await_attempt(crew)
 
-    def _await_attempt(self) -> Attempt | None:
+    def _await_attempt(self, crew: _Crew) -> Attempt | None:
         """Starts asynchronous attempts until there is a plain one, or the thread is to end."""
         while not self._closed:
-            ready = self._has_room()
+            ready = self._next_crew() is crew
             wait = self._head_start_left() if ready else 0.0
             if ready and wait <= 0:
                 attempt = self._begin()
                 if not attempt.is_async:
                     self.on_work()
                     return attempt
-                self._running_loop().call_soon_threadsafe(self._start_async, attempt)
+                self._loop.call_soon(self._start_async, attempt)
                 continue
-            surplus = not ready and self._idle_threads >= self._slots
-            self._idle_threads += 1
-            woken = self._wanted.wait(wait or (_SURPLUS_THREAD_SECONDS if surplus else None))
-            self._idle_threads -= 1
-            self._waking = False
-            if surplus and not woken and not self._has_room():
+            if not ready:
+                self.on_work()
+            surplus = not ready and crew.idle >= self._slots
+            crew.idle += 1
+            woken = crew.wanted.wait(wait or (_SURPLUS_THREAD_SECONDS if surplus else None))
+            crew.idle -= 1
+            crew.waking = False
+            if surplus and not woken and self._next_crew() is not crew:
                 break
         return None
 
@@ -206,8 +230,6 @@ class Runners:
         handler = self._handlers.get(task[1].handler)
         attempt = self._attempts[task[0]] = Attempt(task, handler, self._services, self)
         self._seated.add(attempt)
-        if handler and handler.instance:
-            handler.instance.busy = handler.instance.serial
         if task[1].pinned:
             self._latest_pinned = attempt
         if task[1].timeout:
@@ -219,29 +241,14 @@ class Runners:
         self._unseat(attempt)
         if attempt.context._has_waited:
             self._stream.set_parked(attempt.id, False)
-        if attempt.handler and attempt.handler.instance:
-            attempt.handler.instance.busy = False
         # The next handler may hold the GIL for long, and then no other thread could send this.
         self._stream.report([outcome], now=not self._stream.backlog or outcome[3] > _QUICK_NANOS)
 
     # The event loop.
 
-    def _running_loop(self) -> asyncio.AbstractEventLoop:
-        if self._loop is None:
-            loop = self._loop = asyncio.new_event_loop()
-
-            def run() -> None:
-                with asyncio.Runner(loop_factory=lambda: loop):
-                    asyncio.set_event_loop(loop)
-                    loop.run_forever()
-
-            threading.Thread(target=run, name="towline-loop", daemon=True).start()
-        return self._loop
-
     def _stop_idle_loop(self) -> None:
-        if self._closed and self._loop and not any(a.is_async for a in self._attempts.values()):
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._loop = None
+        if self._closed and not any(attempt.is_async for attempt in self._attempts.values()):
+            self._loop.close()
 
     def _start_async(self, attempt: Attempt) -> None:
         attempt.asyncio_task = asyncio.create_task(self._run_async(attempt))
@@ -252,13 +259,13 @@ class Runners:
                 asyncio.get_running_loop().call_soon(self._end_head_start, attempt)
 
         outcome = await attempt.run_async(on_call)
-        with self._wanted:
+        with self._lock:
             self._finish(attempt, outcome)
             self.on_work()
             self._stop_idle_loop()
 
     def _end_head_start(self, attempt: Attempt) -> None:
-        with self._wanted:
+        with self._lock:
             if self._latest_pinned is attempt:
                 self._latest_pinned = None
                 self.on_work()

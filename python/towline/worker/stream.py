@@ -229,7 +229,10 @@ class WorkStream:
 
     def _leave(self, in_time: bool) -> None:
         patience = _ACK_PATIENCE_SECONDS if in_time else _HURRIED_ACK_PATIENCE_SECONDS
-        self._await(lambda: self._ended or not (self._unsent or self._sent), patience)
+        # The goodbye lets interrupted tasks run elsewhere, so they get a moment to end here first.
+        self._await(
+            lambda: self._ended or not (self._unsent or self._sent or self._engine.busy), patience
+        )
         with self.lock:
             self._leaving = True
             self._link.flush()

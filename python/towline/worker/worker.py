@@ -16,6 +16,7 @@ from towline.errors import TowlineError
 from towline.worker.attempt import ECHO
 from towline.worker.context import Services
 from towline.worker.handlers import collect
+from towline.worker.homes import LoopHome
 from towline.worker.options import WorkerOptions, default_name
 from towline.worker.runners import Runners
 from towline.worker.stream import WorkStream
@@ -57,10 +58,9 @@ class Worker:
         adoption_grace: float = 10.0,
         replaceable: bool = False,
     ) -> None:
-        found = collect(handlers)
-        concurrent = [
-            h.is_async or bool(h.instance and not h.instance.serial) for h in found.values()
-        ]
+        loop = LoopHome()
+        found = collect(handlers, loop)
+        concurrent = [h.is_async or bool(h.instance and not h.home) for h in found.values()]
         if slots is None:
             slots = _ASYNC_SLOTS if all(concurrent) else 1
             if any(concurrent) and slots == 1:
@@ -78,7 +78,7 @@ class Worker:
         self._channel = Channel(self._client.backend.session.channel.endpoint)
         self._stream = WorkStream(self._channel, options, {*found, ECHO})
         self._runners = Runners(
-            self._stream, found, Services(self.name, self._client), slots, replaceable
+            self._stream, found, Services(self.name, self._client), loop, slots, replaceable
         )
         self._thread = threading.Thread(
             target=self._run_in_background, name="towline-worker", daemon=True
