@@ -134,7 +134,8 @@ class Leases::GetCall final : public VisitCall {
     queue.sleepers.erase(std::exchange(visit().sleep, 0));
 
     if (queue.has_offer()) {
-      if (!context().journal.IsDurable(queue.loss_commit)) return Turn{Stop::kCommitting};
+      const Commit commit = std::max(queue.gap_commit, visit().consumer->start_commit);
+      if (!context().journal.IsDurable(commit)) return Turn{Stop::kCommitting};
       if (holding.count >= kMaxLeasedItems || holding.bytes >= kMaxLeasedBytes) {
         return absl::ResourceExhaustedError(absl::StrCat(
             "the consumer holds its limit of ", kMaxLeasedItems, " items or ",
@@ -185,7 +186,8 @@ class Leases::GetCall final : public VisitCall {
                                         " of ", queue.Describe()));
       }
       if (page.value_or(nullptr) == nullptr) {
-        ReadAhead(queue, segment);
+        // Once, or the pages that come first and are dropped again would have it spin.
+        if (std::exchange(missing_row_, segment.row) != segment.row) ReadAhead(queue, segment);
         return Stop::kLoading;
       }
       if (message_bytes + first.bytes + kReplyFramingBytes > kMaxResponseBytes) break;
@@ -238,6 +240,7 @@ class Leases::GetCall final : public VisitCall {
   const uint32_t max_items_;
   const absl::Time end_time_;
   Timers::Handle timer_;
+  RowId missing_row_ = 0;
 };
 
 absl::StatusOr<std::unique_ptr<OpenCall>> Leases::Get(CallKey key, Queue& queue,
@@ -285,11 +288,15 @@ absl::StatusOr<Consumer*> Leases::Admit(Queue& queue, const v1::Consumer& who) {
     consumer = (queue.consumers[number] = std::make_unique<Consumer>()).get();
     consumer->number = number;
     consumer->name = who.name();
-    if (!who.name().empty()) queue.consumer_of_name[who.name()] = consumer;
+    if (!who.name().empty()) {
+      queue.consumer_of_name[who.name()] = consumer;
+      consumer->start_commit = queue.last_commit;
+    }
   } else if (consumer->incarnation != who.incarnation()) {
     Dismiss(*consumer, Replaced(*consumer), Replaced(*consumer));
     queues_.Lapse(queue, consumer->number);
     consumer->session = 0;
+    consumer->start_commit = queue.last_commit;
   }
   consumer->incarnation = who.incarnation();
   consumer->lease = who.has_lease() ? FromProto(who.lease()) : kDefaultLease;
@@ -297,11 +304,13 @@ absl::StatusOr<Consumer*> Leases::Admit(Queue& queue, const v1::Consumer& who) {
 }
 
 void Leases::Ack(Queue& queue, const v1::AckRequest& request, v1::AckResponse& response) {
+  const uint64_t waiting = queue.waiting.count + queue.doomed.count;
   uint64_t stale = 0;
   for (const v1::ItemRange& range : request.items()) {
     stale += range.count() - queues_.Move(queue, RangeOf(range), std::nullopt, kGone);
   }
   response.set_stale(stale);
+  if (queue.waiting.count + queue.doomed.count < waiting) queue.gap_commit = queue.last_commit;
 
   Consumer* consumer = FindConsumer(queue, request.consumer().name());
   if (consumer == nullptr || consumer->incarnation != request.consumer().incarnation()) return;

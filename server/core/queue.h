@@ -81,6 +81,9 @@ struct Consumer {
   uint64_t incarnation = 0;
   absl::Duration lease;
 
+  // As Queue::gap_commit, for what an earlier incarnation has acknowledged.
+  Commit start_commit = 0;
+
   Holding holding;
   std::vector<Visit*> visits;
   Visit* hold = nullptr;  // One of `visits`.
@@ -136,9 +139,9 @@ struct Queue {
   absl::btree_set<ProducerKey> changed_producers;
   Commit last_commit = 0;
 
-  // Of the latest loss or dead letter. Until it is durable, a crash would bring back an item that
-  // later ones had overtaken.
-  Commit loss_commit = 0;
+  // Of the latest loss, dead letter, or acknowledgement of an item that was waiting. Gets wait for
+  // it, or a crash would bring back an item that later ones had overtaken.
+  Commit gap_commit = 0;
 
   absl::btree_map<ProducerKey, Producer> producers;
   absl::btree_map<uint64_t, ProducerKey> producers_by_turn;

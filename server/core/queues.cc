@@ -231,7 +231,7 @@ void Queues::Lapse(Queue& queue, Holder consumer) {
       SetLosses(queue, segment, run, segment.at(run.begin).losses + 1);
       queue.changed_segments.insert(segment.first_number);
       Touch(queue);
-      queue.loss_commit = queue.last_commit;
+      queue.gap_commit = queue.last_commit;
     });
   }
 }

@@ -373,7 +373,7 @@ void Transfers::BuryDoomed(Queue& queue) {
     DropExcess(*grave);
     queues_.Move(queue, {number, number + 1}, kDoomed, kGone);
     queues_.EditRecord(queue).set_dead(queue.record.dead() + 1);
-    queue.loss_commit = queue.last_commit;
+    queue.gap_commit = queue.last_commit;
   }
 }
 

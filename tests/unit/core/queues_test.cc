@@ -259,6 +259,22 @@ TEST_F(Queues, NothingOvertakesADeadLetterThatACrashCouldBringBack) {
   EXPECT_EQ(ItemsOf(get), "b");
 }
 
+TEST_F(Queues, NorWhatADeadConsumerHasAcknowledged) {
+  Open("q");
+  Put("q", "abc");
+  Hold("q", Who("c") + "items " + Range("q", 0, 1));
+  for (int place = 0; place < 2; ++place) {
+    StallStore();
+    Send("ack { queue: 'q' items " + Range("q", place, 1) + " }");
+    Hold("q", Who("c", 2));
+    const uint64_t get = Ask("q", Who("c", 2));
+    EXPECT_FALSE(Answered(get));
+    ResumeStore();
+    EXPECT_EQ(ItemsOf(get), place == 0 ? "bc" : "c");
+    Hold("q", Who("c", 2));
+  }
+}
+
 TEST_F(Queues, AnItemStaysWhileTheDeadLetterQueueIsFull) {
   Open("grave", "max_items: 1");
   Open("q", "max_losses: 1 dead_letter_queue: 'grave'");
