@@ -29,6 +29,15 @@ constexpr absl::Duration kCloseTimeout = absl::Seconds(3);
 constexpr absl::Duration kTimeForHostToLeave = absl::Seconds(3);
 constexpr absl::Duration kHostPollInterval = absl::Milliseconds(50);
 
+// So that a mistyped path does not put a store among the user's files. A coordinator that is
+// starting has made its lock, or nothing yet.
+bool IsDataFolder(const std::filesystem::path& path) {
+  std::error_code error;
+  return std::filesystem::is_directory(path, error) &&
+         (std::filesystem::is_empty(path, error) || std::filesystem::exists(path / "lock", error) ||
+          std::filesystem::exists(path / "towline.db", error));
+}
+
 }  // namespace
 
 void DeclareEndpoint(Flags& flags, Endpoint& endpoint) {
@@ -81,7 +90,7 @@ absl::StatusOr<std::unique_ptr<Connection>> Connection::Open(const ConnectionFla
     connection->endpoint_ = flags.endpoint;
     TOWLINE_ASSIGN_OR_RETURN(connection->remote_, Client::Connect(flags.endpoint, flags.client));
     connection->client_ = &*connection->remote_;
-  } else if (std::error_code error; std::filesystem::is_directory(flags.data_folder, error)) {
+  } else if (IsDataFolder(flags.data_folder)) {
     TOWLINE_RETURN_IF_ERROR(connection->Enter(/*may_be_guest=*/true));
   } else {
     return absl::InvalidArgumentError(absl::StrCat("there is no data folder ", flags.data_folder));
@@ -214,8 +223,7 @@ std::string CommandFor(const std::string& subcommand, const ConnectionFlags& fla
 }
 
 std::string WhyIdle(const ConnectionFlags& flags, const v1::GroupInfo& group) {
-  return absl::StrCat("nothing runs until the same `map` is run again, or: ",
-                      CommandFor("wait", flags, group.name()));
+  return absl::StrCat("nothing runs until: ", CommandFor("wait", flags, group.name()));
 }
 
 }  // namespace towline::cli

@@ -89,6 +89,10 @@ absl::Status LiveOutput::Add(const v1::OutputChunk& chunk) {
                      " of live output skipped")));
     cursor.offset = chunk.offset();
   }
+  if (chunk.offset() > cursor.offset && !std::exchange(cursor.waits_for_result, true)) {
+    return printer_.AddNote(
+        task.name + " has written more than live output carries; the rest comes when it ends");
+  }
   if (chunk.offset() != cursor.offset) return absl::OkStatus();
   cursor.offset += chunk.data().size();
   cursor.held += chunk.data();

@@ -56,6 +56,7 @@ class LiveOutput {
   struct Cursor {
     uint64_t offset = 0;  // Of the end of `held`.
     std::string held;
+    bool waits_for_result = false;
   };
 
   struct Task {

@@ -208,6 +208,10 @@ class Map final : public Subcommand {
 
   absl::StatusOr<int> DryRun() {
     if (!task_.is_command()) return absl::InvalidArgumentError("--dry-run needs a command");
+    if (retry_failed_) {
+      return absl::InvalidArgumentError(
+          "--dry-run does not look at the group; `towline status --failed` lists what would rerun");
+    }
     TOWLINE_RETURN_IF_ERROR(MakeJob(std::nullopt));
     if (records_.reads_stdin()) NoteIfStdinIsTerminal();
     uint64_t position = 0;
@@ -250,8 +254,6 @@ class Map final : public Subcommand {
       TOWLINE_ASSIGN_OR_RETURN(NamedGroup group,
                                NamedGroup::Open(client(), group_, mode, *job_, options_));
       named_.emplace(std::move(group));
-      if (named_->corrected() > 0)
-        Note("corrected " + Count(named_->corrected(), "unfinished task"));
       options_.match_keys_only = true;
     }
     options_.note.clear();

@@ -10,6 +10,7 @@
 #include "cli/records.h"
 #include "cli/signals.h"
 #include "cli/task_items.h"
+#include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/time.h"
@@ -84,8 +85,13 @@ absl::Status NamedGroup::Adopt(Mode mode) {
   if (!old.has_value()) return Refuse(info_, "by something other than `map`", false);
   const bool same_handler = old->handler() == job_.spec().handler();
   if (mode == Mode::kRetryFailed && same_handler) return CorrectUnfinished(*old);
-  if (old->digest() == job_.spec().digest()) return absl::OkStatus();
-  return Refuse(info_, Difference(*old, job_.spec()), same_handler);
+  if (old->digest() != job_.spec().digest()) {
+    return Refuse(info_, Difference(*old, job_.spec()), same_handler);
+  }
+  if (!SameOptions(old->options(), job_.spec().options())) {
+    Note("only new items get the changed options; for the others, add --retry-failed");
+  }
+  return absl::OkStatus();
 }
 
 absl::Status NamedGroup::CorrectUnfinished(const JobSpec& old) {
@@ -126,6 +132,8 @@ absl::Status NamedGroup::CorrectUnfinished(const JobSpec& old) {
     }
     TOWLINE_RETURN_IF_ERROR(Rework(unfinished, revival, outdated));
   }
+  if (corrected_ > 0) Note("corrected " + Count(corrected_, "unfinished task"));
+
   // The note changes last, so that after a crash the next run corrects the rest. Retry is the call
   // for that, and with no index it would revive every failure. If all have failed, Send does it.
   if (!not_failed.has_value()) return absl::OkStatus();

@@ -32,7 +32,7 @@ class NamedGroup {
   // so submit with `match_keys_only`.
   using Sink = absl::FunctionRef<absl::Status(Item& item, Input input, const std::string& key)>;
 
-  // Finds the group, or creates it with `options`.
+  // Finds the group, or creates it with `options`. It tells the user what becomes of changes.
   static absl::StatusOr<NamedGroup> Open(Client& client, const std::string& name, Mode mode,
                                          Job& job, const SubmitOptions& options);
 
@@ -47,8 +47,7 @@ class NamedGroup {
   // With kRetryFailed, instead of a list: revives all that had failed.
   absl::Status ReviveAll();
 
-  // How many unfinished tasks were given the corrected job, and how many failed ones were revived.
-  uint64_t corrected() const { return corrected_; }
+  // How many failed tasks have been revived.
   uint64_t revived() const { return revived_; }
 
  private:

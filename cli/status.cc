@@ -200,7 +200,9 @@ class Status final : public Subcommand {
         TOWLINE_RETURN_IF_ERROR(AddFailure(group.name(), *result, items, rows));
       }
     }
-    return json_ ? absl::OkStatus() : Print(TableWithout(std::move(rows), unused));
+    if (json_) return absl::OkStatus();
+    return Print(rows.size() == 1 ? "No task has failed.\n"
+                                  : TableWithout(std::move(rows), unused));
   }
 
   // Prints the failure as JSON, or adds a row for it.

@@ -30,14 +30,15 @@ class Wait final : public Subcommand {
     flags.Required("GROUP", group_, "The group's name");
     flags.Value("--index", "N", indices_, "Only this task; repeatable");
     flags.Value("-j,--jobs", "N", jobs_, "With --data: run N tasks at once (the usable CPUs)");
+    flags.Value("--gpus", "LIST", gpus_, "With --data: the GPUs for its tasks (as for its `map`)");
     output_.Declare(flags);
     connection_.DeclareWithData(flags);
   }
 
   absl::StatusOr<int> Run() override {
-    if (jobs_ != 0 && connection_.data_folder.empty()) {
+    if ((jobs_ != 0 || !gpus_.empty()) && connection_.data_folder.empty()) {
       return absl::InvalidArgumentError(
-          "-j needs --data; a cluster's workers have their own slots");
+          "-j and --gpus need --data; a cluster's workers have their own");
     }
     TOWLINE_RETURN_IF_ERROR(output_.Check());
     CatchSignals(1);
@@ -48,6 +49,7 @@ class Wait final : public Subcommand {
     GroupWatch watch = {.indices = indices_, .worker = {jobs_, group.name()}};
     std::optional<Job> job;
     if (std::optional<JobSpec> spec = ReadNote(group); spec.has_value()) {
+      if (!gpus_.empty()) spec->set_gpus(gpus_);
       if (!connection_.data_folder.empty() && !group.has_finish_time()) {
         TOWLINE_ASSIGN_OR_RETURN(watch.worker, LocalWorkerFor(*spec, group.name(), jobs_));
       }
@@ -62,6 +64,7 @@ class Wait final : public Subcommand {
   std::string group_;
   std::vector<uint64_t> indices_;
   uint32_t jobs_ = 0;
+  std::string gpus_;
   OutputFlags output_;
   ConnectionFlags connection_;
 };

@@ -66,7 +66,10 @@ void LiveOutput::Run::Append(v1::OutputStream stream, absl::string_view piece) {
   }
   Pending& pending = (*feed_)->pending[stream == v1::OUTPUT_STREAM_STDOUT ? 0 : 1];
   absl::StrAppend(&pending.data, piece);
-  if (pending.data.size() > kMaxPendingBytes) pending.KeepLast(kChunkBytes);
+  if (pending.data.size() > kMaxPendingBytes) {
+    if (pending.offset == 0) pending.opening = pending.data.substr(0, kChunkBytes);
+    pending.KeepLast(kChunkBytes);
+  }
   owner_.has_work_ = true;
 }
 
@@ -169,9 +172,12 @@ std::vector<LiveOutput::Delivery> LiveOutput::TakeChunks() {
         GiveRunId(feed->label);
         v1::OutputChunk& chunk = deliveries.emplace_back(Delivery{feed->topic, feed->label}).chunk;
         chunk.set_stream(stream);
-        chunk.set_offset(pending.offset);
-        chunk.set_data(pending.data.substr(0, kChunkBytes));
-        pending.KeepLast(pending.data.size() - chunk.data().size());
+        chunk.mutable_data()->swap(pending.opening);
+        if (chunk.data().empty()) {
+          chunk.set_offset(pending.offset);
+          chunk.set_data(pending.data.substr(0, kChunkBytes));
+          pending.KeepLast(pending.data.size() - chunk.data().size());
+        }
       }
       more |= !pending.data.empty();
     }

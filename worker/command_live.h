@@ -76,6 +76,9 @@ class LiveOutput {
 
     uint64_t offset = 0;
     std::string data;
+
+    // The stream's first chunk, if `data` has skipped ahead before that was published.
+    std::string opening;
   };
 
   struct Feed {
