@@ -45,6 +45,11 @@ class Usage(LocalTest):
             (["map", "--address", "nowhere", "true"], "HOST:PORT"),
             (["wait", "--data", "d"], "GROUP"),
             (["status", "--data", "absent"], "no data folder absent"),
+            (["status", "--data", "."], "no data folder ."),
+            (["map", "--retry-failed", "true"], "--retry-failed needs --data"),
+            (["map", "--data", "d", "--retry-failed", "--fresh", "true"], "not both"),
+            (["map", "--json", "--tag", "true"], "--json goes with neither"),
+            (["map", "--handler", "echo", "--send", "x"], "are for commands"),
         ]:
             with self.subTest(arguments):
                 self.towline(*arguments, local=True, stdin="a\n", status=2, says=says)

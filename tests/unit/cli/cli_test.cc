@@ -129,6 +129,32 @@ TEST(Table, AlignsByCharacters) {
   EXPECT_EQ(FormatTable({{"A", "B", "C"}, {"éé", "\n", ""}}), "A   B   C\néé  \\n\n");
 }
 
+TEST(Table, PutsNumbersToTheRightAndCountsWideCharactersTwice) {
+  EXPECT_EQ(FormatTable({{"NAME", "TOTAL"}, {"写真", "7"}, {"a", "100"}}, {}),
+            "NAME  TOTAL\n"
+            "写真      7\n"
+            "a       100\n");
+}
+
+TEST(Table, LosesNothingOnANarrowScreen) {
+  const std::vector<Items> rows = {{"INDEX", "ITEM", "MESSAGE"},
+                                   {"7", "a.jpg", "convert ended with exit code 1: bad header"}};
+  EXPECT_EQ(FormatTable(rows, {.columns = 40}),
+            "INDEX  ITEM   MESSAGE\n"
+            "7      a.jpg  convert ended with exit\n"
+            "              code 1: bad header\n");
+  EXPECT_EQ(FormatTable(rows, {.columns = 30}),
+            "index: 7\n"
+            "  item: a.jpg\n"
+            "  message: convert ended with\n"
+            "  exit code 1: bad header\n");
+  for (size_t columns = 1; columns < 60; ++columns) {
+    std::string text = FormatTable(rows, {.columns = columns});
+    std::erase_if(text, [](char c) { return c == ' ' || c == '\n'; });
+    EXPECT_THAT(text, HasSubstr("convertendedwithexitcode1:badheader")) << columns;
+  }
+}
+
 TEST(Durations, ReadAndWritten) {
   for (const auto& [text, shown] : std::map<std::string, std::string>{
            {"45", "45s"}, {"1m5s", "1m05s"}, {"2.5h", "2h30m"}, {"30d", "30d00h"}}) {
