@@ -131,8 +131,8 @@ class SessionYielder final : public Yielder {
       Send();
       const bool paused = put_ == nullptr;
       const auto changed = [&] { return !error_.ok() || (!paused && put_ == nullptr); };
-      const absl::Status waited = lock.Await(
-          answered_, changed, paused ? std::min(deadline, pause_end_) : deadline, "room");
+      absl::Status waited = lock.Await(answered_, changed,
+                                       paused ? std::min(deadline, pause_end_) : deadline, "room");
       if (absl::IsCancelled(waited)) return waited;
     }
     return error_;
@@ -181,9 +181,7 @@ class SessionYielder final : public Yielder {
     }
     // One item always fits in the end.
     auto& items = *put_->request().mutable_items();
-    for (auto item = items.rbegin(); item != items.rend(); ++item) {
-      MovePacket(*item, unsent_.emplace_front());
-    }
+    for (; !items.empty(); items.RemoveLast()) MovePacket(*items.rbegin(), unsent_.emplace_front());
     put_ = nullptr;
     room_ = {};
     pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
