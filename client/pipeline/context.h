@@ -63,7 +63,7 @@ class Throttle {
 struct Context {
   void ReportSinkErrors(const absl::Status& status, uint64_t count = 1) {
     LOG_IF(WARNING, sink_warnings.Admits())
-        << "module \"" << options.name << "\": a sink failed: " << status;
+        << "module `" << options.name << "`: a sink failed: " << status;
     const std::lock_guard lock(mutex);
     last_sink_error = status;
     sink_errors.Add(count);
@@ -71,6 +71,7 @@ struct Context {
 
   ModuleOptions options;
   std::vector<std::string> input_names;
+  bool joins_any = false;  // It has the default policy, which a lone input need not ask.
   Step step;
   AsyncStep async_step;  // Instead of `step`.
   std::vector<std::function<absl::Status(const SharedPacket&)>> output_callbacks;

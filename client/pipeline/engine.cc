@@ -134,8 +134,10 @@ size_t Engine::free_slots() const {
 }
 
 absl::StatusOr<Progress> Engine::TryAdvance(bool draining) {
-  TOWLINE_ASSIGN_OR_RETURN(const bool delivered, DeliverLanded());
-  if (!delivered) return Progress::kNoRoom;
+  if (next_.output.has_value() || !flights_.empty()) {
+    TOWLINE_ASSIGN_OR_RETURN(const bool delivered, DeliverLanded());
+    if (!delivered) return Progress::kNoRoom;
+  }
   if (free_slots() == 0) return Progress::kBusy;
   if (!chosen_) {
     TOWLINE_ASSIGN_OR_RETURN(const Progress progress, Choose(draining));
@@ -251,8 +253,10 @@ void Engine::Collect() {
 absl::StatusOr<bool> Engine::DeliverLanded() {
   if (next_.output.has_value()) {
     TOWLINE_ASSIGN_OR_RETURN(const bool delivered, Deliver(next_));
-    if (delivered) next_ = {};
-    return delivered;
+    if (!delivered) return false;
+    next_.pass.Clear();
+    next_.output.reset();
+    return true;
   }
   if (running_ > 0) Collect();
   for (; !landed_.empty(); landed_.pop_front()) {
@@ -316,7 +320,7 @@ void Engine::CallBack(const Pass& pass, const Output& output) {
     const absl::Duration took = absl::Nanoseconds(absl::GetCurrentTimeNanos() - began);
     if (!status.ok()) context_.ReportSinkErrors(status);
     LOG_IF(WARNING, took > options.slow_callback && context_.slow_warnings.Admits())
-        << "module \"" << options.name << "\": a callback took " << took
+        << "module `" << options.name << "`: a callback took " << took
         << ", in which the module stood still; give slow work a module of its own";
   };
   if (output.kind() == Output::Kind::kPacket) {
@@ -329,7 +333,7 @@ void Engine::CallBack(const Pass& pass, const Output& output) {
                           output.status_, pass.inputs};
     LOG_IF(WARNING,
            failed && context_.failure_callbacks.empty() && context_.failure_warnings.Admits())
-        << "module \"" << options.name << "\": a pass failed: " << why.status;
+        << "module `" << options.name << "`: a pass failed: " << why.status;
     for (const auto& callback : context_.failure_callbacks) {
       call([&] {
         callback(why);

@@ -93,16 +93,23 @@ absl::StatusOr<Intake::State> Intake::Next(size_t free_slots, Pass& pass) {
 }
 
 absl::StatusOr<Intake::State> Intake::Join(Pass& pass) {
-  pass.inputs.names_ = &context_.input_names;
-  pass.inputs.packets_.resize(inputs_.size());
+  if (pass.inputs.names_ == nullptr) {
+    pass.inputs.names_ = &context_.input_names;
+    pass.inputs.packets_.resize(inputs_.size());
+  }
   for (size_t i = 0; i < inputs_.size(); ++i) {
     Input& input = inputs_[i];
     if (input.empty() || input.items[input.next].failure == nullptr) continue;
     const Item& item = input.items[input.next++];
-    pass.error =
-        WithContext(FailureToStatus(*item.failure), absl::StrCat("input \"", name(i), "\""));
+    pass.error = WithContext(FailureToStatus(*item.failure), absl::StrCat("input `", name(i), "`"));
     pass.receipts.push_back({i, item.number});
     pass.suspect = item.suspect;
+    return State::kPass;
+  }
+
+  if (inputs_.size() == 1 && context_.joins_any) {
+    pass_ = &pass;
+    Take(0);
     return State::kPass;
   }
 

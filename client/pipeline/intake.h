@@ -26,6 +26,14 @@ struct Receipt {
 
 // The inputs of one pass.
 struct Pass {
+  // Makes it ready for the next pass, at less cost than a new one.
+  void Clear() {
+    for (SharedPacket& packet : inputs.packets_) packet = {};
+    receipts.erase(receipts.begin(), receipts.end());
+    error = absl::OkStatus();
+    suspect = false;
+  }
+
   Inputs inputs;
   absl::InlinedVector<Receipt, 2> receipts;
   absl::Status error;  // The pass fails with it, and the step is not called.

@@ -54,7 +54,7 @@ class Zip final : public JoinPolicy {
     for (size_t i = 0; i < fronts.size() && status.ok(); ++i) {
       if (!fronts.ended(i)) continue;
       status = absl::OutOfRangeError(
-          absl::StrCat("input \"", fronts.name(i), "\" has ended, so a packet has no partner"));
+          absl::StrCat("input `", fronts.name(i), "` has ended, so a packet has no partner"));
     }
     TakeAll(fronts);
     return status;
@@ -83,8 +83,8 @@ class ByTimestamp final : public JoinPolicy {
   absl::Status Take(Fronts& fronts) const override {
     if (const auto undated = Find(fronts, IsUndated)) {
       fronts.Take(*undated);
-      return absl::InvalidArgumentError(absl::StrCat("a packet of input \"", fronts.name(*undated),
-                                                     "\" has no timestamp to be joined by"));
+      return absl::InvalidArgumentError(absl::StrCat("a packet of input `", fronts.name(*undated),
+                                                     "` has no timestamp to be joined by"));
     }
     const absl::Time newest = TimeOf(*fronts.front(0)) + tolerance_;
     for (size_t i = 0; i < fronts.size(); ++i) {

@@ -46,7 +46,7 @@ absl::Status CheckQueues(const Context& context) {
         CheckCount("the number of queues on each side", side->size(), 0, kMaxQueuesPerExchange));
     if (const Queue* twice = FindTwice(*side)) {
       return absl::InvalidArgumentError(
-          absl::StrCat("it has queue \"", twice->name(), "\" twice on one side"));
+          absl::StrCat("it has queue `", twice->name(), "` twice on one side"));
     }
     for (const Queue& queue : *side) {
       const void* home = queue.store()->home();
@@ -56,7 +56,7 @@ absl::Status CheckQueues(const Context& context) {
     }
   }
   if (const std::string* twice = FindTwice(context.input_names)) {
-    return absl::InvalidArgumentError(absl::StrCat("two inputs are named \"", *twice, "\""));
+    return absl::InvalidArgumentError(absl::StrCat("two inputs are named `", *twice, "`"));
   }
   return absl::OkStatus();
 }
@@ -82,15 +82,17 @@ Context MakeContext(ModuleOptions options, Step step, AsyncStep async_step) {
   std::vector<std::string> names;
   names.reserve(options.inputs.size());
   for (const InputQueue& input : options.inputs) names.push_back(input.name);
-  if (options.join == nullptr) options.join = JoinAny();
+  const bool joins_any = options.join == nullptr;
+  if (joins_any) options.join = JoinAny();
   return {.options = std::move(options),
           .input_names = std::move(names),
+          .joins_any = joins_any,
           .step = std::move(step),
           .async_step = std::move(async_step)};
 }
 
 absl::Status AboutModule(const Context& context, const absl::Status& status) {
-  return WithContext(status, absl::StrCat("module \"", context.options.name, "\""));
+  return WithContext(status, absl::StrCat("module `", context.options.name, "`"));
 }
 
 absl::Status IgnoreDeleted(const absl::Status& status) {
@@ -112,7 +114,7 @@ Progress Runner::Spin(Mode mode) {
     const std::lock_guard lock(mutex_);
     if (ended_ || !options_status_.ok()) return Progress::kEnded;
     if (std::exchange(occupied_, true)) {
-      LOG(ERROR) << "module \"" << context_.options.name << "\" is spinning already";
+      LOG(ERROR) << "module `" << context_.options.name << "` is spinning already";
       return Progress::kEnded;
     }
     if (!engine_.has_value()) elapsed_.Start(absl::Now());
@@ -202,7 +204,7 @@ absl::Status Runner::CloseInputs(bool discard, absl::Time deadline) const {
 
 absl::Status Runner::Shutdown(absl::Time deadline) {
   if (const std::lock_guard lock(mutex_); std::exchange(shut_down_, true)) {
-    LOG(WARNING) << "module \"" << context_.options.name << "\" is shut down already";
+    LOG(WARNING) << "module `" << context_.options.name << "` is shut down already";
     return absl::OkStatus();
   }
   Intend(Intent::kDrain);

@@ -97,6 +97,7 @@ absl::StatusOr<bool> Outflow::Add(Lane& lane, Transaction& transaction) {
 }
 
 absl::StatusOr<bool> Outflow::Put() {
+  if (remote_.staged.empty()) return memory_.staged.empty() ? true : Add(memory_, memory_.staged);
   TOWLINE_ASSIGN_OR_RETURN(const bool added, Add(memory_, memory_.staged));
   if (!added || remote_.has_inputs) return added;
   return Add(remote_, remote_.staged);
@@ -112,8 +113,6 @@ void Outflow::AddAcks(const Pass& pass) {
     }
   }
 }
-
-absl::StatusOr<bool> Outflow::Commit() { return Add(remote_, remote_.staged); }
 
 void Outflow::AckLater(const Receipt& receipt) {
   const Route& route = inputs_[receipt.input];

@@ -31,7 +31,9 @@ class Outflow {
 
   // Call AddAcks once, and then Commit until it is done.
   void AddAcks(const Pass& pass);
-  absl::StatusOr<bool> Commit();
+  absl::StatusOr<bool> Commit() {
+    return remote_.staged.empty() ? true : Add(remote_, remote_.staged);
+  }
 
   // Acknowledges an item with a later SendAcks.
   void AckLater(const Receipt& receipt);

@@ -55,7 +55,7 @@ absl::Status Pipeline::Check() const {
     TOWLINE_RETURN_IF_ERROR(module->status());
     if (!names.insert(module->name()).second) {
       return absl::InvalidArgumentError(
-          absl::StrCat("two modules are named \"", module->name(), "\""));
+          absl::StrCat("two modules are named `", module->name(), "`"));
     }
     for (const Queue& output : module->options().outputs) {
       const size_t writers = CountWriters(modules_, output);
@@ -63,8 +63,8 @@ absl::Status Pipeline::Check() const {
       TOWLINE_ASSIGN_OR_RETURN(const v1::QueueInfo info, output.Info());
       if (info.options().writers() >= writers) continue;
       return absl::InvalidArgumentError(absl::StrCat(
-          writers, " modules write to queue \"", output.name(),
-          "\", which would close before all have finished; create it with writers = ", writers));
+          writers, " modules write to queue `", output.name(),
+          "`, which would close before all have finished; create it with writers = ", writers));
     }
   }
   return absl::OkStatus();
@@ -118,7 +118,7 @@ absl::Status Pipeline::RunOnly(absl::string_view name) {
     return module->status();
   }
   return absl::NotFoundError(
-      absl::StrCat("no module is named \"", name, "\"; there are: ", absl::StrJoin(names, ", ")));
+      absl::StrCat("no module is named `", name, "`; there are: ", absl::StrJoin(names, ", ")));
 }
 
 absl::Status Pipeline::Shutdown(absl::Time deadline) {

@@ -23,6 +23,7 @@ namespace internal {
 class Engine;
 class Intake;
 class Promise;
+struct Pass;
 }  // namespace internal
 
 // The packets of one pass: one or none from each input queue. Cheap to copy. It must not outlive
@@ -39,6 +40,7 @@ class Inputs {
 
  private:
   friend class internal::Intake;
+  friend struct internal::Pass;
 
   const std::vector<std::string>* names_ = nullptr;
   absl::InlinedVector<SharedPacket, 2> packets_;

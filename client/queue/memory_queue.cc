@@ -49,7 +49,7 @@ MemoryQueue::MemoryQueue(const std::string& name, const QueueOptions& options)
 
 absl::Status MemoryQueue::CheckExists() const {
   if (!deleted_) return absl::OkStatus();
-  return absl::NotFoundError(absl::StrCat("queue \"", name_, "\" was deleted"));
+  return absl::NotFoundError(absl::StrCat("queue `", name_, "` was deleted"));
 }
 
 bool MemoryQueue::Fits(size_t items, uint64_t bytes) const {
@@ -61,12 +61,12 @@ absl::StatusOr<bool> MemoryQueue::HasRoom(size_t items, uint64_t bytes,
                                           const std::shared_ptr<Waker>& waker) {
   if (closed_) {
     TOWLINE_RETURN_IF_ERROR(CheckExists());
-    return absl::FailedPreconditionError(absl::StrCat("queue \"", name_, "\" is closed"));
+    return absl::FailedPreconditionError(absl::StrCat("queue `", name_, "` is closed"));
   }
   if (Fits(items, bytes) || options_.drop_oldest()) return true;
   if (items > options_.max_items() || (items > 1 && bytes > options_.max_bytes())) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("queue \"", name_, "\" holds at most ", options_.max_items(), " items and ",
+        absl::StrCat("queue `", name_, "` holds at most ", options_.max_items(), " items and ",
                      options_.max_bytes(), " bytes; put fewer at a time"));
   }
   if (waker != nullptr) Enlist(putters_, waker);
@@ -80,7 +80,7 @@ Item MemoryQueue::PopWaiting() {
   return item;
 }
 
-void MemoryQueue::Push(Item item, Aftermath& after) {
+void MemoryQueue::Push(Item&& item, Aftermath& after) {
   while (options_.drop_oldest() && item.packet && !Fits(1, item.packet.size_bytes())) {
     after.garbage.push_back(PopWaiting().packet);
     ++dropped_;
@@ -135,8 +135,8 @@ absl::StatusOr<Supply> MemoryQueue::Lease(Holder& holder, size_t max_items,
                                           std::vector<Item>& items, Aftermath& after) {
   TOWLINE_RETURN_IF_ERROR(CheckExists());
   if (holder.replaced) {
-    return absl::AbortedError(absl::StrCat("another consumer of queue \"", name_,
-                                           "\" has taken over the name \"", holder.name, "\""));
+    return absl::AbortedError(absl::StrCat("another consumer of queue `", name_,
+                                           "` has taken over the name `", holder.name, "`"));
   }
   if (waiting_.empty()) {
     if (closed_ && leased_.empty()) return Supply::kEnded;
@@ -148,9 +148,9 @@ absl::StatusOr<Supply> MemoryQueue::Lease(Holder& holder, size_t max_items,
     return holder.items < kMaxLeasedItems && holder.bytes < kMaxLeasedBytes;
   };
   if (!may_hold()) {
-    return absl::ResourceExhaustedError(absl::StrCat("a consumer of queue \"", name_,
-                                                     "\" may hold ", kMaxLeasedItems, " items or ",
-                                                     kMaxLeasedBytes, " bytes; acknowledge some"));
+    return absl::ResourceExhaustedError(absl::StrCat("a consumer of queue `", name_, "` may hold ",
+                                                     kMaxLeasedItems, " items or ", kMaxLeasedBytes,
+                                                     " bytes; acknowledge some"));
   }
   const bool alone = IsSuspect(waiting_.front());
   size_t left = alone ? 1 : std::min(max_items, waiting_.size());

@@ -58,7 +58,7 @@ class MemoryQueue {
   absl::StatusOr<bool> HasRoom(size_t items, uint64_t bytes, const std::shared_ptr<Waker>& waker);
 
   // Needs HasRoom, or a failure.
-  void Push(Item item, Aftermath& after);
+  void Push(Item&& item, Aftermath& after);
 
   // The highest sequence that it has had from a producer, for the caller to keep up.
   uint64_t& LastSequence(const std::string& producer) { return sequences_[producer]; }

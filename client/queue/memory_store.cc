@@ -95,7 +95,7 @@ class MemoryReader final : public Reader {
     for (const Item& item : doomed) {
       const bool moved = store_->dead_letters()->With([&](MemoryQueue& dead, Aftermath& after) {
         const bool fits = dead.HasRoom(1, item.packet.size_bytes(), nullptr).value_or(false);
-        if (fits) dead.Push(item, after);
+        if (fits) dead.Push(Item(item), after);
         return fits;
       });
       store_->With(
@@ -165,6 +165,9 @@ class MemoryWriter final : public Writer {
   }
 
   absl::StatusOr<bool> TryAdd(Transaction& transaction) override {
+    if (transaction.acks.empty() && transaction.puts.size() == 1 && producer_.empty()) {
+      return TryPut(transaction);
+    }
     absl::InlinedVector<std::mutex*, 4> locks;
     const auto involve = [&locks](MemoryStore& store) {
       const auto place = std::ranges::lower_bound(locks, &store.mutex);
@@ -194,6 +197,19 @@ class MemoryWriter final : public Writer {
     return static_cast<MemoryStore&>(*options_.outputs[index]);
   }
 
+  // The commonest transaction: one put that cannot be a repeat.
+  absl::StatusOr<bool> TryPut(Transaction& transaction) {
+    auto& [index, packet] = transaction.puts.front();
+    return output(index).With([&](MemoryQueue& queue, Aftermath& after) {
+      absl::StatusOr<bool> room = queue.HasRoom(1, packet.size_bytes(), options_.waker);
+      if (room.value_or(false)) {
+        queue.Push({.packet = std::move(packet)}, after);
+        transaction.puts.pop_back();
+      }
+      return room;
+    });
+  }
+
   bool IsRepeat(size_t index, uint64_t sequence) const {
     return !producer_.empty() && sequence <= output(index).queue.LastSequence(producer_);
   }
@@ -219,8 +235,8 @@ class MemoryWriter final : public Writer {
     for (const auto& [index, first, count] : transaction.acks) {
       TOWLINE_RETURN_IF_ERROR(input(index).queue.CheckExists());
       if (!adds || input(index).queue.HasAll(first, count)) continue;
-      return absl::AbortedError(absl::StrCat("an item of queue \"", input(index).name(),
-                                             "\" is gone, because another consumer was first"));
+      return absl::AbortedError(absl::StrCat("an item of queue `", input(index).name(),
+                                             "` is gone, because another consumer was first"));
     }
     bool room = true;
     for (size_t i = 0; i < loads.size(); ++i) {

@@ -78,8 +78,8 @@ struct Waiter {
       if (done) return absl::OkStatus();
       if (tells_hook && !std::exchange(blocked, true)) store->OnBlock(true);
       if (!waker->Wait(epoch, deadline)) {
-        return absl::DeadlineExceededError(absl::StrCat("the deadline passed while waiting for ",
-                                                        what, " queue \"", store->name(), "\""));
+        return absl::DeadlineExceededError(
+            absl::StrCat("no ", what, " queue `", store->name(), "` came before the deadline"));
       }
     }
   }
@@ -95,7 +95,7 @@ struct Waiter {
 
   absl::Status CancelledError() const {
     return absl::CancelledError(
-        absl::StrCat("a call to queue \"", store->name(), "\" was cancelled"));
+        absl::StrCat("a call to queue `", store->name(), "` was cancelled"));
   }
 
   void Cancel() {
@@ -110,7 +110,7 @@ struct Waiter {
 };
 
 constexpr const char* kRoom = "room in";
-constexpr const char* kAnswer = "an answer about";
+constexpr const char* kAnswer = "answer about";
 
 struct ProducerState : Waiter {
   ProducerState(const std::shared_ptr<Store>& queue, const ProducerOptions& options)
@@ -229,8 +229,8 @@ absl::Status CheckExchange(const std::vector<ConsumerState*>& consumers,
   for (const Queue& queue : queues) {
     if (queue.store()->home() == first.home()) continue;
     return absl::InvalidArgumentError(
-        absl::StrCat("queues \"", first.name(), "\" and \"", queue.name(),
-                     "\" cannot share an exchange; they must both be in memory or of one client"));
+        absl::StrCat("queues `", first.name(), "` and `", queue.name(),
+                     "` cannot share an exchange; they must both be in memory or of one client"));
   }
   return absl::OkStatus();
 }
@@ -324,7 +324,8 @@ absl::StatusOr<std::vector<Item>> Consumer::GetBatch(size_t max_items, absl::Tim
   bool needs_flush = false;
   const bool remote = state_->store->home() != nullptr;
   absl::Status status = state_->AwaitOrCancel(
-      "an item of", remote ? queue_internal::AnswerDeadline(deadline) : deadline,
+      remote ? queue_internal::kAnswer : "item of",
+      remote ? queue_internal::AnswerDeadline(deadline) : deadline,
       [&] { return state_->TryGet(max_items, deadline, items, needs_flush); });
   if (status.ok()) return items;
   state_->reader->GiveBack(queue_internal::NumbersOf(items));  // And ask for no more.

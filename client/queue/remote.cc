@@ -31,8 +31,8 @@ absl::Status CheckQueueName(absl::string_view name) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(absl::StrCat(
-      "\"", absl::CHexEscape(name.substr(0, kMaxNameBytes)), "\" is no name for a queue; use 1 to ",
-      kMaxNameBytes, " ASCII letters, digits and characters of \"._-/:\""));
+      "`", absl::CHexEscape(name.substr(0, kMaxNameBytes)), "` is no name for a queue; use 1 to ",
+      kMaxNameBytes, " ASCII letters, digits and characters of `._-/:`"));
 }
 
 class RemoteStore final : public Store {

@@ -119,7 +119,7 @@ void RemoteReader::OpenGet(size_t max_items, absl::Time deadline) {
     OnItems(*reply.mutable_get(), envelope);
     if (reply.get().batches().empty() && !verdict_.has_value() && absl::Now() >= deadline) {
       verdict_ = absl::DeadlineExceededError(
-          absl::StrCat("the deadline passed while waiting for an item of queue \"", queue_, "\""));
+          absl::StrCat("no item of queue `", queue_, "` came before the deadline"));
     }
     waker_->Notify();
   };
@@ -132,7 +132,7 @@ void RemoteReader::OpenGet(size_t max_items, absl::Time deadline) {
 }
 
 void RemoteReader::OnItems(v1::GetResponse& response, const Envelope& envelope) {
-  if (response.batches().empty() && (response.ended() || response.closed())) {
+  if (response.batches().empty() && (response.ended() || (response.closed() && !held_.empty()))) {
     verdict_ = response.ended() ? Supply::kEnded : Supply::kClosed;
   }
   for (const v1::ItemBatch& batch : response.batches()) {
