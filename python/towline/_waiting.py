@@ -23,6 +23,10 @@ NEVER = math.inf
 
 _LONGEST_SLEEP_SECONDS = 3600.0
 
+# A signal that comes just before the main thread blocks, or that another thread takes, wakes
+# nobody. Its handler runs only when the main thread does.
+_LONGEST_MAIN_SLEEP_SECONDS = 0.1
+
 
 class _Mode(threading.local):
     blocking = False
@@ -39,6 +43,8 @@ class _ThreadWaiter:
     def __init__(self) -> None:
         self._gate = threading.Lock()
         self._gate.acquire()
+        is_main = threading.get_ident() == threading.main_thread().ident
+        self._longest = _LONGEST_MAIN_SLEEP_SECONDS if is_main else _LONGEST_SLEEP_SECONDS
 
     def wake(self) -> None:
         if self._gate.locked():
@@ -46,8 +52,8 @@ class _ThreadWaiter:
                 self._gate.release()
 
     def pause(self, seconds: float = _LONGEST_SLEEP_SECONDS) -> None:
-        """Returns at once if it was woken since the last pause."""
-        self._gate.acquire(timeout=seconds)
+        """Returns at once if it was woken since the last pause, and may return early."""
+        self._gate.acquire(timeout=min(seconds, self._longest))
 
     async def sleep(self, seconds: float) -> None:
         self.pause(seconds)

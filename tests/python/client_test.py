@@ -255,6 +255,15 @@ class TasksTest(ClientTest):
         self.finish(script, -signal.SIGINT, "KeyboardInterrupt")
         self.assertEqual(self.client.list_groups(), [])
 
+    def test_ctrl_c_is_noticed_even_if_it_does_not_wake_the_waiting_thread(self):
+        script = self.python("""
+            import signal, threading, towline
+            strike = lambda: signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+            hook = lambda blocked: threading.Timer(0.05, strike).start() if blocked else None
+            towline.Client(on_block=hook).launch("missing")
+        """)
+        self.finish(script, -signal.SIGINT, "KeyboardInterrupt")
+
     def test_ctrl_c_while_submitting_leaves_the_client_whole(self):
         script = self.python("""
             import itertools, os, signal, threading, towline
