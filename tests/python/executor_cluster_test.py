@@ -119,7 +119,7 @@ class ClusterTest(PythonTest):
         )
         self.assertIsInstance(error, towline.TaskError)
         self.assertIn("only_there.Rare: bird", str(error))
-        self.assertIn("No module named 'only_there'", error.__notes__[0])
+        self.assertIn("No module named 'only_there'", error.__notes__[-1])
 
     def test_it_says_why_calls_wait(self):
         self.host("--label", "gpu=t4")

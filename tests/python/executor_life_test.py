@@ -72,6 +72,7 @@ class LifeTest(PythonTest):
             state = {}
             db = sqlite3.connect(":memory:")
             lock = threading.Lock()
+            stream = (n for n in range(3))
             calls = 0
             scale = 1
             words = ["a"]
@@ -84,6 +85,10 @@ class LifeTest(PythonTest):
             class Shape:
                 kinds = []
                 unit = None
+
+                @functools.cached_property
+                def area(self):
+                    return 0
 
             @dataclasses.dataclass(frozen=True)
             class Point(Shape):
@@ -115,7 +120,8 @@ class LifeTest(PythonTest):
 
             def count():
                 global calls
-                calls += 1
+                with lock:
+                    calls += 1
                 return calls
 
             @functools.cache
@@ -139,6 +145,7 @@ class LifeTest(PythonTest):
                 moved = Point.moved
                 assert call(Point.moved, Point(1)) == Point(2) and Point.moved is moved
                 assert call(dataclasses.asdict, Point(1)) == {"x": 1, "color": Color.RED}
+                assert call(lambda: Shape().area) == 0
                 scale = 10
                 assert list(pool.map(Point.moved, [Point(1)])) == [Point(11)]
                 assert call(lambda: words) == ["a"]
@@ -153,8 +160,45 @@ class LifeTest(PythonTest):
                     return "redefined"
 
                 assert call(count) == "redefined"
-                assert "global `lock`" in pool.submit(lambda: lock).exception().__notes__[0]
+                assert "global `stream`" in pool.submit(lambda: stream).exception().__notes__[-1]
             """)
+        )
+
+    def test_what_a_script_defines_or_imports_works_as_if_it_were_imported(self):
+        (self.home / "library.py").write_text("MARK = object(); numbers = (n for n in range(9))")
+        program = self.python("""
+            import abc, dataclasses, functools, typing, library, towline
+            from library import MARK, numbers
+            from random import random
+
+            class Pair(typing.NamedTuple):
+                left: int
+
+            class Base(abc.ABC, typing.Generic[typing.AnyStr]):
+                @abc.abstractmethod
+                def size(self) -> int: ...
+
+            class Box(Base[str]):
+                def size(self):
+                    return super().size() or 1
+
+            @dataclasses.dataclass(slots=True)
+            class Slim:
+                pair: Pair
+
+            @functools.singledispatch
+            def describe(thing):
+                return "thing"
+
+            describe.register(Slim, lambda slim: "slim")
+
+            with towline.Executor(1, max_tasks_per_child=1) as pool:
+                print(pool.submit(lambda: [Slim(Pair(Box().size())), describe(Slim(0))]).result())
+                print(pool.submit(lambda: [MARK is library.MARK, next(numbers)]).result())
+                print(len(set(pool.map(lambda _: random(), range(2)))))
+            """)
+        self.assertEqual(
+            self.finish(program).out, "[Slim(pair=Pair(left=1)), 'slim']\n[True, 0]\n2\n"
         )
 
     def test_an_inner_initializer_and_lambda_share_their_module(self):
@@ -191,7 +235,7 @@ class LifeTest(PythonTest):
                 self.assertIn("1 / 0", "".join(traceback.format_exception(caught.exception)))
         with self.assertRaisesRegex(TypeError, "generator") as caught:
             self.pool(initializer=print, initargs=[(n for n in "a")]).submit(int)
-        self.assertIn("initializer", caught.exception.__notes__[0])
+        self.assertIn("initializer", caught.exception.__notes__[-1])
         self.assert_nothing_is_left()
 
     def test_bad_arguments_are_refused_at_once(self):
@@ -264,7 +308,7 @@ class LifeTest(PythonTest):
                 atexit.register(print, "at-exit", end=" ")
 
             print("first", end=" ")
-            shared = multiprocessing.Manager().list()
+            shared = multiprocessing.get_context("fork").Manager().list()
             pool = towline.Executor(1)
             pool.submit(task, 0, shared).result()
             assert list(shared) == [0]

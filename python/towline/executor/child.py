@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from towline import _processes
 from towline.executor import pickling, wire
+from towline.executor.main_module import MainModule
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Runner:
         self._reports = reports
         self._tokens = tokens
         self._pickler = pickling.Pickler()
-        self._main = pickling.MainModule()
+        self._main = MainModule()
         self._objects: dict[int, object] = {}
         self._context = wire.Context()
         self._function: Callable[..., object] | None = None

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from towline import _limits
 from towline._backend import Batch, random_id
-from towline._feed import Chunk, Feed
+from towline._feed import ACKNOWLEDGE_BYTES
 from towline._interrupts import Uninterrupted
 from towline._session import Call
 from towline._waiting import block, deadline_after
@@ -34,6 +34,9 @@ _LONGEST_KEEP_SECONDS = 365 * 86400
 # What the coordinator keeps of the tasks' output, for an Executor that is slow to print it.
 _OUTPUT_BYTES = 256 * _limits.MIB
 
+# What a result counts towards an acknowledgement beside its size, for what the coordinator keeps.
+_RESULT_BYTES = 256
+
 # The type of the event after which no more output is waited for.
 _END_TYPE = "application/x-towline-end"
 
@@ -45,7 +48,7 @@ class Owner(Protocol):
 
 
 # What arrives, in the order in which it does. An error is the end of the group.
-News = Chunk | event_pb2.SubscribeResponse | TowlineError
+News = pb.WaitAllResponse | event_pb2.SubscribeResponse | TowlineError
 
 
 class _Submit(Batch):
@@ -68,23 +71,33 @@ class _Submit(Batch):
         self._tell(error)
 
 
-class _Listen(Call):
+class _Follow(Call):
+    """A WaitAll or Subscribe that resumes from its cursor. It does nothing for each result."""
+
     is_stream = True
 
-    def __init__(self, topic: str, tell: Callable[[News], None]) -> None:
-        request = event_pb2.SubscribeRequest(
-            topics=[topic], start=event_pb2.START_EARLIEST, allow_gaps=True
-        )
-        super().__init__(pb.Call(subscribe=request))
-        self._tell = tell
+    def __init__(self, group: Group, message: pb.Call) -> None:
+        super().__init__(message)
+        self._kind = str(message.WhichOneof("request"))
+        self._tell = group.tell
+        self._backend = group.backend
+        self._unacknowledged_bytes = 0
 
     def on_reply(self, reply: pb.Reply) -> bool:
-        self.message.subscribe.cursor.CopyFrom(reply.subscribe.cursor)
-        self._tell(reply.subscribe)
+        response = getattr(reply, self._kind)
+        getattr(self.message, self._kind).cursor.CopyFrom(response.cursor)
+        self._tell(response)
         return True
 
     def on_error(self, error: TowlineError) -> None:
         self._tell(error)
+
+    def consume(self, position: int, weight_bytes: int) -> None:
+        self._unacknowledged_bytes += weight_bytes
+        if self._unacknowledged_bytes >= ACKNOWLEDGE_BYTES:
+            self._unacknowledged_bytes = 0
+            with self._backend.lock:
+                self._backend.session.acknowledge(self, position)
 
 
 class Group:
@@ -105,7 +118,7 @@ class Group:
         self.printing = False
         self._latest: _Submit | None = None
         self._slots: dict[str, int] = {}  # By worker.
-        self._listen: _Listen | None = None
+        self._output: _Follow | None = None
         self._next_event = 0
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
 
@@ -116,8 +129,27 @@ class Group:
         follow = pb.WaitAllRequest(
             group=GroupRef(id=self.id), order=pb.ORDER_COMPLETION, follow=True
         )
+        self._results = _Follow(self, pb.Call(wait_all=follow))
         with backend.lock:
-            backend.open(Feed(backend.session, follow, tell, lambda _, error: tell(error)))
+            backend.open(self._results)
+
+    def consume(self, response: pb.WaitAllResponse, blob_bytes: int) -> None:
+        """Lets the coordinator forget those results, and send more."""
+        weight = response.ByteSize() + blob_bytes + len(response.results) * _RESULT_BYTES
+        self._results.consume(response.cursor.position, weight)
+
+    def add_one(self, header: bytes, payload: Payload, owner: Owner) -> int:
+        """As `add`, but quicker when a batch is waiting to be sent, as in a loop of `submit`."""
+        with self.backend.lock:
+            batch = self._latest
+            if batch and batch.header is header and batch.may_grow() and not self.closed:
+                index = batch.first_index + len(batch.inputs)
+                batch.fill(batch.inputs.add, [payload], 0, _limits.BATCH_BYTES)
+                self.owners[index] = owner
+                if not batch.is_growing():
+                    self.backend.session.flush()
+                return index
+        return self.add(header, [payload], owner).start
 
     def add(self, header: bytes, inputs: list[Payload], owner: Owner) -> range:
         """Submits tasks, and returns their indices. `header` is the rest of the SubmitRequest."""
@@ -182,13 +214,16 @@ class Group:
         """Asks for what the tasks print. Give `show` what comes of it."""
         topic = wire.output_topic(self.id)
         options = event_pb2.TopicOptions(max_bytes=_OUTPUT_BYTES)
-        self._listen = _Listen(topic, self.tell)
+        request = event_pb2.SubscribeRequest(
+            topics=[topic], start=event_pb2.START_EARLIEST, allow_gaps=True
+        )
+        self._output = _Follow(self, pb.Call(subscribe=request))
         self.printing = True
         with self.backend.lock:
             self.backend.session.post(
                 pb.Call(publish=event_pb2.PublishRequest(topic=topic, options=options))
             )
-            self.backend.open(self._listen)
+            self.backend.open(self._output)
 
     def end_output(self) -> None:
         """`printing` becomes false once all that was printed before has been shown."""
@@ -214,9 +249,8 @@ class Group:
                     else:
                         stream.write(self._decoders[is_error].decode(event.data))
                     stream.flush()
-        if response.batches and self._listen:
-            with self.backend.lock:
-                self.backend.session.acknowledge(self._listen, response.cursor.position)
+        if self._output:
+            self._output.consume(response.cursor.position, response.ByteSize())
 
     def release(self, timeout: float) -> None:
         """Ends the group's tasks. If this fails, the group expires."""

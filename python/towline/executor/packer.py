@@ -71,6 +71,16 @@ class _Pickler(pickling.Pickler):
         return packed
 
 
+def _home_of(name: str, value: object) -> str | None:
+    for module_name, module in sys.modules.copy().items():
+        if (
+            module_name not in pickling.MAIN_NAMES
+            and getattr(module, "__dict__", {}).get(name) is value
+        ):
+            return module_name
+    return None
+
+
 class Packer:
     """Remembers the globals that it has pickled. For one thread at a time."""
 
@@ -146,7 +156,7 @@ class Packer:
         if known and known[0] is value and not known[1]:
             return known[2]
         try:
-            packed = self.pack(value, defining=name)
+            packed = self._pack_or_import(name, value)
         except Exception as error:
             if name in self._pickler.assigned:  # Then the worker makes its own.
                 return None
@@ -155,10 +165,26 @@ class Packer:
                 "an initializer can make it in each worker instead"
             )
             raise
-        fixed = type(value) in pickling.ATOMS or isinstance(value, (*_CODE, Ref))
+        fixed = (
+            type(value) in pickling.ATOMS
+            or type(value) is object
+            or isinstance(value, (*_CODE, Ref))
+        )
         mutable = not fixed and len(packed.data) <= LARGE_BYTES
         packed = self.shrink(packed)
         self._globals[name] = value, mutable, packed
+        return packed
+
+    def _pack_or_import(self, name: str, value: object) -> Packed:
+        """What `from module import name` gave is imported again, if a copy will not do."""
+        try:
+            packed = self.pack(value, defining=name)
+        except Exception:
+            if home := _home_of(name, value):
+                return self.pack(Recipe(pickling.import_name, home, name))
+            raise
+        if type(value) is object and (home := _home_of(name, value)):  # A marker, to compare with.
+            return self.pack(Recipe(pickling.import_name, home, name))
         return packed
 
     def pack_initializer(

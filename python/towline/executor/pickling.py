@@ -8,6 +8,7 @@ takes them in.
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import functools
 import importlib
@@ -33,7 +34,26 @@ _CachedFunction = type(functools.cache(len))
 # What is pickled by its name.
 NAMED = (type, types.FunctionType, _CachedFunction)
 
-_FUNCTION_FIELDS = (*functools.WRAPPER_ASSIGNMENTS, "__defaults__", "__kwdefaults__", "__dict__")
+# In a global, these are made anew: each process would have its own if it had imported the script.
+_PER_PROCESS: dict[type, Callable[[], object]] = {
+    _thread.LockType: _thread.allocate_lock,
+    _thread.RLock: _thread.RLock,
+    _thread._local: _thread._local,
+}
+
+# The generators behind `from random import random`. Copies would all give the same numbers.
+_GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
+
+_FUNCTION_FIELDS = (
+    "__name__",
+    "__qualname__",
+    "__module__",
+    "__doc__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__dict__",
+    "__annotations__",
+)
 
 
 class Pickler(pickle.Pickler):
@@ -88,9 +108,17 @@ class Pickler(pickle.Pickler):
             return NotImplemented
         if isinstance(value, _CachedFunction):
             return _make_cached, (value.__wrapped__, value.cache_parameters())
+        if (
+            isinstance(value, types.FunctionType)
+            and value.__globals__ is vars(functools)
+            and hasattr(value, "registry")
+        ):
+            return _make_dispatcher, (dict(value.registry),)
         reduced = self._reduce_named(value)
         if reduced is NotImplemented:
             return reduced
+        if isinstance(value, type) and reduced[0].__name__ == "_make_skeleton_class":
+            reduced = reduced[0], _mend_skeleton(value, *reduced[1]), *reduced[2:]
         names = (module, value.__qualname__, found is value and len(path) == 1)
         return _make_in_main, (*names, *reduced[:2]), *reduced[2:]
 
@@ -105,13 +133,21 @@ class Pickler(pickle.Pickler):
         kind = type(value)
         if kind.__module__ == "dataclasses":
             # Its markers are compared by identity, which older cloudpickles lose.
-            for name, marker in vars(sys.modules["dataclasses"]).items():
+            for key, marker in vars(sys.modules["dataclasses"]).items():
                 if marker is value:
-                    return getattr, (sys.modules["dataclasses"], name)
+                    return import_name, ("dataclasses", key)
+        if (name := _GENERATORS.get(kind.__module__)) and value is vars(
+            sys.modules[kind.__module__]
+        ).get(name):
+            return import_name, (kind.__module__, name)
         if kind.__name__ == "NewType" and value.__module__ in MAIN_NAMES:
             arguments = (value.__name__, value.__supertype__)
             return _make_in_main, (value.__module__, value.__name__, False, kind, arguments)
-        reducer = _reducer_of(kind)
+        if kind is functools.cached_property:  # Before Python 3.12 it has a lock.
+            return kind, (value.func,), {"attrname": value.attrname}
+        if kind in _PER_PROCESS and self._defining:
+            return _make_per_process, (list(_PER_PROCESS).index(kind),)
+        reducer = _cloud_reducers().get(kind)
         return NotImplemented if reducer is None else reducer(value)
 
     def _reduce_named(self, value: Any) -> Any:
@@ -127,9 +163,8 @@ class Pickler(pickle.Pickler):
         return reduced
 
 
-def _reducer_of(kind: type) -> Callable[[Any], Any] | None:
-    reducer: Callable[[Any], Any] | None = _cloud_reducers().get(kind)
-    return reducer
+def _make_per_process(position: int) -> object:
+    return list(_PER_PROCESS.values())[position]()
 
 
 @functools.cache
@@ -171,7 +206,10 @@ def _reduce_function(function: types.FunctionType, module: str) -> tuple[object,
     for position, cell in enumerate(function.__closure__ or ()):
         with contextlib.suppress(ValueError):  # It is empty.
             cells[position] = cell.cell_contents
-    fields = {name: getattr(function, name) for name in _FUNCTION_FIELDS}
+    fields = {}
+    for name in _FUNCTION_FIELDS:
+        with contextlib.suppress(NameError):  # From Python 3.14, annotations are evaluated now.
+            fields[name] = getattr(function, name)
 
     # `import a.b` binds only `a`, and importing that need not bring `a.b`.
     values = [*map(function.__globals__.get, global_names(code)[0]), *cells.values()]
@@ -204,6 +242,29 @@ def _fill_function(function: types.FunctionType, state: tuple[Namespace, dict[in
             cell.cell_contents = cells[position]
 
 
+def _mend_skeleton(
+    kind: type, meta: type, name: str, bases: tuple[object, ...], body: Namespace, *rest: object
+) -> tuple[object, ...]:
+    """Corrects cloudpickle's arguments, so that the copy's instances have the same layout."""
+    if issubclass(kind, tuple) and any(isinstance(base, types.FunctionType) for base in bases):
+        # `NamedTuple` would make another class.
+        bases = kind.__bases__
+    if "__slots__" in vars(kind):
+        body = {**body, "__slots__": vars(kind)["__slots__"]}
+    return meta, name, bases, body, *rest
+
+
+def import_name(module: str, name: str) -> object:
+    return getattr(importlib.import_module(module), name)
+
+
+def _make_dispatcher(registry: dict[type, Callable[..., object]]) -> object:
+    dispatcher = functools.singledispatch(registry[object])
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
+    return dispatcher
+
+
 def _make_cached(function: Callable[..., object], parameters: Namespace) -> object:
     return functools.lru_cache(**parameters)(function)
 
@@ -217,61 +278,6 @@ def _make_in_main(
     if binds:
         setattr(sys.modules["__main__"], name, value)
     return value
-
-
-class MainModule(types.ModuleType):
-    """The `__main__` of a process that runs tasks. It loads a global when a pickle asks for it."""
-
-    __slots__ = ("_loaded", "_own", "_wanted")
-
-    def __init__(self) -> None:
-        super().__init__("__main__")
-        self._loaded: dict[str, bytes] = {}
-        self._wanted: dict[str, bytes] = {}
-        self._own: set[str] = set()
-
-    def define(self, definitions: dict[str, bytes]) -> None:
-        """Sets the globals that the sender has changed. The others keep what tasks did to them."""
-        self._wanted = {
-            name: data
-            for name, data in definitions.items()
-            if self._loaded.get(name) != data and name not in self._own
-        }
-        for name in self._wanted:
-            self._forget(name)
-        try:
-            # The last were found as the needs of the first.
-            for name in reversed(list(self._wanted)):
-                if name not in self._loaded:
-                    self._load(name)
-        finally:
-            self._wanted = {}
-
-    def initialize(self, initializer: Callable[[], object]) -> None:
-        """Calls `initializer`. The globals that it sets are never replaced."""
-        before = vars(self).copy()
-        initializer()
-        self._own = {name for name, now in vars(self).items() if before.get(name, self) is not now}
-
-    def __getattr__(self, name: str) -> object:
-        if name not in self._wanted:
-            raise AttributeError(f"module '__main__' has no attribute {name!r}")
-        return self._load(name)
-
-    def _load(self, name: str) -> object:
-        data = self._wanted[name]
-        try:
-            value = vars(self)[name] = pickle.loads(data)
-        except BaseException as error:
-            self._forget(name)
-            error.add_note(f"while unpickling the global `{name}` of __main__")
-            raise
-        self._loaded[name] = data
-        return value
-
-    def _forget(self, name: str) -> None:
-        vars(self).pop(name, None)
-        self._loaded.pop(name, None)
 
 
 def dumps_exception(pickler: Pickler, error: BaseException) -> bytes:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from towline._feed import Chunk
 from towline._waiting import block
 from towline.async_client import AsyncClient
 from towline.errors import TowlineError
@@ -21,6 +20,7 @@ from towline.executor.future import RETRACTION_POLL_SECONDS, RETRACTION_SECONDS
 from towline.executor.group import Group, News
 from towline.executor.sender import Sender
 from towline.v1 import task_pb2
+from towline.v1.coordinator_pb2 import WaitAllResponse
 
 if TYPE_CHECKING:
     from towline.executor.executor import Settings
@@ -142,7 +142,7 @@ class Pool:
                 self._explain_stall()
             return False
         try:
-            if isinstance(news, Chunk):
+            if isinstance(news, WaitAllResponse):
                 self._deliver(news)
             elif isinstance(news, TowlineError):
                 self._break(f"the Executor is broken: {news}", news)
@@ -154,17 +154,18 @@ class Pool:
             self._break(f"the Executor is broken: {error!r} while it delivered results", error)
         return True
 
-    def _deliver(self, chunk: Chunk) -> None:
+    def _deliver(self, response: WaitAllResponse) -> None:
         take = self._group.owners.pop
-        for result in chunk.results:
+        blob_bytes = 0
+        for result in response.results:
             index = result.index
             outcome: bytes | BaseException = result.output.data
             if not outcome or result.HasField("failure"):
+                blob_bytes += result.output.blob.size_bytes
                 outcome = self._load(result) if index in self._group.owners else b""
             if owner := take(index, None):
                 owner.settle(index, outcome)
-        with self._group.backend.lock:
-            chunk.consume()
+        self._group.consume(response, blob_bytes)
 
     def _load(self, result: task_pb2.Result) -> bytes | BaseException:
         try:

@@ -90,7 +90,7 @@ class Sender:
             future.set_exception(error)
             return future
         future = Future(self._group, (packed.refs, definitions))
-        future.index = self._group.add(header, [payload], future).start
+        future.index = self._group.add_one(header, payload, future)
         return future
 
     def put(self, value: T) -> Ref[T]:
