@@ -66,6 +66,21 @@ absl::Status CheckTargets(const std::vector<std::string>& sources,
   return absl::OkStatus();
 }
 
+// A shell would take "${lr}" for its own variable, and quietly put nothing there.
+absl::Status CheckDollars(const v1::Command& command, const Item& item) {
+  for (const std::string& word : command.argv()) {
+    if (!absl::StrContains(word, "${")) continue;
+    for (const Item::Field& field : item.fields) {
+      const std::string& name = field.name;
+      if (name.empty() || !absl::StrContains(word, absl::StrCat("${", name, "}"))) continue;
+      return absl::InvalidArgumentError(absl::StrCat("${", name, "} is ambiguous: write {", name,
+                                                     "} for the field, or $", name,
+                                                     " for a variable"));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Parcel> Gather(const google::protobuf::MessageLite& head,
                               const std::vector<std::string>& sources) {
   Parcel parcel(head);
@@ -218,6 +233,7 @@ absl::StatusOr<std::vector<std::string>> CommandTasks::Check(const Item& item,
   const auto check = [&]() -> absl::Status {
     TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> argv,
                              ExpandCommand(command_, bindings));
+    TOWLINE_RETURN_IF_ERROR(CheckDollars(command_, item));
     TOWLINE_RETURN_IF_ERROR(ExpandReturns(command_, bindings).status());
     for (const std::string& path : send_each_) {
       TOWLINE_ASSIGN_OR_RETURN(sources.emplace_back(), ExpandWord(path, bindings));

@@ -75,7 +75,7 @@ bool TaskFolder::Has(const std::string& inner_path) const {
 
 std::string TaskFolder::Explain(const v1::Command& command) const {
   if (!is_scratch()) return "";
-  const std::string where = "; it ran in a scratch folder";
+  std::string where = "; it ran in a scratch folder";
   if (was_sent_files_) return where + ", with only the files that were sent";
   if (command.folder().empty()) return where;
   return absl::StrCat(where, ", as the worker cannot enter ", command.folder());

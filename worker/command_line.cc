@@ -171,7 +171,7 @@ absl::StatusOr<Template> Parse(absl::string_view text, const Bindings& bindings,
   for (size_t at = 0; at < text.size();) {
     const absl::string_view rest = text.substr(at);
     const bool after_dollar = at > 0 && text[at - 1] == '$';
-    if (const auto inside = Braced(rest); inside && !(script && after_dollar && !inside->empty())) {
+    if (const auto inside = Braced(rest); inside && (!script || !after_dollar || inside->empty())) {
       TOWLINE_ASSIGN_OR_RETURN(Value value, Evaluate(*inside, bindings, !after_dollar));
       if (value.has_value()) {
         TOWLINE_RETURN_IF_ERROR(CheckValue(*value));

@@ -215,7 +215,7 @@ bool GuardianProcess::RunCommand(const GuardianOrder& order, ReceivedFiles files
 int GuardianProcess::Start(const std::vector<std::string>& candidates, char* const* argv,
                            char* const* environment, const ReceivedFiles& files) {
   volatile int error = 0;
-  // NOLINTBEGIN(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+  // NOLINTBEGIN(bugprone-unsafe-functions,clang-analyzer-*fork)
   const pid_t pid = vfork();
   if (pid == 0) {
     setpgid(0, 0);
@@ -223,7 +223,7 @@ int GuardianProcess::Start(const std::vector<std::string>& candidates, char* con
     error = Execute(candidates, argv, environment, files);
     _exit(1);
   }
-  // NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork)
+  // NOLINTEND(bugprone-unsafe-functions,clang-analyzer-*fork)
   if (pid < 0) return errno;
   if (error != 0) waitpid(pid, nullptr, 0);
   program_ = pid;

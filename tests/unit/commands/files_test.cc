@@ -187,6 +187,7 @@ TEST_F(FilesTest, MistakesAreRefusedBeforeAnythingIsSent) {
   expect(Tasks({"x"}, {}, {"../{}"}).status(), "cannot return");
   expect(Tasks({"x"}, {}, {"{%}"}).status(), "{%}");
   expect(Tasks({"x"}, {"in", folder_ + "/in"}).status(), "would both arrive as in");
+  expect(Tasks({"x", "${lr}"}, {})->DryRun({"", {{"lr", "1"}}}, 0).status(), "write {lr} for");
 
   ASSERT_OK_AND_ASSIGN(const CommandTasks tasks, Tasks({"x"}, {"{}"}));
   expect(tasks.DryRun({.text = folder_ + "/in", .line = 7}, 0).status(),
