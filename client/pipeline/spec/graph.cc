@@ -259,12 +259,13 @@ class Builder {
       if (edge.writers.empty()) return edge.queue.external() || graph_.timestamped;
       return absl::c_any_of(edge.writers, [&](size_t writer) -> bool { return stamps[writer]; });
     };
-    for (auto place = last_first_.rbegin(); place != last_first_.rend(); ++place) {
-      const Stage& stage = graph_.stages[*place];
-      stamps[*place] = !stage.is_command() || absl::c_any_of(stage.inputs, stamped);
+    for (size_t left = last_first_.size(); left > 0; --left) {
+      const size_t place = last_first_[left - 1];
+      const Stage& stage = graph_.stages[place];
+      stamps[place] = !stage.is_command() || absl::c_any_of(stage.inputs, stamped);
       if (stage.spec.join() == v1::JOIN_TIMESTAMP && !absl::c_all_of(stage.inputs, stamped)) {
-        return AtStage(*place, Invalid("not all its inputs have timestamps; if the lines of stdin ",
-                                       "begin with one, add `timestamped: true` to the spec"));
+        return AtStage(place, Invalid("not all its inputs have timestamps; if the lines of stdin ",
+                                      "begin with one, add `timestamped: true` to the spec"));
       }
     }
     return absl::OkStatus();

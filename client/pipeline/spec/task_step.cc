@@ -160,7 +160,7 @@ absl::StatusOr<Output> TaskStep::Conclude(const Inputs& inputs, Result<>& result
     if (!command.stderr_data().empty()) console_.OnStderr(command.stderr_data());
     output.set_data(std::move(*command.mutable_stdout_data()));
   } else if (result.ok()) {
-    output = *std::move(result);
+    output = std::move(*result);
   }
   if (!result.ok()) return Fail(inputs, *result.failure());
 
