@@ -1,5 +1,6 @@
 #include "cli/job.h"
 
+#include <filesystem>
 #include <map>
 
 #include "absl/strings/str_cat.h"
@@ -75,6 +76,24 @@ absl::Status Job::Prepare(Blobs& blobs) {
 absl::StatusOr<Input> Job::MakeInput(const Item& item, uint64_t position, Blobs& blobs) {
   if (command_.has_value()) return command_->MakeInput(item, position, blobs);
   return Input(item.text);
+}
+
+absl::Status Job::ClaimReturns(const Item& item, uint64_t position) {
+  for (const std::string& pattern : spec_.command().returns()) {
+    if (pattern.ends_with('/') || !HasPlaceholder(pattern, spec_.has_fields())) continue;
+    const absl::StatusOr<std::string> path = ExpandWord(pattern, {item, position});
+    if (!path.ok()) continue;  // MakeInput tells why.
+    Sha256 hash;
+    hash.Add(std::filesystem::path(*path).lexically_normal().string());
+    decltype(claims_)::key_type digest;
+    hash.Finish().copy(digest.data(), digest.size());
+    if (const uint64_t owner = claims_.emplace(digest, position).first->second; owner != position) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "items ", owner + 1, " and ", position + 1, " would return the same path, ", *path,
+          "; give each a path of its own, or end a folder that they share with /"));
+    }
+  }
+  return absl::OkStatus();
 }
 
 std::optional<std::vector<std::string>> Job::ReturnPaths(const Item* item, uint64_t index) const {

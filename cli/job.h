@@ -1,12 +1,14 @@
 #ifndef TOWLINE_CLI_JOB_H_
 #define TOWLINE_CLI_JOB_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "cli/command_tasks.h"
@@ -18,7 +20,8 @@
 namespace towline::cli {
 
 // Makes the tasks of a JobSpec, which are commands or calls of a handler. The const calls are
-// thread-safe, also beside MakeInput. Whatever is the user's mistake is INVALID_ARGUMENT.
+// thread-safe, also beside MakeInput and ClaimReturns. Whatever is the user's mistake is
+// INVALID_ARGUMENT.
 class Job {
  public:
   static absl::StatusOr<Job> Create(JobSpec spec);
@@ -37,6 +40,11 @@ class Job {
   // `position` counts the items from 0.
   absl::StatusOr<Input> MakeInput(const Item& item, uint64_t position, Blobs& blobs);
 
+  // Call it once for each item of a list. It refuses one whose placeholders give a --return path
+  // that an earlier item has, before any work is spent on it. A path that is the same for all, or
+  // ends with "/", may be a folder that tasks share, so only the files that arrive can tell.
+  absl::Status ClaimReturns(const Item& item, uint64_t position);
+
   // The paths that a task may return, or nothing if they cannot be told. `item` may be null.
   std::optional<std::vector<std::string>> ReturnPaths(const Item* item, uint64_t index) const;
 
@@ -46,6 +54,9 @@ class Job {
   JobSpec spec_;
   std::optional<CommandTasks> command_;
   SubmitOptions options_;
+
+  // By the start of a path's SHA-256: the position of the item that has it.
+  absl::flat_hash_map<std::array<char, 16>, uint64_t> claims_;
 };
 
 // Returns a group's note, if `map` wrote it. `group` must be from GetGroup.

@@ -214,9 +214,9 @@ class Map final : public Subcommand {
     }
     TOWLINE_RETURN_IF_ERROR(MakeJob(std::nullopt));
     if (records_.reads_stdin()) NoteIfStdinIsTerminal();
-    uint64_t position = 0;
     TOWLINE_RETURN_IF_ERROR(ReadRecords(records_, Latch(), [&](const Item& item) -> absl::Status {
-      TOWLINE_ASSIGN_OR_RETURN(const std::string line, job_->command()->DryRun(item, position++));
+      TOWLINE_RETURN_IF_ERROR(job_->ClaimReturns(item, position_));
+      TOWLINE_ASSIGN_OR_RETURN(const std::string line, job_->command()->DryRun(item, position_++));
       return Print(line + "\n");
     }));
     return kExitOk;
@@ -295,6 +295,7 @@ class Map final : public Subcommand {
     };
     if (named_.has_value()) return named_->Admit(batch, push);
     for (Item& item : batch) {
+      TOWLINE_RETURN_IF_ERROR(job_->ClaimReturns(item, position_));
       TOWLINE_ASSIGN_OR_RETURN(Input input, job_->MakeInput(item, position_++, client().blobs()));
       TOWLINE_RETURN_IF_ERROR(push(item, std::move(input), ""));
     }

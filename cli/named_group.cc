@@ -227,6 +227,7 @@ absl::Status NamedGroup::Admit(std::vector<Item>& batch, Sink sink) {
   TOWLINE_RETURN_IF_ERROR(Rework(failed, revival, [](const auto&) { return true; }));
 
   for (size_t i = 0; i < batch.size(); ++i) {
+    TOWLINE_RETURN_IF_ERROR(job_.ClaimReturns(batch[i], first_position + i));
     TOWLINE_ASSIGN_OR_RETURN(
         Input input, exists(i) ? absl::StatusOr<Input>(batch[i].text)
                                : job_.MakeInput(batch[i], first_position + i, client_.blobs()));

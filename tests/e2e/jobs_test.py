@@ -215,6 +215,18 @@ class NoSharedFilesystem(TowlineTest):
         self.towline("map", *flags, "cp", "{}", "out/same", stdin=items, status=1, says=says)
         self.assertEqual(self.returned(), {"same": "first"})
 
+    def test_items_that_would_return_one_path_are_caught_before_they_run(self):
+        job = ["--return", "out/{/}", "--return-to", "back", "--shell", "mkdir -p out; >out/{/}"]
+        says = "items 1 and 3 would return the same path, out/x"
+        for flags in [[], ["--dry-run"], ["--group", "g", "--detach"]]:
+            self.towline("map", *flags, *job, stdin="a/x\na/y\nb/x\n", status=2, says=says)
+        self.assertEqual(self.group("g")["total"], 2)
+
+    def test_tasks_can_share_a_folder(self):
+        flags = ["--send", "{}", "--return", "{//}/", "--return-to", "back"]
+        self.towline("map", *flags, "true", stdin=self.write(a="1", b="2"))
+        self.assertEqual(self.returned("back/in"), {"a.txt": "1", "b.txt": "2"})
+
 
 class PipeCitizen(TowlineTest):
     def map(self, *arguments, **options):
