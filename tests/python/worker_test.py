@@ -162,7 +162,7 @@ class HandlerTest(WorkerCase):
             future = self.client.submit(None, name)
             self.until(lambda: self.seen)
             self.assertTrue(future.cancel())
-            failure = self.failure(name, task_timeout=0.2)
+            failure = self.failure(name, task_timeout=1)
             self.assertEqual(failure.reason, task_pb2.FAILURE_REASON_TIMED_OUT)
             self.until(lambda: self.seen == ["began", (True, True)] * 2)
 

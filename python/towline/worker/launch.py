@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import resource
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -74,6 +75,12 @@ def _import(module: str) -> None:
 
 def _make_host(settings: Mapping[str, Any]) -> Host:
     gc.set_threshold(_HOST_GC_THRESHOLD)
+    # A slot has up to two processes, of seven pipes each, and a machine can have hundreds of CPUs.
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(
+        resource.RLIMIT_NOFILE,
+        (min(max(files, 256 + 16 * settings["options"]["slots"]), most), most),
+    )
 
     from towline.executor.process import TaskProcess
 
