@@ -278,6 +278,10 @@ class RunAction final : public Subcommand {
     if (named() && absl::IsCancelled(result.status) && !IsClosedPipe(result.status)) {
       Note("stopped; to resume, give the same command and input again");
     }
+    const auto idle = [](const pipeline::ModuleStats& stage) { return stage.passes == 0; };
+    if (named() && result.status.ok() && std::ranges::all_of(result.stages, idle)) {
+      Note("nothing was left to do for the stages; --fresh starts over");
+    }
     if (streams.halted()) return kExitTasksFailed;
     TOWLINE_RETURN_IF_ERROR(result.status);
     return streams.failures() > 0 || !result.failed.empty() ? kExitTasksFailed : kExitOk;

@@ -139,6 +139,7 @@ class Embedded(Pipelines):
         (self.home / "mended").touch()
         self.assertEqual(run(["x", "bad", "y"], "--retry-failed"), "bad\n")
         self.assertEqual(run(["z"], "--new-input"), "z\n")
+        self.assertEqual(run(["z"], says="nothing was left to do"), "")
         self.assertEqual(run(["x"], "--fresh"), "x\n")
         self.assertEqual(self.words("ran"), ["x", "bad", "y", "z", "x"])
         self.towline("pipeline", "release", "etl", "--data", "d", local=True)
@@ -279,14 +280,14 @@ class OnACluster(Pipelines):
     def test_external_queues_feed_a_join(self):
         spec = """
             stages { name: "pair" command: ["echo", "{cam}+{imu}"] inputs: ["cam", "imu"]
-                     join: JOIN_TIMESTAMP }
+                     join: JOIN_TIMESTAMP tolerance { nanos: 100000000 } }
             queues: [{ name: "cam" external: true }, { name: "imu" external: true }]"""
         self.run_spec(spec, status=2, says="--name, so that items taken from it are kept")
         self.worker("w")
         run = self.launch(spec, "--name", "n")
-        for name, items in [("cam", "1,a\n2.5,b\n"), ("imu", "1970-01-01T00:00:01Z c\n2 d\n")]:
+        for name, items in [("cam", "1.1,a\n2.5,b\n"), ("imu", "1970-01-01T00:00:01Z c\n2 d\n")]:
             self.towline("queue", "put", name, "--timestamped", "--close", stdin=items)
-        self.assertEqual(self.finish(run).out, "1,a+1970-01-01T00:00:01Z c\n2.5,b+\n")
+        self.assertEqual(self.finish(run).out, "1.1,a+1970-01-01T00:00:01Z c\n2.5,b+\n")
 
     def test_a_large_item_passes(self):
         self.worker("w")

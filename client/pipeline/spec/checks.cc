@@ -81,6 +81,10 @@ absl::Status CheckOptions(const v1::PipelineStage& stage) {
   if (FromProto(stage.retry_backoff()) < absl::ZeroDuration()) {
     return Invalid("retry_backoff must not be negative");
   }
+  if (stage.has_tolerance() &&
+      (stage.join() != v1::JOIN_TIMESTAMP || FromProto(stage.tolerance()) < absl::ZeroDuration())) {
+    return Invalid("tolerance is for JOIN_TIMESTAMP, and must not be negative");
+  }
   if (std::max(stage.required_labels().size(), stage.resources().size()) > kMaxLabels) {
     return Invalid("it has more than ", kMaxLabels, " labels or resources");
   }

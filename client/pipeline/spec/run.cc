@@ -18,6 +18,7 @@
 #include "client/pipeline/spec/task_step.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "common/time.h"
 
 namespace towline::spec {
 namespace {
@@ -87,7 +88,9 @@ class Runner {
         .profile = options_.profile,
     };
     if (stage.spec.join() == v1::JOIN_ZIP) module.join = pipeline::JoinZip();
-    if (stage.spec.join() == v1::JOIN_TIMESTAMP) module.join = pipeline::JoinByTimestamp();
+    if (stage.spec.join() == v1::JOIN_TIMESTAMP) {
+      module.join = pipeline::JoinByTimestamp(FromProto(stage.spec.tolerance()));
+    }
     for (const size_t edge : stage.inputs) {
       module.inputs.emplace_back(graph_.edges[edge].queue.name(), queues_.edges[edge]);
     }
@@ -223,7 +226,7 @@ class Runner {
   }
 
   absl::Status FeedInput() ABSL_LOCKS_EXCLUDED(mutex_) {
-    const absl::Status status = PumpInput(console_, options_, graph_.timestamped, input_, [this] {
+    absl::Status status = PumpInput(console_, options_, graph_.timestamped, input_, [this] {
       const absl::MutexLock lock(&mutex_);
       matched_ = true;
     });

@@ -61,7 +61,8 @@ std::string Remedy(absl::string_view message, absl::string_view line) {
     return " Use EMIT_WHOLE, EMIT_LINES or EMIT_INPUT.";
   }
   if (absl::StartsWith(message, "Expected \"{\"") &&
-      (absl::StrContains(line, "timeout") || absl::StrContains(line, "retry_backoff"))) {
+      (absl::StrContains(line, "timeout") || absl::StrContains(line, "retry_backoff") ||
+       absl::StrContains(line, "tolerance"))) {
     return " A time is written as { seconds: 30 }.";
   }
   if (absl::StrContains(message, "non ascii")) return " Use plain quotes and blanks.";

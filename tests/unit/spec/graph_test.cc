@@ -107,6 +107,7 @@ TEST(Spec, MistakesAreRefusedWithTheirLineAndName) {
       {"stages { name: 'b' command: 'gzip -k' }", "a list of words"},
       {"stages { name: 'b' shell: 'x' environment: 'A' }", "`A` in environment"},
       {"S( parallelism: 0 }", "parallelism must be"},
+      {"S( tolerance {} }", "tolerance is for JOIN_TIMESTAMP"},
       {"S( timeout {} }", "timeout must be"},
       {"S( resources { key: 'gpu' } }", "a value above 0"},
       {"S( inputs: 'c' }", "f:2: stage `b`: its input `c` is an unknown queue"},
