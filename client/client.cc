@@ -83,6 +83,7 @@ absl::Status AddBroadcast(Submitter& submitter, const GroupRef& group, Inputs in
 
   Session::Lock lock(submitter.session());
   TOWLINE_RETURN_IF_ERROR(submitter.AwaitRoom(lock, options.deadline));
+  TOWLINE_RETURN_IF_ERROR(submitter.AwaitOrder(lock, options.deadline));
   submission.index = options.first_index;
   submission.company = submitter.NewCompany();
   submission.seal = options.seal;
@@ -109,7 +110,6 @@ absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_
   Backend& backend = *submitter.backend();
   TOWLINE_ASSIGN_OR_RETURN(const Recipe recipe, MakeRecipe(backend, group, handler, options));
   client_internal::Submission submission = {.recipe = recipe, .wants_result = wants_results};
-  if (!options.workers.empty()) TOWLINE_RETURN_IF_ERROR(submitter.AwaitOrder(options.deadline));
   if (options.workers.size() > 1)
     return AddBroadcast(submitter, group, inputs, options, submission, sink);
   Stretch stretch;
@@ -128,6 +128,9 @@ absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_
 
     Session::Lock lock(submitter.session());
     TOWLINE_RETURN_IF_ERROR(submitter.AwaitRoom(lock, options.deadline));
+    if (!options.workers.empty()) {
+      TOWLINE_RETURN_IF_ERROR(submitter.AwaitOrder(lock, options.deadline));
+    }
     if (apart && submission.company == 0) submission.company = submitter.NewCompany();
     sink(submitter.Add(group, submission));
     if (more) lock.ExpectMore();

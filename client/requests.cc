@@ -138,7 +138,8 @@ absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
   }
   return Recipe{.header = EncodeCanonically(request),
                 .durable = request.group_options().durable(),
-                .leave_blobs = options.leave_blobs};
+                .leave_blobs = options.leave_blobs,
+                .pinned = !options.workers.empty()};
 }
 
 absl::Status CheckPacket(const Packet& packet) {

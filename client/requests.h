@@ -28,6 +28,7 @@ struct Recipe {
   std::string header;
   bool durable = true;
   bool leave_blobs = false;
+  bool pinned = false;
 
   bool operator==(const Recipe&) const = default;
 };

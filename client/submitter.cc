@@ -142,11 +142,11 @@ absl::Status Submitter::AwaitRoom(Session::Lock& lock, absl::Time deadline, cons
   return CheckOpen();
 }
 
-absl::Status Submitter::AwaitOrder(absl::Time deadline) {
+absl::Status Submitter::AwaitOrder(Session::Lock& lock, absl::Time deadline) {
   const auto in_order = [this] { return stranded_batches_ == 0; };
-  if (in_order()) return absl::OkStatus();
-  Session::Lock lock(session());
-  return lock.Await(batch_answered_, in_order, deadline, "earlier tasks to be accepted");
+  TOWLINE_RETURN_IF_ERROR(
+      lock.Await(batch_answered_, in_order, deadline, "earlier tasks to be accepted"));
+  return CheckOpen();
 }
 
 AnyFuture Submitter::Add(const GroupRef& group, const Submission& submission) {
@@ -157,6 +157,7 @@ AnyFuture Submitter::Add(const GroupRef& group, const Submission& submission) {
 
 Batch& Submitter::Add(const std::shared_ptr<Lane>& lane, const Submission& submission) {
   Batch* batch = lane->newest;
+  if (submission.recipe.pinned && batch != newest_pinned_) batch = nullptr;
   if (batch == nullptr || !session().MayAmend(*batch) || !batch->Suits(submission)) {
     const auto fresh = std::make_shared<Batch>(*this, submission);
     if (!lane->for_map) {
@@ -181,14 +182,23 @@ void Submitter::Send(const std::shared_ptr<Batch>& batch, const std::shared_ptr<
   batch->first_place = lane->size;
   lane->size += batch->count();
   lane->newest = batch.get();
+  if (batch->recipe().pinned) newest_pinned_ = batch.get();
   ++lane->unanswered;
   unaccepted_bytes_ += batch->memory_bytes();
   session().Open(batch);
 }
 
+void Submitter::SendBounced(Lane& lane) {
+  if (lane.unanswered > 0) return;
+  for (const auto& [place, batch] : std::exchange(lane.bounced, {})) {
+    Send(batch, SharedLane(lane.group, batch->recipe().durable));
+  }
+}
+
 void Submitter::OnAnswered(Batch& batch) {
   Lane& lane = *batch.lane;
   if (lane.newest == &batch) lane.newest = nullptr;
+  if (newest_pinned_ == &batch) newest_pinned_ = nullptr;
   --lane.unanswered;
   if (lane.broken) --stranded_batches_;
   unaccepted_bytes_ -= batch.memory_bytes();
@@ -213,6 +223,7 @@ void Submitter::OnAccepted(Batch& batch, const v1::SubmitResponse& receipt) {
   const std::shared_ptr<Promises> promises = std::move(batch.promises);
   promises->Accept(receipt, batch.count());
   if (batch.wants_results()) tracker_.Watch(promises, batch.count(), receipt, lane.following);
+  SendBounced(lane);
 }
 
 void Submitter::OnRefused(const std::shared_ptr<Batch>& batch, const absl::Status& status) {
@@ -234,9 +245,10 @@ void Submitter::OnRefused(const std::shared_ptr<Batch>& batch, const absl::Statu
     const bool behind_gap = absl::IsOutOfRange(status) && batch->first_place > 0;
     const bool group_lost = absl::IsNotFound(status) && batch->request().group().has_id() &&
                             batch->transmissions() == 1;
-    if (behind_gap || group_lost) {
-      return Send(batch, SharedLane(lane->group, batch->recipe().durable));
-    }
+    const bool bounces = behind_gap || group_lost;
+    if (bounces) lane->bounced.emplace(batch->first_place, batch);
+    SendBounced(*lane);
+    if (bounces) return;
   }
   batch->promises->Refuse(status);
   if (batch->wants_results()) tracker_.Refuse(batch->promises, batch->count(), status);

@@ -4,9 +4,9 @@
 #define TOWLINE_CLIENT_SUBMITTER_H_
 
 #include <array>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -56,8 +56,12 @@ struct Lane {
 
   uint64_t size = 0;
   size_t unanswered = 0;
-  bool broken = false;      // It is anonymous, and a batch was refused.
   Batch* newest = nullptr;  // Until it is answered.
+
+  // It is anonymous, and a batch was refused. Those behind that one gather by their first place,
+  // and move to another lane once all are answered.
+  bool broken = false;
+  std::multimap<uint64_t, std::shared_ptr<Batch>> bounced;
 
   // A Map has a lane of its own and listens to it. All other lanes serve futures.
   bool for_map = false;
@@ -99,8 +103,8 @@ class Submitter {
   absl::Status AwaitRoom(Session::Lock& lock, absl::Time deadline, const Lane* map = nullptr);
 
   // The batches behind one that an anonymous group refused are sent again. This waits until they
-  // are, so that a further task does not overtake them. Takes the lock itself.
-  absl::Status AwaitOrder(absl::Time deadline);
+  // are, so that a task that is added under the same lock does not overtake them.
+  absl::Status AwaitOrder(Session::Lock& lock, absl::Time deadline);
 
   uint64_t NewCompany() { return ++last_company_; }
 
@@ -131,6 +135,7 @@ class Submitter {
   const std::shared_ptr<Lane>& SharedLane(const GroupRef& group, bool durable);
   void Sweep();
   void Send(const std::shared_ptr<Batch>& batch, const std::shared_ptr<Lane>& lane);
+  void SendBounced(Lane& lane);
   void OnAnswered(Batch& batch);
   void OnAccepted(Batch& batch, const v1::SubmitResponse& receipt);
   void OnRefused(const std::shared_ptr<Batch>& batch, const absl::Status& status);
@@ -142,8 +147,11 @@ class Submitter {
   bool closing_ = false;
   uint64_t last_company_ = 0;
   size_t unaccepted_bytes_ = 0;
-  std::atomic<size_t> stranded_batches_ = 0;  // Unanswered, in broken lanes. Read without the lock.
+  size_t stranded_batches_ = 0;  // Unanswered, in broken lanes.
   absl::CondVar batch_answered_;
+
+  // Of all batches of pinned tasks only this one takes more, which keeps their order across lanes.
+  const Batch* newest_pinned_ = nullptr;
 
   absl::flat_hash_map<GroupRef, std::shared_ptr<Lane>> lanes_;
   size_t sweep_size_ = 0;

@@ -93,13 +93,14 @@ class InstanceTest : public ClusterTest {
   std::vector<std::unique_ptr<Worker>> workers_;
 };
 
-TEST_F(InstanceTest, CallsRunInRequestOrderWhateverTheirPriority) {
+TEST_F(InstanceTest, CallsRunInRequestOrderWhateverTheirPriorityOrGroup) {
   Host("a");
   Host("b");
   const Instance journal = Find("a");
   std::vector<Future<int64_t>> places;
   for (int n = 0; n < 2000; ++n)
-    places.push_back(journal.Submit<int64_t>("append", n, {.priority = n / 100}));
+    places.push_back(
+        journal.Submit<int64_t>("append", n, {.priority = n / 100, .durable = n % 7 != 0}));
   for (int n = 0; n < 2000; ++n) ASSERT_EQ(Value(places[n].Wait()), n);
   EXPECT_EQ(Read(Find("b")), "");
 }
