@@ -78,7 +78,7 @@ bool Feeder::AwaitStart(absl::StatusOr<std::optional<Item>> first) {
 
 void PendingItems::Add(Item item) {
   const absl::MutexLock lock(&mutex_);
-  items_.emplace(next_++, std::move(item));
+  items_[next_++] = std::move(item);
 }
 
 Item PendingItems::Take(uint64_t position) {

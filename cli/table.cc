@@ -32,6 +32,7 @@ Character FirstCharacter(absl::string_view text) {
   const locale_t previous = uselocale(utf8);
   wchar_t code = 0;
   std::mbstate_t state = {};
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it has a state of its own.
   const size_t bytes = std::mbrtowc(&code, text.data(), text.size(), &state);
   const int width = wcwidth(code);
   uselocale(previous);
