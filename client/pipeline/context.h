@@ -25,7 +25,7 @@ namespace towline::pipeline::internal {
 
 // Calls a user's function. An exception becomes a status, from which its result must be made.
 template <typename Function>
-auto Guarded(Function function) -> decltype(function()) {
+auto Guarded(const Function& function) -> decltype(function()) {
   try {
     return function();
   } catch (const std::exception& exception) {
@@ -71,7 +71,7 @@ struct Context {
 
   ModuleOptions options;
   std::vector<std::string> input_names;
-  bool joins_any = false;  // It has the default policy, which a lone input need not ask.
+  bool joins_any = false;  // It has the default policy.
   Step step;
   AsyncStep async_step;  // Instead of `step`.
   std::vector<std::function<absl::Status(const SharedPacket&)>> output_callbacks;

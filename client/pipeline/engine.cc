@@ -127,7 +127,7 @@ void Engine::Leave(bool flush) {
   context_.in_hand = false;
 }
 
-size_t Engine::free_slots() const {
+inline size_t Engine::free_slots() const {
   const ModuleOptions& options = context_.options;
   return std::min(options.max_in_flight - running_,
                   options.max_in_flight + options.reorder_window - flights_.size());
@@ -139,7 +139,7 @@ absl::StatusOr<Progress> Engine::TryAdvance(bool draining) {
     if (!delivered) return Progress::kNoRoom;
   }
   if (free_slots() == 0) return Progress::kBusy;
-  if (!chosen_) {
+  if (!chosen_ && !ChooseAtOnce(draining)) {
     TOWLINE_ASSIGN_OR_RETURN(const Progress progress, Choose(draining));
     if (progress != Progress::kPass) return progress;
     chosen_ = true;
@@ -152,8 +152,9 @@ absl::StatusOr<Progress> Engine::TryAdvance(bool draining) {
     if (!settled) return Progress::kNoInput;
     needs_quiet_ = true;
   }
-  Begin();
-  TOWLINE_RETURN_IF_ERROR(DeliverLanded().status());
+  chosen_ = false;
+  context_.in_hand.store(true, std::memory_order_release);
+  TOWLINE_RETURN_IF_ERROR(context_.step ? MakePass() : BeginPass());
   return Progress::kPass;
 }
 
@@ -163,6 +164,13 @@ absl::StatusOr<std::optional<Progress>> Engine::AwaitQuiet() {
   TOWLINE_ASSIGN_OR_RETURN(const bool flushed, outflow_->Flush());
   if (!flushed) return Progress::kNoRoom;
   return std::nullopt;
+}
+
+// As Choose, where there is nothing to decide.
+inline bool Engine::ChooseAtOnce(bool draining) {
+  if (needs_quiet_ || outflow_->unsent_acks() >= kMaxUnsentAcks) return false;
+  return context_.options.inputs.empty() ? !draining && !step_ended_
+                                         : intake_.NextAtHand(next_.pass);
 }
 
 // With kPass, `next_` has its inputs.
@@ -208,18 +216,25 @@ absl::StatusOr<Progress> Engine::Choose(bool draining) {
   return wait.value_or(*state == Intake::State::kEnded ? Progress::kEnded : Progress::kNoInput);
 }
 
-void Engine::Begin() {
-  chosen_ = false;
-  context_.in_hand.store(true, std::memory_order_release);
+// Makes the pass in `next_`, and delivers it if there is room.
+inline absl::Status Engine::MakePass() {
   const bool profile = context_.options.profile;
-  if (profile) next_.began = absl::Now();
-  if (context_.step) {
-    const Pass& pass = next_.pass;
-    next_.output.emplace(pass.error.ok() ? Guarded([&] { return context_.step(pass.inputs); })
-                                         : Output(pass.error));
-    if (profile) context_.busy_nanos.Add(absl::ToInt64Nanoseconds(absl::Now() - next_.began));
-    return;
+  const int64_t began = profile ? absl::GetCurrentTimeNanos() : 0;
+  const Pass& pass = next_.pass;
+  Output output =
+      pass.error.ok() ? Guarded([&] { return context_.step(pass.inputs); }) : Output(pass.error);
+  if (profile) context_.busy_nanos.Add(absl::GetCurrentTimeNanos() - began);
+  TOWLINE_ASSIGN_OR_RETURN(const bool delivered, Deliver(pass, output));
+  if (delivered) {
+    next_.pass.Clear();
+  } else {
+    next_.output.emplace(std::move(output));
   }
+  return absl::OkStatus();
+}
+
+absl::Status Engine::BeginPass() {
+  if (context_.options.profile) next_.began = absl::Now();
   const uint64_t ticket = next_ticket_++;
   const Pass& pass = (flights_[ticket] = std::exchange(next_, {})).pass;
   ++running_;
@@ -229,6 +244,7 @@ void Engine::Begin() {
     return absl::OkStatus();
   });
   if (!error.ok()) done(error);
+  return DeliverLanded().status();
 }
 
 // Lines up the passes that have ended and whose turn it is.
@@ -252,7 +268,7 @@ void Engine::Collect() {
 // Returns whether every pass that could be delivered has been.
 absl::StatusOr<bool> Engine::DeliverLanded() {
   if (next_.output.has_value()) {
-    TOWLINE_ASSIGN_OR_RETURN(const bool delivered, Deliver(next_));
+    TOWLINE_ASSIGN_OR_RETURN(const bool delivered, Deliver(next_.pass, *next_.output));
     if (!delivered) return false;
     next_.pass.Clear();
     next_.output.reset();
@@ -260,23 +276,24 @@ absl::StatusOr<bool> Engine::DeliverLanded() {
   }
   if (running_ > 0) Collect();
   for (; !landed_.empty(); landed_.pop_front()) {
-    TOWLINE_ASSIGN_OR_RETURN(const bool delivered, Deliver(flights_.at(landed_.front())));
+    Flight& flight = flights_.at(landed_.front());
+    TOWLINE_ASSIGN_OR_RETURN(const bool delivered, Deliver(flight.pass, *flight.output));
     if (!delivered) return false;
     flights_.erase(landed_.front());
   }
   return true;
 }
 
-absl::StatusOr<bool> Engine::Deliver(Flight& flight) {
+absl::StatusOr<bool> Engine::Deliver(const Pass& pass, Output& output) {
   if (phase_ == Phase::kNew) {
-    TOWLINE_RETURN_IF_ERROR(Stage(flight.pass, *flight.output));
+    TOWLINE_RETURN_IF_ERROR(Stage(pass, output));
     phase_ = Phase::kStaged;
   }
   if (phase_ == Phase::kStaged) {
     TOWLINE_ASSIGN_OR_RETURN(const bool put, outflow_->Put());
     if (!put) return false;
-    CallBack(flight.pass, *flight.output);
-    outflow_->AddAcks(flight.pass);
+    if (HasCallbacksFor(output)) CallBack(pass, output);
+    outflow_->AddAcks(pass);
     phase_ = Phase::kCalledBack;
   }
   TOWLINE_ASSIGN_OR_RETURN(const bool committed, outflow_->Commit());
@@ -284,7 +301,7 @@ absl::StatusOr<bool> Engine::Deliver(Flight& flight) {
   return committed;
 }
 
-absl::Status Engine::Stage(const Pass& pass, Output& output) {
+inline absl::Status Engine::Stage(const Pass& pass, Output& output) {
   if (output.fresh_ != nullptr) {
     for (size_t i = 0; i < pass.inputs.size() && !output.fresh_->has_timestamp(); ++i) {
       const SharedPacket& input = pass.inputs[i];
@@ -294,12 +311,21 @@ absl::Status Engine::Stage(const Pass& pass, Output& output) {
   }
   if (output.kind() == Output::Kind::kPacket) {
     absl::Status staged = outflow_->StageOutput(output.packet_);
-    if (staged.ok()) context_.outputs.Add();
+    if (staged.ok()) {
+      context_.outputs.Add();
+      return staged;
+    }
     if (!absl::IsInvalidArgument(staged) && !absl::IsResourceExhausted(staged)) return staged;
     output = WithContext(staged, "its output cannot be put");
   }
+  return StageNoOutput(pass, output);
+}
+
+absl::Status Engine::StageNoOutput(const Pass& pass, const Output& output) {
   if (output.kind() == Output::Kind::kFailed) {
     context_.failed.Add();
+    LOG_IF(WARNING, context_.failure_callbacks.empty() && context_.failure_warnings.Admits())
+        << "module `" << context_.options.name << "`: a pass failed: " << output.status_;
     return outflow_->StageFailure(pass.inputs, output.status_);
   }
   if (output.kind() == Output::Kind::kSkipped) {
@@ -310,6 +336,11 @@ absl::Status Engine::Stage(const Pass& pass, Output& output) {
     }
   }
   return absl::OkStatus();
+}
+
+inline bool Engine::HasCallbacksFor(const Output& output) const {
+  if (output.kind() == Output::Kind::kPacket) return !context_.output_callbacks.empty();
+  return output.kind() != Output::Kind::kEnd && !context_.failure_callbacks.empty();
 }
 
 void Engine::CallBack(const Pass& pass, const Output& output) {
@@ -327,13 +358,10 @@ void Engine::CallBack(const Pass& pass, const Output& output) {
     for (const auto& callback : context_.output_callbacks) {
       call([&] { return callback(output.packet_); });
     }
-  } else if (output.kind() != Output::Kind::kEnd) {
+  } else {
     const bool failed = output.kind() == Output::Kind::kFailed;
     const NoOutput why = {failed ? NoOutput::Reason::kFailed : NoOutput::Reason::kSkipped,
                           output.status_, pass.inputs};
-    LOG_IF(WARNING,
-           failed && context_.failure_callbacks.empty() && context_.failure_warnings.Admits())
-        << "module `" << options.name << "`: a pass failed: " << why.status;
     for (const auto& callback : context_.failure_callbacks) {
       call([&] {
         callback(why);

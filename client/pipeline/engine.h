@@ -55,13 +55,17 @@ class Engine {
   enum class Phase : uint8_t { kNew, kStaged, kCalledBack };
 
   absl::StatusOr<Progress> TryAdvance(bool draining);
+  bool ChooseAtOnce(bool draining);
   absl::StatusOr<Progress> Choose(bool draining);
   absl::StatusOr<std::optional<Progress>> AwaitQuiet();
-  void Begin();
+  absl::Status MakePass();
+  absl::Status BeginPass();
   void Collect();
   absl::StatusOr<bool> DeliverLanded();
-  absl::StatusOr<bool> Deliver(Flight& flight);
+  absl::StatusOr<bool> Deliver(const Pass& pass, Output& output);
   absl::Status Stage(const Pass& pass, Output& output);
+  absl::Status StageNoOutput(const Pass& pass, const Output& output);
+  bool HasCallbacksFor(const Output& output) const;
   void CallBack(const Pass& pass, const Output& output);
   void StartOver();
   size_t free_slots() const;

@@ -37,7 +37,8 @@ constexpr absl::Duration kRemoteBatchTime = absl::Milliseconds(20);
 
 }  // namespace
 
-Intake::Intake(Context& context) : context_(context) {
+Intake::Intake(Context& context)
+    : context_(context), lone_(context.joins_any && context.options.inputs.size() == 1) {
   for (const InputQueue& input : context.options.inputs) {
     queue_internal::Store& store = *input.queue.store();
     inputs_.push_back(
@@ -104,12 +105,6 @@ absl::StatusOr<Intake::State> Intake::Join(Pass& pass) {
     pass.error = WithContext(FailureToStatus(*item.failure), absl::StrCat("input `", name(i), "`"));
     pass.receipts.push_back({i, item.number});
     pass.suspect = item.suspect;
-    return State::kPass;
-  }
-
-  if (inputs_.size() == 1 && context_.joins_any) {
-    pass_ = &pass;
-    Take(0);
     return State::kPass;
   }
 

@@ -29,7 +29,7 @@ struct Pass {
   // Makes it ready for the next pass, at less cost than a new one.
   void Clear() {
     for (SharedPacket& packet : inputs.packets_) packet = {};
-    receipts.erase(receipts.begin(), receipts.end());
+    while (!receipts.empty()) receipts.pop_back();
     error = absl::OkStatus();
     suspect = false;
   }
@@ -61,6 +61,17 @@ class Intake final : private Fronts {
 
   // Fills the empty `pass` if it can. The caller could begin `free_slots` passes.
   absl::StatusOr<State> Next(size_t free_slots, Pass& pass);
+
+  // As Next, for the commonest case only: a lone input has an ordinary packet at hand.
+  bool NextAtHand(Pass& pass) {
+    if (!lone_ || inputs_[0].empty() || pass.inputs.size() == 0) return false;
+    Item& item = inputs_[0].items[inputs_[0].next];
+    if (!item.packet || item.suspect) return false;
+    ++inputs_[0].next;
+    pass.inputs.packets_[0] = std::move(item.packet);
+    pass.receipts.push_back({0, item.number});
+    return true;
+  }
 
   // What the policy has dropped, for the caller to acknowledge and clear.
   std::vector<Receipt>& dropped() { return dropped_; }
@@ -98,6 +109,7 @@ class Intake final : private Fronts {
   static absl::Status BrokenPolicy(const char* what);
 
   Context& context_;
+  const bool lone_;  // It has one input and the default policy.
   std::vector<Input> inputs_;
   std::vector<Receipt> dropped_;
   Pass* pass_ = nullptr;  // While the policy may take.

@@ -56,7 +56,7 @@ Outflow::Outflow(Context& context,
   }
 }
 
-absl::Status Outflow::PrepareStaged() {
+inline absl::Status Outflow::PrepareStaged() {
   if (remote_.staged.puts.empty()) return absl::OkStatus();
   absl::Status status = remote_.writer->Prepare(remote_.staged);
   if (!status.ok()) {
@@ -101,23 +101,6 @@ absl::StatusOr<bool> Outflow::Put() {
   TOWLINE_ASSIGN_OR_RETURN(const bool added, Add(memory_, memory_.staged));
   if (!added || remote_.has_inputs) return added;
   return Add(remote_, remote_.staged);
-}
-
-void Outflow::AddAcks(const Pass& pass) {
-  for (const Receipt& receipt : pass.receipts) {
-    const Route& route = inputs_[receipt.input];
-    if (route.lane == &remote_) {
-      remote_.staged.AddAck(route.place, receipt.number);
-    } else {
-      AckLater(receipt);
-    }
-  }
-}
-
-void Outflow::AckLater(const Receipt& receipt) {
-  const Route& route = inputs_[receipt.input];
-  route.lane->acks.AddAck(route.place, receipt.number);
-  ++unsent_acks_;
 }
 
 absl::StatusOr<bool> Outflow::RemoteFlushed() {

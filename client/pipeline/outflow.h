@@ -30,13 +30,26 @@ class Outflow {
   absl::StatusOr<bool> Put();
 
   // Call AddAcks once, and then Commit until it is done.
-  void AddAcks(const Pass& pass);
+  void AddAcks(const Pass& pass) {
+    for (const Receipt& receipt : pass.receipts) {
+      const Route& route = inputs_[receipt.input];
+      if (route.lane == &remote_) {
+        remote_.staged.AddAck(route.place, receipt.number);
+      } else {
+        AckLater(receipt);
+      }
+    }
+  }
   absl::StatusOr<bool> Commit() {
     return remote_.staged.empty() ? true : Add(remote_, remote_.staged);
   }
 
   // Acknowledges an item with a later SendAcks.
-  void AckLater(const Receipt& receipt);
+  void AckLater(const Receipt& receipt) {
+    const Route& route = inputs_[receipt.input];
+    route.lane->acks.AddAck(route.place, receipt.number);
+    ++unsent_acks_;
+  }
   size_t unsent_acks() const { return unsent_acks_; }
   absl::StatusOr<bool> SendAcks();
 

@@ -14,32 +14,31 @@ namespace {
 // From this many losses on, an item is delivered alone.
 constexpr uint32_t kSuspectLosses = 2;
 
-v1::QueueOptions WithDefaults(const std::string& name, const QueueOptions& options) {
-  v1::QueueOptions out = ToProto(options);
-  out.set_durable(false);
-  out.clear_keep();
-  if (out.max_items() == 0) out.set_max_items(kDefaultQueueItems);
-  if (out.max_bytes() == 0) out.set_max_bytes(kDefaultQueueBytes);
-  if (out.max_losses() == 0) out.set_max_losses(kDefaultMaxLosses);
-  if (out.dead_letter_queue().empty()) out.set_dead_letter_queue(name + ".dead");
-  return out;
+QueueOptions WithDefaults(const std::string& name, QueueOptions options) {
+  options.durable = false;
+  options.keep.reset();
+  if (options.max_items == 0) options.max_items = kDefaultQueueItems;
+  if (options.max_bytes == 0) options.max_bytes = kDefaultQueueBytes;
+  if (options.max_losses == 0) options.max_losses = kDefaultMaxLosses;
+  if (options.dead_letter_queue.empty()) options.dead_letter_queue = name + ".dead";
+  return options;
 }
 
 void Enlist(Wakers& wakers, const std::shared_ptr<Waker>& waker) {
   if (std::ranges::find(wakers, waker) == wakers.end()) wakers.push_back(waker);
 }
 
-void Wake(Wakers& wakers, Aftermath& after) {
+inline void Wake(Wakers& wakers, Aftermath& after) {
   if (wakers.empty()) return;
   std::ranges::move(wakers, std::back_inserter(after.wakers));
   wakers.clear();
 }
 
-// The items of `waiting` whose numbers are in a range.
-template <typename Items>
-auto Within(Items& waiting, uint64_t first, uint64_t count) {
-  return std::ranges::subrange(std::ranges::lower_bound(waiting, first, {}, &Item::number),
-                               std::ranges::lower_bound(waiting, first + count, {}, &Item::number));
+// The entries of a sorted list whose numbers are in a range.
+template <typename List, typename Number>
+auto Within(List& list, Number number, uint64_t first, uint64_t count) {
+  return std::ranges::subrange(std::ranges::lower_bound(list, first, {}, number),
+                               std::ranges::lower_bound(list, first + count, {}, number));
 }
 
 }  // namespace
@@ -52,9 +51,9 @@ absl::Status MemoryQueue::CheckExists() const {
   return absl::NotFoundError(absl::StrCat("queue `", name_, "` was deleted"));
 }
 
-bool MemoryQueue::Fits(size_t items, uint64_t bytes) const {
-  return (waiting_.empty() && items == 1) || (waiting_.size() + items <= options_.max_items() &&
-                                              waiting_bytes_ + bytes <= options_.max_bytes());
+inline bool MemoryQueue::Fits(size_t items, uint64_t bytes) const {
+  return (waiting_.empty() && items == 1) || (waiting_.size() + items <= options_.max_items &&
+                                              waiting_bytes_ + bytes <= options_.max_bytes);
 }
 
 absl::StatusOr<bool> MemoryQueue::HasRoom(size_t items, uint64_t bytes,
@@ -63,17 +62,17 @@ absl::StatusOr<bool> MemoryQueue::HasRoom(size_t items, uint64_t bytes,
     TOWLINE_RETURN_IF_ERROR(CheckExists());
     return absl::FailedPreconditionError(absl::StrCat("queue `", name_, "` is closed"));
   }
-  if (Fits(items, bytes) || options_.drop_oldest()) return true;
-  if (items > options_.max_items() || (items > 1 && bytes > options_.max_bytes())) {
+  if (Fits(items, bytes) || options_.drop_oldest) return true;
+  if (items > options_.max_items || (items > 1 && bytes > options_.max_bytes)) {
     return absl::ResourceExhaustedError(
-        absl::StrCat("queue `", name_, "` holds at most ", options_.max_items(), " items and ",
-                     options_.max_bytes(), " bytes; put fewer at a time"));
+        absl::StrCat("queue `", name_, "` holds at most ", options_.max_items, " items and ",
+                     options_.max_bytes, " bytes; put fewer at a time"));
   }
   if (waker != nullptr) Enlist(putters_, waker);
   return false;
 }
 
-Item MemoryQueue::PopWaiting() {
+inline Item MemoryQueue::PopWaiting() {
   Item item = std::move(waiting_.front());
   waiting_.pop_front();
   waiting_bytes_ -= item.packet.size_bytes();
@@ -81,7 +80,7 @@ Item MemoryQueue::PopWaiting() {
 }
 
 void MemoryQueue::Push(Item&& item, Aftermath& after) {
-  while (options_.drop_oldest() && item.packet && !Fits(1, item.packet.size_bytes())) {
+  while (options_.drop_oldest && item.packet && !Fits(1, item.packet.size_bytes())) {
     after.garbage.push_back(PopWaiting().packet);
     ++dropped_;
   }
@@ -97,11 +96,11 @@ std::vector<Item> MemoryQueue::Join(Holder& holder, Aftermath& after) {
   Holder* const earlier =
       holder.name.empty() ? nullptr : std::exchange(named_[holder.name], &holder);
   if (earlier == nullptr) return doomed;
-  for (auto& [number, leased] : leased_) {
-    if (leased.holder != earlier || ++leased.item.losses < options_.max_losses()) continue;
+  for (Leased& leased : leased_) {
+    if (leased.holder != earlier || ++leased.item.losses < options_.max_losses) continue;
     leased.holder = nullptr;
     doomed.push_back(
-        {.number = number, .packet = leased.item.packet, .failure = leased.item.failure});
+        {.number = leased.number(), .packet = leased.item.packet, .failure = leased.item.failure});
   }
   GiveBack(earlier, [](uint64_t /*number*/) { return true; }, after);
   *earlier = {.name = holder.name, .waker = earlier->waker, .replaced = true};
@@ -127,8 +126,8 @@ void MemoryQueue::Leave(Holder& holder, Aftermath& after) {
   --consumers_;
 }
 
-bool MemoryQueue::IsSuspect(const Item& item) const {
-  return item.losses >= std::min(kSuspectLosses, options_.max_losses() - 1);
+inline bool MemoryQueue::IsSuspect(const Item& item) const {
+  return item.losses >= std::min(kSuspectLosses, options_.max_losses - 1);
 }
 
 absl::StatusOr<Supply> MemoryQueue::Lease(Holder& holder, size_t max_items,
@@ -139,7 +138,7 @@ absl::StatusOr<Supply> MemoryQueue::Lease(Holder& holder, size_t max_items,
                                            "` has taken over the name `", holder.name, "`"));
   }
   if (waiting_.empty()) {
-    if (closed_ && leased_.empty()) return Supply::kEnded;
+    if (closed_ && leased_count() == 0) return Supply::kEnded;
     if (closed_ && holder.items > 0) return Supply::kClosed;
     Enlist(getters_, holder.waker);
     return Supply::kPending;
@@ -155,37 +154,50 @@ absl::StatusOr<Supply> MemoryQueue::Lease(Holder& holder, size_t max_items,
   const bool alone = IsSuspect(waiting_.front());
   size_t left = alone ? 1 : std::min(max_items, waiting_.size());
   items.reserve(items.size() + left);
+  const bool came_back = !leased_.empty() && waiting_.front().number <= leased_.back().number();
+  if (came_back) Compact();
+  const auto earlier = static_cast<ptrdiff_t>(leased_.size());
   for (; left > 0 && may_hold() && IsSuspect(waiting_.front()) == alone; --left) {
-    Item& item = items.emplace_back(PopWaiting());
+    Item& item = leased_.emplace_back(Leased{PopWaiting(), &holder}).item;
     item.suspect = alone;
     ++holder.items;
     holder.bytes += item.packet.size_bytes();
-    leased_.emplace_hint(leased_.end(), item.number, Leased{item, &holder});
+    items.push_back(item);
   }
+  if (came_back)
+    std::ranges::inplace_merge(leased_, leased_.begin() + earlier, {}, &Leased::number);
   Wake(putters_, after);
   return Supply::kItems;
+}
+
+inline void MemoryQueue::Vacate(Leased& leased) {
+  if (Holder* holder = std::exchange(leased.holder, nullptr)) {
+    --holder->items;
+    holder->bytes -= leased.item.packet.size_bytes();
+  }
+  leased.vacant = true;
+  ++vacant_;
+}
+
+void MemoryQueue::Compact() {
+  if (std::exchange(vacant_, 0) == 0) return;
+  std::erase_if(leased_, [](const Leased& leased) { return leased.vacant; });
 }
 
 void MemoryQueue::GiveBack(const Holder* holder, absl::FunctionRef<bool(uint64_t)> selected,
                            Aftermath& after) {
   std::vector<Item> returned;
-  for (auto next = leased_.begin(); next != leased_.end();) {
-    auto& [number, leased] = *next;
-    if (leased.holder != holder || !selected(number)) {
-      ++next;
-      continue;
-    }
-    if (holder != nullptr) {
-      --leased.holder->items;
-      leased.holder->bytes -= leased.item.packet.size_bytes();
-    }
+  for (Leased& leased : leased_) {
+    if (leased.vacant || leased.holder != holder || !selected(leased.number())) continue;
+    Vacate(leased);
     waiting_bytes_ += leased.item.packet.size_bytes();
     returned.push_back(std::move(leased.item));
-    next = leased_.erase(next);
   }
+  Compact();
   if (returned.empty()) return;
   // Only items that came back earlier can belong among these.
-  const auto earlier = static_cast<ptrdiff_t>(Within(waiting_, 0, returned.back().number).size());
+  const auto earlier =
+      static_cast<ptrdiff_t>(Within(waiting_, &Item::number, 0, returned.back().number).size());
   const auto count = static_cast<ptrdiff_t>(returned.size());
   waiting_.insert(waiting_.begin(), std::make_move_iterator(returned.begin()),
                   std::make_move_iterator(returned.end()));
@@ -195,30 +207,29 @@ void MemoryQueue::GiveBack(const Holder* holder, absl::FunctionRef<bool(uint64_t
 }
 
 bool MemoryQueue::HasAll(uint64_t first, uint64_t count) const {
-  const auto held = std::distance(leased_.lower_bound(first), leased_.lower_bound(first + count));
-  return held + Within(waiting_, first, count).size() == count;
+  const auto held =
+      std::ranges::count(Within(leased_, &Leased::number, first, count), false, &Leased::vacant);
+  return held + Within(waiting_, &Item::number, first, count).size() == count;
 }
 
 void MemoryQueue::Remove(uint64_t first, uint64_t count, Aftermath& after) {
-  const auto begin = leased_.lower_bound(first);
-  auto end = begin;
+  const auto range = Within(leased_, &Leased::number, first, count);
+  if (after.garbage.empty()) after.garbage.reserve(range.size());
   uint64_t held = 0;
-  for (; end != leased_.end() && end->first - first < count; ++end, ++held) {
-    Leased& leased = end->second;
-    if (leased.holder != nullptr) {
-      --leased.holder->items;
-      leased.holder->bytes -= leased.item.packet.size_bytes();
-    }
+  for (Leased& leased : range) {
+    if (leased.vacant) continue;
+    Vacate(leased);
     after.garbage.push_back(std::move(leased.item.packet));
+    ++held;
   }
-  leased_.erase(begin, end);
+  if (vacant_ > leased_count()) Compact();
   if (held < count) {
-    const auto returned = Within(waiting_, first, count);
+    const auto returned = Within(waiting_, &Item::number, first, count);
     for (const Item& item : returned) waiting_bytes_ -= item.packet.size_bytes();
     waiting_.erase(returned.begin(), returned.end());
     Wake(putters_, after);
   }
-  if (closed_ && leased_.empty()) Wake(getters_, after);
+  if (closed_ && leased_count() == 0) Wake(getters_, after);
 }
 
 void MemoryQueue::StopWaking(const Waker* waker) {
@@ -229,7 +240,7 @@ void MemoryQueue::StopWaking(const Waker* waker) {
 }
 
 void MemoryQueue::Discard(Aftermath& after) {
-  dropped_ += waiting_.size() + leased_.size();
+  dropped_ += waiting_.size() + leased_count();
   Remove(1, put_, after);
 }
 
@@ -239,7 +250,7 @@ void MemoryQueue::Close(const CloseOptions& options, Aftermath& after) {
     if (options.failure.has_value()) {
       Push({.failure = std::make_shared<const v1::Failure>(*options.failure)}, after);
     }
-    closed_ = whole || finished_writers_.size() >= options_.writers();
+    closed_ = whole || finished_writers_.size() >= options_.writers;
   }
   if (options.discard) Discard(after);
   Wake(getters_, after);
@@ -259,12 +270,12 @@ void MemoryQueue::Delete(Aftermath& after) {
 v1::QueueInfo MemoryQueue::Info() const {
   v1::QueueInfo info;
   info.set_name(name_);
-  *info.mutable_options() = options_;
+  *info.mutable_options() = ToProto(options_);
   info.set_closed(closed_);
   info.set_finished_writers(finished_writers_.size());
   info.set_waiting(waiting_.size());
   info.set_waiting_bytes(waiting_bytes_);
-  info.set_leased(leased_.size());
+  info.set_leased(leased_count());
   info.set_put(put_);
   info.set_dropped(dropped_);
   info.set_dead(dead_);

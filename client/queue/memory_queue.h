@@ -11,7 +11,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/container/inlined_vector.h"
@@ -88,21 +87,28 @@ class MemoryQueue {
 
  private:
   struct Leased {
+    uint64_t number() const { return item.number; }
+
     Item item;
-    Holder* holder;
+    Holder* holder = nullptr;
+    bool vacant = false;  // Only its number is left.
   };
 
+  size_t leased_count() const { return leased_.size() - vacant_; }
+  void Vacate(Leased& leased);
+  void Compact();
   bool Fits(size_t items, uint64_t bytes) const;
   bool IsSuspect(const Item& item) const;
   Item PopWaiting();
   void Discard(Aftermath& after);
 
   const std::string name_;
-  const v1::QueueOptions options_;
+  const QueueOptions options_;
 
-  // Both in the order of their numbers.
+  // Both in the order of their numbers. Between calls, at most half of `leased_` is vacant.
   std::deque<Item> waiting_;
-  absl::btree_map<uint64_t, Leased> leased_;
+  std::vector<Leased> leased_;
+  size_t vacant_ = 0;
   uint64_t waiting_bytes_ = 0;
 
   uint64_t put_ = 0;  // Also the last number.
