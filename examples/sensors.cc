@@ -16,6 +16,8 @@
 #include "common/program.h"
 #include "common/time.h"
 
+namespace {
+
 using towline::pipeline::Inputs;
 using towline::pipeline::Output;
 using Reading = std::tuple<int, int>;  // Millimetres to the wall, and millimetres a second.
@@ -23,7 +25,8 @@ using Reading = std::tuple<int, int>;  // Millimetres to the wall, and millimetr
 // Three seconds of a sensor that reads `value(ms)` every `period_ms`.
 towline::pipeline::Step Sensor(int period_ms, int (*value)(int ms)) {
   return [=, ms = 0](const Inputs&) mutable -> Output {
-    if ((ms += period_ms) > 3000) return Output::End();
+    ms += period_ms;
+    if (ms > 3000) return Output::End();
     towline::Packet packet = towline::ToPacket(value(ms));
     towline::ToProto(absl::FromUnixMillis(ms), packet.mutable_timestamp());
     return packet;
@@ -86,6 +89,8 @@ absl::Status Run(const std::string& way) {
   using towline::pipeline::Mode;
   return pipeline.Run(way == "threads" ? Mode::kParallel : Mode::kSequential);
 }
+
+}  // namespace
 
 int main(int argc, char** argv) {
   towline::InitProgram(argv[0]);

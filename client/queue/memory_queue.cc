@@ -234,7 +234,7 @@ void MemoryQueue::Remove(uint64_t first, uint64_t count, Aftermath& after) {
 
 void MemoryQueue::StopWaking(const Waker* waker) {
   for (Wakers* wakers : {&getters_, &putters_}) {
-    const auto found = std::ranges::find(*wakers, waker, &std::shared_ptr<Waker>::get);
+    const auto* found = std::ranges::find(*wakers, waker, &std::shared_ptr<Waker>::get);
     if (found != wakers->end()) wakers->erase(found);
   }
 }

@@ -170,7 +170,7 @@ class MemoryWriter final : public Writer {
     }
     absl::InlinedVector<std::mutex*, 4> locks;
     const auto involve = [&locks](MemoryStore& store) {
-      const auto place = std::ranges::lower_bound(locks, &store.mutex);
+      const auto* place = std::ranges::lower_bound(locks, &store.mutex);
       if (place == locks.end() || *place != &store.mutex) locks.insert(place, &store.mutex);
     };
     for (const Transaction::Ack& ack : transaction.acks) involve(input(ack.input));

@@ -167,6 +167,23 @@ TEST_P(Modules, APassWithoutOutputFiresTheFailureCallbacksAndTheLoopGoesOn) {
   EXPECT_EQ(failed[0].packet->metadata().at("towline.error"), "INTERNAL: bad");
 }
 
+TEST(RemoteModules, AnOutputThatCannotBeSentFailsOnlyItsPass) {
+  const Cluster cluster;
+  Client client = cluster.Connect();
+  const Queue in = Queue::InMemory("in");
+  const Queue out = OpenQueue(client, "out").value();
+  Packet bad;
+  bad.set_type("line\nbreak");
+  ASSERT_OK(in.PutBatch({1, bad, 3}));
+  Module module({.name = "m", .inputs = {in}, .outputs = {out}}, Forward);
+  absl::Status error;
+  module.OnFailure([&](const NoOutput& why) { error = why.status; });
+  ASSERT_OK(module.Shutdown());
+  EXPECT_OK(Spinning(module).Join());
+  EXPECT_THAT(error, FailsWith(Code::kInvalidArgument, "its output cannot be put"));
+  EXPECT_EQ(Drain(out), (Ints{1, 3}));
+}
+
 TEST_P(Modules, ShutdownWakesEveryWaiterLosesNothingAndRestartReopens) {
   const LogCount warnings("shut down already");
   const Queue narrow = Open("narrow", {.max_items = 2});

@@ -10,6 +10,7 @@
 #include <functional>
 #include <map>
 
+#include "absl/strings/str_split.h"
 #include "common/endpoint.h"
 #include "server/rpc/server.h"
 #include "tests/pipeline/support.h"

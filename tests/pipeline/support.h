@@ -14,8 +14,8 @@
 
 namespace towline::pipeline {
 
-using namespace ::towline::
-    testing;  // NOLINT(google-build-using-namespace,google-global-names-in-headers)
+// NOLINTNEXTLINE(google-build-using-namespace)
+using namespace ::towline::testing;
 using Texts = std::vector<std::string>;
 
 inline Output Forward(const Inputs& inputs) { return inputs[0]; }
