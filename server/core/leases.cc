@@ -258,7 +258,13 @@ absl::StatusOr<std::unique_ptr<OpenCall>> Leases::Get(CallKey key, Queue& queue,
 absl::StatusOr<std::unique_ptr<OpenCall>> Leases::Hold(CallKey key, bool in_session, Queue& queue,
                                                        const v1::HoldRequest& request) {
   const v1::Consumer& who = request.consumer();
-  TOWLINE_RETURN_IF_ERROR(CheckStream(FindConsumer(queue, who.name()), who, key.first));
+  const Consumer* known = FindConsumer(queue, who.name());
+  TOWLINE_RETURN_IF_ERROR(CheckStream(known, who, key.first));
+  // It may have called before it heard that it was replaced.
+  if (known != nullptr && known->hold != nullptr && known->ousted != 0 &&
+      known->ousted == who.incarnation()) {
+    return Replaced(*known);
+  }
   TOWLINE_ASSIGN_OR_RETURN(Consumer * consumer, Admit(queue, who));
   Dismiss(*consumer, absl::OkStatus(),
           absl::AbortedError("another Hold of this consumer has begun"));
@@ -295,6 +301,7 @@ absl::StatusOr<Consumer*> Leases::Admit(Queue& queue, const v1::Consumer& who) {
   } else if (consumer->incarnation != who.incarnation()) {
     Dismiss(*consumer, Replaced(*consumer), Replaced(*consumer));
     queues_.Lapse(queue, consumer->number);
+    consumer->ousted = consumer->incarnation;
     consumer->session = 0;
     consumer->start_commit = queue.last_commit;
   }

@@ -79,6 +79,7 @@ struct Consumer {
   Holder number = 0;
   std::string name;
   uint64_t incarnation = 0;
+  uint64_t ousted = 0;  // The incarnation whose place it has taken, or 0.
   absl::Duration lease;
 
   // As Queue::gap_commit, for what an earlier incarnation has acknowledged.

@@ -136,6 +136,7 @@ TEST_F(Queues, HoldKeepsALeaseClaimsItemsAndTakesOver) {
   EXPECT_EQ(Get("q", Who("c")), "c");
   Hold("q", Who("c", 2));
   EXPECT_THAT(Ending(second), FailsWith(kAborted, "another process"));
+  EXPECT_THAT(Ending(Hold("q", Who("c"))), FailsWith(kAborted, "another process"));
   EXPECT_EQ(Get("q", Who("c", 2)), "abc");
 }
 
