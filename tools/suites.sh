@@ -18,7 +18,7 @@ run_suite() {
   report=$reports/$module
   mkdir "$report"
   if ! PYTHONPATH=$(realpath "$(dirname "$1")") XML_OUTPUT_FILE=$report/test.xml \
-    timeout 1800 "$python" -B tests/python/run.py "$module" > "$report/log" 2>&1; then
+    timeout --foreground 1800 "$python" -B tests/python/run.py "$module" > "$report/log" 2>&1; then
     cat "$report/log"
     touch "$reports/failed"
   fi
