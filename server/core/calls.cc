@@ -178,6 +178,11 @@ class Handler {
         return absl::FailedPreconditionError("the tasks of an anonymous group cannot be retried");
       }
       const std::vector<Corrections::Target> targets = FindFailed(group, request.indices());
+      for (const auto& [task, place] : targets) {
+        if (!task.spec().options.has_yield_to()) continue;
+        return absl::FailedPreconditionError(absl::StrCat(
+            "task ", task.index, " is a generator whose stream has ended; submit a new one"));
+      }
       TOWLINE_RETURN_IF_ERROR(parts_.corrections.Correct(group, targets, request));
       if (request.has_note()) {
         group.record.set_note(request.note());
@@ -343,8 +348,9 @@ absl::Status Transfer(Parts& parts, const CallKey& key, const std::string& name_
     return absl::OkStatus();
   }
   TOWLINE_RETURN_IF_ERROR(parts.sessions.CheckRoom(key));
-  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<OpenCall> blocked,
-                           parts.transfers.Block(key, call, *std::get<Queue*>(outcome)));
+  TOWLINE_ASSIGN_OR_RETURN(
+      std::unique_ptr<OpenCall> blocked,
+      parts.transfers.Block(key, call, *std::get<Transfers::Load>(outcome).queue));
   parts.sessions.Start(key, std::move(blocked));
   return absl::OkStatus();
 }

@@ -40,6 +40,7 @@ struct Agenda {
     std::string name_space;
     std::string queue;
     TaskKey task;
+    RowId chunk;
     std::optional<v1::Failure> failure;
   };
 

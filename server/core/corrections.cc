@@ -32,10 +32,10 @@ absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targe
   const bool has_common_part = request.has_shared() || request.has_options();
   if (targets.empty() || (!has_common_part && request.inputs().empty())) return absl::OkStatus();
   for (const auto& [task, place] : targets) {
-    if (task.spec().pinned() || task.spec().options.has_yield_to()) {
+    if (task.spec().pinned()) {
       return absl::FailedPreconditionError(
           absl::StrCat("task ", task.index, " of ", group.Describe(),
-                       " is pinned or a generator, and cannot be corrected; submit a new one"));
+                       " is pinned, and cannot be corrected; submit a new one"));
     }
   }
   const auto lacks_blob = [this](const v1::Packet& packet) {

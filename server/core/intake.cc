@@ -18,9 +18,6 @@ namespace {
 constexpr absl::Duration kKeepNamed = absl::Hours(7 * 24);
 constexpr absl::Duration kKeepAnonymous = absl::Minutes(10);
 
-// Streams stop being read long before this. It bounds the calls that arrive all at once.
-constexpr size_t kMaxUncommittedBytes = 256 * kMiB;
-
 absl::Status Conflict(const Group* group, absl::string_view what) {
   return absl::AlreadyExistsError(absl::StrCat(group == nullptr ? "the request" : group->Describe(),
                                                " already has ", what,
@@ -203,10 +200,7 @@ absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& pl
         absl::StrCat("the coordinator would keep more than its limit of ",
                      context_.options.max_tasks, " tasks (--max-tasks); release some groups"));
   }
-  if (context_.journal.pending_bytes() > kMaxUncommittedBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat(
-        "over the limit of ", kMaxUncommittedBytes / kMiB, " MiB waiting for the disk; try again"));
-  }
+  TOWLINE_RETURN_IF_ERROR(CheckUncommitted(context_.journal.pending_bytes()));
   for (const v1::TaskRef& dependency : plan.request.dependencies()) {
     TOWLINE_RETURN_IF_ERROR(dependencies_.Check(name_space, dependency));
   }

@@ -297,7 +297,7 @@ void Ledger::OnEnded(const TaskHandle& task, const v1::Failure* failure) {
   const Spec& spec = task.spec();
   if (spec.options.has_yield_to()) {
     context_.agenda.ended_generators.push_back(
-        {group.record.name_space(), spec.options.yield_to().queue(), task.key(),
+        {group.record.name_space(), spec.options.yield_to().queue(), task.key(), task.chunk->row,
          failure == nullptr ? std::nullopt : std::optional(*failure)});
   }
   if (PinLine* line = spec.pinned() ? context_.pins.Find(spec.pin_key) : nullptr) {

@@ -125,7 +125,8 @@ struct Queue {
 
   std::map<uint64_t, Segment> segments;  // By their first number.
   uint64_t next_number = 0;
-  uint64_t visible_number = 0;  // The items below it are durable.
+  uint64_t visible_number = 0;    // The items below it are durable.
+  uint64_t cancellation_end = 0;  // The number after the latest item that tells of one.
   uint64_t live = 0;
   Holding waiting;
   Holding doomed;

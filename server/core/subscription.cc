@@ -10,11 +10,11 @@ namespace towline::core {
 namespace {
 
 // Upper bounds on what the fields around an event, and those of a batch but its names, take.
-constexpr size_t kEventOverheadBytes = 12;
-constexpr size_t kBatchOverheadBytes = 64;
+constexpr size_t kEventFramingBytes = 12;
+constexpr size_t kBatchFramingBytes = 64;
 
 // Bounds the time of one Read, however many batches it has to skip.
-constexpr int kMaxSteps = 16384;
+constexpr int kMaxBatchesPerRead = 16384;
 
 constexpr absl::Duration kRefreshPeriod = absl::Hours(1);
 
@@ -70,7 +70,7 @@ absl::StatusOr<OpenCall::Turn> Subscription::Read(v1::Reply& reply, size_t& mess
 
   const uint64_t before = watcher_.position;
   const bool had_work = !watcher_.due.empty();
-  const int max_steps = std::exchange(greeted_, true) ? kMaxSteps : 0;
+  const int max_steps = std::exchange(greeted_, true) ? kMaxBatchesPerRead : 0;
   for (int steps = 0; steps < max_steps && message_bytes < kBatchBytes; ++steps) {
     const absl::StatusOr<std::optional<Stop>> stop = Step(response, message_bytes);
     // The events before an error are delivered first.
@@ -136,10 +136,10 @@ absl::StatusOr<std::optional<OpenCall::Stop>> Subscription::Copy(const Topic& to
   if (*found == nullptr) return Stop::kLoading;
   const Page& page = **found;
 
-  message_bytes += kBatchOverheadBytes + topic.record.name().size() + batch.publisher.size();
+  message_bytes += kBatchFramingBytes + topic.record.name().size() + batch.publisher.size();
   v1::EventBatch* out = nullptr;
   for (uint64_t i = watcher_.position - batch.position; i < batch.count; ++i) {
-    const size_t bytes = page.EntryBytes(batch.offset + i) + kEventOverheadBytes;
+    const size_t bytes = page.EntryBytes(batch.offset + i) + kEventFramingBytes;
     if (message_bytes + bytes > kMaxResponseBytes - kKiB) return Stop::kFull;
     message_bytes += bytes;
     if (out == nullptr) {

@@ -18,8 +18,8 @@ constexpr uint64_t kDefaultBytes = 64 * kMiB;
 constexpr uint64_t kNoticeBytes = 4 * kMiB;
 
 // What a batch takes in memory, and an event in its page, beside the packets.
-constexpr uint64_t kBatchOverheadBytes = 256;
-constexpr uint64_t kEventOverheadBytes = 5;
+constexpr uint64_t kKeptBatchBytes = 256;
+constexpr uint64_t kKeptEventBytes = 5;
 
 // How long an empty topic is remembered, and so how long a cursor is good.
 constexpr absl::Duration kTopicMemory = absl::Hours(7 * 24);
@@ -41,8 +41,8 @@ v1::TopicOptions WithDefaults(const std::string& topic, const v1::TopicOptions& 
 }
 
 uint64_t BytesOf(const v1::Packet& event) {
-  if (IsPlain(event)) return kEventOverheadBytes + event.data().size();
-  return kEventOverheadBytes + event.ByteSizeLong() + event.blob().size_bytes();
+  if (IsPlain(event)) return kKeptEventBytes + event.data().size();
+  return kKeptEventBytes + event.ByteSizeLong() + event.blob().size_bytes();
 }
 
 bool Exists(const Topic* topic) { return topic != nullptr && !topic->record.deleted(); }
@@ -184,7 +184,7 @@ void Topics::Append(Topic& topic, const Packets& events, int first, const std::s
                 .number = topic.next_number,
                 .offset = static_cast<uint32_t>(topic.open_page.size()),
                 .row = topic.open_row,
-                .bytes = kBatchOverheadBytes,
+                .bytes = kKeptBatchBytes,
                 .time = context_.now,
                 .publisher = publisher,
                 .blob = event->blob().sha256()};

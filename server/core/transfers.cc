@@ -1,6 +1,7 @@
 #include "server/core/transfers.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -34,16 +35,20 @@ absl::Status CheckSize(const Queue& queue, uint64_t count, uint64_t bytes) {
   return absl::OkStatus();
 }
 
-std::vector<std::string> BlobsOf(const v1::Call& call) {
-  std::vector<std::string> digests;
-  const auto add = [&digests](const v1::PutRequest& put) {
+std::vector<v1::BlobRef> BlobsOf(const v1::Call& call) {
+  std::vector<v1::BlobRef> blobs;
+  const auto add = [&blobs](const v1::PutRequest& put) {
     for (const v1::Packet& item : put.items()) {
-      if (item.has_blob()) digests.push_back(item.blob().sha256());
+      if (item.has_blob()) blobs.push_back(item.blob());
     }
   };
   add(call.put());
   absl::c_for_each(call.exchange().puts(), add);
-  return digests;
+  return blobs;
+}
+
+bool HasFinished(const Queue& queue, const std::string& writer) {
+  return absl::c_linear_search(queue.record.finished_writers(), Hash(writer, 0));
 }
 
 void TellRoom(const Queue& queue, v1::PutResponse& response) {
@@ -60,17 +65,9 @@ struct Transfers::Plan {
     const v1::AckRequest* request;
     Queue* queue;
   };
-  struct Put {
-    uint64_t count() const { return request->items_size() - repeats; }
-
-    const v1::PutRequest* request;
-    Queue* queue;
-    int repeats;
-    uint64_t bytes = 0;  // Of the others.
-  };
 
   std::vector<Ack> acks;
-  std::vector<Put> puts;
+  std::vector<Load> puts;
 };
 
 // A call that waits in the line of one queue: one that lacked room when it last tried. So it keeps
@@ -87,7 +84,7 @@ class BlockedTransfer final : public OpenCall {
     transfers_.blocked_bytes_ += bytes_;
     StandAt(&full);
     // It may wait for longer than their grace period.
-    for (const std::string& digest : blobs_) context().blobs.AddUser(digest);
+    for (const v1::BlobRef& blob : blobs_) context().blobs.AddUser(blob.sha256());
     if (call_.has_put() ? !call_.put().has_wait() : !call_.exchange().has_wait()) return;
     const absl::Duration wait =
         FromProto(call_.has_put() ? call_.put().wait() : call_.exchange().wait());
@@ -99,11 +96,20 @@ class BlockedTransfer final : public OpenCall {
   ~BlockedTransfer() override {
     StandAt(nullptr);
     transfers_.blocked_bytes_ -= bytes_;
-    for (const std::string& digest : blobs_) context().blobs.RemoveUser(digest);
+    BlobTable& table = context().blobs;
+    // Its producer may well try again.
+    const bool was_put = result_.ok();
+    for (const v1::BlobRef& blob : blobs_) {
+      if (!was_put && table.Contains(blob))
+        table.Keep(blob, context().now + context().options.blob_grace);
+      table.RemoveUser(blob.sha256());
+    }
   }
 
   // Returns whether it has left its line.
   bool TryAgain() {
+    // Spares a large call a look at all of its items whenever one leaves the queue.
+    if (load_.has_value() && transfers_.StillLacksRoom(*load_)) return false;
     const Queue* before = queue_;
     const absl::StatusOr<Transfers::Outcome> outcome =
         transfers_.Try(queue_->record.name_space(), call_, ticket_, reply_);
@@ -112,7 +118,8 @@ class BlockedTransfer final : public OpenCall {
     } else if (const Commit* commit = std::get_if<Commit>(&*outcome)) {
       End(*commit);
     } else {
-      StandAt(std::get<Queue*>(*outcome));
+      load_ = std::get<Transfers::Load>(*outcome);
+      StandAt(load_->queue);
     }
     return queue_ != before;
   }
@@ -149,12 +156,13 @@ class BlockedTransfer final : public OpenCall {
   Transfers& transfers_;
   const CallKey key_;
   const v1::Call call_;
-  const std::vector<std::string> blobs_;
+  const std::vector<v1::BlobRef> blobs_;
   const size_t bytes_;
   const uint64_t ticket_;
   Timers::Handle timer_;
 
   Queue* queue_ = nullptr;  // Null once it has its result.
+  std::optional<Transfers::Load> load_;
   absl::StatusOr<Commit> result_;
   v1::Reply reply_;
 };
@@ -170,7 +178,7 @@ absl::StatusOr<Transfers::Plan> Transfers::MakePlan(const std::string& name_spac
   for (Plan::Ack& ack : plan.acks) {
     TOWLINE_ASSIGN_OR_RETURN(ack.queue, queues_.Resolve(name_space, ack.request->queue()));
   }
-  for (Plan::Put& put : plan.puts) {
+  for (Load& put : plan.puts) {
     TOWLINE_ASSIGN_OR_RETURN(put.queue, queues_.Resolve(name_space, put.request->queue()));
     put.repeats = Producers::CountRepeats(*put.queue, *put.request);
     if (put.count() == 0) continue;
@@ -197,7 +205,8 @@ absl::Status Transfers::CheckProducer(const Queue& queue, const v1::PutRequest& 
     if (!task || task->finished() || task.group->record.name_space() != queue.record.name_space()) {
       return absl::FailedPreconditionError("the task that puts has ended, or never existed");
     }
-    if (task.spec().options.yield_to().queue() != put.queue()) {
+    // A queue that is younger than the task only has the name of the task's.
+    if (task.spec().options.yield_to().queue() != put.queue() || queue.id > task.chunk->row) {
       return absl::FailedPreconditionError(
           absl::StrCat("the task does not yield to ", queue.Describe()));
     }
@@ -214,7 +223,7 @@ absl::StatusOr<Transfers::Outcome> Transfers::Try(const std::string& name_space,
                                                   const v1::Call& call, uint64_t ticket,
                                                   v1::Reply& reply) {
   TOWLINE_ASSIGN_OR_RETURN(const Plan plan, MakePlan(name_space, call));
-  const bool adds = absl::c_any_of(plan.puts, [](const Plan::Put& put) { return put.count() > 0; });
+  const bool adds = absl::c_any_of(plan.puts, [](const Load& put) { return put.count() > 0; });
   for (const auto& [request, queue] : plan.acks) {
     for (const v1::ItemRange& range : request->items()) {
       if (!adds || Queues::CountLive(*queue, RangeOf(range)) == range.count()) continue;
@@ -223,16 +232,17 @@ absl::StatusOr<Transfers::Outcome> Transfers::Try(const std::string& name_space,
                        " is gone already, so nothing was acknowledged or put"));
     }
   }
-  Queue* full = nullptr;
-  for (const Plan::Put& put : plan.puts) {
+  const Load* full = nullptr;
+  for (const Load& put : plan.puts) {
     const auto& line = put.queue->blocked;
     const bool is_next = line.empty() || line.begin()->first >= ticket;
     if (put.count() == 0 || (is_next && HasRoom(*put.queue, put.count(), put.bytes))) continue;
     // It changes lines only where it must, so that calls cannot go round in circles.
-    if (full == nullptr || line.contains(ticket)) full = put.queue;
+    if (full == nullptr || line.contains(ticket)) full = &put;
   }
-  if (full != nullptr) return full;
+  if (full != nullptr) return *full;
 
+  if (adds) TOWLINE_RETURN_IF_ERROR(CheckUncommitted(context_.journal.pending_bytes()));
   v1::ExchangeResponse response;
   Apply(plan, response);
   if (call.has_ack()) *reply.mutable_ack() = response.acks(0);
@@ -240,8 +250,14 @@ absl::StatusOr<Transfers::Outcome> Transfers::Try(const std::string& name_space,
   if (call.has_exchange()) *reply.mutable_exchange() = std::move(response);
   Commit commit = 0;
   for (const Plan::Ack& ack : plan.acks) commit = std::max(commit, ack.queue->last_commit);
-  for (const Plan::Put& put : plan.puts) commit = std::max(commit, put.queue->last_commit);
+  for (const Load& put : plan.puts) commit = std::max(commit, put.queue->last_commit);
   return commit;
+}
+
+bool Transfers::StillLacksRoom(const Load& load) {
+  return !HasRoom(*load.queue, load.count(), load.bytes) &&
+         Producers::CountRepeats(*load.queue, *load.request) == load.repeats &&
+         CheckProducer(*load.queue, *load.request).ok();
 }
 
 void Transfers::Apply(const Plan& plan, v1::ExchangeResponse& response) {
@@ -249,7 +265,7 @@ void Transfers::Apply(const Plan& plan, v1::ExchangeResponse& response) {
     queues_.Use(*queue);
     leases_.Ack(*queue, *request, *response.add_acks());
   }
-  for (const Plan::Put& put : plan.puts) {
+  for (const Load& put : plan.puts) {
     Queue& queue = *put.queue;
     queues_.Use(queue);
     for (int i = put.repeats; i < put.request->items_size(); ++i) {
@@ -291,10 +307,7 @@ absl::StatusOr<std::unique_ptr<OpenCall>> Transfers::Block(CallKey key, const v1
 
 void Transfers::Close(Queue& queue, const v1::CloseQueueRequest& request) {
   queues_.Use(queue);
-  if (request.discard() && queue.live > 0) {
-    const uint64_t dropped = queues_.Move(queue, {0, queue.next_number}, std::nullopt, kGone);
-    queues_.EditRecord(queue).set_dropped(queue.record.dropped() + dropped);
-  }
+  if (request.discard()) Discard(queue, request);
   v1::Failure failure = request.failure();
   failure.DiscardUnknownFields();
   failure.set_message(ToUtf8(failure.message(), kMaxFailureMessageBytes));
@@ -303,9 +316,19 @@ void Transfers::Close(Queue& queue, const v1::CloseQueueRequest& request) {
   Finish(queue, request.writer(), request.has_failure() ? &failure : nullptr);
 }
 
+// A repeat spares what has come since the first call: its own failure, and other writers' items.
+void Transfers::Discard(Queue& queue, const v1::CloseQueueRequest& request) {
+  if (queue.live == 0 || (!queue.record.closed() && HasFinished(queue, request.writer()))) return;
+  const Segment& last = queue.segments.rbegin()->second;
+  const bool spares = queue.record.closed() && request.has_failure() && last.failure;
+  const Range range{0, spares ? last.first_number : queue.next_number};
+  const uint64_t dropped = queues_.Move(queue, range, std::nullopt, kGone);
+  queues_.EditRecord(queue).set_dropped(queue.record.dropped() + dropped);
+}
+
 void Transfers::OnGeneratorEnded(const Agenda::EndedGenerator& generator) {
   Queue* queue = queues_.Find(generator.name_space, generator.queue);
-  if (queue == nullptr) return;
+  if (queue == nullptr || queue->id > generator.chunk) return;
   producers_.Forget(*queue, Producers::KeyOf(generator.task));
   context_.agenda.queues.insert(queue->id);
   const v1::Failure* failure = generator.failure.has_value() ? &*generator.failure : nullptr;
@@ -313,17 +336,23 @@ void Transfers::OnGeneratorEnded(const Agenda::EndedGenerator& generator) {
     // No client can give this name.
     Finish(*queue, absl::StrCat(generator.task.group, "\n", generator.task.index), failure);
   } else if (failure != nullptr && !queue->record.closed()) {
+    // One item tells of all the tasks that a call has cancelled, however many they are.
+    const bool cancelled = failure->reason() == v1::FAILURE_REASON_CANCELLED;
+    if (cancelled && queue->cancellation_end > queue->visible_number &&
+        queue->cancellation_end == queue->next_number) {
+      return;
+    }
     queues_.AppendFailure(*queue, *failure);
+    if (cancelled) queue->cancellation_end = queue->next_number;
   }
 }
 
 // An empty `writer` stands for all.
 void Transfers::Finish(Queue& queue, const std::string& writer, const v1::Failure* failure) {
-  const uint64_t hash = Hash(writer, 0);
-  if (queue.record.closed() || absl::c_linear_search(queue.record.finished_writers(), hash)) return;
+  if (queue.record.closed() || HasFinished(queue, writer)) return;
   if (failure != nullptr) queues_.AppendFailure(queue, *failure);
   records::Queue& record = queues_.EditRecord(queue);
-  if (!writer.empty()) record.add_finished_writers(hash);
+  if (!writer.empty()) record.add_finished_writers(Hash(writer, 0));
   record.set_closed(writer.empty() || std::cmp_greater_equal(record.finished_writers_size(),
                                                              queue.options().writers()));
 }

@@ -23,8 +23,18 @@ namespace towline::core {
 // the end of writers, dead letters, and deletion.
 class Transfers {
  public:
-  // The commit that the reply must wait for, or else the queue that has no room.
-  using Outcome = std::variant<Commit, Queue*>;
+  // What one Put of a call comes to. It points into the call.
+  struct Load {
+    uint64_t count() const { return request->items_size() - repeats; }
+
+    const v1::PutRequest* request = nullptr;
+    Queue* queue = nullptr;
+    int repeats = 0;
+    uint64_t bytes = 0;  // Of the others.
+  };
+
+  // The commit that the reply must wait for, or else the Put that has no room.
+  using Outcome = std::variant<Commit, Load>;
 
   // Later than every call that waits.
   static constexpr uint64_t kLastInLine = UINT64_MAX;
@@ -56,6 +66,8 @@ class Transfers {
   absl::StatusOr<Plan> MakePlan(const std::string& name_space, const v1::Call& call);
   absl::Status CheckProducer(const Queue& queue, const v1::PutRequest& put);
   void Apply(const Plan& plan, v1::ExchangeResponse& response);
+  bool StillLacksRoom(const Load& load);
+  void Discard(Queue& queue, const v1::CloseQueueRequest& request);
   void DropExcess(Queue& queue);
   void Finish(Queue& queue, const std::string& writer, const v1::Failure* failure);
   void BuryDoomed(Queue& queue);

@@ -382,6 +382,12 @@ absl::Status OverLimit(absl::string_view what, size_t amount, size_t limit,
       absl::StrCat(what, " has ", amount, " ", unit, ", over the limit of ", limit));
 }
 
+absl::Status CheckUncommitted(size_t bytes) {
+  if (bytes <= kMaxUncommittedBytes) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "over the limit of ", kMaxUncommittedBytes / kMiB, " MiB waiting for the disk; try again"));
+}
+
 absl::Status Validate(const v1::Packet& packet, absl::string_view field, size_t max_bytes) {
   constexpr size_t kFramingBytes = 8;
   if (IsPlain(packet) && packet.data().size() + kFramingBytes <= max_bytes) return absl::OkStatus();

@@ -22,6 +22,12 @@ absl::Status Validate(const v1::Packet& packet, absl::string_view field, size_t 
 // The refusal of `amount` units of something whose limit is `limit`.
 absl::Status OverLimit(absl::string_view what, size_t amount, size_t limit, absl::string_view unit);
 
+// Streams stop being read long before this. It bounds the calls that arrive all at once.
+inline constexpr size_t kMaxUncommittedBytes = size_t{256} << 20;
+
+// Refuses new data while more than that waits for the disk.
+absl::Status CheckUncommitted(size_t bytes);
+
 }  // namespace towline::core
 
 #endif  // TOWLINE_SERVER_CORE_VALIDATE_H_

@@ -226,6 +226,7 @@ TEST_F(Queues, AnExchangeIsAllOrNothingAndOnlyTheFirstCounts) {
   EXPECT_EQ(Describe("in").waiting(), 1);
   EXPECT_EQ(Get("out"), "z");
   EXPECT_TRUE(replies_[first].at(0).has_exchange());
+  EXPECT_EQ(Get("out"), "A");
   EXPECT_THAT(Ending(rival), FailsWith(kAborted, "queue `in` is gone already"));
   Restart();
   EXPECT_EQ(replies_[exchange("one")].at(0).exchange().acks(0).stale(), 1);
@@ -315,6 +316,18 @@ TEST_F(Queues, AClosedQueueDrainsAndEndsOnlyWhenNothingCanComeBack) {
   EXPECT_TRUE(replies_[Ask("q", "")].at(0).get().ended());
 }
 
+TEST_F(Queues, ARepeatedDiscardSparesWhatCameSince) {
+  Open("q", "writers: 2");
+  for (const std::string writer : {"one", "two"}) {
+    const std::string close = "discard: true failure {} writer: '" + writer + "'";
+    Put("q", "a");
+    Close("q", close);
+    Put("q", "b");
+    Close("q", close);
+    EXPECT_EQ(Get("q"), writer == "one" ? "!b" : "!");
+  }
+}
+
 TEST_F(Queues, EachOfManyWaitingGetsIsServedInTurn) {
   Open("q");
   std::vector<uint64_t> gets;
@@ -332,8 +345,11 @@ TEST_F(Queues, DeletionAndExpiryEndCallsAndGiveBackRowsAndBlobs) {
   *put.mutable_put()->add_items()->mutable_blob() = store_.blobs[blob.sha256()] = blob;
   core_->OnBlobWritten(blob);
   Put("q", "a");
+  put.mutable_put()->mutable_wait()->set_seconds(1200);
+  Send(put);
+  Advance(absl::Minutes(21));
   const uint64_t blocked = Send(put);
-  Advance(absl::Minutes(30));
+  Advance(absl::Minutes(10));
   EXPECT_EQ(Get("q"), "a");
   EXPECT_TRUE(replies_[blocked].at(0).has_put());
   const uint64_t hold = Hold("q", Who("c"));
@@ -448,6 +464,25 @@ TEST_F(Generators, ReleasingTheirGroupEndsTheStreamWithAnError) {
   const uint64_t get = Ask("q", "");
   EXPECT_OK(Call("release { group { name: 'g' } }"));
   EXPECT_EQ(ItemsOf(get), "!");
+}
+
+TEST_F(Generators, ThoseCancelledTogetherMakeOneItemAndCannotBeRetried) {
+  Open("q");
+  Submit("g", 100, "options { yield_to { queue: 'q' } }");
+  EXPECT_OK(Call("cancel { group { name: 'g' } }"));
+  EXPECT_EQ(Get("q"), "!");
+  EXPECT_THAT(Call("retry { group { name: 'g' } }"), FailsWith(kFailedPrecondition, "a generator"));
+}
+
+TEST_F(Generators, LeaveALaterQueueOfTheSameNameAlone) {
+  Open("q", "writers: 1");
+  const uint64_t group = Submit("g", 1, "options { yield_to { queue: 'q' } }");
+  EXPECT_OK(Call("delete_queue { queue: 'q' }"));
+  Open("q", "writers: 1");
+  EXPECT_THAT(Ending(Yield(group, 0, "a")), FailsWith(kFailedPrecondition, "does not yield"));
+  EXPECT_OK(Call("release { group { name: 'g' } }"));
+  EXPECT_EQ(Get("q"), "");
+  EXPECT_FALSE(Describe("q").closed());
 }
 
 TEST_F(Generators, NeedAQueueThatCannotOutliveThem) {
