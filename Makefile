@@ -10,7 +10,8 @@ build: deps
 demo: build
 	@tools/demo.sh $(TOWLINE)
 
-test: deps
+test:
+	@tools/deps.sh test
 	bazel test //...
 
 # Clients and workers in C++, Python, Node.js and Go, each against all.

@@ -43,6 +43,8 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     WorkerSubcommand,
     WorkersSubcommand,
     DrainSubcommand,
+    BackupSubcommand,
+    MigrateSubcommand,
     BenchSubcommand,
     [] { return CompletionSubcommand(MakeAll); },
     // clang-format on

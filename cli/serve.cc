@@ -44,7 +44,8 @@ class Serve final : public Subcommand {
   Help help() const override {
     return {"serve", "Run a coordinator", "",
             "It prints `listening on HOST:PORT` when it is ready. Whoever has the token can run\n"
-            "anything on the workers. SIGTERM or Ctrl-C stops it, and loses nothing.\n\n"
+            "anything on the workers. SIGTERM or Ctrl-C stops it, and loses nothing. With\n"
+            "--store, further coordinators on the same database are standbys.\n\n"
             "Example:\n"
             "  towline serve --listen 127.0.0.1:7420 --data /var/lib/towline\n"};
   }
@@ -53,6 +54,8 @@ class Serve final : public Subcommand {
     flags.Value("--listen", "HOST:PORT", options_.listen,
                 "Or unix:PATH; port 0 picks a free one (127.0.0.1:7420)");
     flags.Value("--data", "DIR", options_.data_folder, "The state (~/.local/state/towline)");
+    flags.Value("--store", "URL", options_.store_url,
+                "Keep the state in PostgreSQL instead ($TOWLINE_STORE)");
     flags.Value("--scratch", "DIR", scratch_,
                 "Listen on DIR/socket until stdin ends, then delete the state");
     flags.Value("--token-file", "PATH", token_file_,
@@ -69,6 +72,8 @@ class Serve final : public Subcommand {
                 absl::StrCat("Refuse more groups (", options_.max_groups, ")"));
     flags.Value("--max-topics", "N", options_.max_topics,
                 absl::StrCat("Refuse more topics (", options_.max_topics, ")"));
+    flags.Value("--max-queues", "N", options_.max_queues,
+                absl::StrCat("Refuse more queues (", options_.max_queues, ")"));
     flags.Value("--max-streams", "N", options_.max_streams,
                 absl::StrCat("Refuse more open calls and workers (", options_.max_streams, ")"));
     flags.Value("--cache-mib", "N", cache_mib_,
@@ -80,15 +85,7 @@ class Serve final : public Subcommand {
 
   absl::StatusOr<int> Run() override {
     if (cache_mib_.has_value()) options_.cache_bytes = *cache_mib_ * kMiB;
-    if (!scratch_.empty()) {
-      if (!options_.data_folder.empty() || options_.listen != ServerOptions().listen) {
-        return absl::InvalidArgumentError("--scratch takes the place of --data and --listen");
-      }
-      options_.data_folder = scratch_ + "/towline-scratch";
-      options_.listen = absl::StrCat("unix:", scratch_, "/socket");
-    } else if (options_.data_folder.empty()) {
-      TOWLINE_ASSIGN_OR_RETURN(options_.data_folder, DefaultDataFolder());
-    }
+    TOWLINE_RETURN_IF_ERROR(ChooseStorage());
     if (auth_) {
       TOWLINE_ASSIGN_OR_RETURN(options_.token, FindOrMakeToken());
     } else if (!token_file_.empty()) {
@@ -97,7 +94,8 @@ class Serve final : public Subcommand {
     RaiseOpenFileLimit();
     CatchSignals(1);
     TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options_));
-    Note(absl::StrCat("data in ", options_.data_folder, ", ",
+    Note(absl::StrCat("data in ", options_.store_url.empty() ? options_.data_folder : "PostgreSQL",
+                      ", ",
                       !auth_                ? "no token needed"
                       : token_file_.empty() ? "token from $TOWLINE_TOKEN"
                                             : "token in " + token_file_));
@@ -115,6 +113,28 @@ class Serve final : public Subcommand {
   }
 
  private:
+  absl::Status ChooseStorage() {
+    std::string& folder = options_.data_folder;
+    std::string& url = options_.store_url;
+    if (!scratch_.empty()) {
+      if (!folder.empty() || !url.empty() || options_.listen != ServerOptions().listen) {
+        return absl::InvalidArgumentError(
+            "--scratch takes the place of --data, --store and --listen");
+      }
+      folder = scratch_ + "/towline-scratch";
+      options_.listen = absl::StrCat("unix:", scratch_, "/socket");
+    }
+    if (folder.empty() && url.empty()) url = GetEnv("TOWLINE_STORE");
+    if (!url.empty()) {
+      if (folder.empty() && options_.sync) return absl::OkStatus();
+      return absl::InvalidArgumentError("--store excludes --data and --no-sync");
+    }
+    if (folder.empty()) {
+      TOWLINE_ASSIGN_OR_RETURN(folder, DefaultDataFolder());
+    }
+    return absl::OkStatus();
+  }
+
   // Leaves whatever else is in the folder, and then the folder too.
   void DeleteScratch() const {
     std::error_code ignored;

@@ -20,11 +20,13 @@
 namespace towline {
 namespace {
 
-std::shared_ptr<grpc::Channel> Connect(absl::string_view address) {
+std::shared_ptr<grpc::Channel> Connect(absl::string_view address, bool has_standbys) {
   grpc::ChannelArguments arguments;
-  // A coordinator that froze, or whose machine vanished, is noticed within 15 s.
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 5'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
+  // A coordinator that froze, or whose machine vanished, is noticed within 15 s, or within 7 s
+  // where there is another to turn to. An answer can lie unread for the 5 s of gRPC's backup
+  // poller.
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, has_standbys ? 1'000 : 5'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, has_standbys ? 6'000 : 10'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Despite its name, this is how long an attempt to connect may take.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5'000);
@@ -82,7 +84,8 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Channel::Prepare(grpc::ClientCont
   if (connection_ == nullptr) {
     TOWLINE_ASSIGN_OR_RETURN(token_, FindToken(endpoint_));
     connection_ =
-        Connect(absl::StripAsciiWhitespace(addresses_[next_address_++ % addresses_.size()]));
+        Connect(absl::StripAsciiWhitespace(addresses_[next_address_++ % addresses_.size()]),
+                addresses_.size() > 1);
   }
   if (!token_.empty()) context.AddMetadata(kAuthorizationKey, absl::StrCat("Bearer ", token_));
   context.AddMetadata(kNamespaceKey, endpoint_.name_space);

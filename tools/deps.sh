@@ -1,7 +1,8 @@
 #!/bin/bash
 # Installs what is missing.
 #
-#   tools/deps.sh           Debian's packages for building and testing
+#   tools/deps.sh           Debian's packages for building
+#   tools/deps.sh test      those, and what the tests run against
 #   tools/deps.sh lint      those and the linters; prints the folder of the ones from conda-forge
 #   tools/deps.sh interop   those, and what the examples in Go and Node.js need
 #   tools/deps.sh dist      those, and what builds and installs the wheel
@@ -12,10 +13,11 @@ set -euo pipefail
 build_packages=(
   bazel-bootstrap binutils g++ pkgconf python3 protobuf-compiler protobuf-compiler-grpc
   libabsl-dev libc-ares-dev libcli11-dev libcsv-dev libgflags-dev libgmock-dev libgoogle-glog-dev
-  libgrpc++-dev libgrpc-dev libgtest-dev libjemalloc-dev liblzma-dev libprotobuf-dev libre2-dev
-  libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
-  python3-cloudpickle python3-grpcio python3-protobuf zsh
+  libgrpc++-dev libgrpc-dev libgtest-dev libjemalloc-dev liblzma-dev libpq-dev libprotobuf-dev
+  libre2-dev libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
+  python3-cloudpickle python3-grpcio python3-protobuf
 )
+test_packages=(postgresql zsh)
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
 # gRPC would otherwise bring version 1.3 of golang-protobuf, which panics on protoc-gen-go's stubs.
 go_packages=(
@@ -86,6 +88,7 @@ install_node() (
 
 case ${1:-} in
   "") install_debian "${build_packages[@]}" >&2 ;;
+  test) install_debian "${build_packages[@]}" "${test_packages[@]}" >&2 ;;
   lint)
     install_debian "${build_packages[@]}" "${lint_packages[@]}" "${go_packages[@]}" >&2
     install_conda "$cache/tools" "${conda_packages[@]}" >&2
@@ -102,7 +105,7 @@ case ${1:-} in
     echo "$cache/python/bin"
     ;;
   *)
-    echo "usage: $0 [lint | interop | dist | bench | python]" >&2
+    echo "usage: $0 [test | lint | interop | dist | bench | python]" >&2
     exit 2
     ;;
 esac

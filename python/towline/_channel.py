@@ -25,11 +25,19 @@ from towline.errors import (
 
 M = TypeVar("M", bound=Message)
 
+
+def _keepalive(*, has_standbys: bool) -> tuple[tuple[str, int], ...]:
+    """Notices a frozen coordinator within 15 s, or within 7 s if there is another to turn to."""
+    # An answer can lie unread for the 5 s of gRPC's backup poller.
+    period_ms, timeout_ms = (1_000, 6_000) if has_standbys else (5_000, 10_000)
+    return (
+        ("grpc.keepalive_time_ms", period_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
+    )
+
+
 _OPTIONS = (
-    # A coordinator that froze, or whose machine vanished, is noticed within 15 s.
-    ("grpc.keepalive_time_ms", 5_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     # Despite its name, this is how long an attempt to connect may take.
     ("grpc.min_reconnect_backoff_ms", 5_000),
@@ -116,7 +124,8 @@ class Channel:
                 self._attempts += 1
                 # With the scheme spelled out, a host called "xds" or "ipv4" is not taken for one.
                 target = address if address.startswith("unix:") else f"dns:///{address}"
-                self._connection = _Connection(grpc.insecure_channel(target, _OPTIONS), metadata)
+                options = _OPTIONS + _keepalive(has_standbys=len(addresses) > 1)
+                self._connection = _Connection(grpc.insecure_channel(target, options), metadata)
             return self._connection
 
     def _report(self, connection: _Connection, cause: Any) -> TowlineError:

@@ -1,8 +1,11 @@
 #include "server/rpc/engine.h"
 
 #include <glog/logging.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <array>
+#include <climits>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -10,13 +13,15 @@
 #include "common/limits.h"
 #include "common/program.h"
 #include "common/status.h"
-#include "server/store/sqlite_store.h"
+#include "common/text.h"
+#include "server/store/copy.h"
 
 namespace towline {
 namespace {
 
 constexpr absl::Duration kFirstRecoveryPause = absl::Milliseconds(50);
 constexpr absl::Duration kLongestRecoveryPause = absl::Seconds(2);
+constexpr absl::Duration kStandbyPause = absl::Milliseconds(250);
 
 // How long the store must have had nothing to do before disk and memory are given back.
 constexpr absl::Duration kQuietBeforeShrinking = absl::Milliseconds(250);
@@ -29,52 +34,93 @@ absl::Status TooManyBlobJobs() {
       absl::StrCat("the coordinator has its limit of ", kMaxBlobJobs, " pieces of blobs in hand"));
 }
 
+absl::StatusOr<std::unique_ptr<Storage>> OpenStorage(const ServerOptions& options) {
+  if (options.store_url.empty()) return OpenFolderStorage(options.data_folder, options.sync);
+  std::array<char, HOST_NAME_MAX + 1> host{};
+  gethostname(host.data(), HOST_NAME_MAX);
+  return OpenPostgresStorage(
+      options.store_url,
+      ToUtf8(absl::StrCat("process ", getpid(), " on ", host.data()), kMaxNameBytes));
+}
+
+// Whether the core is to hear of it. Any other error may pass, so no task must fail for it.
+bool IsAnswer(const absl::StatusOr<std::string>& page) {
+  return page.ok() || absl::IsDataLoss(page.status()) || absl::IsNotFound(page.status());
+}
+
+// What callers are told, for an error of the storage.
+absl::Status Unavailable(const absl::Status& cause) {
+  return absl::UnavailableError(absl::StrCat(absl::IsUnavailable(cause)
+                                                 ? "this coordinator is a standby: "
+                                                 : "the coordinator cannot use its store: ",
+                                             cause.message()));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Open(const ServerOptions& options, Post post) {
-  TOWLINE_ASSIGN_OR_RETURN(DataFolder folder, DataFolder::Lock(options.data_folder));
-  TOWLINE_ASSIGN_OR_RETURN(auto blobs, BlobStore::Open(folder.blobs_path(), options.sync));
-  auto engine =
-      absl::WrapUnique(new Engine(options, std::move(post), std::move(folder), std::move(blobs)));
-  TOWLINE_ASSIGN_OR_RETURN(engine->core_, engine->Recover(options.drop_damaged));
+  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Storage> storage, OpenStorage(options));
+  auto engine = absl::WrapUnique(new Engine(options, std::move(post), std::move(storage)));
+  absl::StatusOr<std::unique_ptr<core::Core>> core = engine->Recover(options.drop_damaged);
+  if (core.ok()) {
+    engine->core_ = *std::move(core);
+  } else if (absl::IsUnavailable(core.status())) {
+    engine->availability_ = Unavailable(core.status());
+    LOG(INFO) << "Standing by: " << core.status().message();
+  } else {
+    return core.status();
+  }
   return engine;
 }
 
-Engine::Engine(ServerOptions options, Post post, DataFolder folder,
-               std::unique_ptr<BlobStore> blobs)
+Engine::Engine(ServerOptions options, Post post, std::unique_ptr<Storage> storage)
     : options_(std::move(options)),
       post_(std::move(post)),
-      folder_(std::move(folder)),
-      blobs_(std::move(blobs)) {}
+      storage_(std::move(storage)),
+      blobs_(storage_->blobs()) {}
+
+void Engine::Start() {
+  if (core_ == nullptr) store_thread_.Post([this] { KeepRecovering(0, kStandbyPause); });
+}
 
 absl::Time Engine::Now() const {
   return start_time_ + absl::FromChrono(std::chrono::steady_clock::now() - steady_start_);
 }
 
 absl::StatusOr<std::unique_ptr<core::Core>> Engine::Recover(bool drop_damaged) {
-  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Store> store,
-                           OpenSqliteStore(folder_.database_path(), options_.sync));
+  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Store> store, storage_->Acquire());
   if (drop_damaged) {
     TOWLINE_ASSIGN_OR_RETURN(const uint64_t rows, store->DropDamaged());
     LOG_IF(WARNING, rows > 0) << "Deleted " << rows << " damaged row(s), with their groups";
   }
-  TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::BlobRef> blobs, blobs_->List());
+  TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::BlobRef> blobs, storage_->blobs().List());
   const core::Options limits{.max_tasks = options_.max_tasks,
                              .max_groups = options_.max_groups,
                              .max_topics = options_.max_topics,
+                             .max_queues = options_.max_queues,
                              .cache_bytes = options_.cache_bytes,
                              .blob_grace = options_.blob_grace};
-  const auto scan = [&store](core::Core::RowVisitor visit) { return store->Scan(visit); };
+  const auto scan = [&store](core::Core::RowVisitor visit) {
+    return store->Scan([visit](const core::Row& row) {
+      if (row.id != kUnfinishedCopyRow) return visit(row);
+      return absl::FailedPreconditionError(
+          "the store is a copy that was interrupted; run `towline backup` or `towline migrate` "
+          "again");
+    });
+  };
   TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<core::Core> core,
                            core::Core::Recover(limits, Now(), scan, blobs));
 
-  // With no peers there are no other effects, but for blobs that are no use any more.
+  // With no peers there are no messages.
   core::Effects effects = core->Flush();
   TOWLINE_RETURN_IF_ERROR(store->Commit(effects.transaction.value_or(core::Transaction())));
   core->OnCommitted();
-  for (std::string& digest : effects.unused_blobs) {
-    blob_write_thread_.Post([this, digest = std::move(digest)] { blobs_->Erase(digest); });
+  for (const core::RowId row : effects.loads) {
+    absl::StatusOr<std::string> page = store->ReadPage(row);
+    if (!IsAnswer(page)) return page.status();
+    core->OnPageLoaded(row, std::move(page));
   }
+  for (std::string& digest : effects.unused_blobs) PostErasure(std::move(digest));
   store_ = std::move(store);
   return core;
 }
@@ -95,11 +141,13 @@ bool Engine::PauseUntilWanted(core::PeerId id) {
 }
 
 void Engine::Tick() {
+  CheckTenure();
   if (core_ != nullptr) core_->SetTime(Now());
 }
 
 absl::Duration Engine::Flush() {
   absl::Duration sleep = absl::InfiniteDuration();
+  CheckTenure();
   if (core_ != nullptr) {
     has_input_ = false;
     core::Effects effects = core_->Flush();
@@ -122,6 +170,7 @@ absl::Duration Engine::Flush() {
       if (peers_.contains(id) && !PauseUntilWanted(id)) peers_.at(id)->ResumeReading();
     }
     if (effects.wake_time != absl::InfiniteFuture()) sleep = effects.wake_time - Now();
+    sleep = std::min(sleep, storage_->TenureLeft());
     // A peer may have answered what was delivered to it.
     if (has_input_) sleep = absl::ZeroDuration();
   }
@@ -136,7 +185,7 @@ absl::Duration Engine::Flush() {
 absl::Status Engine::Check(absl::Status status) {
   if (!status.ok()) {
     store_.reset();
-    post_([this, status] { Fail(status); });
+    PostToCore([this, status] { Fail(status); });
   }
   return status;
 }
@@ -145,7 +194,7 @@ void Engine::Commit(core::Transaction transaction) {
   committing_ = true;
   store_thread_.Post([this, transaction = std::move(transaction)] {
     if (store_ == nullptr || !Check(store_->Commit(transaction)).ok()) return;
-    post_([this] {
+    PostToCore([this] {
       committing_ = false;
       core_->OnCommitted();
     });
@@ -157,12 +206,10 @@ void Engine::Load(core::RowId row) {
   store_thread_.Post([this, row] {
     if (store_ == nullptr) return;
     absl::StatusOr<std::string> page = store_->ReadPage(row);
-    // Any other error may pass, so no task must fail for it.
-    const bool answered = absl::IsDataLoss(page.status()) || absl::IsNotFound(page.status());
-    if (!answered && !Check(page.status()).ok()) return;
+    if (!IsAnswer(page)) return Check(page.status()).IgnoreError();
     LOG_IF(ERROR, absl::IsDataLoss(page.status()))
         << "Row " << row << " of the store is damaged: " << page.status().message();
-    post_([this, row, page = std::move(page)]() mutable {
+    PostToCore([this, row, page = std::move(page)]() mutable {
       if (core_ != nullptr) core_->OnPageLoaded(row, std::move(page));
     });
   });
@@ -178,30 +225,49 @@ void Engine::ShrinkWhenIdle(absl::Duration quiet) {
   });
 }
 
+// A process that was frozen must not serve what it knew before.
+void Engine::CheckTenure() {
+  if (core_ != nullptr && storage_->TenureLeft() <= absl::ZeroDuration()) {
+    Fail(absl::AbortedError("its lease has lapsed"));
+  }
+}
+
 void Engine::Fail(const absl::Status& cause) {
   LOG(ERROR) << "The store failed, so nothing is served until it works again: " << cause.message();
   core_.reset();
+  ++term_;
   committing_ = false;
   if (stopping_) return;
-  CloseAll(absl::UnavailableError(
-      absl::StrCat("the coordinator cannot use its store: ", cause.message())));
-  store_thread_.Post([this] { KeepRecovering(kFirstRecoveryPause); });
+  CloseAll(Unavailable(cause));
+  store_thread_.Post([this, term = term_.load()] {
+    store_.reset();
+    KeepRecovering(term, kFirstRecoveryPause);
+  });
 }
 
-void Engine::KeepRecovering(absl::Duration pause) {
-  store_thread_.WhenIdle(pause, [this, pause] {
+void Engine::KeepRecovering(uint64_t term, absl::Duration pause) {
+  store_term_ = term;
+  store_thread_.WhenIdle(pause, [this, term, pause] {
     auto core = std::make_shared<absl::StatusOr<std::unique_ptr<core::Core>>>(
         Recover(/*drop_damaged=*/false));
-    if (!core->ok()) {
-      LOG_EVERY_T(ERROR, 60) << "The store still fails: " << core->status().message();
-      return KeepRecovering(std::min(2 * pause, kLongestRecoveryPause));
-    }
-    LOG(INFO) << "The store works again";
-    post_([this, core] {
+    const absl::Status status = core->status();
+    PostToCore([this, core] {
       if (stopping_) return;
-      core_ = *std::move(*core);
-      availability_ = absl::OkStatus();
+      const absl::Status news = core->ok() ? absl::OkStatus() : Unavailable(core->status());
+      LOG_IF(INFO, news != availability_) << (news.ok() ? "Serving" : news.message());
+      availability_ = news;
+      if (core->ok()) core_ = *std::move(*core);
     });
+    if (status.ok()) return;
+    KeepRecovering(term, absl::IsUnavailable(status) ? kStandbyPause
+                                                     : std::min(2 * pause, kLongestRecoveryPause));
+  });
+}
+
+// Runs `function` on the loop, unless the core that the store's thread works for is dropped first.
+void Engine::PostToCore(std::function<void()> function) {
+  post_([this, term = store_term_, function = std::move(function)] {
+    if (term == term_) function();
   });
 }
 
@@ -223,9 +289,9 @@ void Engine::WriteBlob(const v1::WriteBlobRequest& request,
     done(status);
   };
   blob_write_thread_.Post([this, &request, finish] {
-    post_([finish, status = blobs_->Write(request, Now())] { finish(status); });
+    post_([finish, status = blobs_.Write(request, Now())] { finish(status); });
     blob_write_thread_.WhenIdle(BlobStore::kUploadPatience,
-                                [this] { blobs_->DropIdleUploads(Now()); });
+                                [this] { blobs_.DropIdleUploads(Now()); });
   });
 }
 
@@ -234,7 +300,7 @@ void Engine::ReadBlob(const v1::ReadBlobRequest& request,
   if (blob_jobs_ >= kMaxBlobJobs) return done(TooManyBlobJobs());
   ++blob_jobs_;
   blob_read_thread_.Post([this, &request, done = std::move(done)] {
-    post_([this, done, data = blobs_->Read(request)]() mutable {
+    post_([this, done, data = blobs_.Read(request)]() mutable {
       --blob_jobs_;
       done(std::move(data));
     });
@@ -244,8 +310,14 @@ void Engine::ReadBlob(const v1::ReadBlobRequest& request,
 void Engine::EraseBlob(std::string digest) {
   // A write that is under way is about to make it a new blob. One that comes later follows this
   // job.
-  if (digests_being_written_.contains(digest)) return;
-  blob_write_thread_.Post([this, digest = std::move(digest)] { blobs_->Erase(digest); });
+  if (!digests_being_written_.contains(digest)) PostErasure(std::move(digest));
+}
+
+// A later core has found the blob again, and may have a use for it.
+void Engine::PostErasure(std::string digest) {
+  blob_write_thread_.Post([this, term = term_.load(), digest = std::move(digest)] {
+    if (term == term_) storage_->blobs().Erase(digest);
+  });
 }
 
 void Engine::Stop(std::function<void()> done) {

@@ -1,6 +1,7 @@
 #ifndef TOWLINE_SERVER_RPC_ENGINE_H_
 #define TOWLINE_SERVER_RPC_ENGINE_H_
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -16,8 +17,7 @@
 #include "server/rpc/job_thread.h"
 #include "server/rpc/server.h"
 #include "server/store/blob_store.h"
-#include "server/store/data_folder.h"
-#include "server/store/store.h"
+#include "server/store/storage.h"
 #include "towline/v1/blob.pb.h"
 
 namespace towline {
@@ -26,8 +26,9 @@ namespace towline {
 // one thread, the loop, which never waits for the disk: other threads do, and post their answers
 // back.
 //
-// When the store fails, the engine drops the core and all its peers, and is unavailable until it
-// has recovered a new core and committed once.
+// When the store fails or its lease lapses, the engine drops the core and all its peers, and is
+// unavailable until it has recovered a new core and committed once. A standby is an engine that has
+// yet to get that far.
 class Engine {
  public:
   // The other end of a stream to the core.
@@ -49,8 +50,11 @@ class Engine {
   // Runs a function on the loop. It is called from other threads.
   using Post = std::function<void(std::function<void()>)>;
 
-  // Opens the data folder and recovers the core, on the calling thread.
+  // Opens the storage and, unless it is a standby, recovers the core, on the calling thread.
   static absl::StatusOr<std::unique_ptr<Engine>> Open(const ServerOptions& options, Post post);
+
+  // Call it once `post` works, before the first Tick.
+  void Start();
 
   // OK, or why no call can be served now.
   const absl::Status& availability() const { return availability_; }
@@ -85,24 +89,27 @@ class Engine {
   void Stop(std::function<void()> done);
 
  private:
-  Engine(ServerOptions options, Post post, DataFolder folder, std::unique_ptr<BlobStore> blobs);
+  Engine(ServerOptions options, Post post, std::unique_ptr<Storage> storage);
 
   absl::Time Now() const;
   void Commit(core::Transaction transaction);
   void Load(core::RowId row);
   void EraseBlob(std::string digest);
+  void PostErasure(std::string digest);
+  void CheckTenure();
   void Fail(const absl::Status& cause);
   void CloseAll(absl::Status status);
 
   // These run on the store's thread, or before it has any job.
   absl::StatusOr<std::unique_ptr<core::Core>> Recover(bool drop_damaged);
-  void KeepRecovering(absl::Duration pause);
+  void KeepRecovering(uint64_t term, absl::Duration pause);
+  void PostToCore(std::function<void()> function);
   void ShrinkWhenIdle(absl::Duration quiet);
   absl::Status Check(absl::Status status);
 
   const ServerOptions options_;
   const Post post_;
-  const DataFolder folder_;
+  const std::unique_ptr<Storage> storage_;
 
   // The wall clock at the start plus the steady one since, so that setting the date times nothing
   // out.
@@ -111,7 +118,8 @@ class Engine {
 
   absl::Status availability_;
   std::unique_ptr<core::Core> core_;
-  bool has_input_ = false;  // The core may have been given some since its last Flush.
+  std::atomic<uint64_t> term_ = 0;  // Counts the cores that have been dropped.
+  bool has_input_ = false;          // The core may have been given some since its last Flush.
   bool committing_ = false;
   bool stopping_ = false;
   std::function<void()> on_stopped_;
@@ -123,8 +131,11 @@ class Engine {
   size_t blob_jobs_ = 0;
   absl::btree_multiset<std::string> digests_being_written_;
 
-  std::unique_ptr<Store> store_;  // The store's thread has it. Null after a failure.
-  const std::unique_ptr<BlobStore> blobs_;
+  // The store's thread has these. The store is null after a failure.
+  std::unique_ptr<Store> store_;
+  uint64_t store_term_ = 0;
+
+  BlobStore blobs_;
 
   // Last, so that they end first.
   JobThread store_thread_;

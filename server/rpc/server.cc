@@ -197,6 +197,7 @@ class GrpcServer final : public Server {
     if (server_ != nullptr) {
       for (RawService& service : services_) service.Listen(loop_->queue());
     }
+    engine_->Start();
     loop_->Run([this] { engine_->Tick(); },
                [this] {
                  health_.SetServing(engine_->availability().ok());

@@ -22,6 +22,11 @@ struct ServerOptions {
   // Where the state lives. It is created if it is missing.
   std::string data_folder;
 
+  // Instead of `data_folder`: a "postgresql://" URL. While another coordinator is active on that
+  // database, this one listens as its standby, refuses calls with UNAVAILABLE, and waits to take
+  // over.
+  std::string store_url;
+
   // With false, commits do not wait for the disk: for a folder that dies with the process.
   bool sync = true;
 
@@ -35,6 +40,7 @@ struct ServerOptions {
   uint64_t max_tasks = 50'000'000;
   uint64_t max_groups = 1'000'000;
   uint64_t max_topics = 100'000;
+  uint64_t max_queues = 100'000;
   size_t max_streams = 20'000;
 
   // How much memory inputs and results may take. The rest is read from the store when needed.

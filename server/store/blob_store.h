@@ -5,56 +5,41 @@
 #include <map>
 #include <memory>
 #include <string>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/file.h"
 #include "common/sha256.h"
+#include "server/store/blob_shelf.h"
 #include "towline/v1/blob.pb.h"
 
 namespace towline {
 
-// Blobs as files, each named by its digest, apart from the database so that a large one delays no
-// commit. Statuses are as in blob.proto. List and Read are thread-safe; other callers take turns.
+// The requests of blob.proto, carried out on a shelf. Read is thread-safe; other callers take turns
+// with those of the shelf.
 class BlobStore {
  public:
   // An upload that gets no piece for this long can be dropped.
   static constexpr absl::Duration kUploadPatience = absl::Minutes(10);
 
-  // Creates the folder if need be, and removes unfinished uploads. `sync` is as for the Store.
-  static absl::StatusOr<std::unique_ptr<BlobStore>> Open(const std::string& folder, bool sync);
+  explicit BlobStore(BlobShelf& shelf) : shelf_(shelf) {}
 
-  absl::StatusOr<std::vector<v1::BlobRef>> List() const;
   absl::StatusOr<std::string> Read(const v1::ReadBlobRequest& request) const;
-
   absl::Status Write(const v1::WriteBlobRequest& request, absl::Time now);
-  void Erase(const std::string& digest);
   void DropIdleUploads(absl::Time now);
 
  private:
   struct Upload {
-    std::string path;
-    FileDescriptor file;
+    std::unique_ptr<BlobShelf::Draft> draft;
     Sha256 hash;
     uint64_t size_bytes = 0;
     absl::Time last_time;
   };
-  using Uploads = std::map<std::string, Upload>;
 
-  BlobStore(std::string folder, bool sync) : folder_(std::move(folder)), sync_(sync) {}
+  static absl::Status Continue(Upload& upload, const v1::WriteBlobRequest& request);
 
-  std::string PathOf(const std::string& digest) const;
-  absl::StatusOr<Uploads::iterator> Begin(const std::string& upload_id, absl::Time now);
-  absl::Status Append(Upload& upload, const v1::WriteBlobRequest& request) const;
-  absl::Status Install(Upload& upload, const v1::BlobRef& blob);
-  Uploads::iterator Drop(Uploads::iterator upload);
-
-  const std::string folder_;
-  const bool sync_;
-  Uploads uploads_;
-  uint64_t uploads_begun_ = 0;
+  BlobShelf& shelf_;
+  std::map<std::string, Upload> uploads_;
 };
 
 }  // namespace towline

@@ -1,15 +1,15 @@
 #include "server/store/sqlite_store.h"
 
 #include <sqlite3.h>
-#include <xxhash.h>
 
+#include <filesystem>
 #include <system_error>
 #include <utility>
-#include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
+#include "server/store/checked_store.h"
 
 namespace towline {
 namespace {
@@ -29,13 +29,6 @@ constexpr char kSchema[] = R"(
 
 // Shrink frees this many pages at a time, and only while at least as many are free.
 constexpr int kShrinkStepPages = 256;
-
-// The seed ties the bytes to their row, so a damaged id or owner is noticed as well.
-int64_t Checksum(absl::string_view bytes, uint64_t id, uint64_t owner) {
-  constexpr uint64_t kOddMultiplier = 0x9E3779B97F4A7C15;
-  return static_cast<int64_t>(
-      XXH3_64bits_withSeed(bytes.data(), bytes.size(), id + owner * kOddMultiplier));
-}
 
 struct Closer {
   void operator()(sqlite3* database) const { sqlite3_close(database); }
@@ -57,19 +50,12 @@ void BindId(const Statement& statement, int parameter, uint64_t id) {
   sqlite3_bind_int64(statement.get(), parameter, static_cast<int64_t>(id));
 }
 
-class SqliteStore final : public Store {
+class SqliteStore final : public CheckedStore {
  public:
-  explicit SqliteStore(std::string path) : path_(std::move(path)) {}
+  explicit SqliteStore(std::string path) : CheckedStore(std::move(path)) {}
 
   absl::Status Open(bool sync) {
-    sqlite3* database = nullptr;
-    const int code =
-        sqlite3_open_v2(path_.c_str(), &database,
-                        SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX, nullptr);
-    database_.reset(database);
-    if (code != SQLITE_OK) return Error();
-    sqlite3_busy_timeout(database, /*ms=*/5000);  // Somebody may be looking at the file.
-
+    TOWLINE_RETURN_IF_ERROR(Connect(SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE));
     // Nothing is written before it is known to be ours, and of a format that we know.
     TOWLINE_ASSIGN_OR_RETURN(const bool is_new, CheckFormat());
     TOWLINE_RETURN_IF_ERROR(
@@ -83,35 +69,26 @@ class SqliteStore final : public Store {
         PRAGMA wal_autocheckpoint = 512;
         PRAGMA journal_size_limit = 16777216;
         PRAGMA wal_checkpoint(TRUNCATE);)"));
-
-    TOWLINE_ASSIGN_OR_RETURN(begin_, Prepare("BEGIN IMMEDIATE"));
-    TOWLINE_ASSIGN_OR_RETURN(commit_, Prepare("COMMIT"));
-    TOWLINE_ASSIGN_OR_RETURN(put_,
-                             Prepare("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?)"));
-    TOWLINE_ASSIGN_OR_RETURN(erase_, Prepare("DELETE FROM rows WHERE id = ?"));
-    TOWLINE_ASSIGN_OR_RETURN(read_, Prepare("SELECT page_checksum, page FROM rows WHERE id = ?"));
-    return absl::OkStatus();
+    return PrepareAll();
   }
 
-  absl::Status Scan(absl::FunctionRef<absl::Status(const core::Row&)> visit) override {
-    return ScanAll([&](const core::Row& row, bool intact) {
-      if (intact) return visit(row);
-      return absl::DataLossError(absl::StrCat(
-          "row ", row.id, " of ", path_, " is damaged. Restore a backup, or start once with ",
-          "--drop-damaged to delete its group (", row.owner, ") and keep the others"));
-    });
+  absl::Status OpenSnapshot() {
+    TOWLINE_RETURN_IF_ERROR(Connect(SQLITE_OPEN_READWRITE));
+    // The first read fixes what all later ones see.
+    TOWLINE_RETURN_IF_ERROR(Execute("PRAGMA query_only = ON; BEGIN"));
+    TOWLINE_RETURN_IF_ERROR(CheckFormat().status());
+    return PrepareAll();
   }
 
   absl::Status Commit(const core::Transaction& transaction) override {
     TOWLINE_RETURN_IF_ERROR(Run(begin_));
     for (const core::Row& row : transaction.puts) {
-      const absl::string_view page = row.page == nullptr ? absl::string_view() : *row.page;
       BindId(put_, 1, row.id);
       BindId(put_, 2, row.owner);
-      sqlite3_bind_int64(put_.get(), 3, Checksum(row.record, row.id, row.owner));
-      sqlite3_bind_int64(put_.get(), 4, Checksum(page, row.id, 0));
+      sqlite3_bind_int64(put_.get(), 3, RecordChecksum(row));
+      sqlite3_bind_int64(put_.get(), 4, PageChecksum(row.id, PageOf(row)));
       BindBlob(put_, 5, row.record);
-      BindBlob(put_, 6, page);
+      BindBlob(put_, 6, PageOf(row));
       TOWLINE_RETURN_IF_ERROR(Run(put_));
     }
     for (const core::RowId row : transaction.erases) {
@@ -125,11 +102,7 @@ class SqliteStore final : public Store {
     absl::StatusOr<std::string> page = absl::NotFoundError("the row is missing");
     BindId(read_, 1, id);
     TOWLINE_RETURN_IF_ERROR(Run(read_, [&](sqlite3_stmt* row) {
-      const absl::string_view bytes = BlobColumn(row, 1);
-      if (sqlite3_column_int64(row, 0) != Checksum(bytes, id, 0)) {
-        return absl::DataLossError("its checksum is wrong");
-      }
-      page = std::string(bytes);
+      page = CheckPage(id, BlobColumn(row, 1), sqlite3_column_int64(row, 0));
       return absl::OkStatus();
     }));
     return page;
@@ -146,25 +119,27 @@ class SqliteStore final : public Store {
     return false;
   }
 
-  absl::StatusOr<uint64_t> DropDamaged() override {
-    std::vector<std::pair<core::RowId, uint64_t>> damaged;
-    TOWLINE_RETURN_IF_ERROR(ScanAll([&](const core::Row& row, bool intact) {
-      if (!intact) damaged.emplace_back(row.id, row.owner);
-      return absl::OkStatus();
-    }));
-    TOWLINE_ASSIGN_OR_RETURN(const Statement drop,
-                             Prepare("DELETE FROM rows WHERE id = ?1 OR (owner = ?2 AND ?2 != 0)"));
-    TOWLINE_RETURN_IF_ERROR(Run(begin_));
-    for (const auto& [id, owner] : damaged) {
-      BindId(drop, 1, id);
-      BindId(drop, 2, owner);
-      TOWLINE_RETURN_IF_ERROR(Run(drop));
-    }
-    TOWLINE_RETURN_IF_ERROR(Run(commit_));
-    return damaged.size();
+ private:
+  absl::Status Connect(int flags) {
+    sqlite3* database = nullptr;
+    const int code =
+        sqlite3_open_v2(name().c_str(), &database, flags | SQLITE_OPEN_NOMUTEX, nullptr);
+    database_.reset(database);
+    if (code != SQLITE_OK) return Error();
+    sqlite3_busy_timeout(database, /*ms=*/5000);  // Somebody may be looking at the file.
+    return absl::OkStatus();
   }
 
- private:
+  absl::Status PrepareAll() {
+    TOWLINE_ASSIGN_OR_RETURN(begin_, Prepare("BEGIN IMMEDIATE"));
+    TOWLINE_ASSIGN_OR_RETURN(commit_, Prepare("COMMIT"));
+    TOWLINE_ASSIGN_OR_RETURN(put_,
+                             Prepare("INSERT OR REPLACE INTO rows VALUES (?, ?, ?, ?, ?, ?)"));
+    TOWLINE_ASSIGN_OR_RETURN(erase_, Prepare("DELETE FROM rows WHERE id = ?"));
+    TOWLINE_ASSIGN_OR_RETURN(read_, Prepare("SELECT page_checksum, page FROM rows WHERE id = ?"));
+    return absl::OkStatus();
+  }
+
   // Returns whether the database is still empty.
   absl::StatusOr<bool> CheckFormat() {
     TOWLINE_ASSIGN_OR_RETURN(const int64_t tables,
@@ -174,13 +149,9 @@ class SqliteStore final : public Store {
     if (tables == 0 && application == 0) return true;
     if (application != kApplicationId) {
       return absl::FailedPreconditionError(
-          absl::StrCat(path_, " is another program's database; choose another data folder"));
+          absl::StrCat(name(), " is another program's database; choose another data folder"));
     }
-    if (version > kFormatVersion) {
-      return absl::FailedPreconditionError(absl::StrCat(path_, " has format version ", version,
-                                                        ", and this Towline reads up to ",
-                                                        kFormatVersion, "; use a newer release"));
-    }
+    TOWLINE_RETURN_IF_ERROR(CheckFormatVersion(name(), version));
     return false;
   }
 
@@ -190,7 +161,7 @@ class SqliteStore final : public Store {
                                 "; PRAGMA user_version = ", kFormatVersion, "; COMMIT;"));
   }
 
-  absl::Status ScanAll(absl::FunctionRef<absl::Status(const core::Row&, bool intact)> visit) {
+  absl::Status ScanAll(Visitor visit) override {
     TOWLINE_ASSIGN_OR_RETURN(
         const Statement scan,
         Prepare("SELECT id, owner, record_checksum, record FROM rows ORDER BY id"));
@@ -199,8 +170,7 @@ class SqliteStore final : public Store {
       row.id = sqlite3_column_int64(columns, 0);
       row.owner = sqlite3_column_int64(columns, 1);
       row.record = std::string(BlobColumn(columns, 3));
-      return visit(row,
-                   sqlite3_column_int64(columns, 2) == Checksum(row.record, row.id, row.owner));
+      return visit(row, sqlite3_column_int64(columns, 2));
     });
   }
 
@@ -243,7 +213,7 @@ class SqliteStore final : public Store {
   // Describes the failure of the latest call.
   absl::Status Error() const {
     const int code = sqlite3_errcode(database_.get());
-    std::string message = absl::StrCat(path_, ": ", sqlite3_errmsg(database_.get()));
+    std::string message = absl::StrCat(name(), ": ", sqlite3_errmsg(database_.get()));
     if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB) {
       return absl::DataLossError(absl::StrCat(
           message, ". Restore a backup, or save what can be saved with sqlite3's .recover"));
@@ -255,7 +225,6 @@ class SqliteStore final : public Store {
     return absl::FailedPreconditionError(message);
   }
 
-  const std::string path_;
   std::unique_ptr<sqlite3, Closer> database_;
   Statement begin_;
   Statement commit_;
@@ -269,6 +238,12 @@ class SqliteStore final : public Store {
 absl::StatusOr<std::unique_ptr<Store>> OpenSqliteStore(const std::string& path, bool sync) {
   auto store = std::make_unique<SqliteStore>(path);
   TOWLINE_RETURN_IF_ERROR(store->Open(sync));
+  return store;
+}
+
+absl::StatusOr<std::unique_ptr<Store>> OpenSqliteSnapshot(const std::string& path) {
+  auto store = std::make_unique<SqliteStore>(std::filesystem::absolute(path));
+  TOWLINE_RETURN_IF_ERROR(store->OpenSnapshot());
   return store;
 }
 

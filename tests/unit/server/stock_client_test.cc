@@ -311,6 +311,31 @@ TEST_F(StockClient, PassesItemsThroughAQueueAcrossARestart) {
   }
 }
 
+TEST_F(StockClient, ARestartServesAQueueWithAnItemThatCouldNotBeBuried) {
+  auto queues = v1::QueueService::NewStub(channel_);
+  v1::OpenQueueResponse opened;
+  for (const char* open : {"queue: 'q' options { max_losses: 1 }", "queue: 'q.dead'"}) {
+    ASSERT_OK(
+        FromGrpc(queues->OpenQueue(&NewContext(), Parse<v1::OpenQueueRequest>(open), &opened)));
+  }
+  v1::CloseQueueResponse closed;
+  ASSERT_OK(FromGrpc(
+      queues->CloseQueue(&NewContext(), Parse<v1::CloseQueueRequest>("queue: 'q.dead'"), &closed)));
+  v1::PutResponse room;
+  ASSERT_OK(
+      FromGrpc(queues->Put(&NewContext(), Parse<v1::PutRequest>("queue: 'q' items {}"), &room)));
+  const auto get = Parse<v1::GetRequest>("queue: 'q' consumer { lease {} } wait { seconds: 30 }");
+  for (const uint32_t losses : {0, 1, 1}) {
+    v1::GetResponse got;
+    ASSERT_OK(FromGrpc(queues->Get(&NewContext(), get, &got)));
+    ASSERT_THAT(got.batches(), SizeIs(1));
+    EXPECT_EQ(got.batches(0).losses(), losses);
+    if (losses == 0) continue;
+    Start();
+    queues = v1::QueueService::NewStub(channel_);
+  }
+}
+
 TEST_F(StockClient, LaunchesOnANamedWorker) {
   StartWorker();
   ASSERT_OK(Call(&Stub::Launch, "handler: 'echo'"));

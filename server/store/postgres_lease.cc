@@ -1,0 +1,165 @@
+#include "server/store/postgres_lease.h"
+
+#include <glog/logging.h>
+
+#include <ctime>
+#include <utility>
+
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "server/store/checked_store.h"
+
+namespace towline::postgres {
+namespace {
+
+constexpr absl::Duration kRenewalPeriod = absl::Seconds(1);
+
+// Pages are stored as they are: compressing them would halve the rate of large commits. Rows come
+// and go quickly, so vacuum does not wait for a share of the table to be dead.
+constexpr char kCreateTables[] = R"(
+    DO $$ BEGIN
+      PERFORM pg_advisory_xact_lock(hashtext('towline'));
+      IF to_regclass('towline_lease') IS NOT NULL THEN RETURN; END IF;
+      CREATE TABLE towline_lease (
+        format_version bigint NOT NULL,
+        epoch bigint NOT NULL,
+        token bigint PRIMARY KEY,
+        application text NOT NULL,
+        name text NOT NULL,
+        expires timestamptz NOT NULL);
+      INSERT INTO towline_lease VALUES (1, 0, 0, '', '', '-infinity');
+      CREATE TABLE towline_rows (
+        id bigint PRIMARY KEY,
+        owner bigint NOT NULL,
+        record_checksum bigint NOT NULL,
+        page_checksum bigint NOT NULL,
+        record bytea NOT NULL,
+        page bytea NOT NULL)
+        WITH (autovacuum_vacuum_scale_factor = 0.02, toast.autovacuum_vacuum_scale_factor = 0.02);
+      ALTER TABLE towline_rows ALTER record SET STORAGE EXTERNAL, ALTER page SET STORAGE EXTERNAL;
+      CREATE TABLE towline_blobs (
+        sha256 bytea PRIMARY KEY,
+        size bigint NOT NULL,
+        draft bigint NOT NULL UNIQUE);
+      CREATE TABLE towline_blob_pieces (
+        draft bigint,
+        start bigint,
+        data bytea NOT NULL,
+        PRIMARY KEY (draft, start))
+        WITH (toast.autovacuum_vacuum_scale_factor = 0.02);
+      ALTER TABLE towline_blob_pieces ALTER data SET STORAGE EXTERNAL;
+    END $$)";
+static_assert(kFormatVersion == 1, "Create the tables of the new version, and migrate the old.");
+
+// A session that was frozen or cut off in the middle of a statement would keep the fence's lock,
+// even if it was this coordinator's own.
+constexpr char kEndSessions[] = R"(
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE application_name = $1 AND usename = current_user AND pid <> pg_backend_pid())";
+
+constexpr char kTake[] = R"(
+    UPDATE towline_lease SET epoch = epoch + 1, token = $1, application = $2, name = $3,
+                             expires = clock_timestamp() + $4 * interval '1 ms'
+    WHERE application = $2 OR expires <= clock_timestamp() RETURNING epoch)";
+
+constexpr char kRenew[] = R"(
+    UPDATE towline_lease SET expires = clock_timestamp() + $2 * interval '1 ms'
+    WHERE token = $1 RETURNING epoch)";
+
+// Unlike the steady clock, it goes on while the machine is suspended.
+int64_t NanosSinceBoot() {
+  timespec now{};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  return absl::ToInt64Nanoseconds(absl::DurationFromTimespec(now));
+}
+
+// The end of a lease that is asked for now: the database starts counting later.
+int64_t EndOfNextLease() { return NanosSinceBoot() + absl::ToInt64Nanoseconds(Lease::kLength); }
+
+Value Millis(absl::Duration time) { return Value::Number(absl::ToInt64Milliseconds(time)); }
+
+}  // namespace
+
+Lease::Lease(const std::string& url, std::string name)
+    : url_(url),
+      name_(std::move(name)),
+      application_(absl::StrCat("towline ", RandomId())),
+      connection_(url, application_) {}
+
+absl::Status Lease::Acquire() {
+  Release();
+  if (!connection_.connected()) {
+    TOWLINE_RETURN_IF_ERROR(connection_.Run(kCreateTables).status());
+    database_ = connection_.Describe();
+  }
+  // The version comes alone, since a later one may have other columns.
+  TOWLINE_ASSIGN_OR_RETURN(
+      const Rows format, connection_.Run("SELECT format_version FROM towline_lease", {}, kLength));
+  if (format.size() != 1) {
+    return absl::DataLossError(absl::StrCat("the table towline_lease of ", database_,
+                                            " must have one row; restore a backup"));
+  }
+  TOWLINE_RETURN_IF_ERROR(CheckFormatVersion(database_, format.Number(0, 0)));
+
+  TOWLINE_ASSIGN_OR_RETURN(
+      const Rows holder,
+      connection_.Run("SELECT application, name, (expires > clock_timestamp())::int::bigint "
+                      "FROM towline_lease",
+                      {}, kLength));
+  if (holder.size() == 1 && !holder.Bytes(0, 0).empty()) {
+    if (holder.Bytes(0, 0) != application_ && holder.Number(0, 2) != 0) {
+      return absl::UnavailableError(absl::StrCat("the active coordinator is ", holder.Bytes(0, 1)));
+    }
+    const Value predecessor = Value::Text(holder.Bytes(0, 0));
+    TOWLINE_RETURN_IF_ERROR(connection_.Run(kEndSessions, {&predecessor}, kLength).status());
+  }
+
+  // Random, not the epoch: a database that was restored or failed over may count an epoch twice.
+  const int64_t number = absl::Uniform<int64_t>(absl::BitGen(), 1, INT64_MAX);
+  const Value token = Value::Number(number);
+  const Value application = Value::Text(application_);
+  const Value name = Value::Text(name_);
+  const Value length = Millis(kLength);
+  const int64_t end_nanos = EndOfNextLease();
+  TOWLINE_ASSIGN_OR_RETURN(const Rows taken,
+                           connection_.Run(kTake, {&token, &application, &name, &length}, kLength));
+  if (taken.size() == 0) return absl::UnavailableError("another standby has just taken over");
+  token_ = number;
+  end_nanos_ = end_nanos;
+  released_ = std::make_unique<absl::Notification>();
+  renewer_ = std::thread(&Lease::KeepRenewing, this);
+  return absl::OkStatus();
+}
+
+void Lease::KeepRenewing() {
+  const Value mine = token();
+  const Value length = Millis(kLength);
+  // Once it has lapsed nothing is served, and a standby had better have it.
+  while (!released_->WaitForNotificationWithTimeout(kRenewalPeriod) &&
+         Left() > absl::ZeroDuration()) {
+    const int64_t end_nanos = EndOfNextLease();
+    const absl::StatusOr<Rows> renewed = connection_.Run(kRenew, {&mine, &length}, kLength);
+    LOG_IF(WARNING, !renewed.ok()) << "Cannot renew the lease: " << renewed.status().message();
+    if (!renewed.ok()) continue;
+    end_nanos_ = renewed->size() == 0 ? 0 : end_nanos;
+    if (renewed->size() == 0) return;
+  }
+}
+
+void Lease::Release() {
+  if (!renewer_.joinable()) return;
+  released_->Notify();
+  renewer_.join();
+  end_nanos_ = 0;
+  // Otherwise it lapses by itself.
+  const Value mine = token();
+  const Value none = Millis(absl::ZeroDuration());
+  if (connection_.connected())
+    connection_.Run(kRenew, {&mine, &none}, kRenewalPeriod).IgnoreError();
+}
+
+absl::Duration Lease::Left() const { return absl::Nanoseconds(end_nanos_ - NanosSinceBoot()); }
+
+}  // namespace towline::postgres

@@ -1,0 +1,43 @@
+#ifndef TOWLINE_SERVER_STORE_STORAGE_H_
+#define TOWLINE_SERVER_STORE_STORAGE_H_
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/store/blob_shelf.h"
+#include "server/store/store.h"
+
+namespace towline {
+
+// Where a coordinator's rows and blobs are, and its right to change them. It must outlive its
+// stores.
+class Storage {
+ public:
+  virtual ~Storage() = default;
+
+  // Takes that right, and opens the store. Destroy the last one first. UNAVAILABLE means that
+  // another coordinator is active: ask again, as its standby.
+  virtual absl::StatusOr<std::unique_ptr<Store>> Acquire() = 0;
+
+  // For how long no other coordinator can be active. Once it is not positive, serve nothing until
+  // the next Acquire. Thread-safe, and cheap.
+  virtual absl::Duration TenureLeft() const = 0;
+
+  virtual BlobShelf& blobs() = 0;
+};
+
+// A data folder: SQLite, and blobs as files. It is created if it is missing, and locked from now
+// on: FAILED_PRECONDITION if another coordinator has it. Without `sync`, what is stored survives
+// the death of the process but not of the machine.
+absl::StatusOr<std::unique_ptr<Storage>> OpenFolderStorage(const std::string& path, bool sync);
+
+// A PostgreSQL database, which holds the blobs too. `url` is a "postgresql://" URL as libpq reads
+// it. `name` tells standbys who is active. It loads libpq, and connects at the first Acquire.
+absl::StatusOr<std::unique_ptr<Storage>> OpenPostgresStorage(const std::string& url,
+                                                             const std::string& name);
+
+}  // namespace towline
+
+#endif  // TOWLINE_SERVER_STORE_STORAGE_H_
