@@ -111,7 +111,7 @@ class Caller {
   std::optional<End<grpc::GenericClientAsyncReaderWriter>> end_;
 };
 
-class Client final : public FloorClient {
+class RelayClient final : public FloorClient {
  public:
   absl::Status Open(const std::string& address) {
     return caller_.Open(address, [this](const Items& items) {
@@ -198,7 +198,7 @@ absl::Status RunReflector(const std::string& address) {
 }
 
 absl::StatusOr<std::unique_ptr<FloorClient>> FloorClient::Connect(const std::string& address) {
-  auto client = std::make_unique<Client>();
+  auto client = std::make_unique<RelayClient>();
   TOWLINE_RETURN_IF_ERROR(client->Open(address));
   return client;
 }

@@ -31,7 +31,7 @@ constexpr char kGenerator[] = "endless";
 constexpr size_t kHopBatch = 8192;
 
 // After this long without an item, its source is taken to have failed.
-constexpr absl::Duration kSilence = absl::Seconds(30);
+constexpr absl::Duration kLongestSilence = absl::Seconds(30);
 
 // Too long for a string to hold in itself, where even a move would copy it.
 constexpr size_t kTracedBytes = 64;
@@ -76,10 +76,10 @@ absl::Status RunThreeStages(size_t packets) {
 absl::Status Consume(Consumer& consumer, uint64_t index, size_t count, size_t item_bytes) {
   for (const uint64_t end = index + count; index < end;) {
     TOWLINE_ASSIGN_OR_RETURN(
-        const std::vector<Item> items,
-        consumer.GetBatch(std::min(kHopBatch, end - index), absl::Now() + kSilence));
+        const std::vector<towline::Item> items,
+        consumer.GetBatch(std::min(kHopBatch, end - index), absl::Now() + kLongestSilence));
     if (items.empty()) return absl::DataLossError(absl::StrCat("item ", index, " is missing"));
-    for (const Item& item : items) {
+    for (const towline::Item& item : items) {
       if (item.failure != nullptr) return FailureToStatus(*item.failure);
       TOWLINE_RETURN_IF_ERROR(Verify(item.packet->data(), index++, item_bytes));
     }
@@ -123,7 +123,7 @@ absl::Status CompareCalls(const Settings& settings, Client& client, const Instan
 
 // Waits until a call waits for room.
 absl::Status AwaitFull(const Queue& queue) {
-  for (const absl::Time deadline = absl::Now() + kSilence; absl::Now() < deadline;) {
+  for (const absl::Time deadline = absl::Now() + kLongestSilence; absl::Now() < deadline;) {
     TOWLINE_ASSIGN_OR_RETURN(const v1::QueueInfo info, queue.Info());
     if (info.blocked_puts() > 0) return absl::OkStatus();
     absl::SleepFor(absl::Milliseconds(10));
@@ -166,8 +166,8 @@ absl::Status MeasureInstanceCall(const Settings& settings) {
   TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
   TOWLINE_ASSIGN_OR_RETURN(const Process host, cluster.StartRole("host", 0));
   TOWLINE_RETURN_IF_ERROR(cluster.AwaitWorkers(2));
-  TOWLINE_ASSIGN_OR_RETURN(const Instance instance,
-                           Instance::Find(cluster.client(), kInstance, absl::Now() + kSilence));
+  TOWLINE_ASSIGN_OR_RETURN(const Instance instance, Instance::Find(cluster.client(), kInstance,
+                                                                   absl::Now() + kLongestSilence));
   TOWLINE_RETURN_IF_ERROR(CompareCalls(settings, cluster.client(), instance, /*durable=*/true));
   return CompareCalls(settings, cluster.client(), instance, /*durable=*/false);
 }

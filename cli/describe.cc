@@ -36,7 +36,7 @@ std::string Time(absl::Time time) {
 
 std::string Time(const google::protobuf::Timestamp& time) { return Time(FromProto(time)); }
 
-Json List(const google::protobuf::RepeatedPtrField<std::string>& list) {
+Json JsonList(const google::protobuf::RepeatedPtrField<std::string>& list) {
   return std::vector<std::string>(list.begin(), list.end());
 }
 
@@ -118,7 +118,7 @@ std::string ToJson(const v1::GroupInfo& group) {
   object["succeeded"] = group.counts().succeeded();
   object["failed"] = group.counts().failed();
   object["cancelled"] = group.counts().cancelled();
-  object["waiting_reasons"] = List(group.waiting_reasons());
+  object["waiting_reasons"] = JsonList(group.waiting_reasons());
   object["durable"] = group.durable();
   object["create_time"] = Time(group.create_time());
   if (group.has_finish_time()) object["finish_time"] = Time(group.finish_time());
@@ -134,7 +134,7 @@ std::string ToJson(const v1::WorkerInfo& worker) {
   object["held"] = worker.held();
   object["succeeded"] = worker.succeeded();
   object["failed"] = worker.failed();
-  object["handlers"] = List(worker.handlers());
+  object["handlers"] = JsonList(worker.handlers());
   object["labels"] = Sorted(worker.labels());
   object["resources"] = Sorted(worker.resources());
   object["resources_in_use"] = Sorted(worker.resources_in_use());

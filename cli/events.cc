@@ -27,9 +27,6 @@
 namespace towline::cli {
 namespace {
 
-// How soon an idle listener notices a signal, or that its reader has gone.
-constexpr absl::Duration kIdleCheck = absl::Milliseconds(100);
-
 class Emit final : public Subcommand {
  public:
   Help help() const override {
@@ -176,7 +173,7 @@ class Listen final : public Subcommand {
         TOWLINE_RETURN_IF_ERROR(printer.Flush());
         TOWLINE_RETURN_IF_ERROR(CheckReader());
       }
-      absl::StatusOr<Event<>> event = events.Next(absl::Now() + kIdleCheck);
+      absl::StatusOr<Event<>> event = events.Next(absl::Now() + kTick);
       if (absl::IsDeadlineExceeded(event.status())) continue;
       TOWLINE_RETURN_IF_ERROR(event.status());
       TOWLINE_RETURN_IF_ERROR(output_.json ? printer.Write(ToJson(*event, events.cursor()))

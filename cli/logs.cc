@@ -22,9 +22,6 @@
 namespace towline::cli {
 namespace {
 
-constexpr absl::Duration kTick = absl::Milliseconds(100);
-constexpr absl::Duration kPollTimeout = absl::Milliseconds(500);
-
 // After so much silence, a topic that is being replayed may have been deleted.
 constexpr absl::Duration kReplaySilence = absl::Milliseconds(500);
 

@@ -30,12 +30,6 @@
 namespace towline::cli {
 namespace {
 
-// How soon an idle consumer notices a signal, or that its reader has gone.
-constexpr absl::Duration kIdleCheck = absl::Milliseconds(100);
-
-// How long a producer waits before it says why.
-constexpr absl::Duration kStall = absl::Seconds(3);
-
 // The most that a crash can make the next consumer print again.
 constexpr uint64_t kPrintedItems = 1024;
 
@@ -131,7 +125,7 @@ class Put final : public QueueAction {
     const absl::Time start = absl::Now();
     absl::Status status = call(start + (told_ ? timeout_ : std::min(kStall, timeout_)));
     if (absl::IsDeadlineExceeded(status) && !told_ && kStall < timeout_) {
-      const absl::StatusOr<v1::QueueInfo> info = queue.Info(absl::Now() + kIdleCheck);
+      const absl::StatusOr<v1::QueueInfo> info = queue.Info(absl::Now() + kTick);
       told_ = info.ok() && info->blocked_puts() > 0;
       if (told_) Note(absl::StrCat("the queue `", queue.name(), "` is full; waiting for room"));
       status = call(start + timeout_);
@@ -204,7 +198,7 @@ class Get final : public QueueAction {
       if (peek_) continue;
       TOWLINE_RETURN_IF_ERROR(consumer.Ack(*items));
       absl::Status flushed;
-      while (absl::IsDeadlineExceeded(flushed = consumer.Flush(absl::Now() + kIdleCheck))) {
+      while (absl::IsDeadlineExceeded(flushed = consumer.Flush(absl::Now() + kTick))) {
         TOWLINE_RETURN_IF_ERROR(CheckSignal());
       }
       TOWLINE_RETURN_IF_ERROR(flushed);
@@ -218,8 +212,8 @@ class Get final : public QueueAction {
     do {
       TOWLINE_RETURN_IF_ERROR(CheckSignal());
       TOWLINE_RETURN_IF_ERROR(CheckReader());
-      absl::StatusOr<std::vector<towline::Item>> items = consumer.GetBatch(
-          std::min(left_, kPrintedItems), std::min(end, absl::Now() + kIdleCheck));
+      absl::StatusOr<std::vector<towline::Item>> items =
+          consumer.GetBatch(std::min(left_, kPrintedItems), std::min(end, absl::Now() + kTick));
       if (!absl::IsDeadlineExceeded(items.status())) return items;
     } while (absl::Now() < end);
     return std::vector<towline::Item>();

@@ -75,7 +75,7 @@ bool IsNumber(const std::string& cell) {
          absl::SimpleAtod(absl::StrReplaceAll(cell, {{",", "."}}), &number);
 }
 
-std::string List(const std::vector<std::string>& cells) {
+std::string ListCells(const std::vector<std::string>& cells) {
   return ToUtf8(absl::StrJoin(cells, ", "), 300);
 }
 
@@ -91,7 +91,7 @@ absl::StatusOr<size_t> GuessHeader(const std::vector<CsvRow>& rows) {
     const size_t names = row.filled() + (row.cells[0].empty() ? 1 : 0);
     if (names < fullest && (row.cells.size() < columns || 2 * row.filled() <= fullest)) continue;
     if (names >= fullest && absl::c_none_of(row.cells, IsNumber)) return place;
-    return BadLine(row.line, absl::StrCat("(", List(row.cells),
+    return BadLine(row.line, absl::StrCat("(", ListCells(row.cells),
                                           ") may or may not be the header; give --header-line N or "
                                           "--no-header, or use a field by its {name}"));
   }
@@ -209,7 +209,7 @@ absl::Status CsvFormat::Settle() {
     if (ColumnOf(header, name) < header.cells.size()) continue;
     return absl::InvalidArgumentError(
         absl::StrCat("there is no field {", name, "}: the header in line ", header.line, " has ",
-                     List(header.cells), "; for plain braces, write {{", name, "}}"));
+                     ListCells(header.cells), "; for plain braces, write {{", name, "}}"));
   }
   TOWLINE_RETURN_IF_ERROR(guess.status());
   if (*guess > 0) {

@@ -17,7 +17,7 @@
 namespace towline::cli {
 namespace {
 
-using Json = nlohmann::json;
+using InputJson = nlohmann::json;
 
 // Walks over a text, and lets others see how far the parser has come.
 struct Cursor {
@@ -40,7 +40,7 @@ struct Cursor {
 };
 
 // Collects the members of an object or array, or else the one value.
-class FieldCollector final : public nlohmann::json_sax<Json> {
+class FieldCollector final : public nlohmann::json_sax<InputJson> {
  public:
   explicit FieldCollector(absl::string_view line)
       : position_(line.data()), end_(line.data() + line.size()), taken_(position_) {}
@@ -49,7 +49,7 @@ class FieldCollector final : public nlohmann::json_sax<Json> {
   std::string Collect(std::vector<Item::Field>& fields) {
     fields_ = &fields;
     const char* end = end_;
-    Json::sax_parse(Cursor{&position_}, Cursor{&end}, this);
+    InputJson::sax_parse(Cursor{&position_}, Cursor{&end}, this);
     return problem_;
   }
 
@@ -76,7 +76,7 @@ class FieldCollector final : public nlohmann::json_sax<Json> {
   bool end_array() override { return Close(); }
 
   bool parse_error(size_t column, const std::string& /*token*/,
-                   const Json::exception& error) override {
+                   const InputJson::exception& error) override {
     // The library's message begins with its own code and position, and ends with the input.
     absl::string_view why = error.what();
     why = why.substr(0, why.find("; last read"));

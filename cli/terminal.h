@@ -15,6 +15,15 @@
 
 namespace towline::cli {
 
+// How soon an idle subcommand notices a signal, or that its reader has gone.
+inline constexpr absl::Duration kTick = absl::Milliseconds(100);
+
+// How long nothing must move before a subcommand says why.
+inline constexpr absl::Duration kStall = absl::Seconds(3);
+
+// How long one that keeps asking for news waits for each answer.
+inline constexpr absl::Duration kPollTimeout = absl::Milliseconds(500);
+
 // Returns `text` as one line that cannot command a terminal: control characters, marks that reverse
 // the direction of writing, and bytes that are not UTF-8 become escapes such as "\x1b".
 std::string Printable(absl::string_view text);

@@ -15,14 +15,9 @@
 namespace towline::cli {
 namespace {
 
-constexpr absl::Duration kTick = absl::Milliseconds(100);
-
 // How often the group is looked at when neither progress nor --fail-fast needs it every tick.
 constexpr absl::Duration kSlowPoll = absl::Seconds(1);
-constexpr absl::Duration kPollTimeout = absl::Milliseconds(500);
 
-// How long nothing must move before the reason is told, and before a changed reason is.
-constexpr absl::Duration kStall = absl::Seconds(3);
 constexpr absl::Duration kExplanationInterval = absl::Seconds(10);
 
 }  // namespace

@@ -16,8 +16,8 @@ namespace towline {
 namespace {
 
 // Between two looks at the list of workers.
-constexpr absl::Duration kShortestPause = absl::Milliseconds(2);
-constexpr absl::Duration kLongestPause = absl::Milliseconds(250);
+constexpr absl::Duration kShortestLookPause = absl::Milliseconds(2);
+constexpr absl::Duration kLongestLookPause = absl::Milliseconds(250);
 
 // A deadline that has passed still gets one look.
 constexpr absl::Duration kShortestLook = absl::Seconds(5);
@@ -124,7 +124,7 @@ absl::StatusOr<Instance> Instance::Find(Client& client, absl::string_view name,
 
 absl::StatusOr<InstanceSet> InstanceSet::Find(Client& client, const InstanceQuery& query) {
   TOWLINE_RETURN_IF_ERROR(Check(query));
-  for (absl::Duration pause = kShortestPause;; pause = std::min(2 * pause, kLongestPause)) {
+  for (absl::Duration pause = kShortestLookPause;; pause = std::min(2 * pause, kLongestLookPause)) {
     TOWLINE_ASSIGN_OR_RETURN(
         const std::vector<v1::WorkerInfo> workers,
         client.ListWorkers(std::max(query.deadline, absl::Now() + kShortestLook)));

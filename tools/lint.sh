@@ -51,8 +51,11 @@ check() {
       bazel query --noshow_progress 'kind(genrule, //...)' |
         xargs bazel build --noshow_progress --show_result=0 || return
     fi
-    # Neighbours include much the same headers, and seldom define the same name.
-    printf '%s\0' "$@" | xargs -0 -n 8 -P "$(nproc)" tools/tidy.sh
+    # The files of a folder include much the same headers, and seldom define the same name.
+    printf '%s\n' "$@" | awk '{ folder = $0; sub("/[^/]*$", "", folder) }
+      { files[folder] = files[folder] " " $0; ++count[folder] }
+      END { for (folder in files) print count[folder] files[folder] }' |
+      sort -rn | cut -d ' ' -f 2- | xargs -L 1 -P "$(nproc)" tools/tidy.sh
   }
 }
 

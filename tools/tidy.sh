@@ -22,7 +22,11 @@ stamp_of() {
 # can cause errors, as when two files define one name, so only those of a file alone are believed.
 check() {
   local file findings status=0 others=() accused=()
-  printf '#include "%s"  // NOLINT(bugprone-suspicious-include)\n' "$@" > "$unit"
+  for file; do
+    # Each program's main gets a name of its own.
+    printf '#undef main\n#define main main_%s  // NOLINT\n#include "%s"  // NOLINT\n' \
+      "${file//[^a-z]/_}" "$file"
+  done > "$unit"
   if findings=$(clang-tidy-19 --quiet --config-file=.clang-tidy "$unit" -- "${flags[@]}" \
     -ferror-limit=0 2>&1); then
     for file; do touch "$cache/${stamps[$file]}"; done

@@ -16,18 +16,47 @@ _INLINING = ["-fno-semantic-interposition"]
 # A test's own files take longer to optimise than to run. The libraries under test are optimised.
 _UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 
-def _if_precompiled(values):
+# More would save little, and leave cores idle.
+_FILES_PER_UNIT = 20
+
+def _unless(setting, values, otherwise = []):
     return select({
         "//conditions:default": values,
-        "//tools/build:sanitized": [],
+        "//tools/build:" + setting: otherwise,
     })
 
 def _compile(prelude, copts, deps):
     """Returns the attributes that compile with `copts` on top of a precompiled header."""
     return {
-        "copts": copts + _if_precompiled(["-include", prelude + ".h"]),
-        "deps": deps + _if_precompiled(["//tools/build:" + prelude]),
+        "copts": copts + _unless("sanitized", ["-include", prelude + ".h"]),
+        "deps": deps + _unless("sanitized", ["//tools/build:" + prelude]),
     }
+
+def _join(name, attributes):
+    """Returns `attributes`, changed so that the .cc files compile as a few large units.
+
+    Most of a file's time goes into the templates that its neighbours instantiate too. The price is
+    that two files of one target must not define the same name, even in an unnamed namespace.
+    """
+    srcs = attributes.get("srcs", [])
+    files = sorted([src for src in srcs if src.endswith(".cc") and ":" not in src])
+    if len(files) < 2:
+        return attributes
+    count = (len(files) + _FILES_PER_UNIT - 1) // _FILES_PER_UNIT
+    units = ["%s.unit%d.cc" % (name, i) for i in range(count)]
+    for i, unit in enumerate(units):
+        paths = [native.package_name() + "/" + file for file in files[i::count]]
+        native.genrule(
+            name = unit + "_generated",
+            outs = [unit],
+            cmd = "printf '#include \"%%s\"\\n' %s > $@" % " ".join(paths),
+        )
+    native.cc_library(name = name + ".files", textual_hdrs = files)
+    return dict(
+        attributes,
+        srcs = [src for src in srcs if src not in files] + _unless("separate", units, files),
+        deps = attributes["deps"] + _unless("separate", [name + ".files"]),
+    )
 
 def precompiled_header(name, srcs, optimised):
     """Precompiles system headers, which otherwise take half of the build's time.
@@ -62,11 +91,11 @@ def precompiled_header(name, srcs, optimised):
 
 def towline_library(name, copts = [], deps = [], **kwargs):
     kwargs.update(_compile("towline_prelude", _WARNINGS + _INLINING + copts, deps))
-    native.cc_library(name = name, **kwargs)
+    native.cc_library(name = name, **_join(name, kwargs))
 
 def towline_test_library(name, copts = [], deps = [], **kwargs):
     kwargs.update(_compile("towline_test_prelude", _WARNINGS + _UNOPTIMISED + copts, deps))
-    native.cc_library(name = name, testonly = True, **kwargs)
+    native.cc_library(name = name, testonly = True, **_join(name, kwargs))
 
 def towline_binary(name, copts = [], deps = [], linkopts = [], **kwargs):
     kwargs.update(_compile("towline_prelude", _WARNINGS + copts, deps))
@@ -78,13 +107,13 @@ def towline_binary(name, copts = [], deps = [], linkopts = [], **kwargs):
             "//conditions:default": "@system//:jemalloc",
             "//tools/build:sanitized": "@bazel_tools//tools/cpp:malloc",
         }),
-        **kwargs
+        **_join(name, kwargs)
     )
 
 def towline_test(name, deps = [], copts = [], **kwargs):
     deps = deps + ["//tests/support:main"]
     kwargs.update(_compile("towline_test_prelude", _WARNINGS + _UNOPTIMISED + copts, deps))
-    native.cc_test(name = name, linkopts = _RUNTIME, **kwargs)
+    native.cc_test(name = name, linkopts = _RUNTIME, **_join(name, kwargs))
 
 def _generate(name, srcs, imports, root, suffix, flags, tools):
     stems = [src[:-len(".proto")] for src in srcs]

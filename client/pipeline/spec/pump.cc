@@ -22,7 +22,7 @@ constexpr uint64_t kBatchPackets = 512;
 constexpr uint64_t kBatchPacketBytes = 256 * kKiB;
 
 constexpr size_t kRelayedItems = 64;
-constexpr size_t kMaxQuotedBytes = 60;
+constexpr size_t kMaxQuotedLineBytes = 60;
 
 // The end of the year 9999, as for any protobuf Timestamp. More is likely to be in another unit.
 constexpr absl::Duration kLatestTimestamp = absl::Seconds(253'402'300'800);
@@ -184,7 +184,7 @@ absl::StatusOr<Packet> StampLine(std::string line) {
       ParseTimestamp(std::string(text.substr(0, text.find_first_of(" \t,"))));
   if (!time.has_value()) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the line `", ToUtf8(line, kMaxQuotedBytes),
+        absl::StrCat("the line `", ToUtf8(line, kMaxQuotedLineBytes),
                      "` does not begin with a timestamp: seconds, such as 12.25, or a time such as "
                      "2030-01-31T12:00:00Z"));
   }

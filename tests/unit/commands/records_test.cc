@@ -20,7 +20,7 @@ using ::testing::IsEmpty;
 using Format = RecordOptions::Format;
 using Words = std::vector<std::string>;
 
-constexpr absl::StatusCode kInvalid = absl::StatusCode::kInvalidArgument;
+constexpr absl::StatusCode kBadInput = absl::StatusCode::kInvalidArgument;
 
 RecordOptions Csv(Words required = {}) {
   return {.format = Format::kCsv, .required_fields = std::move(required)};
@@ -69,21 +69,21 @@ TEST(Csv, DecimalCommasAreNoDelimiter) {
   EXPECT_THAT(Read("a;b\n0,5;1,5\n2,5;3,5\n", Csv()).value(),
               ElementsAre("a=0,5|b=1,5", "a=2,5|b=3,5"));
   EXPECT_THAT(Read("lr\n0,5\n0,25\n", Csv({"lr"})),
-              FailsWith(kInvalid, "line 2 of the input has 2"));
-  EXPECT_THAT(Read("lr\n0,5\n0,25\n", Csv()), FailsWith(kInvalid, "line 2"));
+              FailsWith(kBadInput, "line 2 of the input has 2"));
+  EXPECT_THAT(Read("lr\n0,5\n0,25\n", Csv()), FailsWith(kBadInput, "line 2"));
   EXPECT_THAT(Read("lr\n0,5\n", {.format = Format::kCsv, .delimiter = ';'}).value(),
               ElementsAre("lr=0,5"));
 }
 
 TEST(Csv, HeaderCanBeGivenOrAbsent) {
-  EXPECT_THAT(Read("1;2\n3;4\n", Csv()), FailsWith(kInvalid, "--no-header"));
+  EXPECT_THAT(Read("1;2\n3;4\n", Csv()), FailsWith(kBadInput, "--no-header"));
   EXPECT_THAT(Read("1;2\n3;4\n", {.format = Format::kCsv, .header_line = 0}).value(),
               ElementsAre("=1|=2", "=3|=4"));
   EXPECT_THAT(Read("a,\"b\n1;2\n3;4\n", {.format = Format::kCsv, .header_line = 2}).value(),
               ElementsAre("1=3|2=4"));
   EXPECT_THAT(Read(",a\n0,x\n1,y\n", Csv()).value(), ElementsAre("=0|a=x", "=1|a=y"));
   EXPECT_THAT(Read("by,me,\na,b,c\nd,e,f\n", Csv()),
-              FailsWith(kInvalid, "line 1 of the input (by"));
+              FailsWith(kBadInput, "line 1 of the input (by"));
   EXPECT_THAT(Read("by 5\" me,\na,b,c\nd,e,f\n", Csv({"b"})).value(), ElementsAre("a=d|b=e|c=f"));
   EXPECT_THAT(Read("", Csv({"a"})).value(), IsEmpty());
   EXPECT_THAT(Read("a,b\n", Csv({"a"})).value(), IsEmpty());
@@ -91,7 +91,7 @@ TEST(Csv, HeaderCanBeGivenOrAbsent) {
 
 TEST(Csv, ErrorsNameTheCauseAndTheLine) {
   const auto expect = [](const std::string& input, const std::string& message) {
-    EXPECT_THAT(Read(input, Csv({"a"})), FailsWith(kInvalid, message));
+    EXPECT_THAT(Read(input, Csv({"a"})), FailsWith(kBadInput, message));
   };
   expect("T\n\nx;y\np;q\n", "no field {a}: the header in line 3 has x, y");
   expect("a,b\n\"1\n\",2\n3\n", "line 4 of the input has 1 field, but the header in line 1 has 2");
@@ -159,7 +159,7 @@ TEST(JsonLines, ValuesAreAsTyped) {
 
 TEST(JsonLines, ErrorsNameTheCauseAndTheLine) {
   const auto expect = [](const std::string& input, const std::string& message) {
-    EXPECT_THAT(Read(input, {.format = Format::kJsonLines}), FailsWith(kInvalid, message));
+    EXPECT_THAT(Read(input, {.format = Format::kJsonLines}), FailsWith(kBadInput, message));
   };
   expect("{}\n\n{\"a\":1,}\n",
          "line 3 of the input is not one JSON value: at column 8, unexpected");
@@ -190,13 +190,13 @@ TEST(Grid, LastParameterVariesFastest) {
 }
 
 TEST(RecordFlags, RefuseWhatDoesNotGoTogether) {
-  EXPECT_THAT(OptionsOf({"--csv", "--jsonl"}), FailsWith(kInvalid, "only one"));
-  EXPECT_THAT(OptionsOf({"--no-header"}), FailsWith(kInvalid, "need --csv"));
-  EXPECT_THAT(OptionsOf({"--csv", "--delimiter", "ab"}), FailsWith(kInvalid, "one ASCII"));
-  EXPECT_THAT(OptionsOf({"--param", "a="}), FailsWith(kInvalid, "NAME=VALUE"));
-  EXPECT_THAT(OptionsOf({"--param", "a=1", "--param", "a=2"}), FailsWith(kInvalid, "twice"));
-  EXPECT_THAT(OptionsOf({"--cvs"}), FailsWith(kInvalid, "no flag --cvs; did you mean --csv?"));
-  EXPECT_THAT(OptionsOf({"-delim=;"}), FailsWith(kInvalid, "did you mean --delimiter?"));
+  EXPECT_THAT(OptionsOf({"--csv", "--jsonl"}), FailsWith(kBadInput, "only one"));
+  EXPECT_THAT(OptionsOf({"--no-header"}), FailsWith(kBadInput, "need --csv"));
+  EXPECT_THAT(OptionsOf({"--csv", "--delimiter", "ab"}), FailsWith(kBadInput, "one ASCII"));
+  EXPECT_THAT(OptionsOf({"--param", "a="}), FailsWith(kBadInput, "NAME=VALUE"));
+  EXPECT_THAT(OptionsOf({"--param", "a=1", "--param", "a=2"}), FailsWith(kBadInput, "twice"));
+  EXPECT_THAT(OptionsOf({"--cvs"}), FailsWith(kBadInput, "no flag --cvs; did you mean --csv?"));
+  EXPECT_THAT(OptionsOf({"-delim=;"}), FailsWith(kBadInput, "did you mean --delimiter?"));
   EXPECT_EQ(OptionsOf({"--quiet"}).status().message(), "there is no flag --quiet");
 }
 
