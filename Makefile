@@ -52,3 +52,5 @@ bench: build
 	$(TOWLINE) bench --scale
 	@tools/deps.sh bench
 	bench/commands.py $(TOWLINE)
+	python/stubs.sh
+	PYTHONPATH=python TOWLINE_BINARY=$(TOWLINE) bench/executor.py

@@ -18,6 +18,10 @@ class ManualTest(PythonTest):
     def test_the_executor_page(self):
         self.finish(self.python(code_of("executor.md")))
 
+    def test_the_readme(self):
+        printed = self.finish(self.python(code_of("../README.md"))).out
+        self.assertEqual(int(printed), sum(x * x for x in range(100_000)))
+
     def test_the_worker_page(self):
         self.serve()
         self.finish(self.python(code_of("python-workers.md")))
