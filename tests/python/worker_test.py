@@ -143,6 +143,22 @@ class HandlerTest(WorkerCase):
         self.assertEqual(len({result.value for result in self.client.map("meet", range(20))}), 1)
         self.assertEqual(max(self.seen), 5)
 
+    def test_a_handler_cannot_end_the_event_loop(self):
+        async def leave():
+            raise SystemExit(7)
+
+        async def delegate():
+            await asyncio.create_task(leave())
+
+        async def halt():
+            asyncio.get_running_loop().stop()
+            await asyncio.sleep(0)
+            return "went on"
+
+        self.work(delegate, halt)
+        self.assertEqual(self.failure("delegate").message, "SystemExit: 7")
+        self.assertEqual(self.launch("halt"), b"went on")
+
     def test_cancellation_and_time_outs_reach_the_handler(self):
         def plain(task: TaskContext):
             self.seen.append("began")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import queue
 import threading
 from collections.abc import Callable
@@ -52,6 +53,7 @@ class LoopHome(Home):
         super().__init__()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._running = False
+        self._stopped = False
 
     def post(self, job: Callable[[], object]) -> None:
         if self._loop is None:
@@ -61,15 +63,26 @@ class LoopHome(Home):
     def call_soon(self, function: Callable[..., object], *arguments: Any) -> None:
         if not self._running:
             self._running = True
-            self.post(lambda: asyncio.get_event_loop().run_forever())
+            self.post(self._run_loop)
         assert self._loop
         self._loop.call_soon_threadsafe(function, *arguments)
 
     def close(self) -> None:
         if self._running and self._loop:
             self._running = False
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._loop.call_soon_threadsafe(self._stop_loop)
         super().close()
+
+    def _run_loop(self) -> None:
+        """A handler's `loop.stop()`, or `sys.exit()` in a task of its own, must not end it."""
+        assert self._loop
+        while not self._stopped:
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+
+    def _stop_loop(self) -> None:
+        self._stopped = True
+        asyncio.get_running_loop().stop()
 
     def _run(self) -> None:
         loop = self._loop

@@ -209,14 +209,14 @@ class WorkStream:
     # The thread that runs.
 
     def _work(self) -> bool:
-        """Returns whether all attempts have ended."""
+        """Returns whether all attempts have ended within the grace."""
         deadline = math.inf
         while True:
             with self.lock:
                 now = time.monotonic()
                 wake = self._engine.tend(now)
                 if self.draining and (now >= deadline or not self._engine.busy):
-                    in_time = not self._engine.busy
+                    in_time = now < deadline
                     self._abandoned = True
                     self._engine.cancel(None)
                     return in_time
