@@ -41,6 +41,8 @@ def size_of(payload: Payload) -> int:
 
 
 def check_text(what: str, text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, not {text!r}")
     limits.check_limit(what, len(text.encode(errors="replace")), limits.MAX_NAME_BYTES, "bytes")
     if _CONTROL_CHARACTER.search(text):
         raise InvalidArgumentError(f"{what} must have no control characters")

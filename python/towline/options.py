@@ -144,6 +144,8 @@ def check_names(options: Iterable[str], known: Iterable[str]) -> None:
 
 
 def to_task_options(options: TaskOptions) -> task_pb2.TaskOptions:
+    if min(options.get("retries") or 0, options.get("loss_retries") or 0) < 0:
+        raise InvalidArgumentError("`retries` and `loss_retries` cannot be negative")
     return task_pb2.TaskOptions(
         retries=options.get("retries"),
         retry_backoff=to_duration(options.get("retry_backoff")),

@@ -160,6 +160,8 @@ class TasksTest(ClientTest):
         self.assertRaises(errors.ClosedError, self.client.submit, "g", "echo")
 
     def test_bad_arguments_are_refused_at_once(self):
+        self.assertRaisesRegex(TypeError, "handler's name must be a str", self.client.launch, len)
+        self.assertRaisesRegex(ValueError, "`retries`", self.client.launch, "echo", retries=-1)
         submit = self.client.submit
         self.assertRaisesRegex(TypeError, "unknown option `retry`", submit, "g", "echo", retry=1)
         self.assertRaisesRegex(TypeError, "set has no codec", submit, "g", "echo", {1})
