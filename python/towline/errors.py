@@ -103,6 +103,9 @@ class TaskError(TowlineError):
         trace = f"\n\n{failure.stack_trace.rstrip()}" if failure.stack_trace else ""
         return f"{failure.message}{where}{trace}"
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.failure.message!r})"
+
 
 _BY_CODE = {kind.code: kind for kind in TowlineError.__subclasses__() if kind is not TaskError}
 

@@ -1,9 +1,10 @@
-"""Whole programs with an embedded Executor: `__main__`, shutdown, signals and deaths."""
+"""Whole programs with an embedded Executor: start, shutdown, signals and deaths."""
 
 import concurrent.futures
 import contextlib
 import gc
 import os
+import resource
 import signal
 import sys
 import tempfile
@@ -13,7 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import executor_tasks as tasks
-from fixture import is_alive
+from fixture import TIMEOUT_SECONDS, is_alive
 from support import PythonTest
 
 import towline
@@ -61,145 +62,6 @@ class LifeTest(PythonTest):
         pool = towline.Executor(*arguments, **options)
         self.addCleanup(pool.kill_workers)
         return pool
-
-    def test_main_is_one_namespace_in_a_worker(self):
-        self.finish(
-            self.python("""
-            import dataclasses, enum, functools, sqlite3, threading, typing, xml.dom.minidom
-            import towline
-
-            model = None
-            state = {}
-            db = sqlite3.connect(":memory:")
-            lock = threading.Lock()
-            stream = (n for n in range(3))
-            calls = 0
-            scale = 1
-            words = ["a"]
-            large = list(range(100_000))
-            Id = typing.NewType("Id", int)
-
-            class Color(enum.Enum):
-                RED = 1
-
-            class Shape:
-                kinds = []
-                unit = None
-
-                @functools.cached_property
-                def area(self):
-                    return 0
-
-            @dataclasses.dataclass(frozen=True)
-            class Point(Shape):
-                x: Id
-                color: Color = Color.RED
-
-                def moved(self):
-                    return Point(self.x + scale)
-
-            Shape.kinds.append(Point)
-
-            class Trouble(Exception):
-                pass
-
-            def connect():
-                global db
-                db = sqlite3.connect(":memory:")
-
-            def start(name):
-                global model
-                model = name
-                state["ready"] = True
-                Shape.unit = "mm"
-                globals()["late"] = "theirs"
-                connect()
-
-            def look():
-                return model, state, Shape.unit, late, db.execute("select 1").fetchone()
-
-            def count():
-                global calls
-                with lock:
-                    calls += 1
-                return calls
-
-            @functools.cache
-            def fibonacci(n):
-                return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
-
-            def complain():
-                raise Trouble("here")
-
-            with towline.Executor(1, initializer=start, initargs=["big"]) as pool:
-                def call(*parts):
-                    return pool.submit(*parts).result()
-
-                late = "ours"
-                expected = ("big", {"ready": True}, "mm", "theirs", (1,))
-                assert call(look) == expected
-                model = state["other"] = "changed here"
-                assert list(pool.map(lambda _: look(), [0])) == [expected]
-                assert [call(count) for _ in range(3)] == [1, 2, 3] and calls == 0
-
-                moved = Point.moved
-                assert call(Point.moved, Point(1)) == Point(2) and Point.moved is moved
-                assert call(dataclasses.asdict, Point(1)) == {"x": 1, "color": Color.RED}
-                assert call(lambda: Shape().area) == 0
-                scale = 10
-                assert list(pool.map(Point.moved, [Point(1)])) == [Point(11)]
-                assert call(lambda: words) == ["a"]
-                words.append("b")
-                assert call(lambda: words) == ["a", "b"]
-                assert [call(lambda n: large[n], n) for n in (5, 6)] == [5, 6]
-                assert call(fibonacci, 80) == 23416728348467685
-                assert call(lambda: xml.dom.minidom.parseString("<a/>").firstChild.tagName) == "a"
-                assert type(pool.submit(complain).exception()) is Trouble
-
-                def count():
-                    return "redefined"
-
-                assert call(count) == "redefined"
-                assert "global `stream`" in pool.submit(lambda: stream).exception().__notes__[-1]
-            """)
-        )
-
-    def test_what_a_script_defines_or_imports_works_as_if_it_were_imported(self):
-        (self.home / "library.py").write_text("MARK = object(); numbers = (n for n in range(9))")
-        program = self.python("""
-            import abc, dataclasses, functools, typing, library, towline
-            from library import MARK, numbers
-            from random import random
-
-            class Pair(typing.NamedTuple):
-                left: int
-
-            class Base(abc.ABC, typing.Generic[typing.AnyStr]):
-                @abc.abstractmethod
-                def size(self) -> int: ...
-
-            class Box(Base[str]):
-                def size(self):
-                    return super().size() or 1
-
-            @dataclasses.dataclass(slots=True)
-            class Slim:
-                pair: Pair
-
-            @functools.singledispatch
-            def describe(thing):
-                return "thing"
-
-            describe.register(Slim, lambda slim: "slim")
-
-            with towline.Executor(1, max_tasks_per_child=1) as pool:
-                print(pool.submit(lambda: [Slim(Pair(Box().size())), describe(Slim(0))]).result())
-                print(pool.submit(lambda: [MARK is library.MARK, next(numbers)]).result())
-                print(len(set(pool.map(lambda _: random(), range(2)))))
-            """)
-        self.assertEqual(
-            self.finish(program).out, "[Slim(pair=Pair(left=1)), 'slim']\n[True, 0]\n2\n"
-        )
 
     def test_an_inner_initializer_and_lambda_share_their_module(self):
         (self.home / "lib").mkdir()
@@ -320,6 +182,38 @@ class LifeTest(PythonTest):
         self.assertCountEqual(program.out.split()[4:], ["from-C", "at-exit"])
         self.assertEqual(program.err, "error 0\nerror 1\nerror 2\ncallback\n")
         self.assertEqual((self.processes(), os.listdir(self.home / "tmp")), ({}, []))
+
+    def test_calls_end_before_atexit_functions_and_before_a_child_process_does(self):
+        program = self.python("""
+            import atexit, multiprocessing, threading, towline
+
+            def begin(word):
+                pool = towline.Executor(1)
+                pool.submit(str, word).add_done_callback(lambda f: print(f.result(), flush=True))
+                return pool
+
+            child = multiprocessing.get_context("fork").Process(target=begin, args=["child"])
+            child.start()
+            child.join()
+            pool = begin("parent")
+            atexit.register(print, "at-exit")
+
+            def late():
+                threading.main_thread().join()
+                print(pool.submit(str, "thread").result())
+
+            threading.Thread(target=late).start()
+            """)
+        self.assertEqual(self.finish(program).out.split(), ["child", "parent", "thread", "at-exit"])
+        self.assert_nothing_is_left()
+
+    def test_a_full_disk_breaks_it_and_is_named(self):
+        pool = self.pool(1, patience=0.5)
+        pool.submit(int).result()
+        resource.prlimit(*self.find("--scratch"), resource.RLIMIT_FSIZE, (0, 0))
+        error = pool.submit(int).exception(TIMEOUT_SECONDS)
+        self.assertIsInstance(error, BrokenProcessPool)
+        self.assertIn("cannot use its store", str(error))
 
     def test_ctrl_c_ends_the_program_with_one_traceback(self):
         endings = [

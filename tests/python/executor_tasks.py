@@ -76,6 +76,16 @@ class PrefixedError(Exception):
         super().__init__(f"code {code}")
 
 
+class SlottedError(OSError):
+    """Its fields are not in its `__dict__`."""
+
+    __slots__ = ("size",)
+
+    def __init__(self, path):
+        super().__init__(2, "gone", path)
+        self.size = len(path)
+
+
 class Counted:
     """Counts how often a process unpickles one."""
 

@@ -223,6 +223,18 @@ class Contract:
         huge = self.error_of(lambda: tasks.fail(ValueError("\udcff" * 2_000_000)))
         self.assertEqual(huge.args, ("\udcff" * 2_000_000,))
 
+    def test_such_exceptions_travel_wherever_they_are(self):
+        odd = tasks.OddError(7, "home")
+        self.assertEqual(str(self.pool.submit(lambda error: error, odd).result()), str(odd))
+        group = self.error_of(
+            lambda: tasks.fail(ExceptionGroup("both", [odd, KeyError(threading.Lock())]))
+        )
+        self.assertEqual([*map(type, group.exceptions)], [tasks.OddError, KeyError])
+        self.assertEqual((group.message, group.exceptions[0].code), ("both", 7))
+        slotted = self.error_of(lambda: tasks.fail(tasks.SlottedError("a.txt")))
+        self.assertEqual((slotted.errno, slotted.filename, slotted.size), (2, "a.txt", 5))
+        self.assertEqual(str(slotted), "[Errno 2] gone: 'a.txt'")
+
     def test_what_cannot_be_pickled_names_the_cause(self):
         cases = {
             "cannot pickle '_thread.lock'": (id, threading.Lock()),
@@ -247,6 +259,7 @@ class Contract:
         self.assertIsInstance(error, towline.TaskCrashedError)
         self.assertIsInstance(error, BrokenProcessPool)
         self.assertIn("was killed by SIGKILL", str(error))
+        self.assertRegex(repr(error), r"^TaskCrashedError\('.*SIGKILL.*'\)$")
         self.assertEqual([future.result() for future in futures], [*range(70), *range(71, 200)])
         self.assertEqual(sorted(map(int, self.words("ran"))), list(range(200)))
         self.assertIn("exited with status 0", str(self.error_of(os._exit, 0)))

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from towline import _processes
 from towline.executor import pickling, wire
+from towline.executor.classes import MAIN_NAMES
 from towline.executor.main_module import MainModule
 
 TYPE_CHECKING = False
@@ -38,7 +39,7 @@ class Runner:
         self._prepared = False  # For `_context`.
         self._initialized = False
         self._interruptible = False
-        for name in pickling.MAIN_NAMES:
+        for name in MAIN_NAMES:
             sys.modules[name] = self._main
 
     def serve(self) -> None:
@@ -158,6 +159,8 @@ class Runner:
     def _report_error(self, kind: int, error: BaseException, nanos: int) -> None:
         import traceback
 
+        from towline.executor import exceptions
+
         if isinstance(error, ModuleNotFoundError) and not self._context.path:
             error.add_note("install it on the workers, or name it in Executor(py_modules=...)")
         frames = error.__traceback__
@@ -165,7 +168,7 @@ class Runner:
             frames = frames.tb_next
         summary = traceback.TracebackException(type(error), error, frames)
         message = "".join(summary.format_exception_only()).strip()
-        pickled = pickling.dumps_exception(self._pickler, error)
+        pickled = exceptions.dumps(error, self._pickler.dumps)
         _flush()
         report = marshal.dumps((message, "".join(summary.format()), pickled))
         wire.write_frame(self._reports, kind, report, nanos)

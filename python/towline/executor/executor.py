@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import contextlib
+import functools
 import os
 import sys
 import threading
@@ -62,6 +64,7 @@ class _Life:
                     # Anew, so that it runs before the pool's client is closed.
                     atexit.unregister(_finish_all)
                     atexit.register(_finish_all)
+                    _await_calls_at_exit()
         return self._pool
 
     def _start(self) -> Pool:
@@ -94,6 +97,10 @@ class _Life:
         if self._pool and not self._inherited:
             self._pool.shutdown(wait, cancel_futures, abort)
 
+    def await_calls(self) -> None:
+        if self._pool and not self._inherited:
+            self._pool.await_calls()
+
     def abandon(self) -> None:
         """The Executor is garbage. This may run on any thread, under any lock."""
         if self._pool and not self._inherited:
@@ -107,11 +114,36 @@ class _Life:
 _started: set[_Life] = set()
 
 
+def _ends_by_ctrl_c() -> bool:
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return isinstance(error, KeyboardInterrupt)
+
+
 def _finish_all() -> None:
     """As with the standard Executors, a program ends only when its calls have."""
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for life in _started.copy():
-        life.shutdown(wait=True, abort=isinstance(error, KeyboardInterrupt))
+        life.shutdown(wait=True, abort=_ends_by_ctrl_c())
+
+
+def _await_all() -> None:
+    """Shuts nothing down, since other threads may go on to make calls."""
+    if _ends_by_ctrl_c():
+        return _finish_all()
+    try:
+        for life in _started.copy():
+            life.await_calls()
+    except KeyboardInterrupt:
+        for life in _started.copy():
+            life.shutdown(wait=True, abort=True)
+        raise
+
+
+@functools.cache
+def _await_calls_at_exit() -> None:
+    """The standard Executors' hook. It precedes `atexit` functions, which may remove what the calls
+    need, and unlike those it also runs in a child of `multiprocessing`."""
+    with contextlib.suppress(RuntimeError):  # The program is ending already.
+        threading._register_atexit(_await_all)  # type: ignore[attr-defined]
 
 
 def _disown_all() -> None:

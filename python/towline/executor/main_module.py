@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import pickle
 import types
 from collections.abc import Callable
@@ -14,6 +15,7 @@ class MainModule(types.ModuleType):
 
     def __init__(self) -> None:
         super().__init__("__main__")
+        vars(self)["__builtins__"] = builtins  # C code that imports looks for it in its caller.
         self._loaded: dict[str, bytes] = {}
         self._wanted: dict[str, bytes] = {}
         self._own: set[str] = set()

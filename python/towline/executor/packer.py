@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from towline.executor import child, pickling
+from towline.executor.classes import MAIN_NAMES
 from towline.executor.pickling import Namespace, Recipe
 
 T = TypeVar("T")
@@ -58,6 +59,12 @@ class _Pickler(pickling.Pickler):
         self._owner = owner
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is object:  # A marker stays the one that the script compares it with.
+            main = vars(sys.modules["__main__"])
+            name = next((name for name, known in main.copy().items() if known is value), None)
+            if name and name != self._defining:
+                self.needs[name] = main
+                return pickling.import_name, ("__main__", name)
         if type(value) is not Ref or value._owner is not self._owner:
             return super().reducer_override(value)
         self.refs.append(value)
@@ -73,10 +80,7 @@ class _Pickler(pickling.Pickler):
 
 def _home_of(name: str, value: object) -> str | None:
     for module_name, module in sys.modules.copy().items():
-        if (
-            module_name not in pickling.MAIN_NAMES
-            and getattr(module, "__dict__", {}).get(name) is value
-        ):
+        if module_name not in MAIN_NAMES and getattr(module, "__dict__", {}).get(name) is value:
             return module_name
     return None
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import copyreg
 import functools
 import importlib
 import marshal
@@ -18,14 +19,14 @@ import sys
 import types
 from collections.abc import Callable
 
+from towline.executor import classes
+from towline.executor.classes import MAIN_NAMES
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 Namespace = dict[str, "Any"]
-
-# multiprocessing calls its children's main module by the second.
-MAIN_NAMES = ("__main__", "__mp_main__")
 
 ATOMS = frozenset({bytes, str, int, float, bool, type(None)})
 
@@ -114,11 +115,10 @@ class Pickler(pickle.Pickler):
             and hasattr(value, "registry")
         ):
             return _make_dispatcher, (dict(value.registry),)
-        reduced = self._reduce_named(value)
-        if reduced is NotImplemented:
+        if isinstance(value, type):
+            reduced = classes.reduce(value, sys.modules[type(self._cloudpickler()).__module__])
+        elif (reduced := self._reduce_named(value)) is NotImplemented:
             return reduced
-        if isinstance(value, type) and reduced[0].__name__ == "_make_skeleton_class":
-            reduced = reduced[0], _mend_skeleton(value, *reduced[1]), *reduced[2:]
         names = (module, value.__qualname__, found is value and len(path) == 1)
         return _make_in_main, (*names, *reduced[:2]), *reduced[2:]
 
@@ -126,11 +126,19 @@ class Pickler(pickle.Pickler):
         if self._cloud is None:
             import cloudpickle  # Slow to import, and plain data does without it.
 
+            main = sys.modules.get("__mp_main__")
+            if main and main.__name__ != "__main__":  # cloudpickle takes it for importable.
+                cloudpickle.register_pickle_by_value(main)
             self._cloud = cloudpickle.CloudPickler(types.SimpleNamespace(write=len))
         return self._cloud
 
     def _reduce_instance(self, value: Any) -> Any:
         kind = type(value)
+        if issubclass(kind, BaseException) and kind not in copyreg.dispatch_table:
+            from towline.executor import exceptions
+
+            if exceptions.has_own_constructor(kind):
+                return exceptions.reduce(value)
         if kind.__module__ == "dataclasses":
             # Its markers are compared by identity, which older cloudpickles lose.
             for key, marker in vars(sys.modules["dataclasses"]).items():
@@ -147,6 +155,10 @@ class Pickler(pickle.Pickler):
             return kind, (value.func,), {"attrname": value.attrname}
         if kind in _PER_PROCESS and self._defining:
             return _make_per_process, (list(_PER_PROCESS).index(kind),)
+        if kind.__module__ == "_contextvars" and kind.__name__ == "ContextVar" and self._defining:
+            return _reduce_context_variable(value)
+        if kind.__module__ == "typing":
+            self._cloudpickler()  # For what that registers.
         reducer = _cloud_reducers().get(kind)
         return NotImplemented if reducer is None else reducer(value)
 
@@ -167,11 +179,19 @@ def _make_per_process(position: int) -> object:
     return list(_PER_PROCESS.values())[position]()
 
 
+def _reduce_context_variable(variable: Any) -> tuple[object, ...]:
+    import contextvars
+
+    try:
+        options = {"default": contextvars.Context().run(variable.get)}
+    except LookupError:
+        options = {}
+    return functools.partial(contextvars.ContextVar, **options), (variable.name,)
+
+
 @functools.cache
 def _cloud_reducers() -> dict[type, Any]:
     """Returns what cloudpickle adds to `copyreg`, which the base class consults by itself."""
-    import copyreg
-
     import cloudpickle
 
     table = cloudpickle.CloudPickler.dispatch_table
@@ -242,18 +262,6 @@ def _fill_function(function: types.FunctionType, state: tuple[Namespace, dict[in
             cell.cell_contents = cells[position]
 
 
-def _mend_skeleton(
-    kind: type, meta: type, name: str, bases: tuple[object, ...], body: Namespace, *rest: object
-) -> tuple[object, ...]:
-    """Corrects cloudpickle's arguments, so that the copy's instances have the same layout."""
-    if issubclass(kind, tuple) and any(isinstance(base, types.FunctionType) for base in bases):
-        # `NamedTuple` would make another class.
-        bases = kind.__bases__
-    if "__slots__" in vars(kind):
-        body = {**body, "__slots__": vars(kind)["__slots__"]}
-    return meta, name, bases, body, *rest
-
-
 def import_name(module: str, name: str) -> object:
     return getattr(importlib.import_module(module), name)
 
@@ -278,42 +286,6 @@ def _make_in_main(
     if binds:
         setattr(sys.modules["__main__"], name, value)
     return value
-
-
-def dumps_exception(pickler: Pickler, error: BaseException) -> bytes:
-    """Pickles an exception so that it keeps its type and message. Empty if nothing will do.
-
-    The usual way calls the class with `error.args`, which many constructors do not take.
-    """
-    with contextlib.suppress(Exception):
-        data = pickler.dumps(error)
-        copy = pickle.loads(data)
-        if type(copy) is type(error) and str(copy) == str(error):
-            return data
-
-    def portable(value: object) -> object:
-        try:
-            pickle.loads(pickler.dumps(value))
-        except Exception:
-            return repr(value)
-        return value
-
-    with contextlib.suppress(Exception):
-        fields = {name: portable(value) for name, value in vars(error).items()}
-        # An OSError keeps the name of its file apart from its `args`.
-        arguments = OSError.__reduce__(error)[1] if isinstance(error, OSError) else error.args
-        return pickler.dumps(
-            Recipe(_make_exception, type(error), [*map(portable, arguments)], fields)
-        )
-    return b""
-
-
-def _make_exception(kind: type[BaseException], arguments: list[Any], fields: Namespace) -> object:
-    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    error = builtin.__new__(kind, *arguments)
-    builtin.__init__(error, *arguments)
-    vars(error).update(fields)
-    return error
 
 
 class Recipe:

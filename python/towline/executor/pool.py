@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import math
 import queue
 import threading
 import time
@@ -36,6 +35,9 @@ _PARTING_SECONDS = 5.0
 # How long Ctrl-C waits for that end. What is left dies with the process, or expires.
 _ABORT_SECONDS = 5.0
 
+# How often a program that is ending looks whether its calls have.
+_POLL_SECONDS = 0.01
+
 
 def _shut_down() -> Exception:
     return RuntimeError("cannot schedule new futures after shutdown")
@@ -63,9 +65,7 @@ class Pool:
 
         if embedded:
             embedded.await_ready(lambda why: self._inbox.put(TowlineError(why)))
-        client = AsyncClient(
-            **settings.endpoint, patience=math.inf if embedded else settings.patience
-        )
+        client = AsyncClient(**settings.endpoint, patience=settings.patience)
         with contextlib.ExitStack() as undo:
             undo.callback(lambda: block(client.close(timeout=1)))
             if not embedded:
@@ -95,6 +95,16 @@ class Pool:
             if not abort:
                 self.shutdown(wait, cancel_futures, abort=True)
             raise
+
+    def await_calls(self) -> None:
+        """Waits for the calls that were made so far, and for their callbacks."""
+        for index in list(self._group.owners):
+            while index in self._group.owners and not self._ended.wait(_POLL_SECONDS):
+                pass
+        settled = threading.Event()
+        self._inbox.put(settled.set)
+        while not (self._ended.is_set() or settled.wait(_POLL_SECONDS)):
+            pass
 
     # These two only post, so the garbage collector may call them.
 
