@@ -5,11 +5,15 @@ import itertools
 import logging
 import signal
 import threading
+import time
+from unittest import mock
 
 from fixture import TOWLINE
 from support import ClientTest, PythonTest
 
 from towline import Queue, TaskError, errors, to_packet
+from towline._limits import MIB
+from towline.blobs import AsyncBlobs
 from towline.pipeline import END, JoinByTimestamp, JoinZip, Module, Pipeline, format_profile
 
 SENSORS = TOWLINE.parents[1] / "examples/sensors"
@@ -47,6 +51,20 @@ def contents(queue):
 
 def names(inputs):
     return "".join(inputs.value(n, str) if n in inputs else "-" for n in range(len(inputs)))
+
+
+def head(open_queue):
+    """A pipeline that lets five items of an endless source through, and its last queue."""
+    first, second = open_queue("first", max_items=2), open_queue("second", max_items=2)
+    third, last = open_queue("third"), open_queue("last")
+    pipeline = Pipeline()
+    pipeline.add("endless", source(itertools.count()), outputs=[first])
+    pipeline.add("before", identity, inputs=[first], outputs=[second])
+    pipeline.add(
+        "head", lambda i: i[0] if i.value(0, int) < 5 else END, inputs=[second], outputs=[third]
+    )
+    pipeline.add("after", identity, inputs=[third], outputs=[last])
+    return pipeline, last
 
 
 def sensors(open_queue, show):
@@ -294,6 +312,12 @@ class PipelineTest(PythonTest):
             pipeline.add("broken", identity, initialize=lambda: 1 / 0)
             self.assertRaises(ZeroDivisionError, pipeline.run, sequential=sequential)
 
+    def test_a_stage_that_takes_the_first_items_ends_those_before_it_cleanly(self):
+        for sequential in (False, True):
+            pipeline, last = head(Queue.in_memory)
+            pipeline.run(sequential=sequential)
+            self.assertEqual(contents(last), list("01234"))
+
     def test_ctrl_c(self):
         script = self.python("""
             from towline import Queue
@@ -359,6 +383,42 @@ class RemoteTest(ClientTest):
         self.assertEqual(values, list(range(0, 6000, 2)))
         for process in stages.values():
             self.finish(process)
+
+    def test_a_stage_ends_those_before_it_but_an_earlier_run_does_not(self):
+        pipeline, last = head(self.client.open_queue)
+        pipeline.run()
+        self.assertEqual(contents(last), list("01234"))
+        again, _ = head(self.client.open_queue)
+        self.assertRaises(errors.FailedPreconditionError, again.run_only, "endless")
+
+    def test_a_large_output_outlasts_a_wait_for_room(self):
+        self.server.destroy()
+        self.serve("--blob-grace", "1s")
+        out, values = self.client.open_queue("out", max_items=1), [b"a", b"b", bytes(4 * MIB)]
+        spin = self.in_thread(Module("m", source(values), outputs=[out]).spin)
+        self.until(lambda: out.info().blocked_puts)
+        time.sleep(1.5)
+        consumer = out.consumer()
+        self.assertEqual([consumer.get(30).value for _ in values], values)
+        spin.result()
+
+    def test_a_refused_upload_ends_the_module_and_its_input_stays(self):
+        queue = filled("in", [bytes(4 * MIB)])
+        idle, out = map(self.client.open_queue, ["idle", "out"])
+        module = Module("m", lambda inputs: inputs[1], inputs=[idle, queue], outputs=[out])
+        refusal = errors.ResourceExhaustedError("no space left on device")
+        with mock.patch.object(AsyncBlobs, "_upload", side_effect=refusal):
+            self.assertRaises(errors.ResourceExhaustedError, module.spin)
+        self.assertEqual((module.stats().failed, queue.info().waiting), (0, 1))
+
+    def test_failed_inputs_that_do_not_fit_together_go_one_by_one(self):
+        failed = self.client.open_queue("failed", max_items=1)
+        inputs = [filled("a", ["a"]), filled("b", ["b"])]
+        module = Module("m", lambda _: 1 / 0, inputs=inputs, join=JoinZip(), failed_inputs=failed)
+        spin = self.in_thread(module.on_failure(lambda _: None).spin)
+        consumer = failed.consumer()
+        self.assertEqual([consumer.get(30).value for _ in inputs], [b"a", b"b"])
+        spin.result()
 
     def test_a_closed_output_stops_no_other(self):
         source_queue, closed, out = map(self.client.open_queue, ["in", "closed", "out"])

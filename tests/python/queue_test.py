@@ -3,12 +3,13 @@
 import asyncio
 import os
 import signal
+import time
 
 from support import ClientTest, PythonTest
 
 import towline
 from towline import Exchange, Packet, errors
-from towline._limits import MIB
+from towline._limits import MAX_PACKET_BYTES, MIB
 
 
 def drain(queue, returns=int):
@@ -278,6 +279,48 @@ class RemoteTest(Suite, ClientTest):
         self.finish(self.python(source))
         self.assertEqual(queue.info().leased, 0)
         self.assertEqual(drain(queue), list(range(1, 500)))
+
+    def test_a_large_item_outlasts_a_blocked_put_before_it(self):
+        self.server.destroy()
+        self.serve("--blob-grace", "1s")
+        queue, values = self.queue("q", max_items=1), [b"a", b"b", bytes(4 * MIB)]
+
+        def produce():
+            with queue.producer() as producer:
+                for value in values:
+                    producer.put(value)
+
+        producing = self.in_thread(produce)
+        self.until(lambda: queue.info().blocked_puts)
+        time.sleep(1.5)
+        consumer = queue.consumer()
+        self.assertEqual([consumer.get(30).value for _ in values], values)
+        producing.result()
+
+    def test_more_blocked_puts_than_the_coordinator_holds_only_wait(self):
+        queue, data = self.queue("q", max_items=1, durable=False), bytes(MAX_PACKET_BYTES - 1024)
+        queue.put("first")
+        producers = [queue.producer() for _ in range(256 * MIB // len(data) + 1)]
+        for producer in producers:
+            producer.put(data)
+        self.assertRaisesRegex(TimeoutError, "try again", queue.put, data, 0.02)
+        queue.close()  # Only a call that is made again can hear of this.
+        self.assertRaisesRegex(errors.FailedPreconditionError, "closed", producers[-1].flush)
+
+    def test_a_batch_that_waits_long_is_not_starved_by_single_items(self):
+        queue = self.queue("q", max_items=2)
+        queue.put_batch([0, 0])
+        hasty = self.enterContext(towline.Client(self.address, patience=0.06))
+        batch = self.in_thread(hasty.attach_queue("q").put_batch, [1, 1])
+        self.in_thread(lambda: [queue.put(0) for _ in range(200)])
+        consumer = queue.consumer()
+        for _ in range(100):
+            time.sleep(0.06)
+            if batch.done():
+                break
+            consumer.get()
+        queue.close()
+        batch.result()
 
     def test_an_exchange_stays_within_one_client(self):
         exchange = Exchange().put(self.queue("q"), 1).put(towline.Queue.in_memory(), 1)

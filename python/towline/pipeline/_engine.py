@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from towline._waiting import Signal
+from towline._limits import KIB, MAX_METADATA_BYTES
+from towline._waiting import NEVER, Signal, block
 from towline.codec import Packet, Payload, to_packet, to_payload
 from towline.errors import InvalidArgumentError, ResourceExhaustedError, TowlineError
 from towline.pipeline._intake import Acks, Intake
@@ -19,7 +20,7 @@ from towline.pipeline.options import ModuleOptions, Wiring
 from towline.pipeline.stats import ModuleStats, Warnings
 from towline.pipeline.step import END, Inputs, NoOutput, Step
 from towline.queues.queue import valid_text
-from towline.queues.store import Author, Store
+from towline.queues.store import Author, Store, weight_of
 
 T = TypeVar("T")
 
@@ -239,12 +240,11 @@ class Engine:
                 finished.output, finished.error = None, error
         puts: list[tuple[Store, Payload]] = []
         if finished.error and finished.inputs and (store := self.wiring.failed_inputs):
-            text = valid_text(f"{type(finished.error).__name__}: {finished.error}")
-            for payload in finished.inputs.payloads:
-                if payload is not None:
-                    packet = _copy(payload)
-                    packet.metadata[ERROR_KEY] = text[:_CHARACTERS_OF_ERROR]
-                    puts.append((store, packet))
+            payloads = [payload for payload in finished.inputs.payloads if payload is not None]
+            puts = [(store, _with_error(payload, finished.error)) for payload in payloads]
+            if not _fit_together(store, [payload for _, payload in puts]):
+                while puts:
+                    outlet.begin([], [puts.pop(0)])
         outlet.begin(finished.acks, puts)
 
     def _announce(self, finished: _Pass) -> None:
@@ -292,6 +292,27 @@ def _copy(payload: Payload) -> Packet:
     packet = Packet()
     packet.CopyFrom(to_packet(payload))
     return packet
+
+
+def _with_error(payload: Payload, error: BaseException) -> Packet:
+    """Adds as much of the error as the metadata has room for."""
+    packet = _copy(payload)
+    packet.metadata[ERROR_KEY] = ""
+    room = MAX_METADATA_BYTES - sum(len((k + v).encode()) for k, v in packet.metadata.items())
+    if room > 0:
+        text = valid_text(f"{type(error).__name__}: {error}")[:_CHARACTERS_OF_ERROR]
+        packet.metadata[ERROR_KEY] = text.encode()[:room].decode(errors="ignore")
+    else:
+        del packet.metadata[ERROR_KEY]
+    return packet
+
+
+def _fit_together(store: Store, payloads: Sequence[Payload]) -> bool:
+    if len(payloads) < 2:
+        return True
+    options = block(store.info(NEVER)).options
+    size = sum(weight_of(payload) + KIB for payload in payloads)  # Some may become blobs.
+    return len(payloads) <= options.max_items and size <= options.max_bytes
 
 
 def _stamped(output: Payload, inputs: Inputs) -> Payload:

@@ -29,7 +29,8 @@ class Outlet:
         self._sinks = wiring.sinks
         self._on_miss = on_miss
         self._dead: dict[Store, TowlineError] = {}
-        self._parts: list[tuple[Writer, Transaction]] = []  # Of one pass, that still need room.
+        # Those of one pass that still need room, and whether they have large packets.
+        self._parts: list[tuple[Writer, Transaction, bool]] = []
         self._writers: dict[object, Writer] = {}  # By home. Those of the inputs come last.
         for store in [*wiring.inputs.values(), *wiring.sinks]:
             if store.home not in self._writers:
@@ -41,24 +42,27 @@ class Outlet:
         return store not in self._dead
 
     def begin(self, acks: Acks, puts: Sequence[tuple[Store, Payload]]) -> None:
-        """Needs all that was begun before to be taken."""
+        """Raises if the puts could never be taken. Needs the pass before to be taken."""
         puts = self._without_dead(puts) if self._dead else puts
         for home, writer in self._writers.items():
             part = Transaction(acks, puts)
             if len(self._writers) > 1:
                 part = Transaction(
-                    [ack for ack in acks if ack[0].store.home is home],
+                    [ack for ack in acks if home and ack[0].store.home is home],
                     [put for put in puts if put[0].home is home],
                 )
             if part.acks or part.puts:
-                self._parts.append((writer, block(writer.prepare(part, NEVER)) if home else part))
+                self._parts.append((writer, part, bool(home) and block(writer.check(part))))
+        # An input in memory stays until every output is taken.
+        if len(self._writers) > 1 and (last := [ack for ack in acks if not ack[0].store.home]):
+            self._parts.append((self._writers[None], Transaction(last, ()), False))
 
     def advance(self) -> bool:
         """Returns whether all that was begun is taken, which needs room."""
         while self._parts:
-            writer, part = self._parts[0]
+            writer, part, is_large = self._parts[0]
             try:
-                if not writer.try_add(part):
+                if not (block(writer.try_upload(part)) if is_large else writer.try_add(part)):
                     return False
                 del self._parts[0]
             except (AbortedError, FailedPreconditionError, NotFoundError) as error:
@@ -119,8 +123,8 @@ class Outlet:
         for writer in self._writers.values():
             self._on_miss(error, writer.drop_outputs(dead))
         self._parts = [
-            (writer, Transaction(part.acks, self._without_dead(part.puts)))
-            for writer, part in self._parts
+            (writer, Transaction(part.acks, self._without_dead(part.puts)), is_large)
+            for writer, part, is_large in self._parts
         ]
 
 

@@ -130,7 +130,7 @@ class Module:
         deadline = deadline_after(timeout)
         with self.spinning():
             if self._order is not _Order.RUN:
-                self._end()
+                self.end()
             for store in [*self.wiring.inputs.values(), *self.wiring.outputs]:
                 block(store.reopen(deadline))
             if self._engine.outlet:
@@ -144,6 +144,10 @@ class Module:
     def has_ended(self) -> bool:
         return self._ended
 
+    @property
+    def has_output_callbacks(self) -> bool:
+        return bool(self._engine.output_callbacks)
+
     @contextlib.contextmanager
     def spinning(self) -> Iterator[None]:
         """Whatever is raised inside ends the module."""
@@ -152,7 +156,7 @@ class Module:
         try:
             yield
         except BaseException:
-            self._end()
+            self.end()
             raise
         finally:
             self._spinning.release()
@@ -179,7 +183,7 @@ class Module:
             if not engine.is_drained():
                 return False
         finishes = self._order is not _Order.STOP
-        self._end()
+        self.end()
         if finishes:
             close_queues(self.wiring.outputs, NEVER, writer=self.name)
         return True
@@ -194,16 +198,8 @@ class Module:
         elif engine.lacks_input:
             engine.stats.blocked_on_input += time.monotonic() - start
 
-    def _tell(self, order: _Order) -> None:
-        self._order = max(self._order, order)
-        self._engine.changed.notify()
-
-    def _drain(self, deadline: float = NEVER) -> None:
-        self._engine.source_is_dry = True
-        self._tell(_Order.DRAIN)
-        close_queues(self.wiring.inputs.values(), deadline)
-
-    def _end(self) -> None:
+    def end(self) -> None:
+        """Lets go of its inputs, and closes nothing."""
         engine = self._engine
         self._ended = True
         if self._since is not None:
@@ -216,3 +212,12 @@ class Module:
         for reader in intake.readers if intake else ():
             with contextlib.suppress(TowlineError):  # Its lease does the rest.
                 block(until(reader.is_settled, [reader.changed], deadline))
+
+    def _tell(self, order: _Order) -> None:
+        self._order = max(self._order, order)
+        self._engine.changed.notify()
+
+    def _drain(self, deadline: float = NEVER) -> None:
+        self._engine.source_is_dry = True
+        self._tell(_Order.DRAIN)
+        close_queues(self.wiring.inputs.values(), deadline)

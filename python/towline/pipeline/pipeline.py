@@ -5,14 +5,21 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
+from collections.abc import Callable
 from typing import Unpack
 
 from towline._waiting import NEVER, Signal, block, deadline_after, until, watching
-from towline.errors import InvalidArgumentError, NotFoundError
+from towline.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    TowlineError,
+)
 from towline.pipeline.module import Module, close_queues
 from towline.pipeline.options import ModuleOptions
 from towline.pipeline.stats import ModuleStats
 from towline.pipeline.step import Step
+from towline.queues.store import ANSWER_SECONDS, Store
 
 # How long Ctrl-C waits for the steps that are running.
 _INTERRUPTED_SECONDS = 1.0
@@ -24,6 +31,7 @@ class Pipeline:
 
     def __init__(self) -> None:
         self.modules: dict[str, Module] = {}
+        self._cut_off_before: set[Module] = set()  # As by an earlier run. They keep their error.
 
     def add(self, name: str, step: Step, **options: Unpack[ModuleOptions]) -> Module:
         if name in self.modules:
@@ -33,8 +41,12 @@ class Pipeline:
 
     def run(self, *, sequential: bool = False) -> None:
         """Spins every module until it has ended: each on a thread of its own, or with `sequential`
-        in turn on this one. If one raises, the others are stopped and that is raised."""
-        self._check()
+        in turn on this one. If one raises, the others are stopped and that is raised.
+
+        It is no error that later modules have shut down and left one no sink: it ends, as do those
+        before it in turn, and their inputs stay queued.
+        """
+        self._prepare()
         if sequential:
             self._run_in_turn()
         else:
@@ -44,8 +56,8 @@ class Pipeline:
         """Spins one module, on this thread, and leaves the others to other processes."""
         if name not in self.modules:
             raise NotFoundError(f"there is no module `{name}`, only {', '.join(self.modules)}")
-        self._check()
-        self.modules[name].spin()
+        self._prepare()
+        self._drive(self.modules[name], Module.spin)
 
     def shutdown(self, timeout: float | None = None) -> None:
         """Drains: shuts down the sources, and closes the queues that no module writes to. `run`
@@ -81,7 +93,7 @@ class Pipeline:
         for module in self.modules.values():
             module.restart(timeout)
 
-    def _check(self) -> None:
+    def _prepare(self) -> None:
         writers = collections.Counter(s for m in self.modules.values() for s in m.wiring.outputs)
         for store, count in writers.items():
             if count > 1 and block(store.info(NEVER)).options.writers < count:
@@ -89,6 +101,33 @@ class Pipeline:
                     f'{count} modules write to queue "{store.name}", and the first to end would '
                     f"close it; make it with writers={count}"
                 )
+        self._cut_off_before = set(filter(self._is_cut_off, self.modules.values()))
+
+    def _readers(self, store: Store) -> list[Module]:
+        return [m for m in self.modules.values() if store in m.wiring.inputs.values()]
+
+    def _is_cut_off(self, module: Module) -> bool:
+        """Whether it has no sinks but closed queues that other modules read."""
+        outputs = module.wiring.outputs
+        if not outputs or module.has_output_callbacks or not all(map(self._readers, outputs)):
+            return False
+        try:
+            return all(block(s.info(deadline_after(ANSWER_SECONDS))).closed for s in outputs)
+        except TowlineError:
+            return False
+
+    def _drive(self, module: Module, action: Callable[[Module], bool]) -> bool:
+        """Returns what the action does, or True if that ends the module by cutting it off."""
+        try:
+            return action(module)
+        except FailedPreconditionError:
+            if module in self._cut_off_before or not self._is_cut_off(module):
+                raise
+        module.end()
+        written = {store for other in self.modules.values() for store in other.wiring.outputs}
+        inputs = written.intersection(module.wiring.inputs.values())
+        close_queues([s for s in inputs if all(map(self._is_cut_off, self._readers(s)))], NEVER)
+        return True
 
     def _run_on_threads(self) -> None:
         errors: list[BaseException] = []
@@ -97,7 +136,7 @@ class Pipeline:
 
         def spin(module: Module) -> None:
             try:
-                module.spin()
+                self._drive(module, Module.spin)
             except BaseException as error:
                 errors.append(error)
                 self.stop()
@@ -121,10 +160,10 @@ class Pipeline:
             for module in self.modules.values():
                 spins.enter_context(module.spinning())
             while live := [module for module in self.modules.values() if not module.has_ended]:
-                if any([module.turn() for module in live]):  # noqa: C419 (each gets its turn)
+                if sum(self._drive(module, Module.turn) for module in live):
                     continue
                 with watching(signal for module in live for signal in module.signals()) as pause:
-                    if not any(module.turn() for module in live):
+                    if not any(self._drive(module, Module.turn) for module in live):
                         with contextlib.ExitStack() as waits:
                             for module in live:
                                 waits.enter_context(module.blocked())

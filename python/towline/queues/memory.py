@@ -300,8 +300,11 @@ class _Writer:
         self._author = author
         self._sequences: dict[Store, int] = dict.fromkeys(outputs, author.first_sequence)
 
-    async def prepare(self, transaction: Transaction, deadline: float) -> Transaction:
-        return transaction
+    async def check(self, transaction: Transaction) -> bool:
+        return False
+
+    async def try_upload(self, transaction: Transaction) -> bool:
+        return self.try_add(transaction)
 
     def try_add(self, transaction: Transaction) -> bool:
         acks: Sequence[tuple[Any, int]] = transaction.acks

@@ -37,11 +37,19 @@ _CHARACTERS_OF_MESSAGE = 4096
 _CHARACTERS_OF_TRACE = 16384
 
 
+async def _upload(
+    store: Store, writer: Writer, transaction: Transaction, deadline: float, what: str
+) -> None:
+    while not await writer.try_upload(transaction):
+        await store.wait(writer.is_flushed, writer.signals, deadline, what)
+
+
 async def _add(
     store: Store, writer: Writer, transaction: Transaction, deadline: float, what: str
 ) -> None:
-    transaction = await writer.prepare(transaction, NEVER)
-    if not writer.try_add(transaction):
+    if await writer.check(transaction):
+        await _upload(store, writer, transaction, deadline, what)
+    elif not writer.try_add(transaction):
         await store.wait(lambda: writer.try_add(transaction), writer.signals, deadline, what)
 
 
@@ -163,7 +171,10 @@ class AsyncProducer:
         or else one item. If the queue refuses those, this and all later calls raise that error.
         """
         transaction = Transaction((), [(self._store, to_payload(value))])
-        transaction = await self._writer.prepare(transaction, NEVER)
+        if await self._writer.check(transaction):
+            deadline = deadline_after(timeout)
+            await _upload(self._store, self._writer, transaction, deadline, self._what)
+            return
 
         def added() -> bool:
             if self._cancelled:

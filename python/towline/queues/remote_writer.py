@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import itertools
+import threading
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -13,13 +15,14 @@ from towline import _limits as limits
 from towline._backend import Backend, check_text, random_id, size_of
 from towline._interrupts import Uninterrupted
 from towline._session import Call
-from towline._waiting import NEVER, Signal
+from towline._waiting import NEVER, Signal, block
 from towline.codec import Payload
 from towline.errors import (
     ClosedError,
     DeadlineExceededError,
     InternalError,
     InvalidArgumentError,
+    ResourceExhaustedError,
     TowlineError,
     fresh,
 )
@@ -37,10 +40,18 @@ _CALL_ENTRIES = 8192
 # The packets of one transaction. If they are more, the large ones become blobs.
 _MAX_TRANSACTION_BYTES = limits.MAX_REQUEST_BYTES // 2
 _SMALLEST_BLOB_BYTES = 64 * limits.KIB
+_ENCODING_BYTES = 8  # The most that plain bytes gain in a packet.
 
-# A call that waits for room is made again after this long. An answer shows the session that the
-# coordinator serves it, so that two outages far apart do not count as one.
-_LONGEST_WAIT_SECONDS = 20.0
+# A call that waits for room is made again well within the client's patience. An answer shows the
+# session that the coordinator serves it, so that two outages far apart do not count as one. But
+# the call loses its place in line, so each wait on one connection is twice as long as the last.
+_SHORTEST_FIRST_WAIT_SECONDS = 0.01
+_LONGEST_FIRST_WAIT_SECONDS = 20.0
+_LONGEST_WAIT_SECONDS = 3600.0
+
+# Between tries, while the coordinator has too many calls that wait for room.
+_SHORTEST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
 
 
 @dataclasses.dataclass(slots=True)
@@ -57,6 +68,14 @@ class _Output:
 
 # Acknowledgements, and puts with their weights.
 _Entry = tuple[Sequence[tuple[Any, int]], list[tuple[Store, Payload, int]]]
+
+
+def _max_inline_bytes(sizes: Sequence[int]) -> int:
+    """The size above which a packet of a transaction becomes a blob."""
+    if sum(sizes) <= _MAX_TRANSACTION_BYTES:
+        return limits.MAX_PACKET_BYTES
+    share = _MAX_TRANSACTION_BYTES // len(sizes)
+    return min(max(share, _SMALLEST_BLOB_BYTES), limits.MAX_PACKET_BYTES)
 
 
 class RemoteWriter:
@@ -84,20 +103,41 @@ class RemoteWriter:
         self._backlog_bytes = 0
         self._call: Call | None = None
         self._error: TowlineError | None = None
+        self._is_uploading = False
+        self._wait_seconds = self._pause_seconds = 0.0  # The last of each, for this call.
 
-    async def prepare(self, transaction: Transaction, deadline: float) -> Transaction:
-        acks, puts = transaction
-        sizes = [size_of(payload) for _, payload in puts]
+    async def check(self, transaction: Transaction) -> bool:
+        puts = transaction.puts
+        if not puts:
+            return False
         limits.check_limit("one batch", len(puts), MAX_ITEMS_PER_CALL, "items")
-        most = limits.MAX_PACKET_BYTES
-        if sum(sizes) > _MAX_TRANSACTION_BYTES:
-            most = min(max(_MAX_TRANSACTION_BYTES // len(puts), _SMALLEST_BLOB_BYTES), most)
+        sizes = [size_of(payload) for _, payload in puts]
+        most = _max_inline_bytes(sizes)
+        if most < limits.MAX_PACKET_BYTES:
             small = sum(size for size in sizes if size <= most)
             limits.check_limit("the small items of a batch", small, _MAX_TRANSACTION_BYTES, "bytes")
-        prepare = self._backend.prepare
-        return Transaction(
-            acks, [(store, await prepare(payload, deadline, most)) for store, payload in puts]
-        )
+        for _, payload in puts:
+            await self._backend.prepare(payload, NEVER, limits.MAX_BLOB_BYTES)
+        return max(sizes) + _ENCODING_BYTES > most
+
+    async def try_upload(self, transaction: Transaction) -> bool:
+        acks, puts = transaction
+        most = _max_inline_bytes([size_of(payload) for _, payload in puts])
+        with self._backend.lock:
+            if not self.is_flushed():
+                return False
+            self._is_uploading = True
+        try:
+            deflate = self._backend.blobs.deflate
+            puts = [(store, await deflate(payload, most)) for store, payload in puts]
+        except BaseException:
+            self._is_uploading = False
+            self._changed.notify()
+            raise
+        with Uninterrupted(), self._backend.lock:
+            self._is_uploading = False
+            self._changed.notify()
+            return self.try_add(Transaction(acks, puts))
 
     def try_add(self, transaction: Transaction) -> bool:
         acks: Sequence[tuple[Any, int]] = transaction.acks
@@ -107,7 +147,7 @@ class RemoteWriter:
                 raise fresh(self._error)
             if self._backend.closed:
                 raise ClosedError("the client is closed")
-            if self._backlog and not self._has_room(puts):
+            if self._is_uploading or (self._backlog and not self._has_room(puts)):
                 return False
             if acks or puts:
                 for reader, number in acks:
@@ -122,7 +162,7 @@ class RemoteWriter:
         with self._backend.lock:
             if self._error:
                 raise fresh(self._error)
-            return not self._backlog
+            return not self._backlog and not self._is_uploading
 
     def drop_outputs(self, outputs: Collection[Store]) -> int:
         with self._backend.lock:
@@ -238,21 +278,43 @@ class RemoteWriter:
             self._send()
             self._changed.notify()
 
-        self._call = HookedCall(
-            message,
-            lambda call: write_wait(call.exchange.wait, self._deadline, _LONGEST_WAIT_SECONDS),
-            on_reply,
-            self._on_error,
-        )
+        self._wait_seconds = self._pause_seconds = 0.0
+        self._call = HookedCall(message, self._on_send, on_reply, self._on_error)
         self._backend.unflushed.add(self)
         self._backend.open(self._call)
 
-    def _on_error(self, error: TowlineError) -> None:
-        late = time.monotonic() >= self._deadline
-        if self._call and isinstance(error, DeadlineExceededError) and not late:
-            self._backend.open(self._call)
+    def _on_send(self, message: pb.Call) -> None:
+        if self._wait_seconds and self._call and not self._call.transmissions:
+            self._wait_seconds = min(2 * self._wait_seconds, _LONGEST_WAIT_SECONDS)
         else:
-            self._stop(error)
+            first = max(self._backend.session.patience / 3, _SHORTEST_FIRST_WAIT_SECONDS)
+            self._wait_seconds = min(first, _LONGEST_FIRST_WAIT_SECONDS)
+        write_wait(message.exchange.wait, self._deadline, self._wait_seconds)
+
+    def _on_error(self, error: TowlineError) -> None:
+        left = self._deadline - time.monotonic()
+        # The same error also refuses a batch that could never fit.
+        congested = isinstance(error, ResourceExhaustedError) and str(error).endswith("try again")
+        if self._call and left > 0 and isinstance(error, DeadlineExceededError):
+            self._backend.open(self._call)
+        elif self._call and left > 0 and congested:
+            pause = max(2 * self._pause_seconds, _SHORTEST_PAUSE_SECONDS)
+            self._wait_seconds, self._pause_seconds = 0.0, min(pause, _LONGEST_PAUSE_SECONDS)
+            timer = threading.Timer(min(self._pause_seconds, left), self._repeat, [self._call])
+            timer.daemon = True
+            timer.start()
+        else:
+            self._stop(DeadlineExceededError(str(error)) if congested else error)
+
+    def _repeat(self, call: Call) -> None:
+        """Until the coordinator takes the call, nothing else keeps its blobs."""
+        for item in (item for put in call.message.exchange.puts for item in put.items):
+            if item.HasField("blob"):
+                with contextlib.suppress(TowlineError):  # If it is gone, the call will say so.
+                    block(self._backend.blobs.keep(item.blob, _LONGEST_PAUSE_SECONDS))
+        with self._backend.lock:
+            if call is self._call:
+                self._backend.open(call)
 
     def _stop(self, error: TowlineError | None) -> None:
         self._call, self._error = None, error

@@ -157,8 +157,13 @@ class Writer(Protocol):
     @property
     def signals(self) -> Sequence[Signal]: ...
 
-    async def prepare(self, transaction: Transaction, deadline: float) -> Transaction:
-        """Checks the packets, and uploads large ones."""
+    async def check(self, transaction: Transaction) -> bool:
+        """Raises if it could never take the transaction. Returns whether that needs `try_upload`
+        instead of `try_add`."""
+
+    async def try_upload(self, transaction: Transaction) -> bool:
+        """As `try_add`, and it moves large packets into blobs. It takes none until it is flushed,
+        since a blob lasts only while the coordinator has a call that names it."""
 
     def try_add(self, transaction: Transaction) -> bool:
         """Takes the transaction, unless there is no room. An error may be that of an earlier one,

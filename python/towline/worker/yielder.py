@@ -7,6 +7,7 @@ import contextlib
 import time
 
 from towline import _limits
+from towline._backend import size_of
 from towline._session import Call
 from towline._waiting import NEVER, Signal, sleep
 from towline.codec import Packet, Payload, to_packet
@@ -49,6 +50,9 @@ class Yielder(Call):
         self._error: TowlineError | None = None
 
     async def put(self, item: Payload) -> None:
+        # A blob lasts only while the coordinator has a call that names it, so none may wait here.
+        if size_of(item) > _limits.MAX_PLAIN_BYTES:
+            await self.flush()
         packet = Packet()  # A copy, since the generator may go on to change its own.
         packet.CopyFrom(to_packet(await self._backend.prepare(item, NEVER)))
         size = packet.ByteSize() + packet.blob.size_bytes
@@ -59,7 +63,7 @@ class Yielder(Call):
             fits = not self._error and self._fits(len(self._unaccepted), self._unaccepted_bytes)
         if time.monotonic() >= self._turn_end:
             await self._wait_without_slot()
-        elif not fits:
+        elif not fits or packet.HasField("blob"):
             await self.flush()
 
     async def flush(self) -> None:
@@ -88,6 +92,8 @@ class Yielder(Call):
             if not self._unaccepted:
                 return
             await sleep(_CONGESTION_SECONDS)
+            if (first := self._unaccepted[0][0]).HasField("blob"):
+                await self._backend.blobs.keep(first.blob)
             with self._backend.lock:
                 self._send()
 
