@@ -1,5 +1,8 @@
 """What a script defines works in an Executor's calls as it does in the script."""
 
+import sys
+import unittest
+
 from support import PythonTest
 
 
@@ -231,6 +234,41 @@ class ScriptTest(PythonTest):
                     assert there == here, (there, here)
             """)
         )
+
+    def test_type_parameters_are_no_obstacle(self):
+        program = self.python("""
+            import towline
+            from typing import Callable, Generic, NewType, ParamSpec, TypeVarTuple
+
+            P, Ts, Id = ParamSpec("P"), TypeVarTuple("Ts"), NewType("Id", int)
+
+            class Row(Generic[*Ts]): ...
+
+            def call(function: Callable[P, Id], *args: P.args, **kwargs: P.kwargs) -> Row[*Ts]:
+                return function(*args, **kwargs)
+
+            print(towline.Executor(1).submit(lambda: (call(Id, 3), Row[int, str], Id)).result())
+            """)
+        self.assertEqual(self.finish(program).out, "(3, __main__.Row[int, str], __main__.Id)\n")
+
+    @unittest.skipIf(sys.version_info < (3, 14), "needs annotations that are evaluated late")
+    def test_aliases_and_forward_references(self):
+        program = self.python("""
+            import dataclasses, towline
+
+            type Nest[T] = T | list[Nest[T]]
+
+            @dataclasses.dataclass
+            class Tree:
+                children: list[Tree]
+
+            def first[T, **P](nest: Nest[T]) -> T:
+                return nest[0]
+
+            pool = towline.Executor(1)
+            print(pool.submit(lambda: (first([Tree([])]), Nest.__value__)).result())
+            """)
+        self.assertEqual(self.finish(program).out, "(Tree(children=[]), T | list[Nest[T]])\n")
 
     def test_a_child_of_multiprocessing_can_send_its_script(self):
         program = self.python("""

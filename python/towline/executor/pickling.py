@@ -148,16 +148,17 @@ class Pickler(pickle.Pickler):
             sys.modules[kind.__module__]
         ).get(name):
             return import_name, (kind.__module__, name)
-        if kind.__name__ == "NewType" and value.__module__ in MAIN_NAMES:
-            arguments = (value.__name__, value.__supertype__)
-            return _make_in_main, (value.__module__, value.__name__, False, kind, arguments)
         if kind is functools.cached_property:  # Before Python 3.12 it has a lock.
             return kind, (value.func,), {"attrname": value.attrname}
         if kind in _PER_PROCESS and self._defining:
             return _make_per_process, (list(_PER_PROCESS).index(kind),)
         if kind.__module__ == "_contextvars" and kind.__name__ == "ContextVar" and self._defining:
             return _reduce_context_variable(value)
-        if kind.__module__ == "typing":
+        if kind.__module__ in ("typing", "annotationlib"):
+            from towline.executor import hints
+
+            if reduced := hints.reduce(value):
+                return reduced
             self._cloudpickler()  # For what that registers.
         reducer = _cloud_reducers().get(kind)
         return NotImplemented if reducer is None else reducer(value)
