@@ -100,7 +100,10 @@ if not TYPE_CHECKING:
             return importlib.import_module("towline.errors")
         if name not in _MODULES:
             raise AttributeError(f"module 'towline' has no attribute {name!r}")
-        value = getattr(importlib.import_module(f"towline.{_MODULES[name]}"), name)
+        from towline._interrupts import Uninterrupted
+
+        with Uninterrupted():  # gRPC's import can swallow Ctrl-C.
+            value = getattr(importlib.import_module(f"towline.{_MODULES[name]}"), name)
         globals()[name] = value
         return value
 

@@ -230,6 +230,22 @@ class LifeTest(PythonTest):
             self.assertEqual(program.err.count("Traceback"), 1, program.err)
             self.assert_nothing_is_left()
 
+    def test_ctrl_c_is_not_lost_in_the_import_of_grpc(self):
+        source = """
+            import contextlib, signal, sys, towline
+
+            def strike(event, arguments):
+                if event == "import" and arguments[0] == "grpc":
+                    with contextlib.suppress(KeyboardInterrupt):  # As its Cython code does.
+                        signal.raise_signal(signal.SIGINT)
+
+            sys.addaudithook(strike)
+            """
+        for use in "towline.Executor(1).submit(int)", "towline.Client":
+            program = self.python(source + use, preexec_fn=allow_ctrl_c)
+            self.finish(program, -signal.SIGINT, "KeyboardInterrupt")
+        self.assert_nothing_is_left()
+
     def test_ctrl_c_that_is_caught_interrupts_only_the_running_calls(self):
         program = self.python(
             """

@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, Unpack
 
 from towline import _processes
+from towline._interrupts import Uninterrupted
 from towline.executor import child, modules
 from towline.executor.embedded import TOKEN, Embedded
 from towline.executor.options import CallOptions, check_count, merge
@@ -83,7 +84,8 @@ class _Life:
             endpoint = {"address": embedded.address, "namespace": "default", "token": TOKEN}
             settings = settings._replace(endpoint=endpoint)
         try:
-            from towline.executor.pool import Pool  # While those processes start.
+            with Uninterrupted():  # gRPC's import can swallow Ctrl-C.
+                from towline.executor.pool import Pool  # While those processes start.
 
             return Pool(settings, embedded, captures, lambda: _started.discard(self))
         except BaseException:
