@@ -83,7 +83,8 @@ absl::Status AddBroadcast(Submitter& submitter, const GroupRef& group, Inputs in
 
   Session::Lock lock(submitter.session());
   TOWLINE_RETURN_IF_ERROR(submitter.AwaitRoom(lock, options.deadline));
-  TOWLINE_RETURN_IF_ERROR(submitter.AwaitOrder(lock, options.deadline));
+  TOWLINE_RETURN_IF_ERROR(
+      submitter.AwaitOrder(lock, group, submission.recipe.durable, options.deadline));
   submission.index = options.first_index;
   submission.company = submitter.NewCompany();
   submission.seal = options.seal;
@@ -129,7 +130,7 @@ absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_
     Session::Lock lock(submitter.session());
     TOWLINE_RETURN_IF_ERROR(submitter.AwaitRoom(lock, options.deadline));
     if (!options.workers.empty()) {
-      TOWLINE_RETURN_IF_ERROR(submitter.AwaitOrder(lock, options.deadline));
+      TOWLINE_RETURN_IF_ERROR(submitter.AwaitOrder(lock, group, recipe.durable, options.deadline));
     }
     if (apart && submission.company == 0) submission.company = submitter.NewCompany();
     sink(submitter.Add(group, submission));

@@ -114,7 +114,7 @@ class Generators final : public Production {
     const absl::StatusOr<std::vector<Item>> batch = consumer_.GetBatch(max_batch_, deadline);
     mutex_.Lock();
     if (stopped_) return Stopped();
-    lost_ = absl::IsNotFound(batch.status());
+    lost_ = !batch.ok() && !absl::IsDeadlineExceeded(batch.status());
     TOWLINE_RETURN_IF_ERROR(WithContext(batch.status(), "cannot get the generators' items"));
     items_.assign(batch->begin(), batch->end());
     ended_ = items_.empty();
@@ -131,7 +131,7 @@ class Generators final : public Production {
   std::deque<Item> items_ ABSL_GUARDED_BY(mutex_);
   uint64_t taken_ ABSL_GUARDED_BY(mutex_) = 0;
   bool ended_ ABSL_GUARDED_BY(mutex_) = false;
-  bool lost_ ABSL_GUARDED_BY(mutex_) = false;  // Take has said that the queue is gone.
+  bool lost_ ABSL_GUARDED_BY(mutex_) = false;  // Take has said that no more will come.
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
 };
 

@@ -142,10 +142,22 @@ absl::Status Submitter::AwaitRoom(Session::Lock& lock, absl::Time deadline, cons
   return CheckOpen();
 }
 
-absl::Status Submitter::AwaitOrder(Session::Lock& lock, absl::Time deadline) {
-  const auto in_order = [this] { return stranded_batches_ == 0; };
-  TOWLINE_RETURN_IF_ERROR(
-      lock.Await(batch_answered_, in_order, deadline, "earlier tasks to be accepted"));
+absl::Status Submitter::AwaitOrder(Session::Lock& lock, const GroupRef& group, bool durable,
+                                   absl::Time deadline) {
+  const auto in_order = [&] {
+    if (stranded_batches_ > 0) return false;
+    if (newest_pinned_ == nullptr) return true;
+    const std::shared_ptr<Lane>& lane = newest_pinned_->lane;
+    if (lane->for_map || !IsAnonymous(lane->group)) return true;
+    // While another thread waits to change lanes this one waits too, or that might never end.
+    return awaiting_order_ == 1 && IsAnonymous(group) && lane == anonymous_[durable ? 1 : 0] &&
+           !lane->following.broken();
+  };
+  ++awaiting_order_;
+  const absl::Status waited =
+      lock.Await(batch_answered_, in_order, deadline, "earlier tasks to be accepted");
+  --awaiting_order_;
+  TOWLINE_RETURN_IF_ERROR(waited);
   return CheckOpen();
 }
 

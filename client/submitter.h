@@ -102,9 +102,11 @@ class Submitter {
   // Waits until there is room for another task, or `map` is closed. Then calls CheckOpen.
   absl::Status AwaitRoom(Session::Lock& lock, absl::Time deadline, const Lane* map = nullptr);
 
-  // The batches behind one that an anonymous group refused are sent again. This waits until they
-  // are, so that a task that is added under the same lock does not overtake them.
-  absl::Status AwaitOrder(Session::Lock& lock, absl::Time deadline);
+  // The batches behind one that an anonymous group refused are sent again. This waits until a
+  // pinned task that is added under the same lock cannot overtake any of them: until they are sent,
+  // and until the pinned batches of any other anonymous lane are answered.
+  absl::Status AwaitOrder(Session::Lock& lock, const GroupRef& group, bool durable,
+                          absl::Time deadline);
 
   uint64_t NewCompany() { return ++last_company_; }
 
@@ -152,6 +154,7 @@ class Submitter {
 
   // Of all batches of pinned tasks only this one takes more, which keeps their order across lanes.
   const Batch* newest_pinned_ = nullptr;
+  size_t awaiting_order_ = 0;  // Threads in AwaitOrder.
 
   absl::flat_hash_map<GroupRef, std::shared_ptr<Lane>> lanes_;
   size_t sweep_size_ = 0;

@@ -34,6 +34,9 @@ constexpr absl::Duration kGapBetweenTurns = absl::Milliseconds(2);
 constexpr absl::Duration kShortestPause = absl::Milliseconds(50);
 constexpr absl::Duration kLongestPause = absl::Seconds(2);
 
+// A blob that the coordinator has not taken yet is kept alive this often.
+constexpr absl::Duration kKeepInterval = absl::Seconds(20);
+
 // A number of items, and their size as a queue counts it.
 struct Amount {
   void Add(uint64_t item_bytes) {
@@ -67,9 +70,13 @@ class SessionYielder final : public Yielder {
 
   absl::Status Yield(Input& item) override {
     Packet& packet = item.packet();
+    // A blob lasts only while the coordinator has a call that names it, so none may wait here.
+    const bool large = packet.ByteSizeLong() > kMaxPacketBytes;
+    if (large) TOWLINE_RETURN_IF_ERROR(Flush());
     const absl::Status prepared =
         PreparePacket(backend_, packet, kMaxPacketBytes, absl::InfiniteFuture());
     const bool turn_is_over = absl::Now() >= turn_end_;
+    const std::optional<v1::BlobRef> blob = large ? std::optional(packet.blob()) : std::nullopt;
     {
       const Session::Lock lock(backend_.session);
       if (!prepared.ok() && error_.ok())
@@ -79,9 +86,9 @@ class SessionYielder final : public Yielder {
       unaccepted_.Add(SizeOf(packet));
       unsent_.push_back(std::move(packet));
       Send();
-      if (unaccepted_.FitsIn(room_) && !turn_is_over) return absl::OkStatus();
+      if (unaccepted_.FitsIn(room_) && !turn_is_over && !large) return absl::OkStatus();
     }
-    return AwaitAccepted(turn_is_over);
+    return AwaitAccepted(turn_is_over, blob);
   }
 
   absl::Status Flush() override {
@@ -110,13 +117,18 @@ class SessionYielder final : public Yielder {
     SessionYielder& owner_;
   };
 
-  absl::Status AwaitAccepted(bool end_turn) {
+  absl::Status AwaitAccepted(bool end_turn, const std::optional<v1::BlobRef>& blob = std::nullopt) {
     if (!end_turn) {
       std::optional<absl::Status> status = AwaitAcceptedUntil(absl::Now() + kLongestWaitWithSlot);
       if (status.has_value()) return *std::move(status);
     }
     set_blocked_(true);
-    const std::optional<absl::Status> status = AwaitAcceptedUntil(absl::InfiniteFuture());
+    const absl::Duration stretch = blob.has_value() ? kKeepInterval : absl::InfiniteDuration();
+    std::optional<absl::Status> status = AwaitAcceptedUntil(absl::Now() + stretch);
+    while (!status.has_value() && blob.has_value()) {
+      backend_.blobs.Keep(*blob, absl::Now() + kLongestPause).IgnoreError();  // The Put will tell.
+      status = AwaitAcceptedUntil(absl::Now() + stretch);
+    }
     if (end_turn) absl::SleepFor(kGapBetweenTurns);
     set_blocked_(false);
     turn_end_ = absl::Now() + kTurn;

@@ -108,6 +108,7 @@ absl::Status Engine::Pause() {
 
 // Forgets every pass that has not taken effect. Their inputs come again, unless they are gone.
 void Engine::StartOver() {
+  outflow_->AckApplied().IgnoreError();  // The next Get will tell.
   outflow_.emplace(context_, intake_.readers());
   intake_.GiveBackAll();
   next_ = {};
@@ -184,13 +185,13 @@ absl::StatusOr<Progress> Engine::Choose(bool draining) {
   }
   if (is_source) return Progress::kPass;
 
-  const bool overdue = outflow_->unsent_acks() >= kMaxUnsentAcks;
-  if (overdue || intake_.needs_items()) {
-    TOWLINE_ASSIGN_OR_RETURN(const bool sent, outflow_->SendAcks());
-    if (overdue && !sent) return Progress::kNoRoom;
+  if (outflow_->unsent_acks() >= kMaxUnsentAcks || intake_.needs_items()) {
+    TOWLINE_RETURN_IF_ERROR(outflow_->SendAcks().status());
+    if (outflow_->unsent_acks() >= kMaxUnsentAcks) return Progress::kNoRoom;
   }
   const absl::StatusOr<Intake::State> state = intake_.Next(free_slots(), next_.pass);
-  if (absl::IsResourceExhausted(state.status()) && !std::exchange(was_refused_, true)) {
+  // Each input can have been asked before the module was quiet.
+  if (absl::IsResourceExhausted(state.status()) && refusals_++ < context_.options.inputs.size()) {
     needs_quiet_ = true;
     return Progress::kAgain;
   }
@@ -201,10 +202,10 @@ absl::StatusOr<Progress> Engine::Choose(bool draining) {
   switch (*state) {
     case Intake::State::kPass:
       if (next_.pass.suspect) intake_.GiveBackRest();
-      was_refused_ = false;
+      refusals_ = 0;
       return Progress::kPass;
     case Intake::State::kDropped:
-      was_refused_ = false;
+      refusals_ = 0;
       return Progress::kAgain;
     case Intake::State::kPending:
       return Progress::kNoInput;
@@ -315,7 +316,6 @@ inline absl::Status Engine::Stage(const Pass& pass, Output& output) {
       context_.outputs.Add();
       return staged;
     }
-    if (!absl::IsInvalidArgument(staged) && !absl::IsResourceExhausted(staged)) return staged;
     output = WithContext(staged, "its output cannot be put");
   }
   return StageNoOutput(pass, output);

@@ -88,7 +88,7 @@ class Engine {
   size_t running_ = 0;
 
   bool needs_quiet_ = false;  // Get nothing until all that it holds is settled.
-  bool was_refused_ = false;  // For holding too much, since the last pass.
+  size_t refusals_ = 0;       // For holding too much, since the last pass.
   bool step_ended_ = false;
 };
 

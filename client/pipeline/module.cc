@@ -249,6 +249,11 @@ absl::Status Runner::Restart(absl::Time deadline) {
   return absl::OkStatus();
 }
 
+void Runner::Excuse() {
+  const std::lock_guard lock(mutex_);
+  status_ = absl::OkStatus();
+}
+
 // An item counts in its queue from when it is put until its output has been, so there is no gap.
 bool Runner::is_working() const {
   const auto has_items = [](const InputQueue& input) {

@@ -1,6 +1,7 @@
 #include "client/pipeline/outflow.h"
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
 #include "common/limits.h"
@@ -14,6 +15,20 @@ using queue_internal::Transaction;
 using queue_internal::WriterOptions;
 
 constexpr size_t kMaxErrorBytes = 4 * kKiB;
+constexpr absl::string_view kErrorKey = "towline.error";
+
+// Adds as much of the error as the metadata has room for.
+Packet WithError(Packet packet, const absl::Status& error) {
+  auto& metadata = *packet.mutable_metadata();
+  metadata.erase(std::string(kErrorKey));
+  size_t used = kErrorKey.size();
+  for (const auto& [key, value] : metadata) used += key.size() + value.size();
+  if (used < kMaxMetadataBytes) {
+    metadata[std::string(kErrorKey)] =
+        ToUtf8(error.ToString(), std::min(kMaxErrorBytes, kMaxMetadataBytes - used));
+  }
+  return packet;
+}
 
 }  // namespace
 
@@ -56,16 +71,6 @@ Outflow::Outflow(Context& context,
   }
 }
 
-inline absl::Status Outflow::PrepareStaged() {
-  if (remote_.staged.puts.empty()) return absl::OkStatus();
-  absl::Status status = remote_.writer->Prepare(remote_.staged);
-  if (!status.ok()) {
-    memory_.staged.Clear();
-    remote_.staged.Clear();
-  }
-  return status;
-}
-
 absl::Status Outflow::StageOutput(const SharedPacket& output) {
   for (const Sink& sink : sinks_) {
     if (sink.lost.ok()) {
@@ -74,22 +79,55 @@ absl::Status Outflow::StageOutput(const SharedPacket& output) {
       context_.ReportSinkErrors(sink.lost);
     }
   }
-  return PrepareStaged();
+  if (remote_.staged.puts.empty()) return absl::OkStatus();
+  absl::Status status = remote_.writer->Check(remote_.staged);
+  if (!status.ok()) {
+    memory_.staged.Clear();
+    remote_.staged.Clear();
+  }
+  return status;
 }
 
+// Nothing about the inputs themselves may end the module, since each restart would meet them again.
 absl::Status Outflow::StageFailure(const Inputs& inputs, const absl::Status& error) {
-  for (size_t i = 0; i < inputs.size() && failed_inputs_.has_value(); ++i) {
+  if (!failed_inputs_.has_value()) return absl::OkStatus();
+  Lane& lane = *failed_inputs_->lane;
+  std::deque<Transaction> failures;
+  for (size_t i = 0; i < inputs.size(); ++i) {
     if (!inputs[i]) continue;
-    Packet packet = *inputs[i];
-    (*packet.mutable_metadata())["towline.error"] = ToUtf8(error.ToString(), kMaxErrorBytes);
-    failed_inputs_->lane->staged.puts.push_back({failed_inputs_->place, std::move(packet)});
+    Transaction failure = {.puts = {{failed_inputs_->place, WithError(*inputs[i], error)}}};
+    if (const absl::Status status = lane.writer->Check(failure); status.ok()) {
+      failures.push_back(std::move(failure));
+    } else {
+      context_.ReportSinkErrors(WithContext(status, "a failed input cannot be put"));
+    }
   }
-  return PrepareStaged();
+  TOWLINE_ASSIGN_OR_RETURN(const bool fit, FitTogether(failures));
+  if (fit) {
+    for (const Transaction& failure : failures) lane.staged.puts.push_back(failure.puts.front());
+  } else {
+    staged_apart_ = std::move(failures);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> Outflow::FitTogether(const std::deque<Transaction>& failures) {
+  const std::optional<Queue>& queue = context_.options.failed_inputs;
+  if (failures.size() < 2 || !queue.has_value()) return true;
+  if (!failed_inputs_options_.has_value()) {
+    TOWLINE_ASSIGN_OR_RETURN(const v1::QueueInfo info, queue->Info());
+    failed_inputs_options_ = info.options();
+  }
+  uint64_t bytes = 0;  // With enough to spare for a packet that becomes a blob.
+  for (const Transaction& failure : failures) bytes += failure.puts[0].packet.size_bytes() + kKiB;
+  return failures.size() <= failed_inputs_options_->max_items() &&
+         bytes <= failed_inputs_options_->max_bytes();
 }
 
 absl::StatusOr<bool> Outflow::Add(Lane& lane, Transaction& transaction) {
   while (!transaction.empty()) {
     absl::StatusOr<bool> added = lane.writer->TryAdd(transaction);
+    if (added.value_or(false)) ++lane.taken;
     if (added.ok()) return added;
     TOWLINE_RETURN_IF_ERROR(Recover(lane, added.status()));
   }
@@ -97,10 +135,22 @@ absl::StatusOr<bool> Outflow::Add(Lane& lane, Transaction& transaction) {
 }
 
 absl::StatusOr<bool> Outflow::Put() {
+  for (; !staged_apart_.empty() && failed_inputs_.has_value(); staged_apart_.pop_front()) {
+    TOWLINE_ASSIGN_OR_RETURN(const bool added, Add(*failed_inputs_->lane, staged_apart_.front()));
+    if (!added) return false;
+  }
   if (remote_.staged.empty()) return memory_.staged.empty() ? true : Add(memory_, memory_.staged);
   TOWLINE_ASSIGN_OR_RETURN(const bool added, Add(memory_, memory_.staged));
   if (!added || remote_.has_inputs) return added;
   return Add(remote_, remote_.staged);
+}
+
+absl::StatusOr<bool> Outflow::CommitRemote() {
+  TOWLINE_ASSIGN_OR_RETURN(const bool added, Add(remote_, remote_.staged));
+  if (!added) return false;
+  for (const Receipt& receipt : staged_receipts_) debts_.push_back({receipt, remote_.taken});
+  staged_receipts_.clear();
+  return true;
 }
 
 absl::StatusOr<bool> Outflow::RemoteFlushed() {
@@ -112,17 +162,23 @@ absl::StatusOr<bool> Outflow::RemoteFlushed() {
   return true;
 }
 
-absl::StatusOr<bool> Outflow::SendAcks() {
-  if (unsent_acks_ == 0) return true;
-  TOWLINE_ASSIGN_OR_RETURN(bool sent, Add(remote_, remote_.acks));
-  if (sent && !memory_.acks.empty()) {
-    // An input in memory stays until a coordinator has its output.
-    TOWLINE_ASSIGN_OR_RETURN(sent, RemoteFlushed());
-    sent = sent && remote_.staged.empty();
-    if (sent) TOWLINE_RETURN_IF_ERROR(Add(memory_, memory_.acks).status());
+absl::Status Outflow::AckApplied() {
+  const uint64_t applied = debts_.empty() ? 0 : remote_.taken - remote_.writer->unapplied();
+  for (; !debts_.empty() && debts_.front().transactions <= applied; debts_.pop_front()) {
+    const Receipt& receipt = debts_.front().receipt;
+    memory_.acks.AddAck(inputs_[receipt.input].place, receipt.number);
   }
+  return Add(memory_, memory_.acks).status();
+}
+
+absl::StatusOr<bool> Outflow::SendAcks() {
+  if (unsent_acks() == 0) return true;
+  absl::Status status = debts_.empty() ? absl::OkStatus() : RemoteFlushed().status();
+  status.Update(AckApplied());
+  TOWLINE_RETURN_IF_ERROR(status);
+  TOWLINE_ASSIGN_OR_RETURN(const bool sent, Add(remote_, remote_.acks));
   if (sent) unsent_acks_ = 0;
-  return sent;
+  return sent && debts_.empty();
 }
 
 absl::StatusOr<bool> Outflow::Flush() {

@@ -23,6 +23,11 @@ size_t CountWriters(const Modules& modules, const Queue& queue) {
   });
 }
 
+bool Reads(const Module& module, const Queue& queue) {
+  const std::vector<InputQueue>& inputs = module.options().inputs;
+  return std::ranges::find(inputs, queue, &InputQueue::queue) != inputs.end();
+}
+
 double Share(absl::Duration part, absl::Duration whole) {
   return whole > absl::ZeroDuration() ? std::min(absl::FDivDuration(part, whole), 1.0) : 0;
 }
@@ -72,38 +77,70 @@ absl::Status Pipeline::Check() const {
 
 absl::Status Pipeline::Run(Mode mode) {
   TOWLINE_RETURN_IF_ERROR(Check());
-  mode == Mode::kParallel ? RunOnThreads() : RunInTurn();
+  std::vector<bool> were_cut_off;
+  were_cut_off.reserve(modules_.size());
+  for (const std::unique_ptr<Module>& module : modules_) were_cut_off.push_back(IsCutOff(*module));
+  mode == Mode::kParallel ? RunOnThreads(were_cut_off) : RunInTurn(were_cut_off);
   for (const std::unique_ptr<Module>& module : modules_) TOWLINE_RETURN_IF_ERROR(module->status());
   return absl::OkStatus();
 }
 
-void Pipeline::RunOnThreads() {
+bool Pipeline::IsCutOff(const Module& module) const {
+  const std::vector<Queue>& outputs = module.options().outputs;
+  if (outputs.empty() || !module.runner_->context().output_callbacks.empty()) return false;
+  return std::ranges::all_of(outputs, [this](const Queue& output) {
+    const auto reads = [&output](const auto& other) { return Reads(*other, output); };
+    if (std::ranges::none_of(modules_, reads)) return false;
+    const absl::StatusOr<v1::QueueInfo> info =
+        output.Info(absl::Now() + queue_internal::kAnswerTime);
+    return info.ok() && info->closed();
+  });
+}
+
+absl::Status Pipeline::Conclude(Module& module, bool was_cut_off) {
+  if (was_cut_off || !absl::IsFailedPrecondition(module.status()) || !IsCutOff(module)) {
+    return module.status();
+  }
+  for (const InputQueue& input : module.options().inputs) {
+    const bool wanted = std::ranges::any_of(modules_, [&](const auto& other) {
+      return Reads(*other, input.queue) && !IsCutOff(*other);
+    });
+    if (wanted || CountWriters(modules_, input.queue) == 0) continue;
+    TOWLINE_RETURN_IF_ERROR(input.queue.Close());
+  }
+  module.runner_->Excuse();
+  return absl::OkStatus();
+}
+
+void Pipeline::RunOnThreads(const std::vector<bool>& were_cut_off) {
   std::vector<std::jthread> threads;
   threads.reserve(modules_.size());
-  for (const std::unique_ptr<Module>& module : modules_) {
-    threads.emplace_back([this, &module] {
-      module->Spin();
-      if (!module->status().ok()) Stop();
+  for (size_t i = 0; i < modules_.size(); ++i) {
+    threads.emplace_back([this, i, &were_cut_off] {
+      modules_[i]->Spin();
+      if (!Conclude(*modules_[i], were_cut_off[i]).ok()) Stop();
     });
   }
 }
 
-void Pipeline::RunInTurn() {
+void Pipeline::RunInTurn(const std::vector<bool>& were_cut_off) {
   const auto waker = std::make_shared<queue_internal::Waker>();
-  std::vector<internal::Runner*> running;
   for (const std::unique_ptr<Module>& module : modules_) {
-    running.push_back(module->runner_.get());
-    running.back()->context().waker->AddFollower(waker);
+    module->runner_->context().waker->AddFollower(waker);
   }
-  while (!running.empty()) {
+  std::vector<bool> ended(modules_.size());
+  for (size_t running = modules_.size(); running > 0;) {
     const uint64_t epoch = waker->epoch();
     bool moved = false;
-    for (internal::Runner*& runner : running) {
-      const Progress progress = runner->Spin(Mode::kSequential);
+    for (size_t i = 0; i < modules_.size(); ++i) {
+      if (ended[i]) continue;
+      const Progress progress = modules_[i]->runner_->Spin(Mode::kSequential);
       moved = moved || progress == Progress::kPass || progress == Progress::kEnded;
-      if (progress == Progress::kEnded && !std::exchange(runner, nullptr)->status().ok()) Stop();
+      if (progress != Progress::kEnded) continue;
+      ended[i] = true;
+      --running;
+      if (!Conclude(*modules_[i], were_cut_off[i]).ok()) Stop();
     }
-    std::erase(running, nullptr);
     if (!moved) waker->Wait(epoch, absl::InfiniteFuture());
   }
 }
@@ -114,8 +151,9 @@ absl::Status Pipeline::RunOnly(absl::string_view name) {
   for (const std::unique_ptr<Module>& module : modules_) {
     names.push_back(module->name());
     if (module->name() != name) continue;
+    const bool was_cut_off = IsCutOff(*module);
     module->Spin();
-    return module->status();
+    return Conclude(*module, was_cut_off);
   }
   return absl::NotFoundError(
       absl::StrCat("no module is named `", name, "`; there are: ", absl::StrJoin(names, ", ")));

@@ -29,7 +29,9 @@ class Pipeline {
 
   // Spins every module until it has ended: each on a thread of its own, or in sequential mode in
   // turn on this one. If a module ends with an error, the others are stopped and that is returned.
-  // Nothing runs if two modules have one name, or a queue has more writers than it expects.
+  // It is no error that later modules have shut down and left it no sink: it ends, as do those
+  // before it in turn, and their inputs stay queued. Nothing runs if two modules have one name, or
+  // a queue has more writers than it expects.
   absl::Status Run(Mode mode = Mode::kParallel);
 
   // Spins one module, on this thread, and leaves the others to other processes.
@@ -48,8 +50,15 @@ class Pipeline {
 
  private:
   absl::Status Check() const;
-  void RunOnThreads();
-  void RunInTurn();
+  void RunOnThreads(const std::vector<bool>& were_cut_off);
+  void RunInTurn(const std::vector<bool>& were_cut_off);
+
+  // Whether it has no sinks but closed queues that other modules read.
+  bool IsCutOff(const Module& module) const;
+
+  // Returns the status of a module that has ended. One that was cut off before the run began, as by
+  // an earlier run, keeps its error.
+  absl::Status Conclude(Module& module, bool was_cut_off);
 
   std::vector<std::unique_ptr<Module>> modules_;
 };

@@ -33,6 +33,10 @@ class Runner {
   absl::Status Shutdown(absl::Time deadline);
   absl::Status Abort(absl::Time deadline);
   absl::Status Restart(absl::Time deadline);
+
+  // The error with which it has ended is none.
+  void Excuse();
+
   bool is_working() const;
   absl::Status status() const;
   ModuleStats stats() const;

@@ -70,7 +70,8 @@ class Output {
   // No output for these inputs, and nothing is wrong.
   static Output Skip() { return Output(Kind::kSkipped); }
 
-  // No output, and the module shuts down. This is how a module without inputs ends.
+  // No output, and the module shuts down: the step is still called for what is queued. This is how
+  // a module without inputs ends.
   static Output End() { return Output(Kind::kEnd); }
 
   Kind kind() const { return kind_; }

@@ -159,7 +159,7 @@ class MemoryWriter final : public Writer {
     }
   }
 
-  absl::Status Prepare(Transaction& /*transaction*/) override {
+  absl::Status Check(const Transaction& /*transaction*/) const override {
     if (options_.producer.first_sequence > 0) return absl::OkStatus();
     return absl::InvalidArgumentError("first_sequence must be at least 1");
   }
@@ -181,12 +181,13 @@ class MemoryWriter final : public Writer {
     const absl::Cleanup unlock = [&locks] {
       for (std::mutex* mutex : locks) mutex->unlock();
     };
-    TOWLINE_ASSIGN_OR_RETURN(const bool ready, Check(transaction));
+    TOWLINE_ASSIGN_OR_RETURN(const bool ready, IsReady(transaction));
     if (ready) Apply(transaction, after);
     return ready;
   }
 
   absl::StatusOr<bool> Flushed() override { return true; }
+  uint64_t unapplied() const override { return 0; }
   size_t DropOutput(size_t /*output*/) override { return 0; }
 
  private:
@@ -214,7 +215,7 @@ class MemoryWriter final : public Writer {
     return !producer_.empty() && sequence <= output(index).queue.LastSequence(producer_);
   }
 
-  absl::StatusOr<bool> Check(const Transaction& transaction) const {
+  absl::StatusOr<bool> IsReady(const Transaction& transaction) const {
     struct Load {
       size_t repeats = 0;
       size_t items = 0;

@@ -293,7 +293,7 @@ absl::Status Producer::Put(SharedPacket packet, absl::Time deadline) {
   TOWLINE_RETURN_IF_ERROR(queue_internal::CheckPresent(packet));
   Transaction put;
   put.puts.push_back({0, std::move(packet)});
-  TOWLINE_RETURN_IF_ERROR(state_->writer->Prepare(put));
+  TOWLINE_RETURN_IF_ERROR(state_->writer->Check(put));
   return state_->Tell(state_->AwaitOrCancel(queue_internal::kRoom, deadline,
                                             [&] { return state_->writer->TryAdd(put); }));
 }
@@ -390,20 +390,16 @@ absl::Status Exchange::Commit(absl::Time deadline) {
   }
   const std::unique_ptr<queue_internal::Writer> writer =
       waiter.store->NewWriter(std::move(options));
-  TOWLINE_RETURN_IF_ERROR(writer->Prepare(transaction));
-  const bool remote = waiter.store->home() != nullptr;
-  return waiter.Await(queue_internal::kRoom,
-                      remote ? queue_internal::AnswerDeadline(deadline) : deadline,
-                      [&]() -> absl::StatusOr<bool> {
-                        for (const ConsumerState* consumer : consumers) {
-                          if (consumer->cancelled) return consumer->CancelledError();
-                        }
-                        if (!transaction.empty()) {
-                          TOWLINE_ASSIGN_OR_RETURN(const bool added, writer->TryAdd(transaction));
-                          if (!added) return false;
-                        }
-                        return writer->Flushed();
-                      });
+  TOWLINE_RETURN_IF_ERROR(writer->Check(transaction));
+  const auto attempt = [&]() -> absl::StatusOr<bool> {
+    for (const ConsumerState* consumer : consumers) {
+      if (consumer->cancelled) return consumer->CancelledError();
+    }
+    return transaction.empty() ? writer->Flushed() : writer->TryAdd(transaction);
+  };
+  TOWLINE_RETURN_IF_ERROR(waiter.Await(queue_internal::kRoom, deadline, attempt));
+  if (waiter.store->home() == nullptr) return absl::OkStatus();
+  return waiter.Await(queue_internal::kRoom, queue_internal::AnswerDeadline(deadline), attempt);
 }
 
 }  // namespace towline

@@ -1,10 +1,13 @@
 #include <algorithm>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "client/queue/remote_ends.h"
@@ -33,9 +36,16 @@ constexpr size_t kCallItems = 8192;
 constexpr size_t kMaxTransactionBytes = kMaxRequestBytes / 2;
 constexpr size_t kSmallestBlobBytes = 64 * kKiB;
 
-// A call that waits for room is made again after this long. An answer shows the session that the
-// coordinator serves it, so that two outages far apart do not count as one.
-constexpr absl::Duration kLongestWait = absl::Seconds(20);
+// A call that waits for room is made again well within the client's patience. An answer shows the
+// session that the coordinator serves it, so that two outages far apart do not count as one. But
+// the call loses its place in line, so each wait on one connection is twice as long as the last.
+constexpr absl::Duration kShortestFirstWait = absl::Milliseconds(10);
+constexpr absl::Duration kLongestFirstWait = absl::Seconds(20);
+constexpr absl::Duration kLongestWait = absl::Hours(1);
+
+// Between tries, while the coordinator has too many calls that wait for room.
+constexpr absl::Duration kShortestPause = absl::Milliseconds(50);
+constexpr absl::Duration kLongestPause = absl::Seconds(2);
 
 struct Load {
   bool Within(const Load& room) const { return items <= room.items && bytes <= room.bytes; }
@@ -46,6 +56,20 @@ struct Load {
 
 size_t WireBytes(const SharedPacket& packet) {
   return packet.size_bytes() - (packet->has_blob() ? packet->blob().size_bytes() : 0);
+}
+
+// The size above which a packet of the transaction becomes a blob.
+size_t MaxInlineBytes(const Transaction& transaction) {
+  size_t bytes = 0;
+  for (const Transaction::Put& put : transaction.puts) bytes += WireBytes(put.packet);
+  if (bytes <= kMaxTransactionBytes) return kMaxPacketBytes;
+  return std::clamp(kMaxTransactionBytes / transaction.puts.size(), kSmallestBlobBytes,
+                    kMaxPacketBytes);
+}
+
+// The same code also refuses a batch that could never fit.
+bool IsCongestion(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) && absl::EndsWith(status.message(), "try again");
 }
 
 // A thread waits for one single transaction at a time, so they can all be of one producer. The
@@ -73,30 +97,18 @@ class RemoteWriter final : public Writer {
   ~RemoteWriter() override {
     const Session::Lock lock(backend_->session);
     if (call_ != nullptr) backend_->session.Abandon(*call_);
+    closing_ = true;
+    repeat_due_.SignalAll();
   }
 
-  absl::Status Prepare(Transaction& transaction) override {
+  absl::Status Check(const Transaction& transaction) const override {
+    const size_t max_bytes = MaxInlineBytes(transaction);
     size_t bytes = 0;
     for (const auto& [output, packet] : transaction.puts) {
       TOWLINE_RETURN_IF_ERROR(client_internal::CheckPacket(*packet));
-      bytes += WireBytes(packet);
-    }
-    if (bytes <= kMaxPacketBytes) return absl::OkStatus();
-    const size_t share = kMaxTransactionBytes / transaction.puts.size();
-    const size_t max_bytes = bytes <= kMaxTransactionBytes
-                                 ? kMaxPacketBytes
-                                 : std::clamp(share, kSmallestBlobBytes, kMaxPacketBytes);
-    bytes = 0;
-    std::pair<SharedPacket, SharedPacket> last;  // An upload serves every output of a fan-out.
-    for (auto& [output, packet] : transaction.puts) {
-      if (WireBytes(packet) > max_bytes) {
-        if (!last.first || &*last.first != &*packet) {
-          last.first = packet;
-          TOWLINE_ASSIGN_OR_RETURN(last.second, Upload(*packet));
-        }
-        packet = last.second;
-      }
-      bytes += WireBytes(packet);
+      TOWLINE_RETURN_IF_ERROR(
+          client_internal::CheckLimit("an item", packet->data().size(), kMaxBlobBytes, "bytes"));
+      bytes += WireBytes(packet) - (WireBytes(packet) > max_bytes ? packet->data().size() : 0);
     }
     if (bytes <= kMaxTransactionBytes) return absl::OkStatus();
     return absl::ResourceExhaustedError(absl::StrCat("the small items of one batch are at most ",
@@ -104,22 +116,28 @@ class RemoteWriter final : public Writer {
   }
 
   absl::StatusOr<bool> TryAdd(Transaction& transaction) override {
+    const size_t max_bytes = MaxInlineBytes(transaction);
+    const bool large = std::ranges::any_of(transaction.puts, [&](const Transaction::Put& put) {
+      return WireBytes(put.packet) > max_bytes;
+    });
+    {
+      const Session::Lock lock(backend_->session);
+      TOWLINE_RETURN_IF_ERROR(status_);
+      if (transaction.empty()) return true;
+      // A blob lasts only while the coordinator has a call that names it, so none may wait here.
+      if (uploading_ || !(large ? entries_.empty() : HasRoom(transaction))) return false;
+      if (!large) {
+        Take(transaction);
+        return true;
+      }
+      uploading_ = true;
+    }
+    const absl::Status uploaded = UploadLarge(transaction, max_bytes);
     const Session::Lock lock(backend_->session);
-    TOWLINE_RETURN_IF_ERROR(status_);
-    if (transaction.empty()) return true;
-    if (!HasRoom(transaction)) return false;
-    for (const auto& [input, first, count] : transaction.acks) {
-      entries_.push_back({.first = first, .count = count, .place = input});
-    }
-    for (auto& [output, packet] : transaction.puts) {
-      ++outputs_[output].backlog.items;
-      outputs_[output].backlog.bytes += packet.size_bytes();
-      backlog_bytes_ += packet.size_bytes();
-      entries_.push_back({.packet = std::move(packet), .count = 1, .place = output});
-    }
-    entries_.back().ends_transaction = true;
-    transaction.Clear();
-    if (sent_ == 0) Send();
+    uploading_ = false;
+    options_.waker->Notify();
+    TOWLINE_RETURN_IF_ERROR(uploaded);
+    Take(transaction);
     return true;
   }
 
@@ -129,17 +147,15 @@ class RemoteWriter final : public Writer {
     return entries_.empty();
   }
 
+  uint64_t unapplied() const override {
+    const Session::Lock lock(backend_->session);
+    return entries_.empty() ? 0 : taken_ - entries_.front().transaction;
+  }
+
   size_t DropOutput(size_t output) override {
     const Session::Lock lock(backend_->session);
-    std::deque<Entry> kept;
-    for (Entry& entry : entries_) {
-      if (!entry.packet || entry.place != output) {
-        kept.push_back(std::move(entry));
-      } else if (entry.ends_transaction && !kept.empty()) {
-        kept.back().ends_transaction = true;
-      }
-    }
-    entries_ = std::move(kept);
+    std::erase_if(entries_,
+                  [output](const Entry& entry) { return entry.packet && entry.place == output; });
     const Load dropped = std::exchange(outputs_[output].backlog, {});
     backlog_bytes_ -= dropped.bytes;
     status_ = absl::OkStatus();
@@ -154,7 +170,7 @@ class RemoteWriter final : public Writer {
     uint64_t first = 0;
     uint64_t count = 0;
     size_t place = 0;
-    bool ends_transaction = false;
+    uint64_t transaction = 0;  // How many were taken before its own.
   };
 
   struct Output {
@@ -170,6 +186,62 @@ class RemoteWriter final : public Writer {
     *stub.mutable_metadata() = packet.metadata();
     if (packet.has_timestamp()) *stub.mutable_timestamp() = packet.timestamp();
     return SharedPacket(std::move(stub));
+  }
+
+  absl::Status UploadLarge(Transaction& transaction, size_t max_bytes) {
+    std::pair<SharedPacket, SharedPacket> last;  // An upload serves every output of a fan-out.
+    for (auto& [output, packet] : transaction.puts) {
+      if (WireBytes(packet) <= max_bytes) continue;
+      if (!last.first || &*last.first != &*packet) {
+        last.first = packet;
+        TOWLINE_ASSIGN_OR_RETURN(last.second, Upload(*packet));
+      }
+      packet = last.second;
+    }
+    return absl::OkStatus();
+  }
+
+  // The body of `repeater_`. Until the call is taken, nothing else keeps its blobs.
+  void RepeatRefusedCalls() {
+    while (const std::shared_ptr<HookedCall> call = AwaitRepeat()) {
+      const absl::Time deadline = absl::Now() + kLongestPause;
+      for (const SharedPacket& packet : call->borrowed) {
+        // If one is gone, the call will say so.
+        if (packet->has_blob()) backend_->blobs.Keep(packet->blob(), deadline).IgnoreError();
+      }
+      const Session::Lock lock(backend_->session);
+      if (!closing_) backend_->session.Open(call);
+    }
+  }
+
+  // Returns the refused call at the end of its pause, or null if the writer goes first.
+  std::shared_ptr<HookedCall> AwaitRepeat() {
+    Session::Lock lock(backend_->session);
+    const auto woken = [this] { return closing_ || pause_end_.has_value(); };
+    lock.Await(repeat_due_, woken, absl::InfiniteFuture(), "a refusal").IgnoreError();
+    if (!pause_end_.has_value()) return nullptr;
+    // If the session is closed meanwhile, opening the call reports that.
+    lock.Await(repeat_due_, [this] { return closing_; }, *pause_end_, "a pause").IgnoreError();
+    pause_end_.reset();
+    return closing_ ? nullptr : call_;
+  }
+
+  // The rest needs the session's lock.
+
+  void Take(Transaction& transaction) {
+    for (const auto& [input, first, count] : transaction.acks) {
+      entries_.push_back({.first = first, .count = count, .place = input, .transaction = taken_});
+    }
+    for (auto& [output, packet] : transaction.puts) {
+      ++outputs_[output].backlog.items;
+      outputs_[output].backlog.bytes += packet.size_bytes();
+      backlog_bytes_ += packet.size_bytes();
+      entries_.push_back(
+          {.packet = std::move(packet), .count = 1, .place = output, .transaction = taken_});
+    }
+    ++taken_;
+    transaction.Clear();
+    if (sent_ == 0) Send();
   }
 
   bool HasRoom(const Transaction& transaction) const {
@@ -197,7 +269,7 @@ class RemoteWriter final : public Writer {
         fits = fits && (load.items == 1 || load.Within(outputs_[entry.place].room));
       }
       if (!fits && cut > 0) break;
-      if (entry.ends_transaction) cut = i + 1;
+      if (i + 1 == entries_.size() || entries_[i + 1].transaction != entry.transaction) cut = i + 1;
     }
     return cut;
   }
@@ -260,9 +332,13 @@ class RemoteWriter final : public Writer {
         WriteAck(entry, *acks[entry.place]);
       }
     }
-    const absl::Time deadline = options_.single_until.value_or(absl::InfiniteFuture());
-    call_->on_send = [deadline, bytes](v1::Call& call) {
-      towline::ToProto(std::clamp(deadline - absl::Now(), absl::ZeroDuration(), kLongestWait),
+    wait_ = pause_ = absl::ZeroDuration();
+    call_->on_send = [this, bytes](v1::Call& call) {
+      wait_ =
+          wait_ == absl::ZeroDuration() || call_->transmissions() > 0
+              ? std::clamp(backend_->options.patience / 3, kShortestFirstWait, kLongestFirstWait)
+              : std::min(2 * wait_, kLongestWait);
+      towline::ToProto(std::clamp(deadline() - absl::Now(), absl::ZeroDuration(), wait_),
                        call.mutable_exchange()->mutable_wait());
       return bytes;
     };
@@ -270,14 +346,25 @@ class RemoteWriter final : public Writer {
       OnApplied(reply.exchange());
       options_.waker->Notify();
     };
-    call_->on_error = [this, deadline](absl::Status status) {
-      if (absl::IsDeadlineExceeded(status) && absl::Now() < deadline) {
-        return backend_->session.Open(call_);
-      }
-      status_ = std::move(status);
-      options_.waker->Notify();
-    };
+    call_->on_error = [this](absl::Status status) { OnRefused(std::move(status)); };
     backend_->session.Open(call_);
+  }
+
+  absl::Time deadline() const { return options_.single_until.value_or(absl::InfiniteFuture()); }
+
+  void OnRefused(absl::Status status) {
+    const absl::Time now = absl::Now();
+    if (absl::IsDeadlineExceeded(status) && now < deadline()) return backend_->session.Open(call_);
+    if (IsCongestion(status) && now < deadline()) {
+      wait_ = absl::ZeroDuration();
+      pause_ = std::clamp(2 * pause_, kShortestPause, kLongestPause);
+      pause_end_ = std::min(now + pause_, deadline());
+      if (!repeater_.joinable()) repeater_ = std::jthread([this] { RepeatRefusedCalls(); });
+      return repeat_due_.SignalAll();
+    }
+    status_ =
+        IsCongestion(status) ? absl::DeadlineExceededError(status.message()) : std::move(status);
+    options_.waker->Notify();
   }
 
   void OnApplied(const v1::ExchangeResponse& response) {
@@ -313,12 +400,22 @@ class RemoteWriter final : public Writer {
   std::deque<Entry> entries_;
   std::vector<Output> outputs_;
   size_t backlog_bytes_ = 0;
+  uint64_t taken_ = 0;  // Transactions.
+  bool uploading_ = false;
 
   // The call in flight, how many of the entries it has, and the places of its Acks and Puts.
   std::shared_ptr<HookedCall> call_;
   size_t sent_ = 0;
   std::vector<size_t> acked_;
   std::vector<size_t> filled_;
+  absl::Duration wait_;  // For room, when it was last sent.
+
+  // For a call that the coordinator has asked to have again later. The first starts the thread.
+  absl::Duration pause_;
+  std::optional<absl::Time> pause_end_;
+  bool closing_ = false;
+  absl::CondVar repeat_due_;
+  std::jthread repeater_;  // Last, so that it is joined first.
 };
 
 }  // namespace

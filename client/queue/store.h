@@ -116,15 +116,19 @@ class Writer {
  public:
   virtual ~Writer() = default;
 
-  // Checks the packets, and may block to upload large ones. Call it before TryAdd.
-  virtual absl::Status Prepare(Transaction& transaction) = 0;
+  // Whether it could ever take the transaction. Call it before TryAdd.
+  virtual absl::Status Check(const Transaction& transaction) const = 0;
 
-  // Takes the transaction and clears it, or returns false if there is no room. An error may be that
-  // of an earlier transaction, and then nothing later is applied.
+  // Takes the transaction and clears it, or returns false if there is no room. It blocks only to
+  // upload large packets. An error may be that of an earlier transaction, and then nothing later is
+  // applied.
   virtual absl::StatusOr<bool> TryAdd(Transaction& transaction) = 0;
 
   // Whether all that it has taken is applied.
   virtual absl::StatusOr<bool> Flushed() = 0;
+
+  // How many transactions it has taken since the first that is not applied, that one included.
+  virtual uint64_t unapplied() const = 0;
 
   // After an error: goes on, without the puts to `output` that it has taken. Returns their number.
   virtual size_t DropOutput(size_t output) = 0;

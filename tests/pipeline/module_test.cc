@@ -167,15 +167,91 @@ TEST_P(Modules, APassWithoutOutputFiresTheFailureCallbacksAndTheLoopGoesOn) {
   EXPECT_EQ(failed[0].packet->metadata().at("towline.error"), "INTERNAL: bad");
 }
 
-TEST(RemoteModules, AnOutputThatCannotBeSentFailsOnlyItsPass) {
-  const Cluster cluster;
-  Client client = cluster.Connect();
-  const Queue in = Queue::InMemory("in");
-  const Queue out = OpenQueue(client, "out").value();
+// From a queue in memory to a coordinator's.
+class RemoteModules : public ::testing::Test {
+ protected:
+  Queue Open(const std::string& name, const QueueOptions& options = {}) {
+    return OpenQueue(client_, name, options).value();
+  }
+
+  Cluster cluster_;
+  Client client_ = cluster_.Connect();
+  const Queue in_ = Queue::InMemory("in");
+};
+
+TEST_F(RemoteModules, ALargeOutputOutlastsAnyWaitForRoom) {
+  cluster_.RestartServer(kShortBlobGrace);
+  const Queue narrow = Open("narrow", {.max_items = 1});
+  const Queue near = Queue::InMemory("near", {.max_items = 2});
+  const Queue wide = Open("wide");
+  const Queue other = Queue::InMemory("other");
+  ASSERT_OK(in_.PutBatch({1, 2, std::string(4 * kMiB, 'x')}));
+  ASSERT_OK(other.PutBatch({1, 2, std::string(4 * kMiB, 'y')}));
+  Pipeline pipeline;
+  pipeline.Add({.name = "a", .inputs = {in_}, .outputs = {narrow}}, Forward);
+  pipeline.Add({.name = "b", .inputs = {other}, .outputs = {near, wide}}, Forward);
+  pipeline.Add({.name = "late",
+                .inputs = {narrow, near},
+                .initialize = [] { return OutwaitBlobGrace(), absl::OkStatus(); }},
+               Forward);
+  ASSERT_OK(pipeline.Shutdown());
+  EXPECT_OK(pipeline.Run());
+  EXPECT_EQ(InfoOf(narrow).put() + InfoOf(wide).put(), 6);
+}
+
+TEST_F(RemoteModules, ARefusedUploadEndsTheModuleAndItsInputStays) {
+  for (size_t i = 0; i < kMaxUploads; ++i) {
+    int beginnings = 0;  // One for the digest, and one for the upload that is left open.
+    const auto read = [&](uint64_t offset, size_t /*max_bytes*/) -> absl::StatusOr<std::string> {
+      if (offset == 0) ++beginnings;
+      if (offset > 0 && beginnings == 2) return absl::InternalError("unreadable");
+      return offset < 2 ? "x" : "";
+    };
+    ASSERT_THAT(client_.blobs().PutFrom(read), FailsWith(Code::kInternal, "unreadable"));
+  }
+  ASSERT_OK(in_.PutBatch({1, std::string(4 * kMiB, 'x')}));
+  Module module({.name = "m", .inputs = {in_}, .outputs = {Open("out")}}, Forward);
+  ASSERT_OK(module.Shutdown());
+  EXPECT_THAT(Spinning(module).Join(), FailsWith(Code::kResourceExhausted, "open uploads"));
+  EXPECT_EQ(module.stats().failed, 0);
+  EXPECT_EQ(InfoOf(in_).waiting(), 1);
+}
+
+TEST_F(RemoteModules, AStopUnderBackPressureDoublesNothing) {
+  const Queue out = Open("out", {.max_items = 50});
+  Fill(in_, Numbers(100));
+  Module module({.name = "m", .inputs = {in_}, .outputs = {out}}, Forward);
+  Spinning spinning(module);
+  ASSERT_TRUE(EventuallyBlocksAPut(out));
+  module.Stop();
+  EXPECT_OK(spinning.Join());
+  ASSERT_OK(module.Restart());
+  ASSERT_OK(module.Shutdown());
+  const Spinning again(module);
+  EXPECT_EQ(Drain(out), Numbers(100));
+}
+
+TEST_F(RemoteModules, AFailedInputThatCannotBeSentAsItIsEndsNothing) {
+  Packet crowded = ToPacket(1);
+  (*crowded.mutable_metadata())["k"] = std::string(kMaxMetadataBytes - 20, 'x');
   Packet bad;
   bad.set_type("line\nbreak");
-  ASSERT_OK(in.PutBatch({1, bad, 3}));
-  Module module({.name = "m", .inputs = {in}, .outputs = {out}}, Forward);
+  ASSERT_OK(in_.PutBatch({crowded, bad, 3}));
+  const Queue failed = Open("failed");
+  Module module({.name = "m", .inputs = {in_}, .failed_inputs = failed},
+                [](const Inputs&) -> Output { return absl::InternalError("bad"); });
+  ASSERT_OK(module.Shutdown());
+  EXPECT_OK(Spinning(module).Join());
+  EXPECT_EQ(module.stats().sink_errors, 1);
+  EXPECT_EQ(CloseAndDrain(failed), (Ints{1, 3}));
+}
+
+TEST_F(RemoteModules, AnOutputThatCannotBeSentFailsOnlyItsPass) {
+  const Queue out = Open("out");
+  Packet bad;
+  bad.set_type("line\nbreak");
+  ASSERT_OK(in_.PutBatch({1, bad, 3}));
+  Module module({.name = "m", .inputs = {in_}, .outputs = {out}}, Forward);
   absl::Status error;
   module.OnFailure([&](const NoOutput& why) { error = why.status; });
   ASSERT_OK(module.Shutdown());
@@ -258,6 +334,18 @@ TEST_P(Modules, ItNeverLooksIdleWhileAPacketIsWaitingOrInHand) {
     ASSERT_EQ(InfoOf(out_).put(), put);
     Fill(in_, {1});
   }
+}
+
+TEST_P(Modules, ASourceWorksWhileItHasAPacketInHand) {
+  const Queue narrow = Open("narrow", {.max_items = 1});
+  Module module({.name = "m", .outputs = {narrow}}, CountTo(2));
+  EXPECT_FALSE(module.is_working());
+  Spinning spinning(module);
+  ASSERT_TRUE(EventuallyBlocksAPut(narrow));
+  EXPECT_TRUE(module.is_working());
+  EXPECT_EQ(Drain(narrow), Numbers(2));
+  EXPECT_OK(spinning.Join());
+  EXPECT_FALSE(module.is_working());
 }
 
 TEST_P(Modules, TheProfileTellsBusyFromBlockedAndIdlingLogsNothing) {

@@ -3,6 +3,7 @@
 #include <map>
 #include <stdexcept>
 
+#include "client/queue/store.h"
 #include "tests/pipeline/support.h"
 
 namespace towline::pipeline {
@@ -127,6 +128,71 @@ TEST_P(Joins, ASuspectIsAllThatTheModuleHoldsDuringItsPass) {
   ASSERT_OK(module.Shutdown());
   EXPECT_OK(Spinning(module).Join());
   EXPECT_EQ(suspects, 1);
+}
+
+TEST_P(Joins, FailedInputsThatDoNotFitTogetherGoOneByOne) {
+  Fill(a_, {1, 3});
+  Fill(b_, {2, 4});
+  ModuleOptions options = Options(JoinZip());
+  const Queue failed = Open("failed", {.max_items = 1});
+  options.failed_inputs = failed;
+  Module module(options, [](const Inputs&) -> Output { return absl::InternalError("bad"); });
+  auto drained = InBackground([&] { return Drain(failed); });
+  EXPECT_OK(module.Shutdown());
+  EXPECT_OK(Spinning(module).Join());
+  EXPECT_OK(failed.Close());
+  EXPECT_EQ(drained.get(), (Ints{1, 2, 3, 4}));
+}
+
+// A queue without items that refuses so many gets, as a coordinator does while a consumer holds
+// 256 MiB.
+class Refuser final : public queue_internal::Store, public queue_internal::Reader {
+ public:
+  Refuser(const std::string& name, int refusals) : Store(name), refusals_(refusals) {}
+
+ private:
+  absl::StatusOr<queue_internal::Supply> Poll(size_t /*max_items*/, absl::Time /*deadline*/,
+                                              std::vector<Item>& /*items*/) override {
+    if (refusals_-- > 0) return absl::ResourceExhaustedError("acknowledge some");
+    return queue_internal::Supply::kEnded;
+  }
+  bool holds() const override { return false; }
+  void GiveBack(absl::Span<const uint64_t> /*numbers*/) override {}
+  void GiveBackAll() override {}
+  absl::StatusOr<bool> Settled() override { return true; }
+
+  const void* home() const override { return nullptr; }
+  std::shared_ptr<Reader> NewReader(const ConsumerOptions& /*options*/,
+                                    std::shared_ptr<queue_internal::Waker> /*waker*/) override {
+    return {shared_from_this(), this};
+  }
+  std::unique_ptr<queue_internal::Writer> NewWriter(
+      queue_internal::WriterOptions options) override {
+    return rest_.store()->NewWriter(std::move(options));
+  }
+  absl::Status Close(const CloseOptions& options, absl::Time deadline) override {
+    return rest_.Close(options, deadline);
+  }
+  absl::Status Reopen(absl::Time deadline) override { return rest_.Reopen(deadline); }
+  absl::Status Delete(absl::Time deadline) override { return rest_.Delete(deadline); }
+  absl::StatusOr<v1::QueueInfo> Info(absl::Time deadline) override { return rest_.Info(deadline); }
+  absl::StatusOr<Queue> DeadLetters(absl::Time deadline) override {
+    return rest_.DeadLetters(deadline);
+  }
+
+  int refusals_;
+  const Queue rest_ = Queue::InMemory("rest");
+};
+
+TEST(RefusedJoins, EachInputMayBeRefusedOnce) {
+  const auto run = [](int refusals) {
+    const Queue a(std::make_shared<Refuser>("a", refusals));
+    const Queue b(std::make_shared<Refuser>("b", refusals));
+    Module module({.name = "join", .inputs = {a, b}}, Show);
+    return Spinning(module).Join();
+  };
+  EXPECT_OK(run(1));
+  EXPECT_THAT(run(2), FailsWith(Code::kResourceExhausted, "acknowledge some"));
 }
 
 // The test ends each pass itself.

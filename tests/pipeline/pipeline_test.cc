@@ -49,6 +49,32 @@ TEST_P(Pipelines, ShutdownDrainsEveryStageAndRestartGoesOn) {
   }
 }
 
+TEST_P(Pipelines, AStageThatTakesTheFirstItemsEndsThoseBeforeItCleanly) {
+  const Queue first = Open("first", {.max_items = 2});
+  const Queue second = Open("second", {.max_items = 2});
+  const Queue third = Open("third");
+  const Queue last = Open("last");
+  Pipeline pipeline;
+  int left = 0;
+  pipeline.Add({.name = "endless", .outputs = {first}}, CountTo(-1));
+  pipeline.Add({.name = "before", .inputs = {first}, .outputs = {second}}, Forward);
+  pipeline.Add({.name = "head", .inputs = {second}, .outputs = {third}},
+               [&left](const Inputs& inputs) { return left-- > 0 ? inputs[0] : Output::End(); });
+  pipeline.Add({.name = "after", .inputs = {third}, .outputs = {last}}, Forward);
+  for (const Mode mode : kModes) {
+    ASSERT_OK(pipeline.Restart());
+    left = 5;
+    ASSERT_OK(pipeline.Run(mode));
+    EXPECT_EQ(Drain(last).size(), 5);
+  }
+
+  // Queues that an earlier run has left closed are still an error.
+  Pipeline again;
+  again.Add({.name = "endless", .outputs = {first}}, CountTo(-1));
+  again.Add({.name = "before", .inputs = {first}}, Forward);
+  EXPECT_THAT(again.RunOnly("endless"), FailsWith(Code::kFailedPrecondition, "closed"));
+}
+
 TEST_P(Pipelines, AbortEndsABlockedPipelineWithoutAnError) {
   const Queue first = Open("first", {.max_items = 2});
   const Queue unread = Open("unread", {.max_items = 2, .writers = 1});

@@ -303,6 +303,7 @@ class RemoteTest(Suite, ClientTest):
         producers = [queue.producer() for _ in range(256 * MIB // len(data) + 1)]
         for producer in producers:
             producer.put(data)
+        self.until(lambda: queue.info().blocked_puts == len(producers) - 1)
         self.assertRaisesRegex(TimeoutError, "try again", queue.put, data, 0.02)
         queue.close()  # Only a call that is made again can hear of this.
         self.assertRaisesRegex(errors.FailedPreconditionError, "closed", producers[-1].flush)

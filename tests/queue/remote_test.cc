@@ -112,6 +112,63 @@ TEST_F(RemoteQueues, ABlobCanBeLeftAsAReference) {
   EXPECT_EQ(packet.data().size(), 4 * kMiB);
 }
 
+TEST_F(RemoteQueues, ALargeItemOutlastsABlockedPutBeforeIt) {
+  cluster_.RestartServer(kShortBlobGrace);
+  const Queue queue = Open("q", {.max_items = 1});
+  auto producing = InBackground([&] {
+    Producer producer = queue.NewProducer();
+    for (const size_t bytes : {size_t{1}, size_t{2}, 4 * kMiB}) {
+      TOWLINE_RETURN_IF_ERROR(producer.Put(std::string(bytes, 'x')));
+    }
+    return producer.Finish();
+  });
+  ASSERT_TRUE(EventuallyBlocksAPut(queue));
+  OutwaitBlobGrace();
+  auto drained = InBackground([&] { return DrainItems(queue); });
+  EXPECT_OK(producing.get());
+  EXPECT_OK(queue.Close());
+  EXPECT_EQ(drained.get().back().packet->data().size(), 4 * kMiB);
+}
+
+TEST_F(RemoteQueues, MoreBlockedPutsThanTheCoordinatorHoldsOnlyWait) {
+  const SharedPacket packet = std::string(kMaxPacketBytes - kKiB, 'x');
+  const size_t held = kMaxBlockedPutBytes / packet.size_bytes();
+  const Queue queue = Open("q", {.max_items = 1, .durable = false});
+  ASSERT_OK(queue.Put(0));
+  std::vector<Producer> producers;
+  while (producers.size() < held + 2) {
+    ASSERT_OK(producers.emplace_back(queue.NewProducer()).Put(packet));
+  }
+  ASSERT_TRUE(Eventually([&] { return InfoOf(queue).blocked_puts() == held; }));
+  EXPECT_THAT(queue.Put(packet, Soon()), FailsWith(Code::kDeadlineExceeded, "try again"));
+  for (; producers.size() > 2; producers.erase(producers.begin())) producers.front().Cancel();
+  Consumer consumer = queue.NewConsumer();
+  for (size_t i = 0; i <= producers.size(); ++i) {
+    ASSERT_OK_AND_ASSIGN(const auto item, consumer.Get(absl::Now() + absl::Seconds(30)));
+    ASSERT_OK(consumer.Ack(*item));
+  }
+  for (Producer& producer : producers) EXPECT_OK(producer.Flush());
+}
+
+TEST_F(RemoteQueues, ABatchThatWaitsLongIsNotStarvedBySingleItems) {
+  const absl::Duration patience = absl::Milliseconds(60);
+  Client hasty = cluster_.Connect({.patience = patience});
+  const Queue queue = Open("q", {.max_items = 2});
+  Fill(queue, {0, 0});
+  auto batch = InBackground([&] { return AttachQueue(hasty, "q")->PutBatch({1, 1}); });
+  auto singles = InBackground([&] {
+    while (queue.Put(0).ok()) {
+    }
+  });
+  Consumer consumer = queue.NewConsumer();
+  for (int i = 0; i < 100; ++i) {
+    if (batch.wait_for(absl::ToChronoMilliseconds(patience)) == std::future_status::ready) break;
+    EXPECT_OK(consumer.Get());
+  }
+  EXPECT_OK(queue.Close());
+  EXPECT_OK(batch.get());
+}
+
 TEST_F(RemoteQueues, AWaitIsToldToTheBlockHook) {
   std::vector<bool> told;
   Client hooked = cluster_.Connect({.on_block = [&](bool blocked) { told.push_back(blocked); }});

@@ -141,9 +141,9 @@ void Cluster::StartServer(absl::Duration blob_grace) {
                 .value();
 }
 
-void Cluster::RestartServer() {
+void Cluster::RestartServer(absl::Duration blob_grace) {
   StopServer();
-  StartServer();
+  StartServer(blob_grace);
 }
 
 void Cluster::StartWorker(Handlers& handlers, WorkerOptions options) {

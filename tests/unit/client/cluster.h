@@ -25,6 +25,10 @@ using Code = absl::StatusCode;
 // A deadline for a wait that the test means never to end.
 inline absl::Time Soon() { return absl::Now() + absl::Milliseconds(20); }
 
+// A grace period for blobs that a test can outwait.
+inline constexpr absl::Duration kShortBlobGrace = absl::Seconds(1);
+inline void OutwaitBlobGrace() { absl::SleepFor(1.5 * kShortBlobGrace); }
+
 // Whether `condition` comes true within a minute.
 bool Eventually(absl::FunctionRef<bool()> condition);
 
@@ -86,7 +90,7 @@ class Cluster {
 
   void StartServer(absl::Duration blob_grace = ServerOptions().blob_grace);
   void StopServer() { server_.reset(); }
-  void RestartServer();
+  void RestartServer(absl::Duration blob_grace = ServerOptions().blob_grace);
   void StartWorker(Handlers& handlers, WorkerOptions options = {.slots = 4});
 
   Client Connect(ClientOptions options = {}) const;

@@ -149,6 +149,62 @@ TEST_F(GeneratorTest, BytesBoundTheQueueAndAnItemCanBeABlob) {
   EXPECT_EQ((*enqueuer.Next().value())->size(), 4 * kMiB);
 }
 
+TEST_F(GeneratorTest, SixteenItemsWaitByDefault) {
+  Enqueuer<int64_t> enqueuer(client_, "count", std::vector{kEndless});
+  ASSERT_OK(enqueuer.Start());
+  AwaitBlocked(1);
+  EXPECT_EQ(ListQueues(client_).value().at(0).waiting(), 16);
+}
+
+TEST_F(GeneratorTest, ALargeItemOutlastsABlockedPutBeforeIt) {
+  cluster_.RestartServer(kShortBlobGrace);
+  ASSERT_OK_AND_ASSIGN(const Queue queue, OpenQueue(client_, "q", {.max_items = 3, .writers = 1}));
+  Worker other({.endpoint = cluster_.endpoint()});
+  ASSERT_OK((other.Handle<int, void>("stale", [&queue](int /*input*/, TaskContext& task) {
+    TOWLINE_RETURN_IF_ERROR(task.Yield(0));
+    TOWLINE_RETURN_IF_ERROR(queue.PutBatch({1, 2}));  // The room that it has heard of is gone.
+    TOWLINE_RETURN_IF_ERROR(task.Yield(3));
+    return task.Yield(std::string(4 * kMiB, 'x'));
+  })));
+  ASSERT_OK(other.Start());
+  const Future<> task = client_.Submit("g", "stale", 0, {.yield_to = YieldTo{.queue = "q"}});
+  AwaitBlocked(1);
+  OutwaitBlobGrace();
+  Consumer consumer = queue.NewConsumer();
+  for (int i = 0; i < 4; ++i) ASSERT_OK(consumer.Get());
+  EXPECT_OK(task.Wait().status());
+}
+
+TEST_F(GeneratorTest, AnOutageThatOutlastsThePatienceEndsTheRun) {
+  Client hasty = cluster_.Connect({.patience = absl::Milliseconds(50)});
+  Enqueuer<> enqueuer(hasty, "nobody", {"x"});
+  ASSERT_OK(enqueuer.Start());
+  cluster_.StopServer();
+  EXPECT_TRUE(enqueuer.IsRunning());
+  EXPECT_THAT(enqueuer.Next(), FailsWith(Code::kUnavailable, ""));
+  EXPECT_FALSE(enqueuer.IsRunning());
+  cluster_.StartServer();
+}
+
+TEST_F(GeneratorTest, StopDoesNotWaitForAProducerThatIgnoresIt) {
+  absl::Notification released;
+  Worker other({.endpoint = cluster_.endpoint(), .slots = 2});
+  ASSERT_OK((other.Handle<int, void>("deaf", [&](int /*input*/) {
+    ++alive_;
+    released.WaitForNotification();
+  })));
+  ASSERT_OK(other.Start());
+  Enqueuer<> unordered(client_, "deaf", {"0"});
+  OrderedEnqueuer<> ordered(client_, "deaf", 1);
+  EXPECT_OK(unordered.Start());
+  EXPECT_OK(ordered.Start());
+  EXPECT_TRUE(Eventually([this] { return alive_ == 2; }));
+  EXPECT_OK(unordered.Stop(absl::Minutes(1)));
+  EXPECT_OK(ordered.Stop(absl::Minutes(1)));
+  EXPECT_FALSE(unordered.IsRunning() || ordered.IsRunning());
+  released.Notify();
+}
+
 TEST_F(GeneratorTest, AnErrorFollowsItsItemsAndStopsNoOtherProducer) {
   Enqueuer<int64_t> enqueuer(client_, "throw", {"40"});
   ASSERT_OK(enqueuer.Start());
@@ -327,6 +383,30 @@ TEST_F(GeneratorTest, ASlowIndexHoldsBackTheRestWithinTheBound) {
   ASSERT_TRUE(Eventually([this] { return handlers_.at_gate == 1; }));
   EXPECT_THAT(enqueuer.Next(Soon()), FailsWith(Code::kDeadlineExceeded, "item 0"));
   EXPECT_EQ(handlers_.squared, 0);
+}
+
+TEST_F(GeneratorTest, AnIndexWhoseWorkerIsLostRunsAgainInItsPlace) {
+  DoomedWorker doomed(cluster_.endpoint());
+  OrderedEnqueuer<int64_t> enqueuer(client_, "fragile", 20);
+  ASSERT_OK(enqueuer.Start({.workers = 3}));
+  ASSERT_TRUE(doomed.AwaitDeath());
+  Worker sturdy({.endpoint = cluster_.endpoint()});
+  ASSERT_OK((sturdy.Handle<int, int>("fragile", [](int index) { return index; })));
+  ASSERT_OK(sturdy.Start());
+  const Harvest harvest = Reap(enqueuer);
+  EXPECT_EQ(harvest.items, Numbers(20));
+  EXPECT_THAT(harvest.failures, IsEmpty());
+}
+
+TEST_F(GeneratorTest, AFailedOrderedStartLeavesNothing) {
+  ASSERT_OK(worker_.WaitUntilConnected());
+  OrderedEnqueuer<int64_t> enqueuer(client_, "square", 3);
+  EXPECT_THAT(enqueuer.Start({.workers = 0}), FailsWith(Code::kInvalidArgument, "workers"));
+  EXPECT_THAT(enqueuer.Start({.tasks = {.keys = {"k"}}}), FailsWith(Code::kInvalidArgument, "key"));
+  EXPECT_FALSE(enqueuer.IsRunning());
+  ExpectNothingLeft();
+  ASSERT_OK(enqueuer.Start());
+  EXPECT_EQ(Reap(enqueuer).items, Squares(3));
 }
 
 TEST_F(GeneratorTest, AFailedIndexIsAnErrorInItsPlace) {

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -70,6 +71,10 @@ class InstanceTest : public ClusterTest {
     EXPECT_OK(host.Method("unsendable", [](Journal& /*journal*/, TaskContext& task) {
       (*task.output().mutable_metadata())["key"] = std::string(kMaxMetadataBytes, 'x');
     }));
+    EXPECT_OK(host.Method("keep", [this](Journal& /*journal*/, Reply<int64_t> reply) {
+      kept_.emplace(std::move(reply));
+      has_kept_.Notify();
+    }));
     EXPECT_OK(worker.Start());
     EXPECT_OK(worker.WaitUntilConnected());
     return worker;
@@ -77,8 +82,8 @@ class InstanceTest : public ClusterTest {
 
   Instance Find(const std::string& name) { return Instance::Find(client_, name).value(); }
 
-  InstanceSet HostSet(size_t count) {
-    for (size_t rank = count; rank > 0; --rank) Host(absl::StrCat("w", rank - 1));
+  InstanceSet HostSet(size_t count, const InstanceOptions& options = {}) {
+    for (size_t rank = count; rank > 0; --rank) Host(absl::StrCat("w", rank - 1), options);
     return InstanceSet::Find(client_, {.labels = {{"role", "journal"}}, .count = count}).value();
   }
 
@@ -90,6 +95,8 @@ class InstanceTest : public ClusterTest {
     ASSERT_TRUE(Eventually([this] { return handlers_.at_gate == 1; }));
   }
 
+  std::optional<Reply<int64_t>> kept_;
+  absl::Notification has_kept_;
   std::vector<std::unique_ptr<Worker>> workers_;
 };
 
@@ -112,7 +119,7 @@ TEST_F(InstanceTest, ARefusedCallDoesNotReorderTheOthers) {
   for (int n = 0; n < 3000; ++n) {
     if (n % 500 == 1)
       refused.push_back(journal.Submit("append", -1, {.retries = 1, .at_most_once = true}));
-    journal.Submit("append", n, {.priority = n % 2});
+    journal.Submit("append", n, {.priority = n % 2, .durable = n % 1000 != 3});
   }
   EXPECT_EQ(Read(journal), absl::StrJoin(Numbers(3000), ","));
   for (const Future<>& call : refused)
@@ -172,6 +179,35 @@ TEST_F(InstanceTest, AStopEndsABlockedInstanceAndEveryCallHasAResult) {
   AwaitGate();
   worker.Stop();
   for (const Future<int64_t>& call : calls) ExpectStateLost(call.Wait());
+}
+
+TEST_F(InstanceTest, AStopEndsAnIdleInstance) {
+  for (const InstanceMode mode : {InstanceMode::kSync, InstanceMode::kAsync}) {
+    Worker& worker = Host("a", {.mode = mode});
+    const Instance journal = Find("a");
+    EXPECT_EQ(Value(journal.Call<int64_t>("append", 1)), 0);
+    worker.Stop();
+    EXPECT_OK(worker.Wait());
+    ExpectStateLost(journal.Call<int64_t>("append", 2));
+  }
+}
+
+TEST_F(InstanceTest, AStopLosesTheCallsWhoseRepliesAreUnsent) {
+  Worker& worker = Host("a", {.mode = InstanceMode::kAsync});
+  const Future<int64_t> call = Find("a").Submit<int64_t>("keep");
+  has_kept_.WaitForNotification();
+  worker.Stop();
+  ExpectStateLost(call.Wait());
+}
+
+TEST_F(InstanceTest, BroadcastsStartInOneOrderInAsyncModeToo) {
+  const InstanceSet journals = HostSet(2, {.mode = InstanceMode::kAsync, .threads = 1});
+  const auto waiting = journals.SubmitBroadcast("bracket", 0).value();
+  for (int n = 1; n < 200; ++n) ASSERT_OK(journals.SubmitBroadcast("append", n));
+  for (const size_t rank : {0, 1})
+    EXPECT_EQ(Read(journals[rank]), absl::StrJoin(Numbers(200), ","));
+  handlers_.gate.Notify();
+  for (const Future<>& call : waiting) EXPECT_OK(call.Wait().status());
 }
 
 TEST_F(InstanceTest, ACallAfterKill9NeverReachesTheSuccessor) {
