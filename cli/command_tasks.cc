@@ -69,12 +69,19 @@ absl::Status CheckTargets(const std::vector<std::string>& sources,
 // A shell would take "${lr}" for its own variable, and quietly put nothing there.
 absl::Status CheckDollars(const v1::Command& command, const Item& item) {
   for (const std::string& word : command.argv()) {
-    if (!absl::StrContains(word, "${")) continue;
-    for (const Item::Field& field : item.fields) {
-      const std::string& name = field.name;
-      if (name.empty() || !absl::StrContains(word, absl::StrCat("${", name, "}"))) continue;
-      return absl::InvalidArgumentError(absl::StrCat("${", name, "} is ambiguous: write {", name,
-                                                     "} for the field, or $", name,
+    for (size_t at = word.find("${"); at != word.npos; at = word.find("${", at + 1)) {
+      const size_t end = word.find_first_of("{}", at + 2);
+      if (end == word.npos || word[end] != '}') continue;
+      const std::string inside = word.substr(at + 2, end - at - 2);
+      const std::string name = inside.substr(0, inside.find_last_not_of("./") + 1);
+      const auto is_meant = [whole = FoldFieldName(inside),
+                             stem = FoldFieldName(name)](const Item::Field& field) {
+        const std::string own = FoldFieldName(field.name);
+        return !own.empty() && (own == whole || own == stem);
+      };
+      if (absl::c_none_of(item.fields, is_meant)) continue;
+      return absl::InvalidArgumentError(absl::StrCat("${", inside, "} is ambiguous: write {",
+                                                     inside, "} for the field, or $", name,
                                                      " for a variable"));
     }
   }
@@ -178,18 +185,11 @@ absl::StatusOr<CommandTasks> CommandTasks::Create(v1::Command command,
   return tasks;
 }
 
-std::vector<std::string> CommandTasks::required_fields() const {
-  std::vector<std::string> names;
-  const auto add = [&names](const auto& words) {
-    for (const std::string& word : words) {
-      for (std::string& name : RequiredFields(word)) {
-        if (!absl::c_linear_search(names, name)) names.push_back(std::move(name));
-      }
-    }
-  };
-  add(command_.argv());
-  add(command_.returns());
-  add(send_each_);
+FieldNames CommandTasks::field_names() const {
+  FieldNames names;
+  for (const std::string& word : command_.argv()) names.Add(word);
+  for (const std::string& path : command_.returns()) names.Add(path);
+  for (const std::string& path : send_each_) names.Add(path);
   return names;
 }
 

@@ -36,8 +36,8 @@ class CommandTasks {
   // Without its files.
   const v1::Command& command() const { return command_; }
 
-  // For RecordOptions::required_fields.
-  std::vector<std::string> required_fields() const;
+  // For RecordOptions::names.
+  FieldNames field_names() const;
 
   // Returns the packet for SubmitOptions::shared, which is a blob if its files are large. Its
   // serialisation is the same whenever the command and the content of those files are.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <string_view>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -34,6 +35,17 @@ bool IsLowSurrogate(uint32_t unit) { return (unit & 0xFC00) == 0xDC00; }
 
 absl::Status BadLine(uint64_t line, absl::string_view problem) {
   return absl::InvalidArgumentError(absl::StrCat("line ", line, " of the input ", problem));
+}
+
+std::string FromWindows1252(absl::string_view text) {
+  // Where it differs from Latin-1, whose bytes are their own code points.
+  constexpr std::u16string_view kFrom0x80 = u"€\x81‚ƒ„…†‡ˆ‰Š‹Œ\x8DŽ\x8F\x90‘’“”•–—˜™š›œ\x9DžŸ";
+  static_assert(kFrom0x80.size() == 0x20);
+  std::string out;
+  for (const unsigned char byte : text) {
+    AppendUtf8(byte >= 0x80 && byte < 0xA0 ? kFrom0x80[byte - 0x80] : byte, out);
+  }
+  return out;
 }
 
 ItemSplitter::ItemSplitter(Separator separator, Sink sink)

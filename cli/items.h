@@ -22,6 +22,9 @@ inline constexpr size_t kMaxItemBytes = 16 * kMiB;
 // INVALID_ARGUMENT: "line 3 of the input PROBLEM".
 absl::Status BadLine(uint64_t line, absl::string_view problem);
 
+// Returns as UTF-8 what Excel calls plain CSV in western countries.
+std::string FromWindows1252(absl::string_view text);
+
 enum class Separator : uint8_t {
   // LF, CRLF or CR. Empty lines and byte-order marks are dropped, and UTF-16 that begins with its
   // mark becomes UTF-8. All other bytes stay as they are.

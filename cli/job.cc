@@ -124,6 +124,7 @@ std::string DescribeJob(const JobSpec& spec) {
 }
 
 absl::StatusOr<LocalWorker> LocalWorkerFor(const JobSpec& spec, std::string group, uint32_t slots) {
+  if (slots == 0) slots = spec.jobs();
   LocalWorker worker = {.slots = slots, .group = std::move(group)};
   const auto wanted = spec.options().resources().find(kGpuResource);
   if (wanted == spec.options().resources().end()) return worker;

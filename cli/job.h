@@ -65,7 +65,8 @@ std::optional<JobSpec> ReadNote(const v1::GroupInfo& group);
 // The command as it was typed, or "--handler NAME".
 std::string DescribeJob(const JobSpec& spec);
 
-// Returns the worker that can run the job on this machine. With 0 `slots` it chooses.
+// Returns the worker that can run the job on this machine. With 0 `slots` it has the job's, or
+// chooses.
 absl::StatusOr<LocalWorker> LocalWorkerFor(const JobSpec& spec, std::string group, uint32_t slots);
 
 }  // namespace towline::cli

@@ -103,8 +103,11 @@ absl::StatusOr<int> Dispatch(std::vector<std::string> words) {
   return NoSuchSubcommand(words[0]);
 }
 
+// `main` would be too late: a static constructor of gRPC opens a descriptor.
+[[gnu::used,
+  gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = ReserveStandardStreams;
+
 int Main(std::vector<std::string> words) {
-  ReserveStandardStreams();
   SurviveFailedWrites();
   const absl::StatusOr<int> exit_status = Dispatch(std::move(words));
   if (exit_status.ok()) return *exit_status;

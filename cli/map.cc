@@ -50,6 +50,18 @@ bool StdinMayHoldItems() {
   return fstat(STDIN_FILENO, &input) == 0 && (S_ISFIFO(input.st_mode) || input.st_size > 0);
 }
 
+// GNU parallel's way to list items would leave `map` waiting for its input.
+absl::Status RefuseColons(const std::vector<std::string>& words) {
+  for (const std::string& word : words) {
+    if (word != ":::" && word != "::::" && word != ":::+" && word != "::::+") continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "`", word,
+        "` is GNU parallel's; give the items as lines of stdin, or as --param NAME=a,b,c. To pass "
+        "it to a command, put it in a script for --shell"));
+  }
+  return absl::OkStatus();
+}
+
 // Adds a batch to a named group, in calls of bounded size, and waits until it is durable.
 absl::Status Enqueue(Client& client, NamedGroup& group, const std::string& handler,
                      SubmitOptions options, std::vector<Item>& batch) {
@@ -102,6 +114,7 @@ class Map final : public Subcommand {
     if (!task_.is_command() && !task_.words().empty()) {
       return absl::InvalidArgumentError("give a command or --handler, not both");
     }
+    TOWLINE_RETURN_IF_ERROR(RefuseColons(task_.words()));
     if (dry_run_) return DryRun();
     TOWLINE_RETURN_IF_ERROR(ChoosePlace());
     // A mistake in the flags is told before anything is opened, unless they amend a group's job.
@@ -127,6 +140,11 @@ class Map final : public Subcommand {
     if (remote_) {
       if (detach_ && (fail_fast_ || jobs_.has_value())) {
         return absl::InvalidArgumentError("-j and --fail-fast work only without --detach");
+      }
+      if (detach_ && output_.shapes_results()) {
+        return absl::InvalidArgumentError(
+            "--detach fetches no results; give --return-to, --json, --tag, --line-buffer and "
+            "--unordered to `towline wait`");
       }
       if (!gpus_.empty()) {
         return absl::InvalidArgumentError(
@@ -163,7 +181,8 @@ class Map final : public Subcommand {
       spec.set_gpus(gpus_);
       resources.insert({kGpuResource, 1});
     }
-    TOWLINE_ASSIGN_OR_RETURN(worker_, LocalWorkerFor(spec, group_, jobs_.value_or(0)));
+    if (jobs_.has_value()) spec.set_jobs(*jobs_);
+    TOWLINE_ASSIGN_OR_RETURN(worker_, LocalWorkerFor(spec, group_, /*slots=*/0));
     return absl::OkStatus();
   }
 
@@ -180,6 +199,7 @@ class Map final : public Subcommand {
       return absl::InvalidArgumentError("the group's command was too long to keep; give it again");
     }
     if (old.has_value()) {
+      spec.set_jobs(old->jobs());
       spec.set_returns_changed(
           old->returns_changed() ||
           !std::ranges::equal(old->command().returns(), spec.command().returns()));
@@ -189,7 +209,7 @@ class Map final : public Subcommand {
     }
     if (!remote_ && !dry_run_) TOWLINE_RETURN_IF_ERROR(MakeLocal(spec));
     TOWLINE_ASSIGN_OR_RETURN(job_, Job::Create(std::move(spec)));
-    if (job_->command() != nullptr) records_.required_fields = job_->command()->required_fields();
+    if (job_->command() != nullptr) records_.names = job_->command()->field_names();
     return absl::OkStatus();
   }
 
@@ -350,10 +370,15 @@ class Map final : public Subcommand {
     if (feeder_.has_value() && !feeder_->complete()) {
       Note(absl::StrCat(remote_ ? "detached" : "stopped",
                         " before all items were submitted; to go on, ", again));
-    } else {
-      Note(absl::StrCat(remote_ ? "detached, and the tasks go on" : "stopped", "; to come back, ",
-                        again, ", or: ", CommandFor("wait", flags_, group_)));
+      return;
     }
+    // A run that only resumes leaves the group's -j as it was.
+    const uint32_t jobs = job_->spec().jobs();
+    const bool other_jobs =
+        jobs != 0 && jobs != ReadNote(named_->info()).value_or(JobSpec()).jobs();
+    Note(absl::StrCat(
+        remote_ ? "detached, and the tasks go on" : "stopped", "; to come back, ", again,
+        ", or: ", CommandFor("wait", flags_, group_, other_jobs ? absl::StrCat("-j", jobs) : "")));
   }
 
   std::optional<uint32_t> jobs_;

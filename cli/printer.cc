@@ -157,18 +157,14 @@ absl::StatusOr<v1::CommandResult> Printer::Unpack(const Result<>& result, const 
 }
 
 absl::Status Printer::NoteFailure(const Result<>& result, const Item* item) {
-  // For a command, a trace could show only the worker's own code.
-  return AddFailure(NameTask(result.task().index(), item), *result.failure(),
-                    /*with_trace=*/!IsCommandResult(result.failed_output()));
+  return AddFailure(NameTask(result.task().index(), item), *result.failure());
 }
 
-absl::Status Printer::AddFailure(absl::string_view subject, const v1::Failure& failure,
-                                 bool with_trace) {
+absl::Status Printer::AddFailure(absl::string_view subject, const v1::Failure& failure) {
   std::string line = absl::StrCat(subject, " failed");
   if (!failure.worker().empty()) absl::StrAppend(&line, " on ", failure.worker());
   if (failure.attempts() > 1) absl::StrAppend(&line, " after ", failure.attempts(), " attempts");
   TOWLINE_RETURN_IF_ERROR(AddNote(absl::StrCat(line, ": ", failure.message())));
-  if (!with_trace) return absl::OkStatus();
   for (const absl::string_view frame :
        absl::StrSplit(failure.stack_trace(), '\n', absl::SkipWhitespace())) {
     WriteStderr(absl::StrCat("    ", Printable(frame), "\n"));

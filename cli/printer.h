@@ -24,6 +24,11 @@ struct OutputFlags {
   // INVALID_ARGUMENT for flags that do not go together.
   absl::Status Check() const;
 
+  // Whether any flag is given that matters only to results.
+  bool shapes_results() const {
+    return unordered || line_buffer || tag || json || return_folder != OutputFlags().return_folder;
+  }
+
   Order order() const { return unordered || line_buffer ? Order::kCompletion : Order::kIndex; }
 
   bool unordered = false;
@@ -83,8 +88,7 @@ class Printer {
   absl::Status AddNote(absl::string_view message);
 
   // A note that `subject` failed, where and why.
-  absl::Status AddFailure(absl::string_view subject, const v1::Failure& failure,
-                          bool with_trace = true);
+  absl::Status AddFailure(absl::string_view subject, const v1::Failure& failure);
 
   // A packet's bytes: as they are, or ended by NUL or by a newline that they lack.
   absl::Status AddData(const Packet& packet);

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -25,6 +27,7 @@
 #include "cli/terminal.h"
 #include "client/pipeline/spec/run.h"
 #include "client/queue/remote.h"
+#include "common/file.h"
 #include "common/status.h"
 
 namespace towline::cli {
@@ -49,6 +52,11 @@ class QueueAction : public Subcommand {
 
   absl::StatusOr<int> Run() final {
     TOWLINE_RETURN_IF_ERROR(Check());
+    const std::string& folder = connection_.data_folder;
+    if (std::error_code error;
+        starts_folder() && !folder.empty() && !std::filesystem::exists(folder, error)) {
+      TOWLINE_RETURN_IF_ERROR(CreateFolder(folder));
+    }
     TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Connection> connection,
                              Connection::Open(connection_));
     TOWLINE_ASSIGN_OR_RETURN(const Queue queue, AttachQueue(connection->client(), name_));
@@ -59,6 +67,9 @@ class QueueAction : public Subcommand {
  protected:
   virtual void DeclareOwn(Flags& /*flags*/) {}
   virtual absl::Status Check() const { return absl::OkStatus(); }
+
+  // Whether it makes the folder of --data, if there is none.
+  virtual bool starts_folder() const { return false; }
 
   // The queue may not exist.
   virtual absl::Status Act(Client& client, const Queue& queue) = 0;
@@ -93,6 +104,8 @@ class Put final : public QueueAction {
     flags.Value("--timeout", "TIME", timeout_, "Give up when there is no room for this long");
     new_queue_.Declare(flags);
   }
+
+  bool starts_folder() const override { return true; }
 
   absl::Status Act(Client& client, const Queue& queue) override {
     TOWLINE_RETURN_IF_ERROR(new_queue_.Open(client, queue.name()));
@@ -154,9 +167,10 @@ class Get final : public QueueAction {
     return {"get", "Take items from a queue, until it is closed and empty", "NAME",
             "Each item is a line, and leaves the queue once it is written. So take a few with\n"
             "--count: `| head` would discard what it does not show. The exit status is 1 if a\n"
-            "writer of the queue failed.\n\n"
+            "writer of the queue failed. To run a command for each item and lose none, let\n"
+            "`towline pipeline` read the queue: `| towline map` would empty it at once.\n\n"
             "Example:\n"
-            "  towline queue get photos | towline map -- convert {} {.}.png\n"};
+            "  towline queue get photos --count 10\n"};
   }
 
  private:
@@ -270,6 +284,7 @@ class Create final : public QueueAction {
 
  private:
   void DeclareOwn(Flags& flags) override { new_queue_.Declare(flags); }
+  bool starts_folder() const override { return true; }
 
   absl::Status Act(Client& client, const Queue& queue) override {
     return new_queue_.Open(client, queue.name());

@@ -61,9 +61,13 @@ class Parser final : public RecordParser {
     if (options_.format == Format::kNul) return sink_({.text = std::move(line)});
     // A line may be a file's name, which is any bytes. Here they would be another encoding.
     if (options_.has_fields() && !IsUtf8(line)) {
-      return BadLine(number,
-                     "is not UTF-8; save the file as UTF-8, or convert it, as with "
-                     "`iconv -f windows-1252 -t utf-8`");
+      if (csv_ == nullptr) return BadLine(number, "is not UTF-8, as JSON must be; convert it");
+      if (!std::exchange(doubted_, true)) {
+        options_.on_doubt(BadLine(number,
+                                  "is not UTF-8, and is read as Windows-1252; if that is wrong, "
+                                  "save the file as \"CSV UTF-8\""));
+      }
+      line = FromWindows1252(line);
     }
     if (csv_ != nullptr) return csv_->Add(std::move(line), number);
     if (IsBlank(line)) return absl::OkStatus();

@@ -39,9 +39,8 @@ struct RecordOptions {
   std::optional<char> delimiter;
   std::optional<uint64_t> header_line;
 
-  // For kCsv: names that the header must have, by which it is told from a title above it. Set it
-  // to CommandTasks::required_fields().
-  std::vector<std::string> required_fields;
+  // For kCsv: by these the header is told from a title above it.
+  FieldNames names;
 
   // For kGrid. The last varies fastest.
   std::vector<Parameter> parameters;
@@ -72,8 +71,8 @@ class RecordFlags {
 using RecordSink = std::function<absl::Status(Item item)>;
 
 // Parses a stream, cut anywhere into pieces, and hands each item on as soon as it is whole. Memory
-// is bounded by the size of a record. Only to find a CSV header without `required_fields` or
-// `header_line` does it read ahead, by 16 rows.
+// is bounded by the size of a record. Only to find a CSV header without `header_line` does it read
+// ahead, by up to 64 rows, and not past a row that has the `names` and no empty cell beside them.
 //
 // Errors are the sink's, or INVALID_ARGUMENT with the cause and the line. After one, make no
 // further call. The items before it have been handed on.

@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -31,6 +32,9 @@ constexpr absl::string_view kDelimiters = ",;\t|";
 // How far it looks for a header with the required names, and how far to guess one without.
 constexpr size_t kSearchRows = 64;
 constexpr size_t kSampleRows = 16;
+
+// How far it looks for a fuller header, below a row that has the names but may be a title.
+constexpr size_t kRowsBelowTitle = 4;
 
 // The beginning of the input, under one delimiter.
 struct Reading {
@@ -69,6 +73,14 @@ size_t ColumnOf(const CsvRow& header, const std::string& name) {
   return absl::c_find_if(header.cells, fits) - header.cells.begin();
 }
 
+size_t CountNames(const CsvRow& row, const std::vector<std::string>& names) {
+  return absl::c_count_if(
+      names, [&row](const std::string& name) { return ColumnOf(row, name) < row.cells.size(); });
+}
+
+// A table that was saved with its row numbers has no name for them.
+size_t CountHeadings(const CsvRow& row) { return row.filled() + (row.cells[0].empty() ? 1 : 0); }
+
 bool IsNumber(const std::string& cell) {
   double number = 0;
   return absl::c_any_of(cell, absl::ascii_isdigit) &&
@@ -87,8 +99,7 @@ absl::StatusOr<size_t> GuessHeader(const std::vector<CsvRow>& rows) {
   for (size_t place = 0; place < rows.size(); ++place) {
     const CsvRow& row = rows[place];
     if (!row.problem.empty()) return BadLine(row.line, row.problem);
-    // A table that was saved with its row numbers has no name for them.
-    const size_t names = row.filled() + (row.cells[0].empty() ? 1 : 0);
+    const size_t names = CountHeadings(row);
     if (names < fullest && (row.cells.size() < columns || 2 * row.filled() <= fullest)) continue;
     if (names >= fullest && absl::c_none_of(row.cells, IsNumber)) return place;
     return BadLine(row.line, absl::StrCat("(", ListCells(row.cells),
@@ -110,17 +121,24 @@ class CsvFormat final : public LineFormat {
   absl::Status Finish() override;
 
  private:
+  // A row that can be the header.
+  struct Match {
+    Reading* reading;
+    size_t place;
+    std::tuple<size_t, size_t, size_t> fullness;  // Possible names, filled cells, cells.
+  };
+
   void UseOnly(char delimiter) {
     readings_.clear();
     readings_.emplace_back(delimiter);
   }
 
-  size_t MissingFields(const CsvRow& row) const {
-    return absl::c_count_if(options_.required_fields, [&row](const std::string& name) {
-      return ColumnOf(row, name) == row.cells.size();
-    });
+  bool by_names() const {
+    return !options_.header_line.has_value() &&
+           !(options_.names.required.empty() && options_.names.possible.empty());
   }
 
+  void Consider(Reading& reading);
   absl::Status Search();
   absl::Status Settle();
   absl::Status Begin(Reading& reading, std::optional<size_t> header);
@@ -132,6 +150,7 @@ class CsvFormat final : public LineFormat {
 
   std::list<Reading> readings_;  // Only one, once the table has begun.
   size_t bytes_ahead_ = 0;
+  std::optional<Match> match_;  // The fullest so far.
   bool begun_ = false;
 
   std::optional<CsvRow> header_;
@@ -154,7 +173,10 @@ absl::Status CsvFormat::Add(std::string line, uint64_t number) {
   if (number < options_.header_line.value_or(0)) return absl::OkStatus();
   bytes_ahead_ += line.size();
   for (Reading& reading : readings_) {
-    if (auto row = reading.parser.Add(line, number)) reading.rows.push_back(*std::move(row));
+    std::optional<CsvRow> row = reading.parser.Add(line, number);
+    if (!row.has_value()) continue;
+    reading.rows.push_back(*std::move(row));
+    Consider(reading);
   }
   return Search();
 }
@@ -170,31 +192,41 @@ absl::Status CsvFormat::Finish() {
   return Settle();
 }
 
-// Begins the table if the latest row is known to be its header, or if there has been enough to see.
+// Weighs the latest row of a reading as the header.
+void CsvFormat::Consider(Reading& reading) {
+  const CsvRow& row = reading.rows.back();
+  const FieldNames& names = options_.names;
+  const bool is_given = options_.header_line.value_or(0) > 0 && reading.rows.size() == 1;
+  if (!is_given && !by_names()) return;
+  if (!row.problem.empty() || CountNames(row, names.required) < names.required.size()) return;
+  // Under a wrong delimiter, a whole line could equal a shell's "{a,b}".
+  const size_t possible = row.cells.size() > 1 ? CountNames(row, names.possible) : 0;
+  if (!is_given && names.required.empty() && possible == 0) return;
+  const Match match = {
+      &reading, reading.rows.size() - 1, {possible, row.filled(), row.cells.size()}};
+  if (!match_.has_value() || match.fullness > match_->fullness) match_ = match;
+}
+
+// Begins the table if its header is known, or if there has been enough to see.
 absl::Status CsvFormat::Search() {
-  const bool headless = options_.header_line == 0U;
-  const bool by_names = !options_.header_line.has_value() && !options_.required_fields.empty();
-  const bool known = by_names || (options_.header_line.has_value() && !headless);
-  Reading* best = nullptr;
   size_t most_rows = 0;
-  for (Reading& reading : readings_) {
-    most_rows = std::max(most_rows, reading.rows.size());
-    if (!known || reading.rows.empty()) continue;
-    const CsvRow& row = reading.rows.back();
-    if (!row.problem.empty() || MissingFields(row) > 0 || (!by_names && reading.rows.size() > 1)) {
-      continue;
-    }
-    if (best == nullptr || row.cells.size() > best->rows.back().cells.size()) best = &reading;
+  for (const Reading& reading : readings_) most_rows = std::max(most_rows, reading.rows.size());
+  bool enough = most_rows > 0 && bytes_ahead_ > kMaxItemBytes;
+  if (match_.has_value()) {
+    const std::vector<CsvRow>& rows = match_->reading->rows;
+    const CsvRow& row = rows[match_->place];
+    enough |= !by_names() || (row.filled() > 1 && CountHeadings(row) == row.cells.size()) ||
+              rows.size() - match_->place > kRowsBelowTitle;
+  } else {
+    enough |= most_rows >= (by_names() ? kSearchRows : kSampleRows) ||
+              (most_rows > 0 && options_.header_line == 0U && readings_.size() == 1);
   }
-  if (best != nullptr) return Begin(*best, best->rows.size() - 1);
-  const bool enough =
-      most_rows >= (by_names ? kSearchRows : kSampleRows) ||
-      (most_rows > 0 && (bytes_ahead_ > kMaxItemBytes || (headless && readings_.size() == 1)));
   return enough ? Settle() : absl::OkStatus();
 }
 
 // Decides by the rows that there are.
 absl::Status CsvFormat::Settle() {
+  if (match_.has_value()) return Begin(*match_->reading, match_->place);
   Reading& reading = *std::ranges::max_element(readings_, {}, [](const Reading& each) {
     return std::pair(ShapeOf(each.rows), each.rows.empty() ? 0 : each.rows[0].cells.size() + 1);
   });
@@ -205,16 +237,19 @@ absl::Status CsvFormat::Settle() {
   const absl::StatusOr<size_t> guess = options_.header_line.has_value() ? 0 : GuessHeader(rows);
   const CsvRow& header = rows[guess.value_or(0)];
   if (!header.problem.empty()) return BadLine(header.line, header.problem);
-  for (const std::string& name : options_.required_fields) {
+  for (const std::string& name : options_.names.required) {
     if (ColumnOf(header, name) < header.cells.size()) continue;
     return absl::InvalidArgumentError(
         absl::StrCat("there is no field {", name, "}: the header in line ", header.line, " has ",
                      ListCells(header.cells), "; for plain braces, write {{", name, "}}"));
   }
   TOWLINE_RETURN_IF_ERROR(guess.status());
-  if (*guess > 0) {
-    options_.on_doubt(
-        BadLine(header.line, "is taken for the header, and all above it for a title"));
+  if (!options_.header_line.has_value()) {
+    options_.on_doubt(BadLine(
+        header.line,
+        absl::StrCat("is taken for the header", *guess > 0 ? ", and all above it for a title" : "",
+                     "; give --no-header if there is none, or --header-line ", header.line,
+                     " if that is right")));
   }
   return Begin(reading, *guess);
 }
@@ -228,7 +263,7 @@ absl::Status CsvFormat::Begin(Reading& reading, std::optional<size_t> header) {
     for (size_t column = 0; column < header_->cells.size(); ++column) {
       if (!header_->cells[column].empty()) named_columns_ = column + 1;
     }
-    for (const std::string& name : options_.required_fields) {
+    for (const std::string& name : options_.names.required) {
       required_columns_.push_back(ColumnOf(*header_, name));
     }
   }
@@ -276,9 +311,8 @@ void CsvFormat::Doubt(const CsvRow& row) {
   for (size_t i = 0; i < required_columns_.size() && !doubted_gap_; ++i) {
     doubted_gap_ = row.cells[required_columns_[i]].empty();
     if (!doubted_gap_) continue;
-    options_.on_doubt(
-        BadLine(row.line, absl::StrCat("has nothing in {", options_.required_fields[i],
-                                       "}, and is run like any other")));
+    options_.on_doubt(BadLine(row.line, absl::StrCat("has nothing in {", options_.names.required[i],
+                                                     "}, and is run like any other")));
   }
 }
 

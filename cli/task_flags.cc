@@ -33,6 +33,13 @@ absl::StatusOr<std::string> ResolveVariable(const std::string& variable) {
       absl::StrCat("--env ", variable, ": it is not set here; export it, or give NAME=VALUE"));
 }
 
+// With a slash or a placeholder before the space, it could be a path on a worker.
+bool IsCommandLine(const std::string& program) {
+  const size_t space = program.find_first_of(" \t\n");
+  std::error_code error;
+  return space < program.find_first_of("/{") && !std::filesystem::exists(program, error);
+}
+
 }  // namespace
 
 void TaskFlags::Declare(Flags& flags) {
@@ -76,6 +83,11 @@ absl::StatusOr<JobSpec> TaskFlags::MakeSpec() const {
   spec.set_handler(is_command() ? kCommandHandler : handler_);
   spec.set_origin(Here().string());
   if (is_command()) {
+    if (!shell_ && IsCommandLine(words_[0])) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("`", words_[0],
+                       "` is no program; give --shell to run it as a script, or drop the quotes"));
+    }
     spec.mutable_command()->mutable_argv()->Add(words_.begin(), words_.end());
     spec.mutable_command()->set_folder(spec.origin());
   }

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -30,7 +31,8 @@ constexpr size_t kShortestBar = 12;
 constexpr size_t kLongestBar = 40;
 
 // The state of the process's standard streams.
-bool printed = false;
+bool printed = false;  // To stdout, also by way of stderr.
+bool reader_gone = false;
 bool progress_shown = false;
 bool mid_line = false;  // Stderr, or a terminal on stdout, has a line that is not ended.
 
@@ -50,6 +52,15 @@ Screen ScreenOf(int fd) {
   winsize size = {};
   if (ioctl(fd, TIOCGWINSZ, &size) == 0 && size.ws_col > 0) screen.columns = size.ws_col;
   return screen;
+}
+
+// As in `towline ... 2>&1 | head`.
+bool StderrIsStdoutsPipe() {
+  struct stat out = {};
+  struct stat err = {};
+  return fstat(STDOUT_FILENO, &out) == 0 && fstat(STDERR_FILENO, &err) == 0 &&
+         (S_ISFIFO(out.st_mode) || S_ISSOCK(out.st_mode)) && out.st_dev == err.st_dev &&
+         out.st_ino == err.st_ino;
 }
 
 absl::Status ClosedPipe() { return absl::CancelledError("the reader of the output has gone"); }
@@ -126,6 +137,7 @@ void ReserveStandardStreams() {
 
 absl::Status Print(absl::string_view bytes) {
   static const bool is_terminal = isatty(STDOUT_FILENO) != 0;
+  if (reader_gone) return ClosedPipe();
   if (bytes.empty()) return absl::OkStatus();
   EraseProgress();
   printed = true;
@@ -141,10 +153,13 @@ absl::Status CheckReader() {
 bool IsClosedPipe(const absl::Status& status) { return status == ClosedPipe(); }
 
 void WriteStderr(absl::string_view bytes) {
+  static const bool is_stdout = StderrIsStdoutsPipe();
   if (bytes.empty()) return;
   EraseProgress();
   mid_line = !absl::EndsWith(bytes, "\n");
-  Write(STDERR_FILENO, bytes).IgnoreError();
+  const absl::Status written = Write(STDERR_FILENO, bytes);
+  printed |= is_stdout;
+  reader_gone |= is_stdout && IsClosedPipe(written);
 }
 
 void Note(absl::string_view message) {

@@ -56,6 +56,7 @@ std::string FormatTable(const std::vector<std::vector<std::string>>& rows,
                         const Screen& screen = StdoutScreen());
 
 // Makes sure that no file or socket can be taken for a standard stream that the caller has closed.
+// It needs no static constructor to have run.
 void ReserveStandardStreams();
 
 // Writes to stdout. It gives up with CANCELLED if it would block after a signal was caught.
@@ -67,7 +68,8 @@ absl::Status CheckReader();
 // Whether an error of Print or CheckReader means only that the reader has gone.
 bool IsClosedPipe(const absl::Status& status);
 
-// Writes to stderr. There is nobody to tell if that fails.
+// Writes to stderr. There is nobody to tell if that fails. If it is the same pipe as stdout, it
+// counts as printing, and the next Print or CheckReader finds that the reader has gone.
 void WriteStderr(absl::string_view bytes);
 
 // Writes "towline: MESSAGE" to stderr, made printable and on a line of its own.

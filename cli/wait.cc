@@ -29,7 +29,7 @@ class Wait final : public Subcommand {
   void Declare(Flags& flags) override {
     flags.Required("GROUP", group_, "The group's name");
     flags.Value("--index", "N", indices_, "Only this task; repeatable");
-    flags.Value("-j,--jobs", "N", jobs_, "With --data: run N tasks at once (the usable CPUs)");
+    flags.Value("-j,--jobs", "N", jobs_, "With --data: run N tasks at once (as for its `map`)");
     flags.Value("--gpus", "LIST", gpus_, "With --data: the GPUs for its tasks (as for its `map`)");
     output_.Declare(flags);
     connection_.DeclareWithData(flags);

@@ -184,7 +184,8 @@ absl::Status Attempt::PackOutput() {
 }
 
 void Attempt::Fail(v1::FailureReason reason, const absl::Status& status, std::string stack_trace) {
-  if (const RegisteredHandler* handler = task_.delivery->handler; handler != nullptr) {
+  if (const RegisteredHandler* handler = task_.delivery->handler;
+      handler != nullptr && handler->site.line() != 0) {
     absl::StrAppend(&stack_trace, "    in handler `", batch().handler(), "`, registered at ",
                     handler->site.file_name(), ":", handler->site.line(), "\n");
   }

@@ -1,7 +1,9 @@
 #include "worker/command.h"
 
+#include <sys/statvfs.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <memory>
@@ -34,6 +36,10 @@ using internal::TaskFolder;
 
 // A larger result goes from its files straight into a blob.
 constexpr size_t kMaxInlineResultBytes = 2 * kMiB;
+
+// What an endless output leaves of the disk for everything else, and how often that is looked at.
+constexpr uint64_t kSpareDiskBytes = 256 * kMiB;
+constexpr uint64_t kDiskCheckBytes = 8 * kMiB;
 
 // A shell's exit codes.
 constexpr int kCannotRun = 126;
@@ -95,11 +101,14 @@ std::string Interpret(const ProgramEnd& end, const v1::Command& command, const s
   };
   if (end.start_error != 0) {
     result.set_exit_code(end.start_error == ENOENT ? kNotFound : kCannotRun);
-    if (end.start_error == ENOENT && !absl::StrContains(program, '/')) {
-      return absl::StrCat("command not found: ", name());
+    const char* hint = end.start_error == ENOEXEC ? " (a script needs a #! line)" : "";
+    if (end.start_error == ENOENT && absl::StrContains(program, ' ')) {
+      hint = " (a whole command line needs a shell, as with --shell)";
     }
-    return absl::StrCat(SystemError(end.start_error, "cannot run " + name()).message(),
-                        end.start_error == ENOEXEC ? " (a script needs a #! line)" : "");
+    if (end.start_error == ENOENT && !absl::StrContains(program, '/')) {
+      return absl::StrCat("command not found: ", name(), hint);
+    }
+    return absl::StrCat(SystemError(end.start_error, "cannot run " + name()).message(), hint);
   }
   if (WIFSIGNALED(end.wait_status)) {
     const int signal = WTERMSIG(end.wait_status);
@@ -116,9 +125,29 @@ std::string Interpret(const ProgramEnd& end, const v1::Command& command, const s
 
 // What a program has written.
 struct Streams {
+  absl::Status CheckRoom(size_t more_bytes) const;
+
   Spool stdout_data;
   Spool stderr_data;
 };
+
+absl::Status Streams::CheckRoom(size_t more_bytes) const {
+  const uint64_t bytes = stdout_data.size_bytes() + stderr_data.size_bytes() + more_bytes;
+  if (bytes > kMaxBlobBytes) {
+    return absl::ResourceExhaustedError(absl::StrCat("the command printed over the limit of ",
+                                                     kMaxBlobBytes / kMiB / kKiB, " GiB"));
+  }
+  if (bytes % kDiskCheckBytes >= more_bytes) return absl::OkStatus();
+  const std::string folder = internal::TemporaryFolder();
+  struct statvfs disk = {};
+  if (statvfs(folder.c_str(), &disk) != 0 || disk.f_blocks == 0 ||
+      disk.f_bavail * disk.f_frsize >= std::min(bytes, kSpareDiskBytes)) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(absl::StrCat("the command printed ", bytes / kMiB,
+                                                   " MiB, and the disk of ", folder,
+                                                   " (the worker's TMPDIR) is nearly full"));
+}
 
 // The parcel refers to `streams`.
 Parcel MakeParcel(const v1::CommandResult& result, const Streams& streams) {
@@ -216,8 +245,9 @@ absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const v1::Command& command,
       gpus_.Take(held == context.resources().end() ? 0 : held->second, context.stop_token()));
   program.environment = MakeEnvironment(command, folder, gpus, context);
 
-  const auto into = [live](Spool& spool, v1::OutputStream stream) {
-    return [live, &spool, stream](absl::string_view piece) {
+  const auto into = [live, &streams](Spool& spool, v1::OutputStream stream) {
+    return [live, &streams, &spool, stream](absl::string_view piece) {
+      TOWLINE_RETURN_IF_ERROR(streams.CheckRoom(piece.size()));
       if (live != nullptr) live->Append(stream, piece);
       return spool.Append(piece);
     };
@@ -250,9 +280,13 @@ absl::Status HandleCommandsWithGpus(Worker& worker, Gpus gpus) {
   return worker.Register(
       kCommandHandler,
       [runner = std::make_shared<CommandRunner>(worker.endpoint(), std::move(gpus))](
-          TaskContext& context) { return runner->Run(context); },
+          TaskContext& context) {
+        // A status code or a place in this file would tell a command's user nothing.
+        const absl::Status status = runner->Run(context);
+        return status.ok() ? status : absl::UnknownError(status.message());
+      },
       {.stream_input = true, .stream_shared = true, .gather_outcomes = true},
-      std::source_location::current(),
+      std::source_location(),
       /*reserved=*/true);
 }
 

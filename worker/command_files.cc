@@ -70,10 +70,10 @@ absl::Status Walk(const std::string& source, const std::string& target, Ancestor
     return absl::OkStatus();
   }
   if (!S_ISDIR(file.st_mode)) {
-    return absl::InvalidArgumentError(absl::StrCat(source, " is neither a file nor a folder"));
+    return absl::InvalidArgumentError(absl::StrCat(source, ": it is neither a file nor a folder"));
   }
   if (absl::c_linear_search(ancestors, std::pair(file.st_dev, file.st_ino))) {
-    return absl::InvalidArgumentError(absl::StrCat(source, " links to a folder that it is in"));
+    return absl::InvalidArgumentError(absl::StrCat(source, ": it links to a folder that it is in"));
   }
   first.set_is_folder(true);
   if (!target.empty()) parcel.AddFile(first, 0, nullptr);

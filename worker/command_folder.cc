@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdlib>
+#include <filesystem>
+#include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -28,6 +30,17 @@ absl::StatusOr<FileDescriptor> OpenFolder(const std::string& path) {
   FileDescriptor folder(open((path + "/.").c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
   if (!folder.is_open()) return SystemError(errno, absl::StrCat("cannot enter the folder ", path));
   return folder;
+}
+
+// Unlike a FileReceiver this follows links, as the command will in a folder of the user's.
+absl::Status MakeParentsIn(const std::filesystem::path& folder,
+                           const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    std::error_code error;
+    std::filesystem::create_directories((folder / path).parent_path(), error);
+    if (error) return SystemError(error.value(), absl::StrCat("cannot make the folder of ", path));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckWanted(const TaskContext& context) {
@@ -58,6 +71,7 @@ absl::StatusOr<FileDescriptor> TaskFolder::Open(const v1::Command& command,
   if (!was_sent_files_ && !command.folder().empty()) {
     path_ = command.folder();
     absl::StatusOr<FileDescriptor> folder = OpenFolder(path_);
+    if (folder.ok()) TOWLINE_RETURN_IF_ERROR(MakeParentsIn(path_, returns));
     // A worker that is out of descriptors may well have the folder.
     if (folder.ok() || command.strict_folder() || absl::IsResourceExhausted(folder.status())) {
       return folder;

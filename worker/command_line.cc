@@ -1,5 +1,6 @@
 #include "worker/command_line.h"
 
+#include <algorithm>
 #include <array>
 #include <optional>
 #include <utility>
@@ -78,20 +79,48 @@ std::optional<absl::string_view> Braced(absl::string_view text) {
   return text.substr(0, end);
 }
 
+bool IsLetter(char c) {
+  return absl::ascii_isalnum(c) || c == '_' || c == '-' || !absl::ascii_isascii(c);
+}
+
+bool IsPlainName(absl::string_view name) {
+  const auto fits = [](char c) { return IsLetter(c) || c == ' ' || c == '.'; };
+  return !name.empty() && IsLetter(name.front()) && IsLetter(name.back()) &&
+         absl::c_all_of(name, fits) && !absl::StrContains(name, "..");
+}
+
+// "Size" of "Size (MB)", "Size [m/s]", "Size ($)" or "Size %". Code has no space before a bracket.
+absl::string_view WithoutUnit(absl::string_view name) {
+  if (absl::ConsumeSuffix(&name, "%")) return absl::StripSuffix(name, " ");
+  if (!absl::EndsWith(name, ")") && !absl::EndsWith(name, "]")) return name;
+  const size_t begin = name.rfind(name.back() == ')' ? " (" : " [");
+  if (begin == kNone) return name;
+  const absl::string_view unit = name.substr(begin + 2, name.size() - begin - 3);
+  const auto fits = [](char c) { return IsLetter(c) || absl::StrContains(" .%/^", c); };
+  return absl::c_all_of(absl::StripSuffix(unit, "$"), fits) ? name.substr(0, begin) : name;
+}
+
 // Returns the field that `inside` must be meant as, or "" if it may be some language's braces.
 absl::string_view ApparentField(absl::string_view inside) {
-  const auto is_letter = [](char c) {
-    return absl::ascii_isalnum(c) || c == '_' || c == '-' || !absl::ascii_isascii(c);
-  };
-  const auto fits = [&](char c) { return is_letter(c) || c == ' ' || c == '.'; };
   for (const Part& part : kParts) {
     absl::string_view name = inside;
-    if (absl::ConsumeSuffix(&name, part.suffix) && !name.empty() && is_letter(name.front()) &&
-        is_letter(name.back()) && absl::c_all_of(name, fits) && !absl::StrContains(name, "..")) {
-      return name;
-    }
+    if (absl::ConsumeSuffix(&name, part.suffix) && IsPlainName(WithoutUnit(name))) return name;
   }
   return "";
+}
+
+// Whether `inside` is the name but for two neighbouring bytes. That is how to tell a slip in a name
+// which itself looks like code.
+bool IsSlipFor(absl::string_view inside, absl::string_view name) {
+  constexpr size_t kShortestName = 6;
+  if (name.size() < kShortestName || IsPlainName(name)) return false;
+  const std::string typed = FoldFieldName(inside);
+  const std::string meant = FoldFieldName(name);
+  const auto head = std::ranges::mismatch(typed, meant).in1 - typed.begin();
+  const auto tail =
+      std::mismatch(typed.rbegin(), typed.rend(), meant.rbegin(), meant.rend()).first -
+      typed.rbegin();
+  return static_cast<size_t>(head + tail) + 2 >= std::max(typed.size(), meant.size());
 }
 
 // Returns null if there is none.
@@ -122,9 +151,10 @@ absl::Status UnknownField(const CommandItem& item, absl::string_view inside) {
     const std::string& name = item.fields[i].name;
     absl::StrAppend(&known, " {", name.empty() ? absl::StrCat(i + 1) : name, "}");
   }
-  return absl::InvalidArgumentError(absl::StrCat("there is no field {", ApparentField(inside),
-                                                 "}, only", ToUtf8(known, kMaxListBytes),
-                                                 "; for plain braces, write {{", inside, "}}"));
+  const absl::string_view name = ApparentField(inside);
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no field {", name.empty() ? inside : name, "}, only",
+                   ToUtf8(known, kMaxListBytes), "; for plain braces, write {{", inside, "}}"));
 }
 
 using Value = std::optional<std::string>;
@@ -143,7 +173,10 @@ absl::StatusOr<Value> Evaluate(absl::string_view inside, const Bindings& binding
     TOWLINE_ASSIGN_OR_RETURN(const CommandItem::Field* field, FindField(bindings.item, name));
     if (field != nullptr) return std::string(part.of(field->value));
   }
-  if (ApparentField(inside).empty()) return std::nullopt;
+  const auto is_meant = [inside](const auto& field) { return IsSlipFor(inside, field.name); };
+  if (ApparentField(inside).empty() && absl::c_none_of(bindings.item.fields, is_meant)) {
+    return std::nullopt;
+  }
   return UnknownField(bindings.item, inside);
 }
 
@@ -333,18 +366,23 @@ bool HasPlaceholder(absl::string_view word, bool has_fields) {
   return !parsed.ok() || !parsed->values.empty();
 }
 
-std::vector<std::string> RequiredFields(absl::string_view word) {
-  std::vector<std::string> names;
+void FieldNames::Add(absl::string_view word) {
   for (size_t at = word.find('{'); at != kNone; at = word.find('{', at + 1)) {
     const std::optional<absl::string_view> inside = Braced(word.substr(at));
     if (!inside.has_value()) continue;
     const char before = at == 0 ? ' ' : word[at - 1];
     const bool escaped =
         before == '{' && absl::StartsWith(word.substr(at + inside->size() + 2), "}");
-    const absl::string_view name = ApparentField(*inside);
-    if (before != '$' && !escaped && !name.empty() && !IsNumber(name)) names.emplace_back(name);
+    if (before == '$' || escaped) continue;
+    if (const absl::string_view name = ApparentField(*inside); !name.empty()) {
+      if (!IsNumber(name) && !absl::c_linear_search(required, name)) required.emplace_back(name);
+    } else if (absl::c_any_of(*inside, IsLetter)) {
+      for (const Part& part : kParts) {
+        absl::string_view stem = *inside;
+        if (absl::ConsumeSuffix(&stem, part.suffix)) possible.emplace_back(stem);
+      }
+    }
   }
-  return names;
 }
 
 std::string FoldFieldName(absl::string_view name) {

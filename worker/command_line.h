@@ -57,8 +57,13 @@ absl::StatusOr<std::string> ExpandWord(absl::string_view word, const Bindings& b
 // Whether `word` has one, for items with fields or for those without.
 bool HasPlaceholder(absl::string_view word, bool has_fields);
 
-// Returns the names of the fields that `word` cannot do without: "in" for "{in/.}-{2}".
-std::vector<std::string> RequiredFields(absl::string_view word);
+// The fields that some words use by name.
+struct FieldNames {
+  void Add(absl::string_view word);
+
+  std::vector<std::string> required;  // "in" for "{in/.}-{2}".
+  std::vector<std::string> possible;  // "km/h" for "{km/h}", which is plain text if there is none.
+};
 
 // Returns what is left of a field's name without the differences that a placeholder ignores.
 std::string FoldFieldName(absl::string_view name);

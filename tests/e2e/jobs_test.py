@@ -216,7 +216,7 @@ class NoSharedFilesystem(TowlineTest):
         self.assertEqual(self.returned(), {"same": "first"})
 
     def test_items_that_would_return_one_path_are_caught_before_they_run(self):
-        job = ["--return", "out/{/}", "--return-to", "back", "--shell", "mkdir -p out; >out/{/}"]
+        job = ["--return", "out/{/}", "touch", "out/{/}"]
         says = "items 1 and 3 would return the same path, out/x"
         for flags in [[], ["--dry-run"], ["--group", "g", "--detach"]]:
             self.towline("map", *flags, *job, stdin="a/x\na/y\nb/x\n", status=2, says=says)

@@ -50,6 +50,9 @@ class Usage(LocalTest):
             (["map", "--data", "d", "--retry-failed", "--fresh", "true"], "not both"),
             (["map", "--json", "--tag", "true"], "--json goes with neither"),
             (["map", "--handler", "echo", "--send", "x"], "are for commands"),
+            (["map", "echo", ":::", "a", "b"], "`:::` is GNU parallel's"),
+            (["map", "zcat {} | wc -l"], "give --shell"),
+            (["map", "--address", "h:1", "--detach", "--return-to", "d", "true"], "`towline wait`"),
         ]:
             with self.subTest(arguments):
                 self.towline(*arguments, local=True, stdin="a\n", status=2, says=says)
@@ -62,6 +65,15 @@ class Input(LocalTest):
 
     def test_no_items(self):
         self.assertEqual(self.map("false").out, "")
+
+    def test_closed_input_is_an_error(self):
+        for words in ["map echo", "queue put --data d q"]:
+            self.finish(self.spawn(["sh", "-c", f"towline {words} <&-"]), 2, "cannot read the")
+
+    def test_header_of_a_table(self):
+        table = "Speed km/h,\nname,speed km/h\na,5\n"
+        self.assertEqual(self.map("--csv", "echo", "{speed km/h}", stdin=table).out, "5\n")
+        self.map("--csv", "echo", "{1}", stdin="a,b\nc,d\n", says="give --no-header")
 
     def test_nul_separated_items_are_untouched(self):
         items = "a\nb\r\0\udcff\0"
@@ -116,10 +128,21 @@ class Commands(LocalTest):
         script = 'echo "$A $TOWLINE_INDEX [$TOWLINE_TOKEN] $(pwd)"'
         run = self.map(*flags, "sh", "-c", script, stdin="x\n", env={"TOWLINE_TOKEN": "secret"})
         self.assertEqual(run.out, f"1 0 [] {self.home}/sub\n")
-        self.map("--workdir", "absent", "true", stdin="x\n", status=1, says="absent")
+        run = self.map("--workdir", "absent", "--json", "true", stdin="x\n", status=1)
+        self.assertRegex(run.objects[0]["message"], "^cannot enter the folder .*absent")
+        self.assertEqual(run.objects[0]["stack_trace"], "")
+
+    def test_folders_of_returned_files_are_made(self):
+        self.map("--return", "a/b/{}", "touch", "a/b/{}", stdin="x\n")
+        self.assertTrue((self.home / "a/b/x").exists())
+
+    def test_output_that_cannot_be_kept_ends_its_command(self):
+        script = "ulimit -f 16000; towline map --shell 'head -c {} /dev/zero; sleep 600'"
+        self.finish(self.spawn(["sh", "-c", script], stdin="50M\n"), 1, "the worker's TMPDIR")
 
     def test_command_that_does_not_exist(self):
         self.map("no-such-program", stdin="x\n", status=1, says="not found: no-such-program")
+        self.map("./run {}", stdin="x\n", status=1, says="--shell")
 
     def test_retries(self):
         script = 'echo "$TOWLINE_ATTEMPT"; [ "$TOWLINE_ATTEMPT" = 3 ]'
@@ -178,6 +201,12 @@ class Output(LocalTest):
         self.assertEqual(process.stdout.readline(), b"b\n")
         process.stdout.close()
         self.finish(process, 128 + signal.SIGPIPE)
+
+    def test_closed_pipe_is_noticed_by_way_of_stderr(self):
+        for source, script in [("seq 2", "[ {} = 1 ] || sleep 600;"), ("yes 1", "")]:
+            pipeline = f"{source} | towline map --shell '{script} echo {{}} >&2' 2>&1 | head -1"
+            run = self.finish(self.spawn(["bash", "-c", pipeline + "; echo ${PIPESTATUS[1]}"]))
+            self.assertEqual(run.out, "1\n141\n")
 
     def test_ctrl_c_while_nobody_reads(self):
         process = self.start_map("seq", stdin="300000\n", stdout=subprocess.PIPE)
@@ -246,6 +275,23 @@ class DataFolder(LocalTest):
         self.map("--data", "state", "--group", "other", "sleep", stdin="0.1\n")
         self.assertEqual(self.on_folder("status", "g", "--json").objects[0]["waiting"], 1)
         self.assertEqual(self.on_folder("wait", "g", "--index", 1).out, "later\n")
+
+    def test_group_keeps_its_number_of_jobs(self):
+        count = os.cpu_count() + 1
+        command = ["sh", "-c", f"[ -e fixed ] || exit; {HOLD}"]
+        self.map(*self.GROUP, "-j", count, *command, stdin=lines(range(count)), status=1)
+        (self.home / "fixed").touch()
+        later = [["map", *self.GROUP, "--retry-failed", *command], ["wait", "--data", "state", "g"]]
+        for round_number, arguments in enumerate(later, 1):
+            process = self.start(*arguments, local=True)
+            self.await_started(round_number * count)
+            process.send_signal(signal.SIGINT)
+            self.finish(process, 130)
+
+    def test_queue_starts_a_folder(self):
+        self.on_folder("queue", "get", "q", status=2, says="no data folder")
+        self.on_folder("queue", "put", "q", "--close", stdin="a\n")
+        self.assertEqual(self.on_folder("queue", "get", "q").out, "a\n")
 
     def test_namespaces(self):
         self.map(*self.GROUP, "--namespace", "team", "echo", stdin="a\n")

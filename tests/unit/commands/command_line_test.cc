@@ -38,7 +38,24 @@ TEST(Fields, ByNameOrPlaceAndInParts) {
     EXPECT_THAT(expand(unknown), FailsWith(kInvalid, "only {In File} {size (MB)} {1}")) << unknown;
   }
   EXPECT_EQ(ExpandWord("{print} {1}", {{"a line"}}).value(), "{print} {1}");
-  EXPECT_THAT(RequiredFields("{a/.}{2}{{b}}${c}{d e}{f,g}"), ElementsAre("a", "d e"));
+}
+
+TEST(Fields, NamesAreRequiredOrPossible) {
+  FieldNames names;
+  names.Add("{a/.}{2}{{b}}${c}{d e}{a}{v (m/s).}{f,g.}{}{#}{%}{/.}");
+  EXPECT_THAT(names.required, ElementsAre("a", "d e", "v (m/s)"));
+  EXPECT_THAT(names.possible, ElementsAre("f,g.", "f,g"));
+}
+
+TEST(Fields, SlipInANameWithPunctuationIsRefused) {
+  const CommandItem item = {"", {{"Size (MB)", "1"}, {"Name, first", "2"}, {"loss(val)", "3"}}};
+  EXPECT_EQ(ExpandWord("{size (mb)}{name, first}{loss(val)}", {item}).value(), "123");
+  for (const char* slip : {"{Size (GB)}", "{Weight [kg]}", "{Cost ($)}", "{Done %}", "{Size(MB)}",
+                           "{Nmae, first}", "{loss(vall)}"}) {
+    EXPECT_THAT(ExpandWord(slip, {item}), FailsWith(kInvalid, absl::StrCat("no field ", slip)));
+  }
+  const std::string code = "{print ($1)} {exit(1)} {a[0]} {n%2} {% if %} {s/a/b/} {x ()y)}";
+  EXPECT_EQ(ExpandWord(code, {item}).value(), code);
 }
 
 TEST(Fields, ExactNameWinsAndATieIsRefused) {

@@ -187,7 +187,9 @@ TEST_F(FilesTest, MistakesAreRefusedBeforeAnythingIsSent) {
   expect(Tasks({"x"}, {}, {"../{}"}).status(), "cannot return");
   expect(Tasks({"x"}, {}, {"{%}"}).status(), "{%}");
   expect(Tasks({"x"}, {"in", folder_ + "/in"}).status(), "would both arrive as in");
-  expect(Tasks({"x", "${lr}"}, {})->DryRun({"", {{"lr", "1"}}}, 0).status(), "write {lr} for");
+  for (const char* word : {"${in file}", "${HOME}/${IN_FILE}", "${in_file/.}"}) {
+    expect(Tasks({"x", word}, {})->DryRun({"", {{"in file", "1"}}}, 0).status(), "is ambiguous");
+  }
 
   ASSERT_OK_AND_ASSIGN(const CommandTasks tasks, Tasks({"x"}, {"{}"}));
   expect(tasks.DryRun({.text = folder_ + "/in", .line = 7}, 0).status(),
@@ -195,7 +197,7 @@ TEST_F(FilesTest, MistakesAreRefusedBeforeAnythingIsSent) {
   ASSERT_EQ(mkfifo("pipe", 0600), 0);
   expect(tasks.DryRun({"pipe"}, 0).status(), "neither a file nor a folder");
   fs::create_symlink(".", "in/loop");
-  expect(tasks.DryRun({"in"}, 0).status(), "in/loop links to a folder that it is in");
+  expect(tasks.DryRun({"in"}, 0).status(), "cannot send in/loop: it links to a folder");
 }
 
 }  // namespace

@@ -44,12 +44,12 @@ void FuzzCommand(absl::string_view text, bool shell) {
   v1::Command command;
   command.add_argv(std::string(text));
   command.set_shell(shell);
-  const CommandItem first = {"1", {{"a", "2"}, {"b c", "3"}}};
-  const CommandItem second = {"$(x)'\"`\\\n", {{"a", ";"}, {"b c", "{a}"}}};
+  const CommandItem first = {"1", {{"a", "2"}, {"b c", "3"}, {"a,b,c,", "4"}}};
+  const CommandItem second = {"$(x)'\"`\\\n", {{"a", ";"}, {"b c", "{a}"}, {"a,b,c,", ""}}};
   const auto one = ExpandCommand(command, {first});
   const auto other = ExpandCommand(command, {second});
   CHECK_EQ(DescribeCommand(command, {second}).ok(), other.ok());
-  RequiredFields(text);
+  FieldNames().Add(text);
   if (!other.ok()) return;
   CHECK(one.ok()) << one.status();
   CHECK_EQ(one->size(), other->size());
@@ -92,9 +92,9 @@ void FuzzInput(absl::string_view bytes) {
       {.format = Format::kLines},
       {.format = Format::kJsonLines},
       {.format = Format::kCsv},
-      {.format = Format::kCsv, .required_fields = {"a"}},
+      {.format = Format::kCsv, .names = {{"a"}, {"b c"}}},
       {.format = Format::kCsv, .header_line = 0},
-      {.format = Format::kCsv, .header_line = 2, .required_fields = {"a"}},
+      {.format = Format::kCsv, .header_line = 2, .names = {{"a"}}},
   };
   const size_t choice = static_cast<uint8_t>(bytes[0]) % (formats.size() + 3);
   if (choice < formats.size()) {

@@ -22,8 +22,8 @@ using Words = std::vector<std::string>;
 
 constexpr absl::StatusCode kBadInput = absl::StatusCode::kInvalidArgument;
 
-RecordOptions Csv(Words required = {}) {
-  return {.format = Format::kCsv, .required_fields = std::move(required)};
+RecordOptions Csv(Words required = {}, Words possible = {}) {
+  return {.format = Format::kCsv, .names = {std::move(required), std::move(possible)}};
 }
 
 // Each record as "name=value|name=value".
@@ -89,6 +89,22 @@ TEST(Csv, HeaderCanBeGivenOrAbsent) {
   EXPECT_THAT(Read("a,b\n", Csv({"a"})).value(), IsEmpty());
 }
 
+TEST(Csv, FullestRowWithTheNamesIsTheHeader) {
+  for (const std::string title : {"N,,\n,,\n", "N\nby me\n", "N,2024,\n", ",N,\n"}) {
+    EXPECT_THAT(Read(title + "n,lr,seed\n1,2,3\n", Csv({"n"})).value(),
+                ElementsAre("n=1|lr=2|seed=3"));
+  }
+  EXPECT_THAT(Read("n\n1\nn\n2\n3\n4\n", Csv({"n"})).value(), ::testing::SizeIs(5));
+  EXPECT_THAT(Read("by;me\nkm/h;b\n1;2\n", Csv({}, {"km/h"})).value(), ElementsAre("km/h=1|b=2"));
+  EXPECT_THAT(Read("a,b\nc,d\n", Csv({}, {"a,b"})).value(), ElementsAre("a=c|b=d"));
+}
+
+TEST(Csv, WhatIsNotUtf8IsReadAsWindows1252) {
+  const std::string input = "lr;H\xF6he\r\n0,1;ok\r\n0,2;\x80\x9F\xDF\r\n";
+  EXPECT_THAT(Read(input, Csv({"höhe"})).value(), ElementsAre("lr=0,1|höhe=ok", "lr=0,2|höhe=€Ÿß"));
+  EXPECT_THAT(Doubts(input, Csv({"lr"})), ElementsAre(HasSubstr("line 1 of the input is not UTF")));
+}
+
 TEST(Csv, ErrorsNameTheCauseAndTheLine) {
   const auto expect = [](const std::string& input, const std::string& message) {
     EXPECT_THAT(Read(input, Csv({"a"})), FailsWith(kBadInput, message));
@@ -99,7 +115,6 @@ TEST(Csv, ErrorsNameTheCauseAndTheLine) {
   expect("a,b\n5\" disk,2\n", "line 2 of the input has a stray quote");
   expect("a,b\n\"1,2\n3,4\n", "line 2 of the input opens a quote that is never closed");
   expect("a,b\n\"1,2\n\"3\",4\n", "line 2 of the input opens a quote that is not closed properly");
-  expect("a,b\ncaf\xE9,2\n", "line 2 of the input is not UTF-8");
   expect("a,b\n" + std::string(20000, ','), "over 16384 fields");
   const std::string half(cli::kMaxItemBytes / 2, 'x');
   expect(absl::StrCat("a,b\n\"", half, "\n", half, "\n"),
@@ -134,6 +149,8 @@ TEST(Records, SlipsAreToldOnce) {
   EXPECT_THAT(Doubts("T,\na,b\nc,d\n", Csv()),
               ElementsAre(HasSubstr("line 2 of the input is taken")));
   EXPECT_THAT(Doubts("T,\na,b\nc,d\n", Csv({"a"})), IsEmpty());
+  EXPECT_THAT(Doubts("a,b\nc,d\n", Csv()), ElementsAre(HasSubstr("give --no-header")));
+  EXPECT_THAT(Doubts("a,b\nc,d\n", {.format = Format::kCsv, .header_line = 1}), IsEmpty());
 }
 
 TEST(Lines, BlankOnesGoAndAllElseStays) {
@@ -163,6 +180,7 @@ TEST(JsonLines, ErrorsNameTheCauseAndTheLine) {
   };
   expect("{}\n\n{\"a\":1,}\n",
          "line 3 of the input is not one JSON value: at column 8, unexpected");
+  expect("\"caf\xE9\"\n", "line 1 of the input is not UTF-8");
   expect("{} {}\n", "expected end of input");
   expect("[{\"a\":1}]\n", "jq -c '.[]'");
   expect("{\n\"a\":1}\n", "jq -c .");
