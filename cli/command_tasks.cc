@@ -69,9 +69,9 @@ absl::Status CheckTargets(const std::vector<std::string>& sources,
 // A shell would take "${lr}" for its own variable, and quietly put nothing there.
 absl::Status CheckDollars(const v1::Command& command, const Item& item) {
   for (const std::string& word : command.argv()) {
-    for (size_t at = word.find("${"); at != word.npos; at = word.find("${", at + 1)) {
+    for (size_t at = word.find("${"); at != std::string::npos; at = word.find("${", at + 1)) {
       const size_t end = word.find_first_of("{}", at + 2);
-      if (end == word.npos || word[end] != '}') continue;
+      if (end == std::string::npos || word[end] != '}') continue;
       const std::string inside = word.substr(at + 2, end - at - 2);
       const std::string name = inside.substr(0, inside.find_last_not_of("./") + 1);
       const auto is_meant = [whole = FoldFieldName(inside),

@@ -19,7 +19,8 @@ stamp_of() {
 }
 
 # Nearly all the time goes into the system's headers, so the files are checked as one unit. Company
-# can cause errors, as when two files define one name, so only those of a file alone are believed.
+# can cause errors, as when two files define one name, so a file that has some is checked again
+# alone.
 check() {
   local file findings status=0 others=() accused=()
   for file; do
@@ -43,12 +44,16 @@ check() {
       others+=("$file")
     fi
   done
-  if ((${#others[@]} == 0 || ${#accused[@]} == 0)); then
-    others=("${@:1:$#/2}")
-    accused=("${@:$#/2+1}")
+  if grep -q 'clang-diagnostic-error' <<< "$findings"; then
+    check "${@:1:$#/2}" || status=1
+    check "${@:$#/2+1}" || status=1
+  elif grep -q '\.h:[0-9:]* error: ' <<< "$findings"; then
+    echo "$findings"
+    status=1
+  else
+    for file in "${others[@]}"; do touch "$cache/${stamps[$file]}"; done
+    for file in "${accused[@]}"; do check "$file" || status=1; done
   fi
-  check "${others[@]}" || status=1
-  check "${accused[@]}" || status=1
   return "$status"
 }
 

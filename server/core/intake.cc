@@ -285,9 +285,9 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
       return request.shared().has_blob() || request.inputs(i).has_blob();
     };
     const bool blobs = needs_blobs(*input);
-    for (;
-         input != plan.new_inputs.end() && !builder.full() && !(broadcast && builder.size() > 0) &&
-         (needs_blobs(*input) == blobs || repeated_bytes > kMaxRequestBytes);
+    const auto end = broadcast ? input + 1 : plan.new_inputs.end();
+    for (; input != end && !builder.full() &&
+           (needs_blobs(*input) == blobs || repeated_bytes > kMaxRequestBytes);
          ++input) {
       add(request.inputs(*input));
       stored.add_fingerprints(plan.fingerprints[*input]);

@@ -53,14 +53,15 @@ class PostgresStore final : public CheckedStore {
     Value page_checksums = Value::Numbers();
     Value records = Value::ListOfBytes();
     Value pages = Value::ListOfBytes();
-    for (auto row = transaction.puts.rbegin(); row != transaction.puts.rend(); ++row) {
-      if (!touched.insert(row->id).second) continue;
-      ids.Add(static_cast<int64_t>(row->id));
-      owners.Add(static_cast<int64_t>(row->owner));
-      record_checksums.Add(RecordChecksum(*row));
-      page_checksums.Add(PageChecksum(row->id, PageOf(*row)));
-      records.Add(row->record);
-      pages.Add(PageOf(*row));
+    for (size_t i = transaction.puts.size(); i-- > 0;) {
+      const core::Row& row = transaction.puts[i];
+      if (!touched.insert(row.id).second) continue;
+      ids.Add(static_cast<int64_t>(row.id));
+      owners.Add(static_cast<int64_t>(row.owner));
+      record_checksums.Add(RecordChecksum(row));
+      page_checksums.Add(PageChecksum(row.id, PageOf(row)));
+      records.Add(row.record);
+      pages.Add(PageOf(row));
     }
     const Value token = lease_.token();
     TOWLINE_ASSIGN_OR_RETURN(

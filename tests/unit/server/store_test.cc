@@ -241,8 +241,12 @@ class AnyBlobs : public AnyStore {
   absl::StatusOr<std::string> Read(uint64_t offset) {
     v1::ReadBlobRequest request;
     *request.mutable_blob() = blob_;
-    request.set_offset(offset);
-    return blobs_->Read(request);
+    for (std::string rest;;) {
+      request.set_offset(offset + rest.size());
+      TOWLINE_ASSIGN_OR_RETURN(const std::string piece, blobs_->Read(request));
+      if (piece.empty()) return rest;
+      rest += piece;
+    }
   }
 
   std::optional<BlobStore> blobs_;
