@@ -42,7 +42,7 @@ absl::Status RegisterHandlers(towline::Worker& worker) {
   return status;
 }
 
-absl::Status Run() {
+absl::Status RunWorkflow() {
   TOWLINE_ASSIGN_OR_RETURN(const auto pool, towline::Embedded::Start({.worker = {.slots = 1},
                                                                       .setup = RegisterHandlers}));
   towline::Client& client = pool->client();
@@ -58,7 +58,7 @@ absl::Status Run() {
 }  // namespace
 
 int main() {
-  const absl::Status status = Run();
+  const absl::Status status = RunWorkflow();
   if (!status.ok()) std::cerr << status << "\n";
   return status.ok() ? 0 : 1;
 }

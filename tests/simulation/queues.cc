@@ -45,7 +45,7 @@ class Queues::Process {
   virtual void Run() = 0;
 
   // Goes on with `next` after a while, unless it crashes first.
-  void Then(std::function<void()> next, bool dies = false) {
+  void Then(const std::function<void()>& next, bool dies = false) {
     world_.After(random_.UpTo(world_.mix().task_time), lifetime_, [this, next, dies] {
       if (!dies && !world_.Fault(world_.mix().client_crash)) return next();
       Restart(dies ? absl::Milliseconds(random_.OneOf({1, 40'000})) : world_.Outage());
@@ -53,7 +53,7 @@ class Queues::Process {
   }
 
   // Makes a call, which only `tolerated` may refuse, and now and then crashes while it is open.
-  void Ask(const v1::Call& call, Session::OnReply next, Code tolerated = Code::kOk) {
+  void Ask(const v1::Call& call, const Session::OnReply& next, Code tolerated = Code::kOk) {
     session_->Call(call, [this, call, next, tolerated](const v1::Reply& reply) {
       // A blob can lapse before its Put arrives.
       if (reply.refusal().message().find("names a blob") != std::string::npos) {

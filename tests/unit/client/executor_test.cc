@@ -23,7 +23,7 @@ std::filesystem::path FolderOf(const Embedded& pool) {
   return std::filesystem::path(pool.endpoint().address.substr(strlen("unix:"))).parent_path();
 }
 
-void ExpectToSurviveAKilledWorker(Client& client, Endpoint endpoint) {
+void ExpectToSurviveAKilledWorker(Client& client, const Endpoint& endpoint) {
   const std::vector<Future<int64_t>> futures =
       client.SubmitMany<int64_t>("g", "fragile", Numbers(8));
   ASSERT_TRUE(DoomedWorker(endpoint).AwaitDeath());

@@ -105,9 +105,11 @@ TEST_F(InstanceTest, CallsRunInRequestOrderWhateverTheirPriorityOrGroup) {
   Host("b");
   const Instance journal = Find("a");
   std::vector<Future<int64_t>> places;
-  for (int n = 0; n < 2000; ++n)
+  places.reserve(2000);
+  for (int n = 0; n < 2000; ++n) {
     places.push_back(
         journal.Submit<int64_t>("append", n, {.priority = n / 100, .durable = n % 7 != 0}));
+  }
   for (int n = 0; n < 2000; ++n) ASSERT_EQ(Value(places[n].Wait()), n);
   EXPECT_EQ(Read(Find("b")), "");
 }

@@ -330,8 +330,8 @@ TEST_F(Queues, ARepeatedDiscardSparesWhatCameSince) {
 
 TEST_F(Queues, EachOfManyWaitingGetsIsServedInTurn) {
   Open("q");
-  std::vector<uint64_t> gets;
-  for (int i = 0; i < 4; ++i) gets.push_back(Send("get { queue: 'q' }"));
+  std::vector<uint64_t> gets(4);
+  for (uint64_t& get : gets) get = Send("get { queue: 'q' }");
   Put("q", "abc");
   EXPECT_EQ(ItemsOf(gets[0]) + ItemsOf(gets[1]) + ItemsOf(gets[2]) + ItemsOf(gets[3]),
             "abc(waits)");
@@ -340,7 +340,7 @@ TEST_F(Queues, EachOfManyWaitingGetsIsServedInTurn) {
 TEST_F(Queues, DeletionAndExpiryEndCallsAndGiveBackRowsAndBlobs) {
   const size_t rows = store_.rows.size();
   Open("q", "max_items: 1 keep { seconds: 3600 }");
-  v1::Call put = Parse<v1::Call>("put { queue: 'q' producer: 'p' first_sequence: 1 }");
+  auto put = Parse<v1::Call>("put { queue: 'q' producer: 'p' first_sequence: 1 }");
   const v1::BlobRef blob = simulation::BlobNamed("large");
   *put.mutable_put()->add_items()->mutable_blob() = store_.blobs[blob.sha256()] = blob;
   core_->OnBlobWritten(blob);
@@ -403,7 +403,7 @@ TEST_F(Queues, RefusesBadInputAndWhatIsOverALimit) {
   EXPECT_THAT(Call("exchange { puts { queue: 'q' } puts { queue: 'q' } }"),
               FailsWith(kInvalidArgument, "twice"));
 
-  v1::Call put = Parse<v1::Call>("put { queue: 'q' }");
+  auto put = Parse<v1::Call>("put { queue: 'q' }");
   for (size_t i = 0; i < kMaxLeasedItems; ++i) put.mutable_put()->add_items();
   EXPECT_OK(Call(put));
   Put("q", "a");
