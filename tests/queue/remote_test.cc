@@ -166,6 +166,7 @@ TEST_F(RemoteQueues, ABatchThatWaitsLongIsNotStarvedBySingleItems) {
     EXPECT_OK(consumer.Get());
   }
   EXPECT_OK(queue.Close());
+  singles.get();
   EXPECT_OK(batch.get());
 }
 
