@@ -45,7 +45,7 @@ class Control:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    async def status(self, group: Group, *, timeout: float | None = None) -> group_pb2.GroupInfo:
+    async def get_group(self, group: Group, *, timeout: float | None = None) -> group_pb2.GroupInfo:
         """A group's counts, and why its waiting tasks wait."""
         call = pb.Call(get_group=pb.GetGroupRequest(group=to_group_ref(group)))
         return (await self.backend.invoke(call, deadline_after(timeout))).get_group.group

@@ -75,7 +75,7 @@ class Client:
     wait_all = blocking(AsyncClient.wait_all)
     wait_groups = blocking(AsyncClient.wait_groups)
     drain = blocking(AsyncClient.drain)
-    status = blocking(AsyncClient.status)
+    get_group = blocking(AsyncClient.get_group)
     get_tasks = blocking(AsyncClient.get_tasks)
     cancel = blocking(AsyncClient.cancel)
     retry = blocking(AsyncClient.retry)

@@ -117,7 +117,7 @@ class TasksTest(ClientTest):
     def test_a_failure_reaches_its_dependants_and_can_be_retried(self):
         first = self.client.submit("g", "missing")
         second = self.client.submit("g", "echo", "x", dependencies=[first])
-        self.assertIn("no worker has handler", str(self.client.status("g").waiting_reasons))
+        self.assertIn("no worker has handler", str(self.client.get_group("g").waiting_reasons))
         self.assertTrue(first.cancel())
         self.assertFalse(first.cancel())
         with self.assertRaises(towline.TaskError) as raised:
@@ -137,7 +137,7 @@ class TasksTest(ClientTest):
         self.client.retry("g", [0], inputs=["right"], required_labels={}, note=b"mended")
         [result] = self.client.wait_all("g")
         self.assertEqual((result.value, result.generation), (b"right", 1))
-        self.assertEqual(self.client.status("g").note, b"mended")
+        self.assertEqual(self.client.get_group("g").note, b"mended")
 
     def test_a_refused_task_takes_no_other_with_it(self):
         futures = []
@@ -180,7 +180,7 @@ class TasksTest(ClientTest):
         self.until(lambda: [g.counts.cancelled for g in self.client.list_groups()] == [1])
         future = self.client.submit("g", "missing")
         self.assertRaises(TimeoutError, future.result, 0.01)
-        self.assertEqual(self.client.status("g").counts.waiting, 1)
+        self.assertEqual(self.client.get_group("g").counts.waiting, 1)
 
     def test_close_ends_waits_and_anonymous_groups_only(self):
         waiting = threading.Event()

@@ -124,10 +124,10 @@ class ClusterTest(PythonTest):
     def test_it_says_why_calls_wait(self):
         self.host("--label", "gpu=t4")
         self.enterContext(mock.patch.object(pool_module, "_STALL_SECONDS", 0.05))
-        pool = self.pool(labels={"gpu": "t4"})
+        pool = self.pool(required_labels={"gpu": "t4"})
         self.assertEqual(pool.submit(abs, -1).result(), 1)
         with self.assertLogs("towline") as logs:
-            future = pool.options(labels={"gpu": "a100"}).submit(int)
+            future = pool.options(required_labels={"gpu": "a100"}).submit(int)
             self.until(lambda: any("a100" in line for line in logs.output))
         self.assertTrue(future.cancel())
 

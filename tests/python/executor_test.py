@@ -381,7 +381,7 @@ class Contract:
 class EmbeddedTest(Contract, PythonTest):
     @staticmethod
     def make_pool(rig):
-        return towline.Executor(2, capacity={"gpu": 1}, labels={"only": "on a cluster"})
+        return towline.Executor(2, capacity={"gpu": 1}, required_labels={"only": "on a cluster"})
 
 
 class ClusterTest(Contract, PythonTest):

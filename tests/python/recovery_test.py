@@ -64,7 +64,7 @@ class RecoveryTest(ClientTest):
                 self.restart()
         self.assertEqual(values, list(range(3000)))
         self.assertEqual([future.result() for future in futures], values)
-        self.assertEqual(self.client.status("g").counts.total, 3000)
+        self.assertEqual(self.client.get_group("g").counts.total, 3000)
 
     def test_lost_answers_add_no_task_twice(self):
         self.worker("w")
@@ -88,7 +88,7 @@ class RecoveryTest(ClientTest):
             self.server.destroy()
             self.assertRaisesRegex(ConnectionError, self.address, future.result)
             with self.assertRaisesRegex(TimeoutError, "coordinator at"):
-                client.status("g", timeout=0)
+                client.get_group("g", timeout=0)
             self.assertRaises(ConnectionError, client.launch, "echo")
             self.serve()
             self.until(lambda: self.answers(client))
@@ -117,4 +117,4 @@ class RecoveryTest(ClientTest):
                 submitted += 1
         self.assertEqual(submitted, 16)
         self.server.send_signal(signal.SIGCONT)
-        self.assertEqual(self.client.status("g").counts.total, 16)
+        self.assertEqual(self.client.get_group("g").counts.total, 16)

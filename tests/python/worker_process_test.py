@@ -64,7 +64,7 @@ class SupervisorTest(ClientTest):
             self.assertEqual(self.finish(supervisor).out, "holding\n")
             self.assertEqual(self.client.list_workers(), [])
         self.assertEqual(futures[0].result().decode(), self.words("started")[1])
-        self.assertEqual(self.client.status("g").counts.waiting, 1)
+        self.assertEqual(self.client.get_group("g").counts.waiting, 1)
 
     def test_it_waits_for_its_coordinator_and_leaves_when_drained(self):
         (self.home / "mine.py").write_text(

@@ -15,14 +15,14 @@ class CallOptions(TypedDict, total=False):
         timeout: The seconds after which a running call's process is killed.
         priority: Waiting calls of a higher priority start first.
         resources: The units of its worker's resources that a call holds while it runs.
-        labels: What a worker must have to be given a call.
+        required_labels: What a worker must have to be given a call.
     """
 
     retries: int
     timeout: float | None
     priority: int
     resources: Mapping[str, int]
-    labels: Mapping[str, str]
+    required_labels: Mapping[str, str]
 
 
 def check_count(name: str, value: object, least: int, most: float = (1 << 31) - 1) -> None:
@@ -39,7 +39,7 @@ def merge(base: CallOptions, more: CallOptions, capacity: Mapping[str, int] | No
         raise TypeError(f"there is no option {min(unknown)!r}; the options of a call are {known}")
     merged = base | more
     merged["resources"] = dict(merged.get("resources") or {})
-    merged["labels"] = dict(merged.get("labels") or {})
+    merged["required_labels"] = dict(merged.get("required_labels") or {})
     check_count("retries", merged.get("retries", 0), 0)
     check_count("priority", merged.get("priority", 0), -(1 << 31))
     if (timeout := merged.get("timeout")) is not None and not 0 < timeout < math.inf:
@@ -51,14 +51,14 @@ def merge(base: CallOptions, more: CallOptions, capacity: Mapping[str, int] | No
                 f"a call needs {units} of the resource {name!r}, and this Executor has "
                 f"{capacity.get(name, 0)}; declare it with Executor(capacity={{{name!r}: N}})"
             )
-    names = [*merged["resources"], *merged["labels"]]
-    texts = [*names, *merged["labels"].values()]
+    names = [*merged["resources"], *merged["required_labels"]]
+    texts = [*names, *merged["required_labels"].values()]
     if not all(names) or not all(
         isinstance(t, str) and t.isprintable() and len(t.encode()) <= 256 for t in texts
     ):
         raise ValueError("resources, labels and their values are printable text of 1 to 256 bytes")
-    if max(len(merged["resources"]), len(merged["labels"])) > 32:
+    if max(len(merged["resources"]), len(merged["required_labels"])) > 32:
         raise ValueError("a call has at most 32 resources, and as many labels")
     if capacity is not None:
-        merged["labels"] = {}  # There is no other machine to prefer.
+        merged["required_labels"] = {}  # There is no other machine to prefer.
     return merged

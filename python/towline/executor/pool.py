@@ -214,7 +214,7 @@ class Pool:
 
     def _explain_stall(self) -> None:
         with contextlib.suppress(TowlineError):
-            info = block(self._group.client.status(self._group.id, timeout=1))
+            info = block(self._group.client.get_group(self._group.id, timeout=1))
             reasons = "; ".join(info.waiting_reasons)
             if info.stalled and not self._embedded and reasons not in self._told:
                 self._told.add(reasons)

@@ -172,7 +172,7 @@ class Sender:
             request.options.retries = options.get("retries", 0)
             request.options.priority = options.get("priority", 0)
             request.options.resources.update(options["resources"])
-            request.options.required_labels.update(options["labels"])
+            request.options.required_labels.update(options["required_labels"])
             self._latest = key, request.SerializeToString()
         return self._latest[1]
 

@@ -132,7 +132,7 @@ def _serve(settings: Mapping[str, Any], on_interrupt: list[Callable[[], None]]) 
 
     from towline.errors import TowlineError
 
-    grace = settings["options"].get("grace")
+    grace = settings["options"].get("drain_grace")
     signal.signal(
         signal.SIGTERM, lambda *_: worker.drain(SIGNAL_GRACE_SECONDS if grace is None else grace)
     )

@@ -15,7 +15,7 @@ _MAX_ADOPTION_GRACE_SECONDS = 3600
 
 
 def default_name() -> str:
-    return f"{socket.gethostname()}-{os.getpid()}"
+    return f"{socket.gethostname()}{_container_mark()}-{os.getpid()}"
 
 
 def check_name(what: str, name: str) -> None:
@@ -33,7 +33,7 @@ class WorkerOptions:
     slots: int = 1
     labels: Mapping[str, str] = dataclasses.field(default_factory=dict)
     resources: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    grace: float | None = None
+    drain_grace: float | None = None
     adoption_grace: float = 10.0
 
     def __post_init__(self) -> None:

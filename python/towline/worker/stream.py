@@ -288,7 +288,8 @@ class WorkStream:
         if response.acknowledged > self._acknowledged:
             self._acknowledge(min(response.acknowledged - self._acknowledged, len(self._sent)))
         if response.drain:
-            self.drain(math.inf if self._options.grace is None else self._options.grace)
+            grace = self._options.drain_grace
+            self.drain(math.inf if grace is None else grace)
         if self.backlog:
             self._engine.on_work()
 

@@ -149,7 +149,7 @@ def _plan(flags: argparse.Namespace) -> list[_Seat]:
     resources = dict(flags.resource)
     common = {
         "labels": dict(flags.label),
-        "grace": flags.grace,
+        "drain_grace": flags.grace,
         "adoption_grace": flags.adoption_grace,
     }
     WorkerOptions(f"{name}-pickle", flags.slots or 1, resources=resources, **common)

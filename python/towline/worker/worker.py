@@ -38,7 +38,7 @@ class Worker:
         name: A second worker of this name ends the first. Default: one from the host and process.
         slots: How many handlers run at once. Default: 64 if all are asynchronous, else 1.
         labels, resources: What tasks can require.
-        grace: The seconds that a drain which the coordinator asks for gives running tasks.
+        drain_grace: The seconds that a drain which the coordinator asks for gives running tasks.
         adoption_grace: The seconds for which its tasks stay its own when it is cut off.
         replaceable: Its process is supervised, so it may leave to be rid of a stuck handler.
     """
@@ -54,7 +54,7 @@ class Worker:
         slots: int | None = None,
         labels: Mapping[str, str] | None = None,
         resources: Mapping[str, int] | None = None,
-        grace: float | None = None,
+        drain_grace: float | None = None,
         adoption_grace: float = 10.0,
         replaceable: bool = False,
     ) -> None:
@@ -69,7 +69,7 @@ class Worker:
                 )
         self.name = name or f"{default_name()}-{os.urandom(3).hex()}"
         options = WorkerOptions(
-            self.name, slots, labels or {}, resources or {}, grace, adoption_grace
+            self.name, slots, labels or {}, resources or {}, drain_grace, adoption_grace
         )
         self._client = AsyncClient(
             address, namespace=namespace, token=token, token_file=token_file, patience=math.inf
