@@ -1,5 +1,6 @@
 #include "worker/worker.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,11 +34,20 @@ absl::Status ValidateName(absl::string_view kind, absl::string_view name) {
                                                  " bytes"));
 }
 
+// Containers on the host's network share its name, and their processes have the same numbers. So
+// this returns "-cN" for a PID namespace other than the machine's own, whose inode is fixed.
+std::string ContainerMark() {
+  constexpr ino_t kMachineInode = 0xEFFFFFFC;
+  struct stat space = {};
+  if (stat("/proc/self/ns/pid", &space) != 0 || space.st_ino == kMachineInode) return "";
+  return absl::StrCat("-c", space.st_ino & 0xFFFFFFF);
+}
+
 std::string DefaultName() {
   static std::atomic<uint64_t> workers = 0;
   std::array<char, HOST_NAME_MAX + 1> host = {};
   gethostname(host.data(), host.size() - 1);
-  std::string name = absl::StrCat(ToUtf8(host.data(), host.size()), "-", getpid());
+  std::string name = absl::StrCat(ToUtf8(host.data(), host.size()), ContainerMark(), "-", getpid());
   if (const uint64_t number = ++workers; number > 1) absl::StrAppend(&name, "-", number);
   return name;
 }

@@ -33,8 +33,8 @@ inline constexpr char kEchoHandler[] = "echo";
 struct WorkerOptions {
   Endpoint endpoint;
 
-  // Unique in the namespace: a second worker with this name ends the first. Default: HOST-PID, with
-  // a number added for every further worker of the process.
+  // Unique in the namespace: a second worker with this name ends the first. Default: HOST-PID, or
+  // HOST-cN-PID in a container, with a number added for every further worker of the process.
   std::string name;
 
   // How many handlers run at once. Default: UsableCpus().

@@ -13,6 +13,18 @@ from towline.errors import InvalidArgumentError
 _MAX_SLOTS = 16384
 _MAX_ADOPTION_GRACE_SECONDS = 3600
 
+# Of the machine's own PID namespace.
+_MACHINE_INODE = 0xEFFFFFFC
+
+
+def _container_mark() -> str:
+    """Containers on the host's network share its name, and their processes' numbers repeat."""
+    try:
+        inode = os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return ""
+    return "" if inode == _MACHINE_INODE else f"-c{inode & 0xFFFFFFF}"
+
 
 def default_name() -> str:
     return f"{socket.gethostname()}{_container_mark()}-{os.getpid()}"
