@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 
@@ -34,6 +35,13 @@ std::optional<std::string> FindGroup(const std::string& root, Version version) {
     }
   }
   return std::nullopt;
+}
+
+// The list of mounts has octal escapes for spaces and backslashes, and systemd's names of groups
+// have backslashes.
+std::string UnescapeMountPath(const std::string& word) {
+  std::string path;
+  return absl::CUnescape(word, &path) ? path : word;
 }
 
 std::optional<uint32_t> ReadQuota(const std::filesystem::path& folder, Version version) {
@@ -76,8 +84,8 @@ std::optional<uint32_t> CgroupCpuQuota(const std::string& root) {
 
     // In a container only a subtree is mounted.
     absl::string_view below = *group;
-    if (!absl::ConsumePrefix(&below, words[3])) continue;
-    std::filesystem::path folder = root + words[4];
+    if (!absl::ConsumePrefix(&below, UnescapeMountPath(words[3]))) continue;
+    std::filesystem::path folder = root + UnescapeMountPath(words[4]);
     Words steps = absl::StrSplit(below, '/', absl::SkipEmpty());
     steps.insert(steps.begin(), ".");
     for (const std::string& step : steps) {

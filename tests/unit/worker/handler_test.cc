@@ -181,6 +181,14 @@ TEST(CpusTest, ReadsVersion1QuotaInAContainer) {
   EXPECT_EQ(QuotaOf({}), std::nullopt);
 }
 
+TEST(CpusTest, UnescapesThePathsOfMounts) {
+  EXPECT_THAT(
+      QuotaOf({{"/proc/self/cgroup", R"(0::/a\x2db)"},
+               {"/proc/self/mountinfo", R"(1 2 0:3 /a\134x2db /c\040g ro - cgroup2 cgroup2 rw)"},
+               {"/c g/cpu.max", "200000 100000"}}),
+      Optional(2));
+}
+
 TEST(CpusTest, ObeysAffinity) {
   std::thread([] {
     cpu_set_t one;
