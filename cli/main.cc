@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "cli/completion.h"
 #include "cli/flags.h"
+#include "cli/init.h"
 #include "cli/signals.h"
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
@@ -43,6 +44,7 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     WorkerSubcommand,
     WorkersSubcommand,
     DrainSubcommand,
+    ProbeSubcommand,
     BackupSubcommand,
     MigrateSubcommand,
     BenchSubcommand,
@@ -104,8 +106,10 @@ absl::StatusOr<int> Dispatch(std::vector<std::string> words) {
 }
 
 // `main` would be too late: a static constructor of gRPC opens a descriptor.
-[[gnu::used,
-  gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = ReserveStandardStreams;
+[[gnu::used, gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = [] {
+  ReserveStandardStreams();
+  ForkIfProcessOne();
+};
 
 int Main(std::vector<std::string> words) {
   SurviveFailedWrites();

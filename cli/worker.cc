@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "cli/connection.h"
+#include "cli/probe.h"
 #include "cli/signals.h"
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
@@ -39,6 +40,7 @@ class RunWorker final : public Subcommand {
                 "How long a drain lets tasks finish (signal: 25s, else no limit)");
     flags.Value("--adoption-grace", "TIME", options_.adoption_grace,
                 "How long its tasks stay its own when it is cut off (10s)");
+    flags.Value("--probe-socket", "PATH", probe_path_, "Answer `towline probe` on this socket");
     DeclareEndpoint(flags, options_.endpoint);
   }
 
@@ -50,6 +52,11 @@ class RunWorker final : public Subcommand {
                              exec_ ? ChooseGpus(gpus_, options_.resources) : Gpus());
     Worker worker(options_);
     if (exec_) TOWLINE_RETURN_IF_ERROR(HandleCommandsWithGpus(worker, gpus));
+    std::unique_ptr<ProbeSocket> probe;
+    if (!probe_path_.empty()) {
+      const auto check = [&worker] { return worker.WaitUntilConnected(absl::ZeroDuration()); };
+      TOWLINE_ASSIGN_OR_RETURN(probe, ProbeSocket::Listen(probe_path_, check));
+    }
     TOWLINE_RETURN_IF_ERROR(worker.Start());
     Note(absl::StrCat("worker ", worker.name(), " has ", Count(worker.slots(), "slot"),
                       gpus.ids.empty() ? ""
@@ -82,6 +89,7 @@ class RunWorker final : public Subcommand {
   WorkerOptions options_;
   bool exec_ = false;
   std::string gpus_;
+  std::string probe_path_;
   std::optional<absl::Duration> grace_;
 };
 
