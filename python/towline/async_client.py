@@ -38,7 +38,6 @@ from towline.queues.remote import RemoteStore
 from towline.queues.store import ANSWER_SECONDS, QueueOptions, to_queue_options
 from towline.results import Result, Stream, read_group
 from towline.v1 import coordinator_pb2 as pb
-from towline.v1 import event_pb2
 from towline.v1.task_pb2 import TaskRef
 
 # How long `close` waits for its releases. An anonymous group that it misses expires.
@@ -314,15 +313,7 @@ class AsyncClient(Control):
     ) -> AsyncSubscription[V]:
         """Listens to the topics that match any glob, in which "*" stands for any run of characters
         and "?" for one. Returns once it is listening, so no later event is missed."""
-        check_names(options, SubscribeOptions.__annotations__)
-        request = event_pb2.SubscribeRequest(
-            topics=globs,
-            start=event_pb2.START_EARLIEST if options.get("from_start") else event_pb2.START_NOW,
-            cursor=options.get("cursor"),
-            exclude_publisher=self.publisher_id if options.get("exclude_own") else None,
-            allow_gaps=options.get("allow_gaps", False),
-        )
-        subscription = AsyncSubscription[V](self.backend, request, reader(returns or bytes))
+        subscription = AsyncSubscription[V](self.backend, globs, reader(returns or bytes), options)
         return await subscription.start(deadline_after(options.get("timeout")))
 
     async def open_queue(self, name: str, **options: Unpack[QueueOptions]) -> AsyncQueue:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import collections
 import datetime
 import re
-from collections.abc import Callable
-from typing import Generic, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, Self
 
 from towline import _limits as limits
 from towline._backend import Backend, Batch, names_blob
@@ -23,6 +23,7 @@ from towline.errors import (
     TowlineError,
     fresh,
 )
+from towline.options import SubscribeOptions, check_names
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import event_pb2
 
@@ -166,13 +167,22 @@ class _Inbox(Call):
 
     is_stream = True
 
-    def __init__(self, request: event_pb2.SubscribeRequest, changed: Signal) -> None:
+    def __init__(self, request: event_pb2.SubscribeRequest, changed: Signal, skips: bool) -> None:
         super().__init__(pb.Call(subscribe=request))
         self.parcels: collections.deque[tuple[event_pb2.SubscribeResponse, int]]
         self.parcels = collections.deque()
         self.error: TowlineError | None = None
         self.taken: event_pb2.EventCursor | None = None
         self._changed = changed
+        self._skips = skips
+        self._latest: dict[str, int] = {}  # By topic: the position of its last unread event.
+
+    def is_overtaken(self, event: Event[Any]) -> bool:
+        """With `skips`: whether a later event of its topic has arrived. Ask in their order."""
+        if self._latest.get(event.topic, 0) > event.position:
+            return True
+        self._latest.pop(event.topic, None)
+        return False
 
     def on_send(self) -> int:
         # Each connection has a window of its own. So that these do not add up behind a stalled
@@ -189,6 +199,8 @@ class _Inbox(Call):
         response = event_pb2.SubscribeResponse()
         response.CopyFrom(reply.subscribe)
         self.parcels.append((response, response.ByteSize()))
+        for batch in response.batches if self._skips else ():
+            self._latest[batch.topic] = batch.first_position + len(batch.events) - 1
         if reply.last:
             self.error = InternalError("the coordinator ended the subscription")
         self._changed.notify()
@@ -207,13 +219,29 @@ class AsyncSubscription(Generic[V]):
     """
 
     def __init__(
-        self, backend: Backend, request: event_pb2.SubscribeRequest, read: Callable[[Packet], V]
+        self,
+        backend: Backend,
+        globs: Iterable[str],
+        read: Callable[[Packet], V],
+        options: SubscribeOptions,
     ) -> None:
+        self._closed = True  # For `__del__`, if an option is refused.
+        check_names(options, SubscribeOptions.__annotations__)
+        own = backend.connection.publisher_id
+        request = event_pb2.SubscribeRequest(
+            topics=globs,
+            start=event_pb2.START_EARLIEST if options.get("from_start") else event_pb2.START_NOW,
+            cursor=options.get("cursor"),
+            exclude_publisher=own if options.get("exclude_own") else None,
+            allow_gaps=options.get("allow_gaps", False),
+        )
+        self._skips = options.get("skip_to_latest", False)
+        self._leaves_blobs = options.get("leave_blobs", False)
         self._backend = backend
         self._request = request
         self._read = read
         self._changed = Signal()
-        self._inbox = _Inbox(request, self._changed)
+        self._inbox = _Inbox(request, self._changed, self._skips)
         self._closed = False
         self._events: collections.deque[Event[V]] = collections.deque()
         self._passed = request.cursor  # The place after `_events`.
@@ -282,10 +310,14 @@ class AsyncSubscription(Generic[V]):
     async def _poll(self, deadline: float) -> Event[V] | None:
         if not self._events or self._closed:
             await self._take(deadline, parks=True)
-            if not self._events:
-                return None
+        if self._skips:
+            with self._backend.lock:
+                while self._events and self._inbox.is_overtaken(self._events[0]):
+                    self._events.popleft()
+        if not self._events:
+            return None
         event = self._events[0]
-        if event.packet.HasField("blob"):
+        if event.packet.HasField("blob") and not self._leaves_blobs:
             try:
                 event.packet = await self._backend.blobs.inflate(event.packet)
             except NotFoundError:
@@ -330,7 +362,7 @@ class AsyncSubscription(Generic[V]):
         with self._backend.lock:
             if not self._closed:
                 self._backend.session.abandon(self._inbox)
-                self._inbox = _Inbox(self._request, self._changed)
+                self._inbox = _Inbox(self._request, self._changed, self._skips)
                 self._backend.open(self._inbox)
 
 

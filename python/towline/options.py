@@ -107,6 +107,8 @@ class SubscribeOptions(TypedDict, total=False):
     cursor: EventCursor | None  # Where another subscription to the same globs was.
     exclude_own: bool  # Leave out the events that were published through this client.
     allow_gaps: bool  # Go on where events were dropped before they were read.
+    skip_to_latest: bool  # Pass over an event if a later one of its topic has already arrived.
+    leave_blobs: bool  # Leave large events as references in Event.packet, for `blobs`.
     timeout: float | None
 
 

@@ -51,6 +51,23 @@ class EventsTest(ClientTest):
             self.client.publish("t", value)
         self.assertTrue(take(events, len(values)) == values)
 
+    def test_a_slow_reader_can_skip_to_the_latest_of_each_topic(self):
+        events = self.client.subscribe("*", skip_to_latest=True)
+        witness = self.client.subscribe("*")
+        for topic, value in ("a", "a1"), ("a", "a2"), ("b", "b1"), ("a", "a3"):
+            self.client.publish(topic, value)
+            self.client.flush()
+        take(witness, 4)
+        self.client.list_topics()  # Its answer follows those events.
+        self.assertEqual(take(events, 2), [b"b1", b"a3"])
+        self.client.publish("b", "b2")
+        self.assertEqual(take(events, 1), [b"b2"])
+
+    def test_a_blob_can_be_left_where_it_is(self):
+        events = self.client.subscribe("t", leave_blobs=True)
+        self.client.publish("t", bytes(4 * MIB))
+        self.assertEqual(len(self.client.blobs.get(events.get().packet.blob)), 4 * MIB)
+
     def test_a_restart_loses_and_repeats_nothing(self):
         events = self.client.subscribe("t", returns=int)
         for number in range(3000):

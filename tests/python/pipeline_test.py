@@ -259,6 +259,23 @@ class ModuleTest(PythonTest):
             module.spin()
             self.assertEqual(contents(self.out), expected)
 
+    def test_a_window_lets_passes_run_ahead_of_a_slow_one(self):
+        futures = [concurrent.futures.Future() for _ in range(6)]
+        unbegun = futures.copy()
+        module = self.module(
+            lambda _: unbegun.pop(0) if unbegun else END, max_in_flight=3, reorder_window=1
+        )
+        for finished, begun in ([], 3), ([2, 1], 4), ([0], 6):
+            for number in finished:
+                futures[number].set_result(number)
+            for _ in range(8):
+                module.spin(sequential=True)
+            self.assertEqual(len(futures) - len(unbegun), begun)
+        for number in 5, 4, 3:
+            futures[number].set_result(number)
+        module.spin()
+        self.assertEqual(contents(self.out), list("012345"))
+
     def test_wrong_wiring_is_refused(self):
         twin = Queue.in_memory("out")
         self.assertRaisesRegex(ValueError, "one name", self.module, identity, self.out, twin)

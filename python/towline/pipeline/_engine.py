@@ -62,11 +62,13 @@ class Engine:
         self._join = options.get("join") or JoinAny()
         self._author = Author(name if options.get("deterministic") else "")
         self._ordered = options.get("ordered", True)
+        self._reorder_window = options.get("reorder_window", 0)
         self._profile = options.get("profile", False)
         self._slow_seconds = options.get("slow_callback", 0.1)
         self._max_prefetch = options.get("max_prefetch", 1024)
         self._seconds_per_pass = _PREFETCH_SECONDS
         self._flight: collections.deque[_Pass] = collections.deque()
+        self._running: set[_Pass] = set()  # Those of them whose future is open.
         self._leaving: _Pass | None = None  # Its output needs room.
         self._in_turn = False
         self._is_flushed = True  # As of the last turn that could have begun a pass.
@@ -84,8 +86,7 @@ class Engine:
 
     @property
     def lacks_input(self) -> bool:
-        has_place = len(self._flight) < self.stats.max_in_flight
-        return bool(self.wiring.inputs) and has_place and not self.lacks_room
+        return bool(self.wiring.inputs) and self._has_place()
 
     def open(self) -> list[Signal]:
         """Takes hold of the queues. Returns what is notified when a turn may get further."""
@@ -113,8 +114,7 @@ class Engine:
         """Begins at most one pass, and ends what it can. Returns whether anything has changed."""
         try:
             moved = self._deliver()
-            has_place = not self._leaving and len(self._flight) < self.stats.max_in_flight
-            if has_place and self._begin():
+            if self._has_place() and self._begin():
                 self._deliver()
                 return True
             return moved
@@ -133,11 +133,17 @@ class Engine:
         ended = self.intake.has_ended if self.wiring.inputs else self.source_is_dry
         return ended and not self._flight and not self._leaving and self._is_flushed
 
+    def _has_place(self) -> bool:
+        most = self.stats.max_in_flight
+        has_window = len(self._flight) < most + self._reorder_window
+        return not self._leaving and has_window and len(self._running) < most
+
     def _drop_passes(self) -> None:
         for unfinished in self._flight:
             if unfinished.future:
                 unfinished.future.cancel()
         self._flight.clear()
+        self._running.clear()
         self._leaving = None
 
     def _begin(self) -> bool:
@@ -181,7 +187,9 @@ class Engine:
             value = self._step(inputs)
             if isinstance(value, concurrent.futures.Future):
                 current.future = value
+                self._running.add(current)
                 value.add_done_callback(on_done)
+                value.add_done_callback(lambda _: self._running.discard(current))
                 value.add_done_callback(lambda _: self.changed.notify())
                 return
             self._accept(current, value)

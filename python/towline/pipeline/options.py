@@ -33,9 +33,11 @@ class ModuleOptions(TypedDict, total=False):
     failed_inputs: Queue
 
     # For a step that returns futures: how many passes may be unfinished (1), and whether outputs
-    # keep the order of the inputs (True). A finished pass that waits for its turn counts.
+    # keep the order of the inputs (True). A finished pass that waits for its turn counts, but for
+    # `reorder_window` of them (0).
     max_in_flight: int
     ordered: bool
+    reorder_window: int
 
     # The most that it takes from an input at once (1,024). Within that it takes a few milliseconds
     # of work, so one item at a time if the step is slow.
@@ -76,6 +78,10 @@ class Wiring:
             (
                 not all(1 <= count <= _MAX_PASSES for count in counts),
                 f"max_in_flight and max_prefetch must be from 1 to {_MAX_PASSES}",
+            ),
+            (
+                not 0 <= options.get("reorder_window", 0) <= _MAX_PASSES,
+                f"reorder_window must be from 0 to {_MAX_PASSES}",
             ),
         ]:
             if is_wrong:
