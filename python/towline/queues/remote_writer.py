@@ -164,6 +164,14 @@ class RemoteWriter:
                 raise fresh(self._error)
             return not self._backlog and not self._is_uploading
 
+    def is_within_room(self) -> bool:
+        """Whether one call could carry its backlog, and the queues had room for that."""
+        with self._backend.lock:
+            return self._backlog_bytes <= limits.BATCH_BYTES and all(
+                output.items <= output.room_items and output.size <= output.room_bytes
+                for output in self._outputs.values()
+            )
+
     def drop_outputs(self, outputs: Collection[Store]) -> int:
         with self._backend.lock:
             if not self._error:
