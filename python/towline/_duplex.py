@@ -6,6 +6,7 @@ a round trip. The layer below them needs none, but is not public. So there is a 
 
 from __future__ import annotations
 
+import operator
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -17,6 +18,19 @@ Metadata = tuple[tuple[str, str], ...]
 
 # Does not block. Any thread may call it, once.
 Write = Callable[[bytes], None]
+
+# What _Direct needs of that layer once its call has begun, when it is too late to fall back.
+_LATER_PARTS = operator.attrgetter(
+    "SegregatedCall.next_event",
+    "SegregatedCall.operate",
+    "SegregatedCall.cancel",
+    "BatchOperationEvent.tag",
+    "BatchOperationEvent.success",
+    "BatchOperationEvent.batch_operations",
+    "ReceiveMessageOperation.message",
+    "ReceiveStatusOnClientOperation.code",
+    "ReceiveStatusOnClientOperation.details",
+)
 
 
 class RawDuplex(Protocol):
@@ -77,6 +91,7 @@ class _Direct:
     ) -> None:
         from grpc._cython import cygrpc
 
+        _LATER_PARTS(cygrpc)
         self._on_writable = on_writable
         self._send = cygrpc.SendMessageOperation
         self._receive = cygrpc.ReceiveMessageOperation

@@ -13,7 +13,7 @@ from fixture import TIMEOUT_SECONDS
 from support import ClientTest
 
 import towline
-from towline import AsyncTaskContext, TaskContext, TaskError, errors
+from towline import AsyncTaskContext, TaskContext, TaskError, _duplex, errors
 from towline.v1 import task_pb2
 
 
@@ -282,8 +282,10 @@ class PublicStreamTest(StreamTest):
     """The same with a grpcio whose inner layer has changed."""
 
     def setUp(self):
-        self.enterContext(mock.patch("towline._duplex._Direct", side_effect=TypeError))
+        self.enterContext(mock.patch("grpc._cython.cygrpc.SegregatedCall", object))
+        public = self.enterContext(mock.patch.object(_duplex, "_Public", wraps=_duplex._Public))
         super().setUp()
+        public.assert_called()
 
 
 class GeneratorTest(WorkerCase):

@@ -33,9 +33,18 @@ _ENUM_TABLES = (
     "_generate_next_value_",
 )
 
+# They are not public.
+_CLOUD_PARTS = ("_class_getnewargs", "_class_getstate", "_class_setstate", "_make_skeleton_class")
 
-def reduce(kind: type, cloud: Any) -> tuple[Any, ...]:
-    """Returns a reduction of `kind` by value. `cloud` is the module of cloudpickle's pickler."""
+
+def reduce(kind: type, pickler: Any) -> Any:
+    """Returns a reduction of `kind` by value. `pickler` is cloudpickle's.
+
+    A release that lacks those parts does it in its own way, which suits most classes.
+    """
+    cloud: Any = sys.modules[type(pickler).__module__]
+    if not all(hasattr(cloud, part) for part in _CLOUD_PARTS):
+        return pickler.reducer_override(kind)
     meta, name, bases, body, *tracking = cloud._class_getnewargs(kind)
     fill, state = cloud._class_setstate, cloud._class_getstate(kind)
     if sys.version_info >= (3, 14):  # Annotations are made on demand, by what does not travel.

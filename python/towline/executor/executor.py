@@ -144,7 +144,8 @@ def _await_all() -> None:
 def _await_calls_at_exit() -> None:
     """The standard Executors' hook. It precedes `atexit` functions, which may remove what the calls
     need, and unlike those it also runs in a child of `multiprocessing`."""
-    with contextlib.suppress(RuntimeError):  # The program is ending already.
+    # The program is ending already, or this Python has no such hook and `_finish_all` must do.
+    with contextlib.suppress(RuntimeError, AttributeError):
         threading._register_atexit(_await_all)  # type: ignore[attr-defined]
 
 

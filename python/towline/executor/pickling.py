@@ -116,8 +116,10 @@ class Pickler(pickle.Pickler):
         ):
             return _make_dispatcher, (dict(value.registry),)
         if isinstance(value, type):
-            reduced = classes.reduce(value, sys.modules[type(self._cloudpickler()).__module__])
-        elif (reduced := self._reduce_named(value)) is NotImplemented:
+            reduced = classes.reduce(value, self._cloudpickler())
+        else:
+            reduced = self._reduce_named(value)
+        if reduced is NotImplemented:
             return reduced
         names = (module, value.__qualname__, found is value and len(path) == 1)
         return _make_in_main, (*names, *reduced[:2]), *reduced[2:]
