@@ -6,7 +6,7 @@
 #   tools/deps.sh lint      those and the linters; prints the folder of the ones from conda-forge
 #   tools/deps.sh interop   those, and what the examples in Go and Node.js need
 #   tools/deps.sh dist      those, and what builds and installs the wheel
-#   tools/deps.sh bench     those, and GNU parallel to compare with
+#   tools/deps.sh bench     those, and the peers to compare with; prints the folder of their `python`
 #   tools/deps.sh python    conda-forge's Python, grpcio and protobuf; prints the folder of `python`
 set -euo pipefail
 
@@ -27,6 +27,12 @@ go_packages=(
 dist_packages=(git python3-hatchling python3-pip python3-venv)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
 conda_python_packages=(python=3.11 cloudpickle=3.1 grpcio=1.83 protobuf=7.35 pip)
+bench_packages=(parallel postgresql)
+# With Towline's own dependencies, so that all are measured on one interpreter.
+conda_peer_packages=(
+  python=3.12 celery=5.6 cloudpickle distributed=2026.8 grpcio protobuf ray-core=2.54 redis-py
+  redis-server
+)
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/towline
 
@@ -99,7 +105,11 @@ case ${1:-} in
     install_node >&2
     ;;
   dist) install_debian "${build_packages[@]}" "${dist_packages[@]}" >&2 ;;
-  bench) install_debian "${build_packages[@]}" parallel >&2 ;;
+  bench)
+    install_debian "${build_packages[@]}" "${bench_packages[@]}" >&2
+    install_conda "$cache/peers" "${conda_peer_packages[@]}" >&2
+    echo "$cache/peers/bin"
+    ;;
   python)
     install_conda "$cache/python" "${conda_python_packages[@]}" >&2
     echo "$cache/python/bin"
