@@ -19,6 +19,9 @@ _UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 # More would save little, and leave cores idle.
 _FILES_PER_UNIT = 20
 
+# Where Towline's files are, if it is a dependency of another workspace. Otherwise it is empty.
+_EXTERNAL_ROOT = Label("//:WORKSPACE").workspace_root
+
 def _unless(setting, values, otherwise = []):
     return select({
         "//conditions:default": values,
@@ -27,6 +30,9 @@ def _unless(setting, values, otherwise = []):
 
 def _compile(prelude, copts, deps):
     """Returns the attributes that compile with `copts` on top of a precompiled header."""
+    if _EXTERNAL_ROOT:
+        # .bazelrc does not apply, and a precompiled header would not suit that workspace's flags.
+        return {"copts": ["-std=c++20"] + copts, "deps": deps}
     return {
         "copts": copts + _unless("sanitized", ["-include", prelude + ".h"]),
         "deps": deps + _unless("sanitized", ["//tools/build:" + prelude]),
@@ -115,7 +121,13 @@ def towline_test(name, deps = [], copts = [], **kwargs):
     kwargs.update(_compile("towline_test_prelude", _WARNINGS + _UNOPTIMISED + copts, deps))
     native.cc_test(name = name, linkopts = _RUNTIME, **_join(name, kwargs))
 
+def _from_execroot(folder):
+    """Returns the path that an action needs for a folder of the calling package's repository."""
+    repository = native.repository_name().lstrip("@")
+    return "external/%s/%s" % (repository, folder) if repository else folder
+
 def _generate(name, srcs, imports, root, suffix, flags, tools):
+    specification = _EXTERNAL_ROOT + "/proto" if _EXTERNAL_ROOT else "proto"
     stems = [src[:-len(".proto")] for src in srcs]
     outs = [stem + suffix + end for stem in stems for end in [".h", ".cc"]]
     native.genrule(
@@ -123,7 +135,8 @@ def _generate(name, srcs, imports, root, suffix, flags, tools):
         srcs = srcs + imports,
         outs = outs,
         cmd = " ".join(
-            ["$(location @system//:protoc) -I" + root, "-Iproto" if imports else "", flags] +
+            ["$(location @system//:protoc) -I" + root] +
+            ["-I" + specification if imports else "", flags] +
             ["$(location %s)" % src for src in srcs],
         ),
         tools = ["@system//:protoc"] + tools,
@@ -141,6 +154,7 @@ def proto_messages(name, srcs, imports = [], root = ".", deps = [], **kwargs):
       deps: The libraries of the imported messages.
       **kwargs: Passed to cc_library.
     """
+    root = _from_execroot(root)
     files = _generate(name, srcs, imports, root, ".pb", "--cpp_out=$(GENDIR)/" + root, [])
     kwargs.update(_compile("towline_prelude", _INLINING, deps + ["@system//:protobuf"]))
     native.cc_library(name = name, **dict(files, **kwargs))
@@ -156,7 +170,13 @@ def proto_stubs(name, srcs, imports = [], root = ".", deps = [], **kwargs):
       deps: The libraries of the messages.
       **kwargs: Passed to cc_library.
     """
+    root = _from_execroot(root)
     plugin = "@system//:grpc_cpp_plugin"
     flags = "--grpc_out=$(GENDIR)/%s --plugin=protoc-gen-grpc=$(location %s)" % (root, plugin)
     files = _generate(name, srcs, imports, root, ".grpc.pb", flags, [plugin])
-    native.cc_library(name = name, deps = deps + ["@system//:grpc"], **dict(files, **kwargs))
+    native.cc_library(
+        name = name,
+        copts = ["-std=c++20"] if _EXTERNAL_ROOT else [],
+        deps = deps + ["@system//:grpc"],
+        **dict(files, **kwargs)
+    )

@@ -1,10 +1,11 @@
 """The libraries and code generators that the system provides, as the repository `@system`.
 
-Libraries are linked from their static archives, so that a binary needs only libc at run time.
+Towline's own programs link the static archives, so that they need only libc at run time. Other
+workspaces link the shared libraries, which also suit their tests and plug-ins.
 """
 
 # Target name: the pkg-config packages behind it.
-_LIBRARIES = {
+LIBRARIES = {
     "absl": [
         "absl_btree",
         "absl_cleanup",
@@ -31,21 +32,24 @@ _PROGRAMS = ["grpc_cpp_plugin", "protoc"]
 # Parts of libc, which stay dynamic.
 _LIBC = ["-ldl", "-lm", "-lpthread", "-lrt"]
 
-_REMEDY = "`make deps` installs what the build needs."
+_REMEDY = "`make deps`, in a checkout of Towline, installs what the build needs."
 
-def _link_flag(ctx, packages):
-    """Returns one linker flag, so that Bazel can neither split nor reorder the group."""
-    result = ctx.execute(["pkg-config", "--static", "--libs-only-L", "--libs-only-l"] + packages)
+def _link_flags(ctx, packages):
+    options = ["--libs-only-L", "--libs-only-l"] + (["--static"] if ctx.attr.static else [])
+    result = ctx.execute(["pkg-config"] + options + packages)
     if result.return_code != 0:
         fail("%s\n%s" % (result.stderr, _REMEDY))
     flags = {flag: True for flag in result.stdout.strip().split(" ") if flag}
-    archives = [flag for flag in flags if flag not in _LIBC]
+    if not ctx.attr.static:
+        return flags.keys()
 
     # Archives refer to each other in circles, hence the group.
-    return ",".join(
-        ["-Wl", "--push-state", "-Bstatic", "--start-group"] + archives +
-        ["--end-group", "--pop-state"],
-    )
+    archives = [flag for flag in flags if flag not in _LIBC]
+    return [_scoped(["-Bstatic", "--start-group"] + archives + ["--end-group"])]
+
+def _scoped(flags):
+    """Returns one linker flag, so that Bazel can neither split nor reorder `flags`."""
+    return ",".join(["-Wl", "--push-state"] + flags + ["--pop-state"])
 
 def _library(name, linkopts, deps = []):
     return "cc_library(name = %r, linkopts = %r, deps = %r)" % (name, linkopts, deps)
@@ -61,18 +65,19 @@ def _system_libraries_impl(ctx):
         'package(default_visibility = ["//visibility:public"])',
         "exports_files(%r)" % _PROGRAMS,
     ]
-    for name, packages in _LIBRARIES.items():
-        lines.append(_library(name, [_link_flag(ctx, packages), "-pthread", "-lm"]))
+    for name, packages in LIBRARIES.items():
+        lines.append(_library(name, _link_flags(ctx, packages) + ["-pthread", "-lm"]))
 
     # It has no pkg-config file.
-    lines.append(_library("csv", ["-l:libcsv.a"]))
+    lines.append(_library("csv", ["-l:libcsv.a" if ctx.attr.static else "-lcsv"]))
 
     # Reflection registers itself from a static initialiser, which nothing refers to.
-    lines.append(_library(
-        "grpc_reflection",
-        ["-Wl,--push-state,-Bstatic,--whole-archive,-lgrpc++_reflection,--pop-state"],
-        deps = [":grpc"],
-    ))
+    keep = ["-Bstatic", "--whole-archive"] if ctx.attr.static else ["--no-as-needed"]
+    lines.append(_library("grpc_reflection", [_scoped(keep + ["-lgrpc++_reflection"])], [":grpc"]))
     ctx.file("BUILD.bazel", "\n".join(lines) + "\n")
 
-system_libraries = repository_rule(implementation = _system_libraries_impl, local = True)
+system_libraries = repository_rule(
+    implementation = _system_libraries_impl,
+    attrs = {"static": attr.bool(default = True)},
+    local = True,
+)
