@@ -5,9 +5,10 @@
 #   tools/deps.sh test      those, and what the tests run against
 #   tools/deps.sh lint      those and the linters; prints the folder of the ones from conda-forge
 #   tools/deps.sh interop   those, and what the examples in Go and Node.js need
-#   tools/deps.sh dist      those, and what builds and installs the wheel
+#   tools/deps.sh dist      those, and what builds and installs the packages
 #   tools/deps.sh bench     those, and the peers to compare with; prints the folder of their `python`
 #   tools/deps.sh python    conda-forge's Python, grpcio and protobuf; prints the folder of `python`
+#   tools/deps.sh list      installs nothing, and prints Debian's packages for building
 set -euo pipefail
 
 build_packages=(
@@ -24,7 +25,7 @@ go_packages=(
   golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev golang-google-protobuf-dev
   protoc-gen-go protoc-gen-go-grpc
 )
-dist_packages=(git python3-hatchling python3-pip python3-venv)
+dist_packages=(cmake dpkg-dev git python3-hatchling python3-pip python3-venv)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
 conda_python_packages=(python=3.11 cloudpickle=3.1 grpcio=1.83 protobuf=7.35 pip)
 bench_packages=(parallel postgresql)
@@ -40,8 +41,9 @@ is_debian() {
   [[ -f /etc/debian_version ]] && command -v apt-get > /dev/null
 }
 
-install_debian() {
+install_debian() (
   local package missing=() as_root=()
+  local no_cluster=/etc/postgresql-common/createcluster.d/towline.conf
   if ! is_debian; then
     echo "This is not Debian, so nothing is installed for you. The build needs the equivalents" \
       "of these packages, with their static libraries: $*"
@@ -61,11 +63,17 @@ install_debian() {
     as_root=(sudo)
   fi
   echo "Installing ${missing[*]}"
+  # The tests start servers of their own. Debian would start one too, now and at every boot.
+  if [[ " ${missing[*]} " == *" postgresql "* ]]; then
+    trap '"${as_root[@]}" rm -f "$no_cluster"' EXIT
+    "${as_root[@]}" mkdir -p "${no_cluster%/*}"
+    echo 'create_main_cluster = false' | "${as_root[@]}" tee "$no_cluster" > /dev/null
+  fi
   # One unreachable source need not stop the installation, which fails by itself if it must.
   "${as_root[@]}" apt-get update -qq || true
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
-    apt-get install -qq -y --no-install-recommends "${missing[@]}"
-}
+    apt-get install -qq -y --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}"
+)
 
 # install_conda PREFIX PACKAGE...
 install_conda() {
@@ -114,8 +122,9 @@ case ${1:-} in
     install_conda "$cache/python" "${conda_python_packages[@]}" >&2
     echo "$cache/python/bin"
     ;;
+  list) printf '%s\n' "${build_packages[@]}" ;;
   *)
-    echo "usage: $0 [test | lint | interop | dist | bench | python]" >&2
+    echo "usage: $0 [test | lint | interop | dist | bench | python | list]" >&2
     exit 2
     ;;
 esac
