@@ -37,8 +37,10 @@ dist: build
 	rm -f dist/*.whl
 	TOWLINE_PREBUILT=$(TOWLINE) $(PYTHON) -m hatchling build --target wheel --directory dist
 
-install: build
+install: deps
+	bazel build //cli:towline //tools/package:towline
 	@tools/install.sh $(TOWLINE) "$(DESTDIR)$(PREFIX)"
+	@tools/package/install_library.sh $(TOWLINE) "$(DESTDIR)$(PREFIX)"
 
 deps:
 	@tools/deps.sh

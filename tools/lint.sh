@@ -62,8 +62,9 @@ check() {
 check clang-format '\.(cc|h)$' clang-format-19 --dry-run --Werror
 check buf-lint '^proto/' buf_lint
 check buf-format '^proto/' buf_format
+built_in=$(printf -- '-native-%s,' cc-{binary,common,info,library,test} py sh-test)
 check buildifier '(\.bazel|\.bzl|WORKSPACE)$' buildifier -mode=check -lint=warn \
-  -warnings=-native-cc-binary,-native-cc-library,-native-cc-test,-native-py,-native-sh-test
+  -warnings="${built_in%,}"
 check ruff-check '\.py$' ruff check --quiet --no-cache
 check ruff-format '\.py$' ruff format --quiet --no-cache --diff
 check mypy '^(?!tests/).*\.py$' types

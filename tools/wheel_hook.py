@@ -1,4 +1,4 @@
-"""Hatchling's build hook: adds the `towline` binary and the generated stubs to the wheel.
+"""Hatchling's build hook: adds the `towline` binary, its notices and the stubs to the wheel.
 
 It builds the binary, unless $TOWLINE_PREBUILT is the path of one.
 """
@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -50,7 +51,16 @@ class Hook(interface.BuildHookInterface):  # type: ignore[misc]
         subprocess.check_call(["strip", "-o", binary, built])
         binary.chmod(0o755)
         # An installer puts the files of this folder beside `python`, and so on PATH.
-        files = {str(binary): f"towline-{self.metadata.version}.data/scripts/towline"}
+        name = f"towline-{self.metadata.version}"
+        files = {str(binary): f"{name}.data/scripts/towline"}
+
+        # An installation from source, on another system, passes the binary on to nobody.
+        if Path("/etc/debian_version").exists():
+            notices = scratch / "THIRD_PARTY_NOTICES"
+            notices.write_bytes(subprocess.check_output([root / "tools/package/notices.sh"]))
+            files[str(notices)] = f"{name}.dist-info/licenses/{notices.name}"
+        else:
+            print("This wheel lacks the notices of the libraries in its binary.", file=sys.stderr)
 
         if version == "editable":
             subprocess.check_call([root / "python/stubs.sh"])
