@@ -18,6 +18,7 @@
 #include "server/core/options.h"
 #include "server/core/page_cache.h"
 #include "server/core/pin_table.h"
+#include "server/core/statistics.h"
 #include "server/core/timers.h"
 #include "server/core/worker_table.h"
 
@@ -100,6 +101,7 @@ struct Context {
   WorkerTable workers;
   PinTable pins;
   uint64_t kept_tasks = 0;  // In all chunks.
+  Statistics statistics{now};
 
   Agenda agenda;
   Effects effects;

@@ -8,6 +8,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/core/calls.h"
+#include "server/core/monitor.h"
 #include "server/core/parts.h"
 #include "server/core/recovery.h"
 
@@ -147,6 +148,8 @@ bool Core::KeepBlob(const v1::BlobRef& blob) {
   OnBlobWritten(blob);
   return true;
 }
+
+Monitor Core::monitor() { return Monitor(*parts_); }
 
 Effects Core::Flush() {
   Context& context = parts_->context;

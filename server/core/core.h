@@ -17,6 +17,7 @@
 
 namespace towline::core {
 
+class Monitor;
 struct Parts;
 
 // All of a coordinator's decisions, with no thread, clock or I/O: the same inputs in the same order
@@ -86,6 +87,9 @@ class Core {
   bool KeepBlob(const v1::BlobRef& blob);
 
   Effects Flush();
+
+  // See monitor.h.
+  Monitor monitor();
 
  private:
   explicit Core(std::unique_ptr<Parts> parts);

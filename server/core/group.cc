@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "server/core/statistics.h"
 
 namespace towline::core {
 
@@ -54,6 +55,10 @@ uint64_t Group::unfinished() const {
 void Group::SetState(const TaskHandle& task, Task::State state) {
   --task.group->counts[static_cast<size_t>(task->state)];
   ++task.group->counts[static_cast<size_t>(state)];
+  if (Tally* tally = task.chunk->tally) {
+    --tally->counts[static_cast<size_t>(task->state)];
+    ++tally->counts[static_cast<size_t>(state)];
+  }
   if (!task->finished()) --task.chunk->unfinished;
   task->state = state;
   if (!task->finished()) ++task.chunk->unfinished;

@@ -82,6 +82,7 @@ enum class Isolation : uint8_t {
 };
 
 struct Line;
+struct Tally;
 
 // What the tasks of a chunk have in common. Consecutive chunks of a group share it.
 struct Spec {
@@ -175,6 +176,10 @@ struct Chunk {
 
   // How many unfinished chunks depend on one of its tasks.
   size_t pins = 0;
+
+  // Statistics sets these. The tally is the right one only while a task is unfinished.
+  Tally* tally = nullptr;
+  absl::Time submit_time = absl::InfinitePast();  // Not stored.
 };
 
 struct Group;
@@ -249,7 +254,7 @@ struct Group {
   uint64_t count(Task::State state) const { return counts[static_cast<size_t>(state)]; }
   uint64_t unfinished() const;
 
-  // Moves a task to another state, and keeps the counts of its chunk and group.
+  // Moves a task to another state, and keeps the counts of its chunk, group and tally.
   static void SetState(const TaskHandle& task, Task::State state);
 
   GroupId id = 0;

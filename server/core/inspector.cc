@@ -43,12 +43,6 @@ std::string Pairs(const Map& map) {
   return absl::StrJoin(map, ", ", absl::PairFormatter("="));
 }
 
-v1::WorkerState StateOf(const Worker& worker) {
-  if (!worker.connection.has_value()) return v1::WORKER_STATE_DISCONNECTED;
-  if (worker.connection->draining) return v1::WORKER_STATE_DRAINING;
-  return worker.pause.pending() ? v1::WORKER_STATE_PAUSED : v1::WORKER_STATE_ACTIVE;
-}
-
 void DescribeWorker(const Worker& worker, v1::WorkerInfo& info) {
   info.set_name(worker.name);
   info.set_state(StateOf(worker));
@@ -68,6 +62,12 @@ void DescribeWorker(const Worker& worker, v1::WorkerInfo& info) {
 }
 
 }  // namespace
+
+v1::WorkerState StateOf(const Worker& worker) {
+  if (!worker.connection.has_value()) return v1::WORKER_STATE_DISCONNECTED;
+  if (worker.connection->draining) return v1::WORKER_STATE_DRAINING;
+  return worker.pause.pending() ? v1::WORKER_STATE_PAUSED : v1::WORKER_STATE_ACTIVE;
+}
 
 void Inspector::Describe(const Group& group, v1::GroupInfo& info) {
   using enum Task::State;

@@ -13,6 +13,8 @@
 
 namespace towline::core {
 
+v1::WorkerState StateOf(const Worker& worker);
+
 // Describes groups, workers, topics and queues to people, and says why tasks wait.
 class Inspector {
  public:

@@ -309,6 +309,7 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
     context_.pages.Add(row, std::move(page),
                        group.durable ? std::optional(group.last_commit) : std::nullopt);
     Chunk& chunk = ledger_.AddChunk(group, row, stored);
+    context_.statistics.OnSubmitted(group, chunk);
     // A task that ran before it was durable could be forgotten, and its index given to another.
     context_.journal.After(group.last_commit, [this, first = TaskKey{group.id, chunk.first_index}] {
       ledger_.Admit(first);

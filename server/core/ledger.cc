@@ -194,6 +194,7 @@ void Ledger::Report(const TaskHandle& task, const Ending& ending) {
       task.group->HistoryOf(task.index).failures() >= options.retries()) {
     return Finish(task, ending);
   }
+  context_.statistics.OnRetry(task, RetryCause::kFailure);
   records::History& history = EditHistory(task);
   history.set_attempts(history.attempts() + 1);
   history.set_failures(history.failures() + 1);
@@ -228,6 +229,7 @@ void Ledger::Lose(const TaskHandle& task, Loss loss, absl::string_view worker) {
     return Finish(task,
                   {.reason = v1::FAILURE_REASON_WORKER_LOST, .message = message, .worker = worker});
   }
+  context_.statistics.OnRetry(task, RetryCause::kWorkerLost);
   history.set_attempts(history.attempts() + 1);
   if (loss != Loss::kGoodbye) history.set_losses(history.losses() + 1);
   if (loss == Loss::kAlone) history.set_lone_losses(history.lone_losses() + 1);
@@ -279,6 +281,7 @@ void Ledger::Revive(const TaskHandle& task) {
   Group& group = *task.group;
   const ResultHandle result = group.ResultFrom(task->position);
   CountEnding(result.reason(), -1, group.ended);
+  context_.statistics.OnRetry(task, RetryCause::kRequest);
   EditHistory(task).set_generation(result.update->record.generations(result.offset) + 1);
   SaveHistory(task);
   Delay(task);
@@ -360,6 +363,7 @@ void Ledger::CloseUpdate(Group& group) {
   std::unique_ptr<Update> update = std::move(group.open_update);
   update->row = context_.journal.NewId();
   update->record.set_time_micros(absl::ToUnixMicros(context_.now));
+  context_.statistics.OnResults(group, update->record);
   Page page = std::exchange(group.open_page, {}).Build();
 
   std::optional<Commit> commit;

@@ -13,6 +13,8 @@ namespace {
 // Bounds the time of one Read, however many results it has to skip.
 constexpr int kMaxSteps = 65536;
 
+}  // namespace
+
 void Describe(ResultHandle result, v1::Execution& execution) {
   const records::Update& record = result.update->record;
   execution.set_worker(record.worker_names(static_cast<int>(record.workers(result.offset))));
@@ -20,8 +22,6 @@ void Describe(ResultHandle result, v1::Execution& execution) {
   ToProto(absl::Nanoseconds(record.run_nanos(result.offset)), execution.mutable_run_time());
   ToProto(absl::FromUnixMicros(record.time_micros()), execution.mutable_finish_time());
 }
-
-}  // namespace
 
 absl::StatusOr<Reader> Reader::Open(const Group& group, const v1::WaitAllRequest& request) {
   Reader reader;

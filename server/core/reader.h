@@ -16,6 +16,8 @@
 
 namespace towline::core {
 
+void Describe(ResultHandle result, v1::Execution& execution);
+
 // One WaitAll: a cursor over a group's published results. It buffers nothing, so a slow client
 // costs no memory.
 class Reader {

@@ -181,6 +181,7 @@ class Recovery {
 
   // Sets a group's unfinished tasks going again.
   void Resume(Group& group) {
+    context_.statistics.OnRecovered(group);
     if (group.nested()) {
       const TaskHandle parent = context_.groups.Find(TaskKey::Of(group.record.ref().parent()));
       if (!parent || parent->finished()) context_.agenda.orphans.push_back(group.id);

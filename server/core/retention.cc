@@ -27,6 +27,7 @@ void Retention::Release(Group& group) {
   group.expiry.Cancel();
   context_.groups.Unlist(group);
   scheduler_.RemoveGroup(group);
+  context_.statistics.OnReleased(group);
   context_.agenda.changed.insert(group.id);
   context_.agenda.released.emplace_back(group.record.name_space(), group.id);
   WindUp(group);

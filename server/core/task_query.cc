@@ -43,6 +43,8 @@ v1::TaskState StateOf(v1::FailureReason reason) {
   return reason == v1::FAILURE_REASON_CANCELLED ? v1::TASK_STATE_CANCELLED : v1::TASK_STATE_FAILED;
 }
 
+}  // namespace
+
 void Describe(const Context& context, const TaskHandle& task, v1::TaskInfo& info) {
   if (!task) return;
   info.set_index(task.index);
@@ -58,8 +60,6 @@ void Describe(const Context& context, const TaskHandle& task, v1::TaskInfo& info
   info.set_worker(worker.name);
   ToProto(worker.attempts.at(task->attempt).send_time, info.mutable_dispatch_time());
 }
-
-}  // namespace
 
 TaskQuery::TaskQuery(Context& context, Group& group, const v1::GetTasksRequest& request)
     : context_(context),

@@ -10,6 +10,9 @@
 
 namespace towline::core {
 
+// Sets all but the input, and nothing if `task` is null.
+void Describe(const Context& context, const TaskHandle& task, v1::TaskInfo& info);
+
 // One GetTasks. It takes a snapshot at once, and answers when that is durable and the first input
 // is in memory.
 class TaskQuery final : public OpenCall {

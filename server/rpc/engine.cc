@@ -193,8 +193,10 @@ absl::Status Engine::Check(absl::Status status) {
 void Engine::Commit(core::Transaction transaction) {
   committing_ = true;
   store_thread_.Post([this, transaction = std::move(transaction)] {
+    const absl::Time start_time = Now();
     if (store_ == nullptr || !Check(store_->Commit(transaction)).ok()) return;
-    PostToCore([this] {
+    PostToCore([this, nanos = absl::ToInt64Nanoseconds(Now() - start_time)] {
+      commit_times_.Add(nanos);
       committing_ = false;
       core_->OnCommitted();
     });

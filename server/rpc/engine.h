@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/core/core.h"
+#include "server/core/figures.h"
 #include "server/rpc/job_thread.h"
 #include "server/rpc/server.h"
 #include "server/store/blob_store.h"
@@ -58,6 +59,9 @@ class Engine {
 
   // OK, or why no call can be served now.
   const absl::Status& availability() const { return availability_; }
+
+  // How long the store has taken for each commit.
+  const core::Histogram& commit_times() const { return commit_times_; }
 
   // Needs availability. Peers use it only between Attach and Close or Detach.
   core::Core& core() {
@@ -123,6 +127,7 @@ class Engine {
   bool committing_ = false;
   bool stopping_ = false;
   std::function<void()> on_stopped_;
+  core::Histogram commit_times_;
 
   core::PeerId last_peer_ = 0;
   absl::flat_hash_map<core::PeerId, Peer*> peers_;
