@@ -16,7 +16,7 @@ build_packages=(
   libabsl-dev libc-ares-dev libcli11-dev libcsv-dev libgflags-dev libgmock-dev libgoogle-glog-dev
   libgrpc++-dev libgrpc-dev libgtest-dev libjemalloc-dev liblzma-dev libpq-dev libprotobuf-dev
   libre2-dev libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
-  python3-cloudpickle python3-grpcio python3-protobuf
+  libevent-dev python3-cloudpickle python3-grpcio python3-protobuf
 )
 test_packages=(postgresql zsh)
 lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)

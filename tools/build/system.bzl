@@ -18,6 +18,7 @@ LIBRARIES = {
         "absl_time",
     ],
     "crypto": ["libcrypto"],
+    "event": ["libevent_openssl", "libssl"],
     "glog": ["libglog", "liblzma"],
     "grpc": ["grpc++", "protobuf"],
     "gtest": ["gmock"],
