@@ -1,4 +1,4 @@
-"""A loopback TCP proxy whose connections can be cut."""
+"""A loopback TCP proxy whose connections can be cut, or go silent."""
 
 import contextlib
 import socket
@@ -16,6 +16,8 @@ class Proxy:
         self._port = port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._connections = []
+        self.flowing = threading.Event()  # While it is clear, nothing gets through.
+        self.flowing.set()
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._thread = threading.Thread(target=self._accept)
         self._thread.start()
@@ -28,6 +30,7 @@ class Proxy:
         _hang_up(self._listener)
         self._thread.join()
         self.cut()
+        self.flowing.set()
         for connection in [self._listener, *self._connections]:
             connection.close()
 
@@ -44,10 +47,10 @@ class Proxy:
                 for ends in [(near, far), (far, near)]:
                     threading.Thread(target=self._copy, args=ends, daemon=True).start()
 
-    @staticmethod
-    def _copy(source, sink):
+    def _copy(self, source, sink):
         with contextlib.suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := source.recv(1 << 16):
+                self.flowing.wait()
                 sink.sendall(data)
         _hang_up(source, sink)

@@ -6,6 +6,7 @@ import time
 
 from fixture import TowlineTest, lines
 from postgres import PASSWORD, Postgres
+from proxy import Proxy
 
 ITEMS = 600
 
@@ -21,10 +22,11 @@ class PostgresTest(TowlineTest):
     def setUp(self):
         super().setUp()
         self.url = self.postgres.new_schema()
+        self.schema = self.url.rpartition("%3D")[2]
 
-    def coordinator(self):
+    def coordinator(self, url=None):
         """Starts one on the database, and leaves its address in its `address`."""
-        flags = ["--listen", self.reserve_address(), "--store", self.url]
+        flags = ["--listen", self.reserve_address(), "--store", url or self.url]
         server = self.start("serve", *flags, local=True)
         self.until(lambda: server.out.endswith("\n") or server.poll() is not None, server)
         self.assertRegex(server.out, r"^listening on \S+\n$", server.err)
@@ -41,7 +43,10 @@ class PostgresTest(TowlineTest):
 class StandbyTest(PostgresTest):
     def setUp(self):
         super().setUp()
-        self.active = self.coordinator()
+        self.link = Proxy(self.postgres.port)  # From the active coordinator to the database.
+        self.addCleanup(self.link.close)
+        direct = f"127.0.0.1:{self.postgres.port}"
+        self.active = self.coordinator(self.url.replace(direct, self.link.address))
         self.standby = self.coordinator()
         self.address = f"{self.active.address},{self.standby.address}"
 
@@ -86,6 +91,33 @@ class StandbyTest(PostgresTest):
             self.postgres.start()
 
         self.survive(restart)
+
+    def test_rides_through_a_cut_of_its_connections_to_the_database(self):
+        self.survive(self.link.cut)
+
+    def test_keeps_its_lease_when_only_the_connection_for_that_is_cut(self):
+        def lease(column):
+            return self.postgres.sql(f"SELECT {column} FROM {self.schema}.towline_lease")
+
+        epoch, application = lease("epoch"), lease("application")
+        renewer = f"application_name = '{application}' AND query LIKE '%SET expires%'"
+        end = f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {renewer}"
+        self.until(lambda: self.postgres.sql(end))
+        expires = lease("expires")
+        self.until(lambda: lease("expires") != expires, self.active)
+        self.assertIn("Cannot renew the lease", self.active.err)
+        self.assertEqual((lease("epoch"), self.ask(self.active)), (epoch, "active"))
+
+    def test_a_coordinator_that_loses_sight_of_the_database_gives_way(self):
+        def silence():
+            self.link.flowing.clear()
+            self.until(lambda: self.ask(self.standby) == "active", self.standby)
+            self.assertNotEqual(self.ask(self.active), "active")
+
+        self.survive(silence)
+        self.link.flowing.set()  # What it has sent meanwhile arrives now.
+        self.until(lambda: "the active coordinator is" in self.ask(self.active), self.active)
+        self.assertEqual(self.towline("wait", "g").out, lines(range(ITEMS)))
 
     def test_a_large_output_is_there_for_the_standby(self):
         self.worker("a")
