@@ -14,6 +14,7 @@
 #include "cli/signals.h"
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
+#include "common/handshake.h"
 #include "common/program.h"
 #include "common/status.h"
 
@@ -32,6 +33,7 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     WaitSubcommand,
     StatusSubcommand,
     LogsSubcommand,
+    TraceSubcommand,
     CancelSubcommand,
     RetrySubcommand,
     ReleaseSubcommand,
@@ -40,7 +42,7 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     QueueSubcommand,
     PipelineSubcommand,
     RunSubcommand,
-    ServeSubcommand,
+    ServeSubcommand, CredentialsSubcommand,
     WorkerSubcommand,
     WorkersSubcommand,
     DrainSubcommand,
@@ -143,5 +145,6 @@ absl::StatusOr<int> ParseAndRun(Subcommand& subcommand, std::vector<std::string>
 
 int main(int argc, char** argv) {
   towline::InitProgram(argv[0]);
+  towline::LimitHandshakeLogs(/*of_server=*/false);
   return towline::cli::Main({argv + 1, argv + argc});
 }
