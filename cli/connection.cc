@@ -47,6 +47,14 @@ void DeclareEndpoint(Flags& flags, Endpoint& endpoint) {
               "Its token ($TOWLINE_TOKEN_FILE, or the file that serve made)");
   flags.Value("--namespace", "NAME", endpoint.name_space,
               "The scope of names and workers ($TOWLINE_NAMESPACE)");
+  flags.Value("--join", "PATH", endpoint.join_file,
+              "Address, trust and token from serve --tls-auto ($TOWLINE_JOIN)");
+  flags.Value("--tls-ca", "PATH", endpoint.tls_ca,
+              "Use TLS, trusting this file, or `system` ($TOWLINE_TLS_CA)");
+  flags.Value("--tls-name", "NAME", endpoint.tls_name,
+              "The name in its certificate, if not the host ($TOWLINE_TLS_NAME)");
+  flags.Value("--tls-cert", "PATH", endpoint.tls_cert, "A client certificate ($TOWLINE_TLS_CERT)");
+  flags.Value("--tls-key", "PATH", endpoint.tls_key, "Its key ($TOWLINE_TLS_KEY)");
 }
 
 void ConnectionFlags::Declare(Flags& flags) {
@@ -62,10 +70,14 @@ void ConnectionFlags::DeclareWithData(Flags& flags) {
 }
 
 bool ConnectionFlags::NamesCluster() const {
-  if (!endpoint.address.empty()) return true;
-  const std::string variable = GetEnv("TOWLINE_ADDRESS");
-  if (!data_folder.empty() || variable.empty()) return false;
-  Note("running on " + variable + ", as $TOWLINE_ADDRESS says");
+  if (!endpoint.address.empty() || !endpoint.join_file.empty()) return true;
+  if (!data_folder.empty()) return false;
+  if (const std::string address = GetEnv("TOWLINE_ADDRESS"); !address.empty()) {
+    Note("running on " + address + ", as $TOWLINE_ADDRESS says");
+    return true;
+  }
+  if (GetEnv("TOWLINE_JOIN").empty()) return false;
+  Note("running on the cluster that $TOWLINE_JOIN names");
   return true;
 }
 
@@ -120,6 +132,9 @@ bool Connection::is_idle() const {
 absl::Status Connection::Enter(bool may_be_guest) {
   if (!flags_.endpoint.address.empty()) {
     return absl::InvalidArgumentError("give --data or --address, not both");
+  }
+  if (!flags_.endpoint.join_file.empty()) {
+    return absl::InvalidArgumentError("give --data or --join, not both");
   }
   if (const std::string& path = flags_.data_folder; !path.empty()) {
     TOWLINE_RETURN_IF_ERROR(WithContext(CreateFolder(path), "cannot use the data folder " + path));
@@ -216,6 +231,11 @@ std::string CommandFor(const std::string& subcommand, const ConnectionFlags& fla
   add("--address", flags.endpoint.address);
   add("--token-file", flags.endpoint.token_file);
   add("--namespace", flags.endpoint.name_space);
+  add("--join", flags.endpoint.join_file);
+  add("--tls-ca", flags.endpoint.tls_ca);
+  add("--tls-name", flags.endpoint.tls_name);
+  add("--tls-cert", flags.endpoint.tls_cert);
+  add("--tls-key", flags.endpoint.tls_key);
   if (!flag.empty()) words.push_back(flag);
   if (absl::StartsWith(group, "-")) words.emplace_back("--");
   words.push_back(group);

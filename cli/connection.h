@@ -26,7 +26,7 @@ class Worker;
 
 namespace towline::cli {
 
-// --address, --token-file and --namespace.
+// --address, --token-file, --namespace, --join, and the flags of TLS.
 void DeclareEndpoint(Flags& flags, Endpoint& endpoint);
 
 struct ConnectionFlags {
@@ -36,7 +36,7 @@ struct ConnectionFlags {
   // The same, and --data.
   void DeclareWithData(Flags& flags);
 
-  // For a subcommand that is embedded by default. If only $TOWLINE_ADDRESS names one, it says so.
+  // For a subcommand that is embedded by default. If only a variable names one, it says so.
   bool NamesCluster() const;
 
   Endpoint endpoint;

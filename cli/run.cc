@@ -44,7 +44,7 @@ class RunTeam final : public Subcommand {
   }
 
   absl::StatusOr<int> Run() override {
-    const bool embedded = connection_.endpoint.address.empty() && GetEnv("TOWLINE_ADDRESS").empty();
+    const bool embedded = !connection_.NamesCluster();
     TOWLINE_RETURN_IF_ERROR(CompleteOptions(embedded));
     CatchSignals(2);
     RaiseOpenFileLimit();
@@ -52,9 +52,6 @@ class RunTeam final : public Subcommand {
         const std::unique_ptr<Connection> connection,
         embedded ? Connection::Embed(connection_, std::nullopt) : Connection::Open(connection_));
     options_.endpoint = connection->endpoint();
-    if (!embedded && connection_.endpoint.address.empty()) {
-      Note(absl::StrCat("running on ", GetEnv("TOWLINE_ADDRESS"), ", as $TOWLINE_ADDRESS says"));
-    }
 
     middleware::Runner runner(options_);
     Latch ended;

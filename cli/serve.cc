@@ -11,10 +11,12 @@
 #include <thread>
 
 #include "absl/strings/str_cat.h"
+#include "cli/access_flags.h"
 #include "cli/signals.h"
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
 #include "common/endpoint.h"
+#include "common/handshake.h"
 #include "common/limits.h"
 #include "common/program.h"
 #include "common/status.h"
@@ -47,7 +49,8 @@ class Serve final : public Subcommand {
             "anything on the workers. SIGTERM or Ctrl-C stops it, and loses nothing. With\n"
             "--store, further coordinators on the same database are standbys.\n\n"
             "Example:\n"
-            "  towline serve --listen 127.0.0.1:7420 --data /var/lib/towline\n"};
+            "  towline serve --listen 127.0.0.1:7420 --data /var/lib/towline\n"
+            "  towline serve --listen 0.0.0.0:7420 --tls-auto   # for other machines\n"};
   }
 
   void Declare(Flags& flags) override {
@@ -58,10 +61,7 @@ class Serve final : public Subcommand {
                 "Keep the state in PostgreSQL instead ($TOWLINE_STORE)");
     flags.Value("--scratch", "DIR", scratch_,
                 "Listen on DIR/socket until stdin ends, then delete the state");
-    flags.Value("--token-file", "PATH", token_file_,
-                "The token, made if missing (~/.config/towline/token)");
-    flags.Switch("--no-auth", auth_, "Let everyone in, with no token", false);
-    flags.Switch("--plaintext", options_.plaintext, "Let other machines connect, unencrypted");
+    access_.Declare(flags);
     flags.Switch("--no-sync", options_.sync, "Do not wait for the disk: power loss can lose work",
                  false);
     flags.Switch("--drop-damaged", options_.drop_damaged,
@@ -86,19 +86,14 @@ class Serve final : public Subcommand {
   absl::StatusOr<int> Run() override {
     if (cache_mib_.has_value()) options_.cache_bytes = *cache_mib_ * kMiB;
     TOWLINE_RETURN_IF_ERROR(ChooseStorage());
-    if (auth_) {
-      TOWLINE_ASSIGN_OR_RETURN(options_.token, FindOrMakeToken());
-    } else if (!token_file_.empty()) {
-      return absl::InvalidArgumentError("give --token-file or --no-auth, not both");
-    }
+    TOWLINE_RETURN_IF_ERROR(access_.Complete());
+    LimitHandshakeLogs(/*of_server=*/true);
     RaiseOpenFileLimit();
     CatchSignals(1);
     TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options_));
     Note(absl::StrCat("data in ", options_.store_url.empty() ? options_.data_folder : "PostgreSQL",
-                      ", ",
-                      !auth_                ? "no token needed"
-                      : token_file_.empty() ? "token from $TOWLINE_TOKEN"
-                                            : "token in " + token_file_));
+                      ", ", access_.DescribeTokens()));
+    access_.Explain(*server);
     // A coordinator whose stdout nobody reads is still of use.
     Print(absl::StrCat("listening on ", server->address(), "\n")).IgnoreError();
     Latch stopped;
@@ -143,24 +138,9 @@ class Serve final : public Subcommand {
     rmdir(scratch_.c_str());
   }
 
-  // Looks where clients do, in the same order, and leaves the file's path in `token_file_`.
-  absl::StatusOr<std::string> FindOrMakeToken() {
-    TOWLINE_ASSIGN_OR_RETURN(const Endpoint endpoint,
-                             ResolveEndpoint({.address = kDefaultAddress,
-                                              .token_file = token_file_,
-                                              .name_space = kDefaultNamespace}));
-    if (!endpoint.token.empty()) return FindToken(endpoint);
-    token_file_ = endpoint.token_file.empty() ? DefaultTokenFile() : endpoint.token_file;
-    if (token_file_.empty()) {
-      return absl::InvalidArgumentError("$HOME is not set, so give --token-file PATH");
-    }
-    return EnsureTokenFile(token_file_);
-  }
-
   ServerOptions options_;
   std::string scratch_;
-  std::string token_file_;
-  bool auth_ = true;
+  AccessFlags access_{options_};
   std::optional<uint32_t> cache_mib_;
 };
 

@@ -151,7 +151,7 @@ absl::StatusOr<Client> Client::Connect(absl::string_view address, ClientOptions 
 
 absl::StatusOr<Client> Client::Connect(const Endpoint& endpoint, ClientOptions options) {
   TOWLINE_ASSIGN_OR_RETURN(const std::shared_ptr<Channel> channel, Channel::Create(endpoint));
-  const std::string& address = channel->endpoint().address;
+  TOWLINE_ASSIGN_OR_RETURN(const std::string address, channel->FindAddress());
   const absl::Duration timeout = options.connect_timeout;
   const absl::Time deadline = absl::Now() + timeout;
   Client client(channel, std::move(options));

@@ -6,21 +6,28 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
 
+#include <array>
 #include <utility>
+#include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/memory/memory.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "common/handshake.h"
 #include "common/limits.h"
+#include "common/route.h"
 #include "common/status.h"
 #include "common/stream.h"
 
 namespace towline {
 namespace {
 
-std::shared_ptr<grpc::Channel> Connect(absl::string_view address, bool has_standbys) {
+std::shared_ptr<grpc::Channel> Connect(const Route& route, absl::string_view address) {
+  const bool has_standbys = absl::StrContains(route.addresses, ',');
   grpc::ChannelArguments arguments;
   // A coordinator that froze, or whose machine vanished, is noticed within 15 s, or within 7 s
   // where there is another to turn to. An answer can lie unread for the 5 s of gRPC's backup
@@ -38,15 +45,29 @@ std::shared_ptr<grpc::Channel> Connect(absl::string_view address, bool has_stand
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   arguments.SetMaxReceiveMessageSize(kMaxRequestBytes);
   // With the scheme spelled out, a host called "xds" or "ipv4" is not taken for one.
-  const absl::string_view scheme = absl::StartsWith(address, "unix:") ? "" : "dns:///";
-  return grpc::CreateCustomChannel(absl::StrCat(scheme, address),
-                                   grpc::InsecureChannelCredentials(), arguments);
+  const absl::string_view scheme = IsUnixSocket(address) ? "" : "dns:///";
+  const std::string target = absl::StrCat(scheme, address);
+  if (!route.UsesTls(address)) {
+    return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  }
+  if (!route.tls_name.empty()) arguments.SetSslTargetNameOverride(route.tls_name);
+  const grpc::SslCredentialsOptions tls = {.pem_root_certs = route.roots_pem,
+                                           .pem_private_key = route.key_pem,
+                                           .pem_cert_chain = route.chain_pem};
+  return grpc::CreateCustomChannel(target, grpc::SslCredentials(tls), arguments);
 }
 
 // gRPC wraps the cause, such as "Connection refused", in layers that tell a user nothing.
 absl::string_view InnermostCause(absl::string_view message) {
   const size_t last = message.rfind(": ");
   return last == absl::string_view::npos ? message : message.substr(last + 2);
+}
+
+// Whether nobody answered at all. A look at the handshake would only delay the turn to a standby.
+bool WasSilent(absl::string_view message) {
+  const std::string text = absl::AsciiStrToLower(message);
+  return absl::c_any_of(std::array{"refused", "timed out", "timeout", "unreachable", "no route"},
+                        [&text](const char* words) { return absl::StrContains(text, words); });
 }
 
 }  // namespace
@@ -56,8 +77,13 @@ absl::StatusOr<std::shared_ptr<Channel>> Channel::Create(const Endpoint& endpoin
   return absl::WrapUnique(new Channel(std::move(resolved)));
 }
 
-Channel::Channel(Endpoint endpoint)
-    : endpoint_(std::move(endpoint)), addresses_(absl::StrSplit(endpoint_.address, ',')) {}
+Channel::Channel(Endpoint endpoint) : endpoint_(std::move(endpoint)) {}
+
+absl::StatusOr<std::string> Channel::FindAddress() const {
+  if (!endpoint_.address.empty()) return endpoint_.address;
+  TOWLINE_ASSIGN_OR_RETURN(const Route route, Route::Load(endpoint_));
+  return route.addresses;
+}
 
 absl::Status Channel::Call(const std::string& method, const google::protobuf::MessageLite& request,
                            google::protobuf::MessageLite& response, absl::Time deadline) {
@@ -82,28 +108,50 @@ absl::Status Channel::Call(const std::string& method, const google::protobuf::Me
 absl::StatusOr<std::shared_ptr<grpc::Channel>> Channel::Prepare(grpc::ClientContext& context) {
   const absl::MutexLock lock(&mutex_);
   if (connection_ == nullptr) {
-    TOWLINE_ASSIGN_OR_RETURN(token_, FindToken(endpoint_));
-    connection_ =
-        Connect(absl::StripAsciiWhitespace(addresses_[next_address_++ % addresses_.size()]),
-                addresses_.size() > 1);
+    TOWLINE_ASSIGN_OR_RETURN(Route route, Route::Load(endpoint_));
+    if (route_ != nullptr && route_->addresses != route.addresses) tls_problems_.clear();
+    const std::vector<std::string> addresses = absl::StrSplit(route.addresses, ',');
+    address_ = addresses[next_address_++ % addresses.size()];
+    absl::StripAsciiWhitespace(&address_);
+    route_ = std::make_shared<const Route>(std::move(route));
+    connection_ = Connect(*route_, address_);
   }
-  if (!token_.empty()) context.AddMetadata(kAuthorizationKey, absl::StrCat("Bearer ", token_));
+  if (!route_->token.empty()) context.AddMetadata(kAuthorizationKey, "Bearer " + route_->token);
   context.AddMetadata(kNamespaceKey, endpoint_.name_space);
   return connection_;
 }
 
 absl::Status Channel::Report(const std::shared_ptr<grpc::Channel>& connection,
                              absl::Status status) {
-  if (!absl::IsUnavailable(status) && !absl::IsUnauthenticated(status)) return status;
-  {
-    const absl::MutexLock lock(&mutex_);
-    if (connection_ == connection) connection_.reset();
+  const bool connected = !absl::StartsWith(status.message(), "failed to connect");
+  const absl::MutexLock lock(&mutex_);
+  ever_connected_ = ever_connected_ || connected;
+  if (!absl::IsUnavailable(status) && !absl::IsUnauthenticated(status) &&
+      !absl::IsPermissionDenied(status)) {
+    return status;
   }
-  if (absl::StartsWith(status.message(), "failed to connect")) {
-    return absl::UnavailableError(absl::StrCat("no coordinator at ", endpoint_.address, ": ",
+  const std::shared_ptr<const Route> route = route_;
+  if (connection_ == connection) {
+    connection_.reset();
+    const std::string address = address_;
+    std::string problem;
+    if (!connected && !IsUnixSocket(address) && !WasSilent(status.message())) {
+      mutex_.Unlock();
+      problem = ExplainHandshake(*route, address);
+      mutex_.Lock();
+    }
+    tls_problems_.erase(address);
+    if (!problem.empty()) tls_problems_[address] = "coordinator at " + address + ": " + problem;
+  }
+  if (connected) return WithContext(status, "coordinator at " + route->addresses);
+  if (tls_problems_.empty()) {
+    return absl::UnavailableError(absl::StrCat("no coordinator at ", route->addresses, ": ",
                                                InnermostCause(status.message())));
   }
-  return WithContext(status, absl::StrCat("coordinator at ", endpoint_.address));
+  const bool may_pass = ever_connected_ || absl::StrContains(route->addresses, ',');
+  return {may_pass ? absl::StatusCode::kUnavailable : absl::StatusCode::kUnauthenticated,
+          absl::StrJoin(tls_problems_, "; ",
+                        [](std::string* out, const auto& entry) { out->append(entry.second); })};
 }
 
 }  // namespace towline

@@ -23,6 +23,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
+#include "common/endpoint.h"
 #include "common/status.h"
 #include "worker/guardian_protocol.h"
 
@@ -127,10 +128,7 @@ absl::Status GuardianDied() {
 std::vector<std::string> InheritedEnvironment() {
   std::vector<std::string> environment;
   for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (!absl::StartsWith(*entry, "TOWLINE_TOKEN=") &&
-        !absl::StartsWith(*entry, "TOWLINE_TOKEN_FILE=")) {
-      environment.emplace_back(*entry);
-    }
+    if (!IsSecretVariable(*entry)) environment.emplace_back(*entry);
   }
   return environment;
 }

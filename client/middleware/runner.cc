@@ -163,18 +163,16 @@ absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
   const auto role = options_.roles.find(id);
   for (uint32_t restarts = 0;; ++restarts) {
     const bool last = restarts == retries;
-    const absl::StatusOr<int> wait_status = RunProcess(Environment({
+    std::map<std::string, std::string> variables = {
         {kTeamVariable, options_.team},
         {kTeamSizeVariable, absl::StrCat(options_.size)},
         {kNodeIdVariable, absl::StrCat(id)},
         {kRoleVariable, role == options_.roles.end() ? options_.role : role->second},
         {kRestartsVariable, absl::StrCat(restarts)},
         {kRecoveryVariable, absl::StrCat(last ? 0 : recovery_seconds)},
-        {"TOWLINE_ADDRESS", endpoint.address},
-        {"TOWLINE_NAMESPACE", endpoint.name_space},
-        {"TOWLINE_TOKEN", endpoint.token},
-        {"TOWLINE_TOKEN_FILE", endpoint.token.empty() ? endpoint.token_file : ""},
-    }));
+    };
+    variables.merge(EndpointVariables(endpoint));
+    const absl::StatusOr<int> wait_status = RunProcess(Environment(variables));
     if (!wait_status.ok() || *wait_status == 0) return wait_status.status();
 
     std::string message = absl::StrCat("node ", id, " ", DescribeEnd(*wait_status));

@@ -101,6 +101,15 @@ void Core::OpenSession(PeerId peer, std::string name_space, bool acknowledges) {
 
 void Core::OnCall(PeerId peer, const v1::Call& call) { HandleCall(*parts_, peer, call); }
 
+void Core::Refuse(PeerId peer, uint64_t call, const absl::Status& status) {
+  if (parts_->sessions.NamespaceOf(peer) != nullptr) parts_->sessions.Refuse(peer, call, status);
+}
+
+v1::GroupRef::KindCase Core::KindOfGroup(uint64_t id) const {
+  const Group* group = parts_->context.groups.Find(id);
+  return group == nullptr ? v1::GroupRef::KIND_NOT_SET : group->record.ref().kind_case();
+}
+
 void Core::OnSessionHalfClosed(PeerId peer) { parts_->sessions.OnHalfClosed(peer); }
 
 void Core::OpenWorker(PeerId peer, std::string name_space) {

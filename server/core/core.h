@@ -56,6 +56,12 @@ class Core {
   void OpenSession(PeerId peer, std::string name_space, bool acknowledges);
   void OnCall(PeerId peer, const v1::Call& call);
 
+  // Instead of OnCall, for a call that its driver will not allow.
+  void Refuse(PeerId peer, uint64_t call, const absl::Status& status);
+
+  // How the group with this id was first referred to, or KIND_NOT_SET if there is none.
+  v1::GroupRef::KindCase KindOfGroup(uint64_t id) const;
+
   // The client sends no more. The core closes the stream after the last reply.
   void OnSessionHalfClosed(PeerId peer);
 

@@ -8,6 +8,7 @@
 
 #include "common/boxed.h"
 #include "common/text.h"
+#include "server/rpc/roles.h"
 #include "server/rpc/services.h"
 
 namespace towline {
@@ -45,6 +46,12 @@ class PeerRpc : public Rpc, public Engine::Peer {
   bool ParseOrEnd(grpc::ByteBuffer& bytes, google::protobuf::MessageLite& message) {
     if (!Parse(bytes, message)) engine_.Detach(id_);
     return !over();
+  }
+
+  // The only way of a call to the core.
+  void Perform(const v1::Call& call) {
+    const absl::Status allowed = AuthorizeCall(role(), call, core());
+    allowed.ok() ? core().OnCall(id_, call) : core().Refuse(id_, call.id(), allowed);
   }
 
   void ReadWhenWanted() {
@@ -101,7 +108,7 @@ class SessionRpc final : public PeerRpc {
   void OnMessage(grpc::ByteBuffer& bytes) override {
     const Boxed<v1::SessionRequest> request;
     if (!ParseOrEnd(bytes, *request)) return;
-    for (const v1::Call& call : request->calls()) core().OnCall(id(), call);
+    for (const v1::Call& call : request->calls()) Perform(call);
     ReadWhenWanted();
   }
 
@@ -162,7 +169,7 @@ class DirectRpc final : public PlainRpc {
   void OnRequest(grpc::ByteBuffer& bytes) override {
     const Boxed<v1::Call> call;
     if (ParseOrEnd(bytes, *v1::Call::GetReflection()->MutableMessage(&*call, request_field_))) {
-      core().OnCall(id(), *call);
+      Perform(*call);
     }
   }
 
@@ -203,7 +210,7 @@ class MapRpc final : public PlainRpc {
       }
       if (request.has_cursor()) return Resume(request.cursor(), submit.group());
     }
-    core().OnCall(id(), call);
+    Perform(call);
   }
 
   template <typename Request>
@@ -222,13 +229,13 @@ class MapRpc final : public PlainRpc {
     if (!repeatable_) return End(absl::InvalidArgumentError("`cursor` needs `request_id`"));
     *wait_.mutable_wait_all()->mutable_cursor() = cursor;
     *wait_.mutable_wait_all()->mutable_group() = group;
-    core().OnCall(id(), wait_);
+    Perform(wait_);
   }
 
   void OnReply(const v1::Reply& reply) override {
     if (reply.has_submit()) {
       wait_.mutable_wait_all()->mutable_group()->set_id(reply.submit().group_id());
-      return core().OnCall(id(), wait_);
+      return Perform(wait_);
     }
     if (!launch_) {
       Write(reply.wait_all());  // On the wire it is a MapResponse too.
@@ -241,7 +248,7 @@ class MapRpc final : public PlainRpc {
     if (!repeatable_) {
       v1::Call release;
       *release.mutable_release()->mutable_group() = wait_.wait_all().group();
-      core().OnCall(id(), release);
+      Perform(release);
     }
     End(absl::OkStatus());
   }

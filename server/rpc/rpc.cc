@@ -58,6 +58,12 @@ void Rpc::Finish(const absl::Status& status) {
   SendFinish();
 }
 
+void Rpc::Abort(const absl::Status& status) {
+  if (over()) return;
+  Finish(status);
+  OnBroken();
+}
+
 void Rpc::SendFinish() {
   if (!status_.has_value() || broken_ || stream_.writing() || std::exchange(finish_sent_, true))
     return;

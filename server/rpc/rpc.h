@@ -13,6 +13,7 @@
 #include "absl/status/statusor.h"
 #include "common/stream.h"
 #include "google/protobuf/message_lite.h"
+#include "server/access/access.h"
 
 namespace towline {
 
@@ -33,12 +34,19 @@ class Rpc {
   grpc::ServerContext& context() { return context_; }
   ReaderWriter& reader_writer() { return reader_writer_; }
 
+  // That of the caller's token. Set it before Begin.
+  Role role() const { return role_; }
+  void set_role(Role role) { role_ = role; }
+
   // Starts the life of a call that a client has made. It is served in `name_space`, or refused.
   // `on_deleted` is called at its end.
   void Begin(absl::StatusOr<std::string> name_space, std::function<void()> on_deleted);
 
   // Ends the call, after the write in flight if there is one. Only the first status counts.
   void Finish(const absl::Status& status);
+
+  // Finish from outside, with the effects of a client that is gone. It never deletes the call.
+  void Abort(const absl::Status& status);
 
  protected:
   // None of these is called after Finish or OnBroken.
@@ -77,6 +85,7 @@ class Rpc {
   Completion on_finished_;
   std::function<void()> on_deleted_;
 
+  Role role_ = Role::kReadOnly;
   std::optional<grpc::Status> status_;
   bool finish_sent_ = false;
   bool broken_ = false;

@@ -2,7 +2,6 @@
 
 #include <grpcpp/impl/rpc_service_method.h>
 #include <grpcpp/impl/service_type.h>
-#include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
@@ -10,15 +9,16 @@
 #include <thread>
 #include <utility>
 
-#include "absl/strings/match.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "server/rpc/access.h"
 #include "server/rpc/engine.h"
 #include "server/rpc/loop.h"
+#include "server/rpc/roles.h"
 #include "server/rpc/services.h"
+#include "server/rpc/tls_credentials.h"
 
 namespace towline {
 namespace {
@@ -29,14 +29,13 @@ using google::protobuf::ServiceDescriptor;
 // How long a stopping server lets its last statuses reach their clients.
 constexpr absl::Duration kShutdownGrace = absl::Milliseconds(100);
 
-// A service whose methods all take and give bytes, as streams. Unlike a generic service, it is
-// listed by reflection.
+// A service whose methods all take and give bytes, as streams.
 class RawService : public grpc::Service {
  public:
   using Factory = std::function<std::unique_ptr<Rpc>(const MethodDescriptor&)>;
 
   // Takes a call that a client has made.
-  using Begin = std::function<void(Rpc&)>;
+  using Begin = std::function<void(Rpc&, const MethodDescriptor&)>;
 
   RawService(const ServiceDescriptor& descriptor, Factory factory, Begin begin)
       : factory_(std::move(factory)), begin_(std::move(begin)) {
@@ -57,7 +56,7 @@ class RawService : public grpc::Service {
         if (!ok) return method.next.reset();
         Rpc& rpc = *method.next.release();
         Expect(method, queue);
-        begin_(rpc);
+        begin_(rpc, *method.descriptor);
       };
       Expect(method, queue);
     }
@@ -113,7 +112,10 @@ class GrpcServer final : public Server {
   explicit GrpcServer(ServerOptions options) : options_(std::move(options)) {}
 
   absl::Status Start() {
-    TOWLINE_RETURN_IF_ERROR(CheckListener(options_.listen, options_.plaintext));
+    TOWLINE_ASSIGN_OR_RETURN(access_,
+                             Access::Open(options_.token, options_.access, options_.listen));
+    TOWLINE_RETURN_IF_ERROR(
+        CheckListener(options_.listen, options_.plaintext || access_->tls() != nullptr));
     // The folder first: binding a Unix socket would take it from the coordinator that has the
     // folder.
     TOWLINE_ASSIGN_OR_RETURN(engine_,
@@ -125,7 +127,8 @@ class GrpcServer final : public Server {
     AddServices();
     for (RawService& service : services_) builder.RegisterService(&service);
     int port = 0;
-    builder.AddListeningPort(options_.listen, grpc::InsecureServerCredentials(), &port);
+    credentials_ = NewServerCredentials(*access_);
+    builder.AddListeningPort(options_.listen, credentials_, &port);
     loop_ = std::make_unique<Loop>(builder.AddCompletionQueue());
     server_ = builder.BuildAndStart();
     thread_ = std::thread(&GrpcServer::Run, this);
@@ -134,9 +137,11 @@ class GrpcServer final : public Server {
           absl::StrCat("cannot listen on ", options_.listen,
                        ": it is in use, or not an address of this machine"));
     }
-    address_ = absl::StartsWith(options_.listen, "unix:")
+    address_ = IsUnixSocket(options_.listen)
                    ? options_.listen
                    : absl::StrCat(options_.listen.substr(0, options_.listen.rfind(':') + 1), port);
+    TOWLINE_ASSIGN_OR_RETURN(advertised_address_, access_->Advertise(address_));
+    access_->Watch([this] { loop_->Post([this] { EndRevokedCalls(); }); });
     return absl::OkStatus();
   }
 
@@ -153,34 +158,52 @@ class GrpcServer final : public Server {
   }
 
   const std::string& address() const override { return address_; }
+  const std::string& advertised_address() const override { return advertised_address_; }
+  const Access& access() const override { return *access_; }
 
  private:
   void AddServices() {
-    const auto guarded = [this](Rpc& rpc) { Begin(rpc, Admit(rpc.context())); };
+    const auto guarded = [this](const ServiceDescriptor& service, RawService::Factory factory) {
+      descriptors_.push_back(&service);
+      services_.emplace_back(
+          service, std::move(factory),
+          [this](Rpc& rpc, const MethodDescriptor& method) { Begin(rpc, Admit(rpc, method)); });
+    };
     Engine& engine = *engine_;
     const auto to_core = [&engine](const MethodDescriptor& method) {
       return NewCoordinatorRpc(method, engine);
     };
-    services_.emplace_back(ServiceBeside<v1::Call>(), to_core, guarded);
-    services_.emplace_back(ServiceBeside<v1::QueueInfo>(), to_core, guarded);
-    services_.emplace_back(ServiceBeside<v1::TeamInfo>(), to_core, guarded);
-    services_.emplace_back(
-        ServiceBeside<v1::Hello>(),
-        [&engine](const MethodDescriptor& /*method*/) { return NewWorkerRpc(engine); }, guarded);
-    services_.emplace_back(
-        ServiceBeside<v1::ReadBlobRequest>(),
-        [&engine](const MethodDescriptor& method) { return NewBlobRpc(method, engine); }, guarded);
+    guarded(ServiceBeside<v1::Call>(), to_core);
+    guarded(ServiceBeside<v1::QueueInfo>(), to_core);
+    guarded(ServiceBeside<v1::TeamInfo>(), to_core);
+    guarded(ServiceBeside<v1::Hello>(),
+            [&engine](const MethodDescriptor& /*method*/) { return NewWorkerRpc(engine); });
+    guarded(ServiceBeside<v1::ReadBlobRequest>(),
+            [&engine](const MethodDescriptor& method) { return NewBlobRpc(method, engine); });
+    for (const ServiceDescriptor* service : ReflectionServices()) {
+      guarded(*service, [this](const MethodDescriptor& /*method*/) {
+        return NewReflectionRpc(descriptors_);
+      });
+    }
+    descriptors_.push_back(&Health::descriptor());
     services_.emplace_back(
         Health::descriptor(),
         [this](const MethodDescriptor& method) { return health_.NewRpc(method); },
-        [this](Rpc& rpc) { Begin(rpc, kDefaultNamespace); });
+        [this](Rpc& rpc, const MethodDescriptor& /*method*/) { Begin(rpc, kDefaultNamespace); });
   }
 
-  // Returns the namespace of a call that may be served.
-  absl::StatusOr<std::string> Admit(const grpc::ServerContext& context) const {
-    TOWLINE_RETURN_IF_ERROR(Authenticate(Metadata(context, kAuthorizationKey, ""), options_.token));
-    const absl::string_view name_space = Metadata(context, kNamespaceKey, kDefaultNamespace);
+  absl::StatusOr<Role> RoleOf(Rpc& rpc) const {
+    return access_->Authenticate(Metadata(rpc.context(), kAuthorizationKey, ""));
+  }
+
+  // Gives a call that may be served its role, and returns its namespace.
+  absl::StatusOr<std::string> Admit(Rpc& rpc, const MethodDescriptor& method) {
+    TOWLINE_ASSIGN_OR_RETURN(const Role role, RoleOf(rpc));
+    TOWLINE_RETURN_IF_ERROR(AuthorizeMethod(role, method.name()));
+    const absl::string_view name_space = Metadata(rpc.context(), kNamespaceKey, kDefaultNamespace);
     TOWLINE_RETURN_IF_ERROR(ValidateNamespace(name_space));
+    rpc.set_role(role);
+    admitted_.insert(&rpc);
     return std::string(name_space);
   }
 
@@ -190,7 +213,19 @@ class GrpcServer final : public Server {
                                                              options_.max_streams,
                                                              " open calls (--max-streams)"));
     }
-    rpc.Begin(std::move(name_space), [this] { --open_calls_; });
+    rpc.Begin(std::move(name_space), [this, &rpc] {
+      --open_calls_;
+      admitted_.erase(&rpc);
+    });
+  }
+
+  // With UNAVAILABLE, a caller whose own file has the new token by now rides through.
+  void EndRevokedCalls() {
+    for (Rpc* rpc : admitted_) {
+      if (const absl::StatusOr<Role> role = RoleOf(*rpc); !role.ok() || *role != rpc->role()) {
+        rpc->Abort(absl::UnavailableError("the token was revoked, or given another role"));
+      }
+    }
   }
 
   void Run() {
@@ -207,10 +242,15 @@ class GrpcServer final : public Server {
 
   const ServerOptions options_;
   std::string address_;
+  std::string advertised_address_;
   std::unique_ptr<Loop> loop_;
+  std::unique_ptr<Access> access_;
+  std::shared_ptr<grpc::ServerCredentials> credentials_;
   std::unique_ptr<Engine> engine_;
   Health health_;
   size_t open_calls_ = 0;
+  absl::flat_hash_set<Rpc*> admitted_;  // The open calls that needed a token.
+  ServiceList descriptors_;
   std::list<RawService> services_;
   std::unique_ptr<grpc::Server> server_;
   std::thread thread_;

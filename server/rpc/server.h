@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/endpoint.h"
+#include "server/access/access.h"
 
 namespace towline {
 
@@ -16,7 +17,7 @@ struct ServerOptions {
   // "HOST:PORT", where port 0 picks a free one, or "unix:PATH".
   std::string listen = kDefaultAddress;
 
-  // Allows a listener that other machines can reach, though its traffic is not encrypted.
+  // Allows a listener that other machines can reach, though it has no TLS.
   bool plaintext = false;
 
   // Where the state lives. It is created if it is missing.
@@ -33,8 +34,9 @@ struct ServerOptions {
   // Delete the groups that have a damaged record, instead of refusing to start.
   bool drop_damaged = false;
 
-  // The bearer token that callers must present. Empty lets everyone in.
+  // A bearer token that allows everything. With none here or in `access`, everyone is let in.
   std::string token;
+  AccessOptions access;
 
   // Limits, past which a call gets RESOURCE_EXHAUSTED. Tasks count until they are released.
   uint64_t max_tasks = 50'000'000;
@@ -62,11 +64,13 @@ class Server {
 
   // What to connect to: `listen`, with the port that was picked.
   virtual const std::string& address() const = 0;
-};
 
-// Returns the token in the file at `path`. If there is no such file, it is created first, with a
-// random token, for its owner alone.
-absl::StatusOr<std::string> EnsureTokenFile(const std::string& path);
+  // The address in the join files, or else `address`.
+  virtual const std::string& advertised_address() const = 0;
+
+  // Checks tokens and has the certificate, for another listener of this coordinator. Thread-safe.
+  virtual const Access& access() const = 0;
+};
 
 }  // namespace towline
 

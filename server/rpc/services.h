@@ -4,6 +4,7 @@
 #define TOWLINE_SERVER_RPC_SERVICES_H_
 
 #include <memory>
+#include <vector>
 
 #include "absl/container/flat_hash_set.h"
 #include "google/protobuf/descriptor.h"
@@ -18,6 +19,12 @@ std::unique_ptr<Rpc> NewCoordinatorRpc(const google::protobuf::MethodDescriptor&
 std::unique_ptr<Rpc> NewWorkerRpc(Engine& engine);
 
 std::unique_ptr<Rpc> NewBlobRpc(const google::protobuf::MethodDescriptor& method, Engine& engine);
+
+using ServiceList = std::vector<const google::protobuf::ServiceDescriptor*>;
+
+// Reflection, under each of its names. `services` are all that it lists, and must outlive the call.
+ServiceList ReflectionServices();
+std::unique_ptr<Rpc> NewReflectionRpc(const ServiceList& services);
 
 // The health service, which unlike the others works while the engine is unavailable.
 class Health {

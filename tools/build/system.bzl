@@ -17,7 +17,7 @@ LIBRARIES = {
         "absl_synchronization",
         "absl_time",
     ],
-    "crypto": ["libcrypto"],
+    "crypto": ["libcrypto", "libssl"],
     "event": ["libevent_openssl", "libssl"],
     "glog": ["libglog", "liblzma"],
     "grpc": ["grpc++", "protobuf"],
@@ -71,10 +71,6 @@ def _system_libraries_impl(ctx):
 
     # It has no pkg-config file.
     lines.append(_library("csv", ["-l:libcsv.a" if ctx.attr.static else "-lcsv"]))
-
-    # Reflection registers itself from a static initialiser, which nothing refers to.
-    keep = ["-Bstatic", "--whole-archive"] if ctx.attr.static else ["--no-as-needed"]
-    lines.append(_library("grpc_reflection", [_scoped(keep + ["-lgrpc++_reflection"])], [":grpc"]))
     ctx.file("BUILD.bazel", "\n".join(lines) + "\n")
 
 system_libraries = repository_rule(

@@ -1,0 +1,34 @@
+#ifndef TOWLINE_COMMON_ROUTE_H_
+#define TOWLINE_COMMON_ROUTE_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "common/endpoint.h"
+
+namespace towline {
+
+// What an endpoint's files say at one moment: all that it takes to connect.
+struct Route {
+  // Reads and checks the files of a resolved endpoint.
+  static absl::StatusOr<Route> Load(const Endpoint& endpoint);
+
+  bool UsesTls(absl::string_view address) const {
+    return !roots_pem.empty() && !IsUnixSocket(address);
+  }
+
+  std::string addresses;  // With commas between.
+  std::string token;
+
+  // All empty without TLS.
+  std::string roots_pem;
+  std::string roots_source;  // For messages: "the CA file ca.pem".
+  std::string tls_name;
+  std::string chain_pem;
+  std::string key_pem;
+};
+
+}  // namespace towline
+
+#endif  // TOWLINE_COMMON_ROUTE_H_
