@@ -47,7 +47,7 @@ void DeclareEndpoint(Flags& flags, Endpoint& endpoint) {
               "Its token ($TOWLINE_TOKEN_FILE, or the file that serve made)");
   flags.Value("--namespace", "NAME", endpoint.name_space,
               "The scope of names and workers ($TOWLINE_NAMESPACE)");
-  flags.Value("--join", "PATH", endpoint.join_file,
+  flags.Value("--join", "PATH", endpoint.join,
               "Address, trust and token from serve --tls-auto ($TOWLINE_JOIN)");
   flags.Value("--tls-ca", "PATH", endpoint.tls_ca,
               "Use TLS, trusting this file, or `system` ($TOWLINE_TLS_CA)");
@@ -70,7 +70,7 @@ void ConnectionFlags::DeclareWithData(Flags& flags) {
 }
 
 bool ConnectionFlags::NamesCluster() const {
-  if (!endpoint.address.empty() || !endpoint.join_file.empty()) return true;
+  if (!endpoint.address.empty() || !endpoint.join.empty()) return true;
   if (!data_folder.empty()) return false;
   if (const std::string address = GetEnv("TOWLINE_ADDRESS"); !address.empty()) {
     Note("running on " + address + ", as $TOWLINE_ADDRESS says");
@@ -133,7 +133,7 @@ absl::Status Connection::Enter(bool may_be_guest) {
   if (!flags_.endpoint.address.empty()) {
     return absl::InvalidArgumentError("give --data or --address, not both");
   }
-  if (!flags_.endpoint.join_file.empty()) {
+  if (!flags_.endpoint.join.empty()) {
     return absl::InvalidArgumentError("give --data or --join, not both");
   }
   if (const std::string& path = flags_.data_folder; !path.empty()) {
@@ -231,7 +231,7 @@ std::string CommandFor(const std::string& subcommand, const ConnectionFlags& fla
   add("--address", flags.endpoint.address);
   add("--token-file", flags.endpoint.token_file);
   add("--namespace", flags.endpoint.name_space);
-  add("--join", flags.endpoint.join_file);
+  add("--join", flags.endpoint.join);
   add("--tls-ca", flags.endpoint.tls_ca);
   add("--tls-name", flags.endpoint.tls_name);
   add("--tls-cert", flags.endpoint.tls_cert);

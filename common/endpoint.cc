@@ -57,7 +57,7 @@ void FillFromVariable(std::string& setting, const char* variable) {
 }
 
 void FillFromEnvironment(Endpoint& endpoint) {
-  const bool joins = !endpoint.join_file.empty();
+  const bool joins = !endpoint.join.empty();
   FillFromVariable(endpoint.name_space, "TOWLINE_NAMESPACE");
   if (!joins) FillFromVariable(endpoint.address, "TOWLINE_ADDRESS");
   if (!joins && endpoint.token.empty() && endpoint.token_file.empty()) {
@@ -69,7 +69,7 @@ void FillFromEnvironment(Endpoint& endpoint) {
   FillFromVariable(endpoint.tls_cert, "TOWLINE_TLS_CERT");
   FillFromVariable(endpoint.tls_key, "TOWLINE_TLS_KEY");
   if (joins) return;
-  FillFromVariable(endpoint.join_file, "TOWLINE_JOIN");
+  FillFromVariable(endpoint.join, "TOWLINE_JOIN");
   FillFromVariable(endpoint.tls_ca, "TOWLINE_TLS_CA");
   FillFromVariable(endpoint.tls_name, "TOWLINE_TLS_NAME");
 }
@@ -78,13 +78,13 @@ absl::Status ValidateTls(const Endpoint& endpoint) {
   if (endpoint.tls_cert.empty() != endpoint.tls_key.empty()) {
     return absl::InvalidArgumentError("give both --tls-cert and --tls-key, or neither");
   }
-  if (endpoint.tls_ca.empty() && endpoint.join_file.empty() &&
+  if (endpoint.tls_ca.empty() && endpoint.join.empty() &&
       !(endpoint.tls_cert.empty() && endpoint.tls_name.empty())) {
     return absl::InvalidArgumentError(
         "--tls-cert and --tls-name need --tls-ca FILE, --tls-ca system or --join FILE");
   }
   // Messages name the file, so they would show the token.
-  if (absl::StrContains(endpoint.join_file, "-----BEGIN") ||
+  if (absl::StrContains(endpoint.join, "-----BEGIN") ||
       absl::StrContains(endpoint.tls_key, "-----BEGIN")) {
     return absl::InvalidArgumentError("--join and --tls-key take a file's path, not its content");
   }
@@ -107,7 +107,7 @@ std::string GetEnv(const char* name) {
 
 absl::StatusOr<Endpoint> ResolveEndpoint(Endpoint endpoint) {
   FillFromEnvironment(endpoint);
-  if (endpoint.address.empty() && endpoint.join_file.empty()) endpoint.address = kDefaultAddress;
+  if (endpoint.address.empty() && endpoint.join.empty()) endpoint.address = kDefaultAddress;
   if (!endpoint.address.empty()) TOWLINE_RETURN_IF_ERROR(ValidateAddresses(endpoint.address));
   if (endpoint.name_space.empty()) endpoint.name_space = kDefaultNamespace;
   TOWLINE_RETURN_IF_ERROR(ValidateNamespace(endpoint.name_space));
@@ -122,7 +122,7 @@ std::map<std::string, std::string> EndpointVariables(const Endpoint& endpoint) {
       {"TOWLINE_TOKEN", endpoint.token},
       {"TOWLINE_TOKEN_FILE", endpoint.token.empty() ? AbsolutePath(endpoint.token_file) : ""},
       {"TOWLINE_NAMESPACE", endpoint.name_space},
-      {"TOWLINE_JOIN", AbsolutePath(endpoint.join_file)},
+      {"TOWLINE_JOIN", AbsolutePath(endpoint.join)},
       {"TOWLINE_TLS_CA", ca == kSystemRoots ? ca : AbsolutePath(ca)},
       {"TOWLINE_TLS_NAME", endpoint.tls_name},
       {"TOWLINE_TLS_CERT", AbsolutePath(endpoint.tls_cert)},
@@ -213,7 +213,7 @@ absl::StatusOr<std::string> ReadTokenFile(const std::string& path) {
 absl::StatusOr<std::string> FindToken(const Endpoint& endpoint) {
   if (!endpoint.token.empty()) return CleanToken(endpoint.token, "the token setting");
   if (!endpoint.token_file.empty()) return ReadTokenFile(endpoint.token_file);
-  if (!endpoint.join_file.empty()) return "";
+  if (!endpoint.join.empty()) return "";
   absl::StatusOr<std::string> token = ReadTokenFile(DefaultTokenFile());
   if (absl::IsNotFound(token.status()) || absl::IsPermissionDenied(token.status())) return "";
   return token;

@@ -22,7 +22,7 @@ inline constexpr char kSystemRoots[] = "system";
 inline constexpr char kAuthorizationKey[] = "authorization";
 inline constexpr char kNamespaceKey[] = "towline-namespace";
 
-// An empty field is taken from `join_file` if that is set here. Otherwise it is taken from its
+// An empty field is taken from the file `join` if that is set here. Otherwise it is taken from its
 // variable, or else from the file $TOWLINE_JOIN, or else has its default. Files are read anew at
 // every connection, so they can be replaced, or be made after the program has started.
 struct Endpoint {
@@ -39,7 +39,7 @@ struct Endpoint {
   std::string name_space;
 
   // A file of `towline serve --tls-auto`, which has `address`, `token`, `tls_ca` and `tls_name`.
-  std::string join_file;
+  std::string join;
 
   // Turns TLS on: a PEM file of the authorities to trust, or kSystemRoots. $TOWLINE_TLS_CA. A Unix
   // socket never uses TLS, and ignores these variables and $TOWLINE_JOIN.

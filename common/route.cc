@@ -26,7 +26,7 @@ absl::StatusOr<std::string> SystemRootsFile() {
 absl::Status LoadRoots(const Endpoint& endpoint, const JoinFile& join, Route& route) {
   if (endpoint.tls_ca.empty() && !join.roots_pem.empty()) {
     route.roots_pem = join.roots_pem;
-    route.roots_source = "the join file " + endpoint.join_file;
+    route.roots_source = "the join file " + endpoint.join;
   } else {
     std::string path = endpoint.tls_ca;
     if (path.empty() || path == kSystemRoots) {
@@ -50,18 +50,18 @@ absl::Status LoadClientCertificate(const Endpoint& endpoint, Route& route) {
 
 absl::StatusOr<Route> Route::Load(const Endpoint& endpoint) {
   JoinFile join;
-  if (!endpoint.join_file.empty()) {
-    TOWLINE_ASSIGN_OR_RETURN(join, JoinFile::Read(endpoint.join_file));
+  if (!endpoint.join.empty()) {
+    TOWLINE_ASSIGN_OR_RETURN(join, JoinFile::Read(endpoint.join));
   }
   Route route;
   route.addresses = endpoint.address.empty() ? join.address : endpoint.address;
   if (route.addresses.empty()) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the join file ", endpoint.join_file, " has no address, so give --address"));
+        absl::StrCat("the join file ", endpoint.join, " has no address, so give --address"));
   }
   TOWLINE_ASSIGN_OR_RETURN(route.token, FindToken(endpoint));
   if (route.token.empty()) route.token = join.token;
-  if (endpoint.tls_ca.empty() && endpoint.join_file.empty()) return route;
+  if (endpoint.tls_ca.empty() && endpoint.join.empty()) return route;
 
   route.tls_name = endpoint.tls_name.empty() ? join.tls_name : endpoint.tls_name;
   TOWLINE_RETURN_IF_ERROR(LoadRoots(endpoint, join, route));

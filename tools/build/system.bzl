@@ -52,8 +52,8 @@ def _scoped(flags):
     """Returns one linker flag, so that Bazel can neither split nor reorder `flags`."""
     return ",".join(["-Wl", "--push-state"] + flags + ["--pop-state"])
 
-def _library(name, linkopts, deps = []):
-    return "cc_library(name = %r, linkopts = %r, deps = %r)" % (name, linkopts, deps)
+def _library(name, linkopts):
+    return "cc_library(name = %r, linkopts = %r)" % (name, linkopts)
 
 def _system_libraries_impl(ctx):
     for program in ["pkg-config"] + _PROGRAMS:
