@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -13,10 +14,12 @@ from google.protobuf.message import Message
 from towline._duplex import RawDuplex, Write, open_duplex
 from towline._endpoint import Endpoint
 from towline._limits import MAX_REQUEST_BYTES
+from towline._route import Route
 from towline._waiting import NEVER, Signal, until
 from towline.errors import (
     ClosedError,
     DeadlineExceededError,
+    PermissionDeniedError,
     TowlineError,
     UnauthenticatedError,
     UnavailableError,
@@ -54,11 +57,36 @@ _OPTIONS = (
 # refusal inside a session, these mean that trying again may help.
 _OUTAGES = frozenset({1, 2, 4, 13, 14})
 
+# After these, the next call connects afresh, with the files read again.
+_RECONNECT = frozenset(
+    {UnavailableError.code, UnauthenticatedError.code, PermissionDeniedError.code}
+)
+
+# Nobody answered at all. A look at the handshake would only delay the turn to a standby.
+_SILENCE = re.compile("refused|timed out|timeout|unreachable|no route", re.IGNORECASE)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Connection:
     grpc_channel: Any
-    metadata: tuple[tuple[str, str], ...]
+    route: Route
+    address: str
+
+
+def _open(route: Route, address: str) -> Any:
+    # With the scheme spelled out, a host called "xds" or "ipv4" is not taken for one.
+    target = address if address.startswith("unix:") else f"dns:///{address}"
+    options = _OPTIONS + _keepalive(has_standbys=len(route.addresses) > 1)
+    if not route.uses_tls(address):
+        return grpc.insecure_channel(target, options)
+
+    from towline import _handshake  # It imports `ssl`, which takes a while.
+
+    _handshake.make_context(route)
+    texts = (route.roots_pem, route.key_pem, route.chain_pem)
+    credentials = grpc.ssl_channel_credentials(*(text.encode() or None for text in texts))
+    name = (("grpc.ssl_target_name_override", route.tls_name),) if route.tls_name else ()
+    return grpc.secure_channel(target, credentials, (*options, *name))
 
 
 class Channel:
@@ -73,6 +101,9 @@ class Channel:
         self._connection: _Connection | None = None
         self._attempts = 0
         self._closed = False
+        self._ever_connected = False
+        # By address, so that a standby that is down does not hide what is wrong with the other.
+        self._tls_problems: dict[str, str] = {}
 
     async def call(
         self, method: str, request: Message, response_type: type[M], deadline: float = NEVER
@@ -81,7 +112,7 @@ class Channel:
         connection = self._connect()
         try:
             stub = connection.grpc_channel.unary_unary(f"/towline.v1.{method}")
-            call = stub.future(request.SerializeToString(), metadata=connection.metadata)
+            call = stub.future(request.SerializeToString(), metadata=connection.route.metadata)
         except (grpc.RpcError, ValueError) as error:
             raise self._report(connection, error) from None
         ended = Signal()
@@ -93,6 +124,7 @@ class Channel:
             call.cancel()
         if call.code() != grpc.StatusCode.OK:
             raise self._report(connection, call)
+        self._ever_connected = True
         return response_type.FromString(call.result())
 
     def stream(self, method: str, on_writable: Callable[[Write], None]) -> Duplex:
@@ -100,7 +132,9 @@ class Channel:
         connection = self._connect()
         try:
             path = f"/towline.v1.{method}"
-            call = open_duplex(connection.grpc_channel, path, connection.metadata, on_writable)
+            call = open_duplex(
+                connection.grpc_channel, path, connection.route.metadata, on_writable
+            )
             return Duplex(self, connection, call)
         except (grpc.RpcError, ValueError) as error:
             raise self._report(connection, error) from None
@@ -118,14 +152,13 @@ class Channel:
             if self._closed:
                 raise ClosedError("the client is closed")
             if self._connection is None:
-                metadata = self.endpoint.metadata()
-                addresses = self.endpoint.addresses
-                address = addresses[self._attempts % len(addresses)]
+                route = Route.load(self.endpoint)
+                address = route.addresses[self._attempts % len(route.addresses)]
                 self._attempts += 1
-                # With the scheme spelled out, a host called "xds" or "ipv4" is not taken for one.
-                target = address if address.startswith("unix:") else f"dns:///{address}"
-                options = _OPTIONS + _keepalive(has_standbys=len(addresses) > 1)
-                self._connection = _Connection(grpc.insecure_channel(target, options), metadata)
+                # gRPC would print a line for every attempt, which no library can turn off.
+                if address in self._tls_problems and self._diagnose(route, address):
+                    raise self._unreachable(route, "")
+                self._connection = _Connection(_open(route, address), route, address)
             return self._connection
 
     def _report(self, connection: _Connection, cause: Any) -> TowlineError:
@@ -136,20 +169,40 @@ class Channel:
         dropped = isinstance(cause, ValueError)
         code = UnavailableError.code if dropped else cause.code().value[0]
         message = str(cause) if dropped else cause.details() or ""
-        if code in (UnavailableError.code, UnauthenticatedError.code):
+        connected = not message.startswith("failed to connect")
+        self._ever_connected |= connected
+        route, address = connection.route, connection.address
+        if code in _RECONNECT:
             with self._lock:
                 if current := self._connection is connection:
                     self._connection = None
             if current:
                 connection.grpc_channel.close()
+                if not (connected or address.startswith("unix:") or _SILENCE.search(message)):
+                    self._diagnose(route, address)
         elif code not in _OUTAGES:
             return from_status(code, message)
-        address = self.endpoint.address
-        if message.startswith("failed to connect"):
+        if not connected:
             # gRPC wraps the cause, such as "Connection refused", in layers that tell nothing.
-            return UnavailableError(f"no coordinator at {address}: {message.rpartition(': ')[2]}")
-        kind = UnavailableError if code in _OUTAGES else UnauthenticatedError
-        return kind(f"coordinator at {address}: {message}")
+            return self._unreachable(route, message.rpartition(": ")[2])
+        code = UnavailableError.code if code in _OUTAGES else code
+        return from_status(code, f"coordinator at {','.join(route.addresses)}: {message}")
+
+    def _diagnose(self, route: Route, address: str) -> bool:
+        """Returns whether TLS is why the address does not work. It can take seconds."""
+        from towline import _handshake
+
+        self._tls_problems.pop(address, None)
+        if problem := _handshake.explain(route, address):
+            self._tls_problems[address] = f"coordinator at {address}: {problem}"
+        return bool(problem)
+
+    def _unreachable(self, route: Route, cause: str) -> TowlineError:
+        if not (problems := "; ".join(filter(None, map(self._tls_problems.get, route.addresses)))):
+            return UnavailableError(f"no coordinator at {','.join(route.addresses)}: {cause}")
+        # If the only address has never worked, trying again is unlikely to help.
+        may_pass = self._ever_connected or len(route.addresses) > 1
+        return UnavailableError(problems) if may_pass else UnauthenticatedError(problems)
 
 
 class Duplex:

@@ -25,6 +25,11 @@ if TYPE_CHECKING:
 
 _PATH_VARIABLE = "TOWLINE_PYTHON_PATH"
 
+# Towline's credentials, or the way to them, which no task inherits. As in common/endpoint.cc.
+_SECRET_VARIABLES = frozenset(
+    f"TOWLINE_{name}" for name in ("TOKEN", "TOKEN_FILE", "JOIN", "STORE", "TLS_CERT", "TLS_KEY")
+)
+
 # Binds no name in the child's `__main__`.
 _BOOT = (
     "(lambda os, sys: (sys.path.__setitem__(slice(None), "
@@ -82,7 +87,8 @@ class Child:
     ) -> Child:
         """Calls `main(arguments)` of a module in a new interpreter that is set up like this one.
 
-        That function begins with `hold_lifeline`. `env` adds to the environment.
+        That function begins with `hold_lifeline`. `env` adds to the environment, which lacks
+        Towline's credentials.
         """
         import subprocess
 
@@ -90,9 +96,10 @@ class Child:
         # An import hook may have found this package, or the path may have changed since.
         home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
         path = "\x1f".join([*import_path(), home])
+        inherited = {k: v for k, v in os.environ.items() if k not in _SECRET_VARIABLES}
         return cls(
             [sys.executable, *flags, "-u", "-c", _BOOT, module, *arguments],
-            env={**os.environ, **env, _PATH_VARIABLE: path},
+            env={**inherited, **env, _PATH_VARIABLE: path},
             **popen_options,
         )
 

@@ -13,9 +13,10 @@ from typing import Self, Unpack
 from towline._backend import Backend, BlockHook, Connection, random_id
 from towline._channel import Channel
 from towline._control import Control
-from towline._endpoint import Endpoint
+from towline._endpoint import Endpoint, EndpointOptions
 from towline._lane import UNNAMED
 from towline._map import MAX_PENDING, Inputs, several, start_map, zip_inputs
+from towline._route import Route
 from towline._submitter import Submitter, take_naming
 from towline._waiting import NEVER, block, deadline_after
 from towline.codec import V, reader
@@ -58,12 +59,8 @@ class AsyncClient(Control):
     def __init__(self, address: str | None = None, **options: Unpack[ClientOptions]) -> None:
         """Connects at the first call, or in `async with`."""
         check_names(options, ClientOptions.__annotations__)
-        endpoint = Endpoint.resolve(
-            address,
-            namespace=options.get("namespace"),
-            token=options.get("token"),
-            token_file=options.get("token_file"),
-        )
+        reach: EndpointOptions = options
+        endpoint = Endpoint.resolve(address, **reach)
         connection = Connection(Channel(endpoint), options.get("patience", 60.0))
         durable, on_block = options.get("durable", True), options.get("on_block")
         self._set_up(Backend(connection, durable=durable, on_block=on_block), None)
@@ -101,17 +98,17 @@ class AsyncClient(Control):
 
     async def connect(self) -> None:
         """Raises at once if nobody listens at any address, or the token is refused."""
-        endpoint = self.backend.session.channel.endpoint
+        addresses = Route.load(self.backend.session.channel.endpoint).addresses
         deadline = deadline_after(self._connect_timeout)
         # A call without patience fails with its connection, and the next tries the next address.
-        for others in reversed(range(len(endpoint.addresses))):
+        for others in reversed(range(len(addresses))):
             probe = pb.Call(list_workers=pb.ListWorkersRequest(page_size=1))
             try:
                 await self.backend.invoke(probe, deadline, patience=0)
                 return
             except DeadlineExceededError:
                 raise UnavailableError(
-                    f"no answer from a coordinator at {endpoint.address} "
+                    f"no answer from a coordinator at {','.join(addresses)} "
                     f"within {self._connect_timeout:g} s"
                 ) from None
             except UnavailableError:

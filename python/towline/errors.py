@@ -38,6 +38,12 @@ class AlreadyExistsError(TowlineError):
     code = 6
 
 
+class PermissionDeniedError(TowlineError):
+    """The role of the token does not allow the call."""
+
+    code = 7
+
+
 class ResourceExhaustedError(TowlineError):
     """Something is over a limit, which the message names."""
 
@@ -85,7 +91,7 @@ class DataLossError(TowlineError):
 
 
 class UnauthenticatedError(TowlineError):
-    """The token is missing or wrong."""
+    """The token is missing or wrong, or one side does not trust the certificate of the other."""
 
     code = 16
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
@@ -12,6 +11,7 @@ from google.protobuf.duration_pb2 import Duration
 
 from towline import _limits as limits
 from towline._backend import Backend, BlockHook, check_text
+from towline._endpoint import EndpointOptions
 from towline._waiting import NEVER
 from towline.codec import to_packet
 from towline.errors import InvalidArgumentError
@@ -74,13 +74,9 @@ class RunOptions(CallOptions, total=False):
     seal: bool  # Refuse further tasks in the group.
 
 
-class ClientOptions(TypedDict, total=False):
-    """What is missing comes from $TOWLINE_NAMESPACE, $TOWLINE_TOKEN_FILE, $TOWLINE_TOKEN, or the
-    token file that `towline serve` makes."""
+class ClientOptions(EndpointOptions, total=False):
+    """Beside those that say how to reach the coordinator."""
 
-    namespace: str | None
-    token: str | None
-    token_file: str | os.PathLike[str] | None
     patience: float  # For how many seconds a call rides through an outage. Default: 60.
     connect_timeout: float  # For a coordinator that neither answers nor refuses. Default: 10.
     durable: bool  # Whether groups are durable where a call does not say. Default: True.

@@ -73,9 +73,9 @@ class CodecTest(PythonTest):
 
 class EndpointTest(PythonTest):
     def test_addresses(self):
-        self.assertEqual(Endpoint.resolve().addresses, ("127.0.0.1:7420",))
+        self.assertEqual(Endpoint.resolve().address, "127.0.0.1:7420")
         os.environ["TOWLINE_ADDRESS"] = "a:1, unix:/b"
-        self.assertEqual(Endpoint.resolve().addresses, ("a:1", "unix:/b"))
+        self.assertEqual(Endpoint.resolve().address, "a:1,unix:/b")
         for address in ["host", ":1", "a:0", "a:65536", "http://a:1", "unix:", "a:1,"]:
             with self.assertRaisesRegex(ValueError, "neither HOST:PORT nor unix:PATH"):
                 Endpoint.resolve(address)

@@ -30,7 +30,7 @@ _MAX_WORKERS = 4096
 
 
 class Settings(NamedTuple):
-    """An Executor's arguments. Without an address in `endpoint`, it is embedded."""
+    """An Executor's arguments. Without an address or `join` in `endpoint`, it is embedded."""
 
     max_workers: int
     capacity: dict[str, int]
@@ -75,7 +75,7 @@ class _Life:
                 'never end; put that under `if __name__ == "__main__":`'
             )
         settings, embedded, captures = self.settings, None, True
-        if settings.endpoint["address"] is None:
+        if settings.endpoint["address"] is None and settings.endpoint["join"] is None:
             # In a notebook, what goes to the inherited files would not be seen.
             captures = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
             if sys.stdout and not sys.stdout.closed:
@@ -168,11 +168,11 @@ class Executor(concurrent.futures.Executor):
         mp_context: Ignored. Processes are always new interpreters.
         initializer: Called with `initargs` in each process, before its first call.
         max_tasks_per_child: A process is replaced after this many calls.
-        address: A coordinator that `python -m towline.worker --pickle` serves. Without it, the
-            Executor has a coordinator and processes of its own.
+        address: A coordinator that `python -m towline.worker --pickle` serves. Without it or
+            `join`, the Executor has a coordinator and processes of its own.
         py_modules: Modules or packages, or their names or paths, to send to the workers.
         capacity: The resources of this machine, for the option `resources`, if it is embedded.
-        namespace, token, token_file: As for Client.
+        namespace, token, token_file, join, tls_ca, tls_name, tls_cert, tls_key: As for Client.
         patience: The seconds without a coordinator after which the Executor is broken.
         **options: The defaults for `options`.
     """
@@ -191,6 +191,11 @@ class Executor(concurrent.futures.Executor):
         namespace: str | None = None,
         token: str | None = None,
         token_file: str | os.PathLike[str] | None = None,
+        join: str | os.PathLike[str] | None = None,
+        tls_ca: str | os.PathLike[str] | None = None,
+        tls_name: str | None = None,
+        tls_cert: str | os.PathLike[str] | None = None,
+        tls_key: str | os.PathLike[str] | None = None,
         patience: float = 60.0,
         **options: Unpack[CallOptions],
     ) -> None:
@@ -214,6 +219,11 @@ class Executor(concurrent.futures.Executor):
                 "namespace": namespace,
                 "token": token,
                 "token_file": token_file,
+                "join": join,
+                "tls_ca": tls_ca,
+                "tls_name": tls_name,
+                "tls_cert": tls_cert,
+                "tls_key": tls_key,
             },
             patience=patience,
             initializer=initializer,
@@ -222,7 +232,7 @@ class Executor(concurrent.futures.Executor):
             max_tasks=int(max_tasks_per_child or 0),
         )
         self._max_workers = settings.max_workers  # Libraries such as Dask read it.
-        self._capacity = settings.capacity if address is None else None
+        self._capacity = settings.capacity if address is None and join is None else None
         self._options = merge({}, options, self._capacity)
         self._life = _Life(settings)
         self._origin: Executor | None = None

@@ -15,7 +15,7 @@ import time
 from typing import Any
 
 from towline import _processes
-from towline._endpoint import Endpoint
+from towline._endpoint import Endpoint, EndpointOptions
 from towline.errors import TowlineError
 from towline.worker import launch
 from towline.worker.options import WorkerOptions, default_name
@@ -121,6 +121,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--address", help="the coordinator ($TOWLINE_ADDRESS, or 127.0.0.1:7420)")
     add("--namespace", help="($TOWLINE_NAMESPACE, or default)")
     add("--token-file", metavar="PATH", help="($TOWLINE_TOKEN_FILE, or the one that `serve` made)")
+    add("--join", metavar="PATH", help="address, trust and token in one file ($TOWLINE_JOIN)")
+    add("--tls-ca", metavar="PATH", help="use TLS, trusting this or `system` ($TOWLINE_TLS_CA)")
+    add("--tls-name", metavar="NAME", help="if not the coordinator's host ($TOWLINE_TLS_NAME)")
+    add("--tls-cert", metavar="PATH", help="a client certificate ($TOWLINE_TLS_CERT)")
+    add("--tls-key", metavar="PATH", help="its key ($TOWLINE_TLS_KEY)")
     return parser
 
 
@@ -142,8 +147,11 @@ class _Seat:
 
 def _plan(flags: argparse.Namespace) -> list[_Seat]:
     """Raises TowlineError for flags that no worker would accept."""
-    endpoint = {key: getattr(flags, key) for key in ("address", "namespace", "token_file")}
-    Endpoint.resolve(**endpoint)
+    given = {
+        name: getattr(flags, name) for name in EndpointOptions.__annotations__ if name != "token"
+    }
+    # Resolved here, since the processes do not inherit the variables that are secret.
+    endpoint = dataclasses.asdict(Endpoint.resolve(flags.address, **given))
     count = flags.processes or _processes.usable_cpus()
     name = flags.name or default_name()
     resources = dict(flags.resource)

@@ -7,12 +7,14 @@ import math
 import os
 import threading
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, Unpack
 
 from towline._channel import Channel
+from towline._endpoint import EndpointOptions
 from towline._waiting import block
 from towline.async_client import AsyncClient
 from towline.errors import TowlineError
+from towline.options import check_names
 from towline.worker.attempt import ECHO
 from towline.worker.context import Services
 from towline.worker.handlers import collect
@@ -34,7 +36,7 @@ class Worker:
 
     Args:
         *handlers: Functions, classes and objects. Default: all that `@handler` has marked.
-        address, namespace, token, token_file: As for Client.
+        address, **endpoint: As for Client: `namespace`, `token_file`, `join`, `tls_ca` and so on.
         name: A second worker of this name ends the first. Default: one from the host and process.
         slots: How many handlers run at once. Default: 64 if all are asynchronous, else 1.
         labels, resources: What tasks can require.
@@ -47,9 +49,6 @@ class Worker:
         self,
         *handlers: object,
         address: str | None = None,
-        namespace: str | None = None,
-        token: str | None = None,
-        token_file: str | os.PathLike[str] | None = None,
         name: str | None = None,
         slots: int | None = None,
         labels: Mapping[str, str] | None = None,
@@ -57,7 +56,9 @@ class Worker:
         drain_grace: float | None = None,
         adoption_grace: float = 10.0,
         replaceable: bool = False,
+        **endpoint: Unpack[EndpointOptions],
     ) -> None:
+        check_names(endpoint, EndpointOptions.__annotations__)
         loop = LoopHome()
         found = collect(handlers, loop)
         concurrent = [h.is_async or bool(h.instance and not h.home) for h in found.values()]
@@ -71,9 +72,7 @@ class Worker:
         options = WorkerOptions(
             self.name, slots, labels or {}, resources or {}, drain_grace, adoption_grace
         )
-        self._client = AsyncClient(
-            address, namespace=namespace, token=token, token_file=token_file, patience=math.inf
-        )
+        self._client = AsyncClient(address, patience=math.inf, **endpoint)
         # Its own connection, so that closing the client does not end the stream.
         self._channel = Channel(self._client.backend.session.channel.endpoint)
         self._stream = WorkStream(self._channel, options, {*found, ECHO})
