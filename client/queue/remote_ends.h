@@ -14,10 +14,10 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/btree_map.h"
 #include "client/backend.h"
 #include "client/queue/store.h"
 #include "client/session.h"
+#include "common/range_set.h"
 #include "towline/v1/queue.pb.h"
 
 namespace towline::queue_internal {
@@ -46,22 +46,6 @@ class HookedCall final : public client_internal::Call {
   void OnError(absl::Status status) override { on_error(std::move(status)); }
 };
 
-// A set of numbers that come mostly in runs.
-class RangeSet {
- public:
-  bool empty() const { return ends_.empty(); }
-  void Clear() { ends_.clear(); }
-
-  // Returns false if it was there.
-  bool Insert(uint64_t number);
-  void Erase(uint64_t first, uint64_t count);
-
-  void WriteTo(google::protobuf::RepeatedPtrField<v1::ItemRange>& ranges) const;
-
- private:
-  absl::btree_map<uint64_t, uint64_t> ends_;  // By first number. An end is not in its range.
-};
-
 // Keeps a Hold open, and a Get only while somebody wants an item, so it hoards nothing. Each Hold
 // says all that it holds. So the one that the session repeats after a break claims those items
 // before the next Get, and a new one gives back the rest.
@@ -82,7 +66,9 @@ class RemoteReader final : public Reader {
   const v1::Consumer& consumer() const { return consumer_; }
 
   // The coordinator has had their acknowledgement. Needs the session's lock.
-  void Forget(const v1::ItemRange& range) { held_.Erase(range.first(), range.count()); }
+  void Forget(const v1::ItemRange& range) {
+    held_.Remove({range.first(), range.first() + range.count()});
+  }
 
  private:
   // These need the session's lock.

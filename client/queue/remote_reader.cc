@@ -18,41 +18,6 @@ using client_internal::Call;
 using client_internal::Envelope;
 using client_internal::Session;
 
-bool RangeSet::Insert(uint64_t number) {
-  const bool last = ends_.empty() || number >= ends_.rbegin()->second;
-  const auto next = last ? ends_.end() : ends_.upper_bound(number);
-  if (next != ends_.begin()) {
-    uint64_t& end = std::prev(next)->second;
-    if (number < end) return false;
-    if (number == end) {
-      ++end;
-      return true;
-    }
-  }
-  ends_.emplace_hint(next, number, number + 1);
-  return true;
-}
-
-void RangeSet::Erase(uint64_t first, uint64_t count) {
-  const uint64_t end = first + count;
-  auto next = ends_.lower_bound(first);
-  uint64_t reach = 0;  // The furthest end of the ranges that are cut.
-  if (next != ends_.begin() && std::prev(next)->second > first) {
-    reach = std::exchange(std::prev(next)->second, first);
-  }
-  for (; next != ends_.end() && next->first < end; next = ends_.erase(next)) reach = next->second;
-  if (reach > end) ends_.emplace(end, reach);
-}
-
-void RangeSet::WriteTo(google::protobuf::RepeatedPtrField<v1::ItemRange>& ranges) const {
-  ranges.Clear();
-  for (const auto& [first, end] : ends_) {
-    v1::ItemRange& range = *ranges.Add();
-    range.set_first(first);
-    range.set_count(end - first);
-  }
-}
-
 RemoteReader::RemoteReader(std::shared_ptr<client_internal::Backend> backend, std::string queue,
                            const ConsumerOptions& options, std::shared_ptr<Waker> waker)
     : backend_(std::move(backend)),
@@ -87,7 +52,12 @@ void RemoteReader::OpenHold() {
   hold_->message().mutable_hold()->set_queue(queue_);
   *hold_->message().mutable_hold()->mutable_consumer() = consumer_;
   hold_->on_send = [this](v1::Call& call) {
-    held_.WriteTo(*call.mutable_hold()->mutable_items());
+    call.mutable_hold()->clear_items();
+    for (const auto& [begin, end] : held_.runs()) {
+      v1::ItemRange& range = *call.mutable_hold()->add_items();
+      range.set_first(begin);
+      range.set_count(end - begin);
+    }
     return call.ByteSizeLong();
   };
   hold_->on_reply = [this](v1::Reply& /*reply*/, const Envelope& /*envelope*/) {
@@ -138,7 +108,8 @@ void RemoteReader::OnItems(v1::GetResponse& response, const Envelope& envelope) 
   for (const v1::ItemBatch& batch : response.batches()) {
     // An item can come twice if another consumer had it in between, after our lease had lapsed.
     const auto add = [&](uint64_t number) -> Item* {
-      if (!held_.Insert(number)) return nullptr;
+      if (held_.Contains(number)) return nullptr;
+      held_.Add({number, number + 1});
       return &arrived_.emplace_back(
           Item{.number = number, .losses = batch.losses(), .suspect = batch.suspect()});
     };
@@ -205,7 +176,7 @@ bool RemoteReader::holds() const {
 void RemoteReader::Withdraw(bool has_given_back) {
   const bool asking = get_ != nullptr && get_->is_open();
   const bool changed = has_given_back || asking || !arrived_.empty();
-  for (const Item& item : arrived_) held_.Erase(item.number, 1);
+  for (const Item& item : arrived_) held_.Remove({item.number, item.number + 1});
   arrived_.clear();
   verdict_.reset();
   Abandon(get_);
@@ -214,15 +185,13 @@ void RemoteReader::Withdraw(bool has_given_back) {
 
 void RemoteReader::GiveBack(absl::Span<const uint64_t> numbers) {
   const Session::Lock lock(backend_->session);
-  for (const uint64_t number : numbers) held_.Erase(number, 1);
+  for (const uint64_t number : numbers) held_.Remove({number, number + 1});
   Withdraw(!numbers.empty());
 }
 
 void RemoteReader::GiveBackAll() {
   const Session::Lock lock(backend_->session);
-  const bool held = !held_.empty();
-  held_.Clear();
-  Withdraw(held);
+  Withdraw(!std::exchange(held_, {}).empty());
 }
 
 absl::StatusOr<bool> RemoteReader::Settled() {

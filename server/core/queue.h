@@ -18,8 +18,8 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
+#include "common/range_set.h"
 #include "server/core/context.h"
-#include "server/core/range_set.h"
 #include "towline/v1/queue.pb.h"
 
 namespace towline::core {

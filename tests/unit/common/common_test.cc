@@ -3,10 +3,13 @@
 #include <filesystem>
 #include <string>
 
+#include <bitset>
+#include <random>
 #include "absl/strings/escaping.h"
 #include "common/channel.h"
 #include "common/endpoint.h"
 #include "common/file.h"
+#include "common/range_set.h"
 #include "common/sha256.h"
 #include "common/text.h"
 #include "common/time.h"
@@ -44,6 +47,27 @@ TEST(Time, DurationsRoundTripAndInfinityStaysValid) {
   EXPECT_EQ(FromProto(proto), absl::Milliseconds(-1500));
   ToProto(absl::InfiniteDuration(), &proto);
   EXPECT_EQ(FromProto(proto), kLongestDuration);
+}
+
+TEST(RangeSet, AgreesWithABitForEachNumber) {
+  constexpr uint64_t kNumbers = 64;
+  std::mt19937 random(1);
+  RangeSet set;
+  std::bitset<kNumbers> bits;
+  for (int step = 0; step < 2000; ++step) {
+    const uint64_t begin = random() % (kNumbers - 8);
+    const Range range = {begin, begin + 1 + random() % 8};
+    const std::bitset<kNumbers> mask(((uint64_t{1} << range.size()) - 1) << begin);
+    if ((bits & mask).none()) {
+      set.Add(range);
+      bits |= mask;
+    } else {
+      set.Remove(range);
+      bits &= ~mask;
+    }
+    for (uint64_t n = 0; n < kNumbers; ++n) ASSERT_EQ(set.Contains(n), bits[n]) << step;
+    ASSERT_EQ(set.runs().size(), (bits & ~(bits << 1)).count()) << step;
+  }
 }
 
 TEST(Sha256, MatchesTheStandardsExampleInPieces) {
