@@ -4,7 +4,6 @@
 #include <optional>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -18,7 +17,6 @@
 
 namespace towline {
 
-// The coordinator checks this too, but its answer would come after Publish has returned.
 namespace {
 
 // Whether `topic` begins with "towline.group.ID.".
@@ -30,20 +28,18 @@ bool BelongsToGroup(absl::string_view topic) {
 
 }  // namespace
 
+// The coordinator checks this too, but its answer would come after Publish has returned.
 absl::Status CheckTopic(absl::string_view topic) {
-  const auto allowed = [](char c) {
-    return absl::ascii_isalnum(c) || absl::StrContains("._-/:", c);
-  };
   const auto refuse = [topic](absl::string_view rule) {
     return absl::InvalidArgumentError(absl::StrCat(
         "the topic `", absl::CHexEscape(topic.substr(0, kMaxNameBytes)), "` is invalid: ", rule));
   };
-  if (topic.empty() || topic.size() > kMaxNameBytes || !std::ranges::all_of(topic, allowed)) {
+  if (!IsAsciiName(topic, kMaxNameBytes, kNamePunctuation)) {
     return refuse(absl::StrCat("use 1 to ", kMaxNameBytes,
-                               " ASCII letters, digits and characters of \"._-/:\""));
+                               " ASCII letters, digits and characters of \"", kNamePunctuation,
+                               "\""));
   }
-  if (!absl::StartsWith(topic, "towline.")) return absl::OkStatus();
-  if (BelongsToGroup(topic)) return absl::OkStatus();
+  if (!absl::StartsWith(topic, "towline.") || BelongsToGroup(topic)) return absl::OkStatus();
   return refuse("names that begin with \"towline.\" are the coordinator's own");
 }
 

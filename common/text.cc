@@ -2,7 +2,10 @@
 
 #include <cstdint>
 
+#include <algorithm>
 #include "absl/random/random.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 
 namespace towline {
@@ -36,8 +39,16 @@ bool IsUtf8(absl::string_view text) {
   return true;
 }
 
+bool IsAsciiName(absl::string_view name, size_t max_bytes, absl::string_view punctuation) {
+  const auto allowed = [punctuation](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains(punctuation, c);
+  };
+  return !name.empty() && name.size() <= max_bytes && std::ranges::all_of(name, allowed);
+}
+
 std::string ToUtf8(absl::string_view text, size_t max_bytes) {
-  const absl::string_view ending = text.size() > max_bytes ? "..." : "";
+  const absl::string_view ending =
+      absl::string_view("...").substr(0, text.size() > max_bytes ? max_bytes : 0);
   std::string out;
   while (!text.empty()) {
     const size_t length = CharacterBytes(text);

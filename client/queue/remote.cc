@@ -1,13 +1,10 @@
 #include "client/queue/remote.h"
 
-#include <algorithm>
 #include <memory>
 #include <string>
 #include <utility>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/backend.h"
 #include "client/queue/remote_ends.h"
@@ -24,15 +21,10 @@ namespace {
 using client_internal::Backend;
 
 absl::Status CheckQueueName(absl::string_view name) {
-  const auto allowed = [](char c) {
-    return absl::ascii_isalnum(c) || absl::StrContains("._-/:", c);
-  };
-  if (!name.empty() && name.size() <= kMaxNameBytes && std::ranges::all_of(name, allowed)) {
-    return absl::OkStatus();
-  }
+  if (IsAsciiName(name, kMaxNameBytes, kNamePunctuation)) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "`", absl::CHexEscape(name.substr(0, kMaxNameBytes)), "` is no name for a queue; use 1 to ",
-      kMaxNameBytes, " ASCII letters, digits and characters of `._-/:`"));
+      kMaxNameBytes, " ASCII letters, digits and characters of `", kNamePunctuation, "`"));
 }
 
 class RemoteStore final : public Store {

@@ -2,7 +2,6 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -24,16 +23,13 @@ absl::Status ValidateName(absl::string_view name, absl::string_view field) {
 absl::Status ValidateAsciiName(absl::string_view name, absl::string_view field,
                                absl::string_view punctuation) {
   TOWLINE_RETURN_IF_ERROR(ValidateName(name, field));
-  const auto is_allowed = [punctuation](char character) {
-    return absl::ascii_isalnum(character) || absl::StrContains(punctuation, character);
-  };
-  if (absl::c_all_of(name, is_allowed)) return absl::OkStatus();
+  if (IsAsciiName(name, kMaxNameBytes, punctuation)) return absl::OkStatus();
   return Invalid(field, " `", name, "` may have only ASCII letters, digits and characters of \"",
                  punctuation, "\"");
 }
 
 absl::Status ValidateQueueName(absl::string_view name) {
-  return ValidateAsciiName(name, "the queue's name", "._-/:");
+  return ValidateAsciiName(name, "the queue's name", kNamePunctuation);
 }
 
 absl::Status ValidateDuration(const google::protobuf::Duration& duration, absl::string_view field,

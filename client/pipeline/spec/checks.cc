@@ -4,9 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -18,12 +16,7 @@ namespace {
 using Names = google::protobuf::RepeatedPtrField<std::string>;
 
 absl::Status CheckCharacters(absl::string_view name, size_t max_bytes, absl::string_view marks) {
-  const auto allowed = [marks](char c) {
-    return absl::ascii_isalnum(c) || absl::StrContains(marks, c);
-  };
-  if (!name.empty() && name.size() <= max_bytes && absl::c_all_of(name, allowed)) {
-    return absl::OkStatus();
-  }
+  if (IsAsciiName(name, max_bytes, marks)) return absl::OkStatus();
   return Invalid("a name is 1 to ", max_bytes, " ASCII letters, digits and characters of \"", marks,
                  "\"");
 }
@@ -113,7 +106,7 @@ absl::Status CheckQueue(const v1::PipelineQueue& queue) {
   if (queue.max_items() > kMaxQueueItems) return Invalid("max_items is at most ", kMaxQueueItems);
   if (!queue.external()) return CheckName(queue.name());
   if (IsStream(queue.name())) return Invalid("it cannot be external");
-  return CheckCharacters(queue.name(), kMaxNameBytes, "._-/:");
+  return CheckCharacters(queue.name(), kMaxNameBytes, kNamePunctuation);
 }
 
 }  // namespace towline::spec

@@ -39,6 +39,7 @@ TEST(Text, ReplacesBadBytesAndCutsBetweenCharacters) {
   EXPECT_EQ(ToUtf8("a\xFFz", 10), "a?z");
   EXPECT_EQ(ToUtf8("€€€", 9), "€€€");
   EXPECT_EQ(ToUtf8("€€€", 8), "€...");
+  EXPECT_EQ(ToUtf8("€€€", 2), "..");
 }
 
 TEST(Time, DurationsRoundTripAndInfinityStaysValid) {
