@@ -24,8 +24,9 @@ Packet WithError(Packet packet, const absl::Status& error) {
   size_t used = kErrorKey.size();
   for (const auto& [key, value] : metadata) used += key.size() + value.size();
   if (used < kMaxMetadataBytes) {
+    const std::string text = error.ToString(absl::StatusToStringMode::kWithNoExtraData);
     metadata[std::string(kErrorKey)] =
-        ToUtf8(error.ToString(), std::min(kMaxErrorBytes, kMaxMetadataBytes - used));
+        ToUtf8(text, std::min(kMaxErrorBytes, kMaxMetadataBytes - used));
   }
   return packet;
 }
