@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include <exception>
 #include "absl/strings/str_cat.h"
 
 namespace towline {
@@ -40,6 +41,16 @@ absl::Status WithContext(const absl::Status& status, absl::string_view context) 
 absl::Status SystemError(int error_number, absl::string_view context) {
   return {CodeOf(error_number),
           absl::StrCat(context, ": ", std::generic_category().message(error_number))};
+}
+
+absl::Status CurrentException() {
+  try {
+    throw;
+  } catch (const std::exception& exception) {
+    return absl::UnknownError(absl::StrCat("it threw an exception: ", exception.what()));
+  } catch (...) {
+    return absl::UnknownError("it threw something that is no std::exception");
+  }
 }
 
 }  // namespace towline

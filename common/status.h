@@ -38,6 +38,9 @@ absl::Status WithContext(const absl::Status& status, absl::string_view context);
 // Returns a status for the `errno` of a failed system call: "context: No such file or directory".
 absl::Status SystemError(int error_number, absl::string_view context);
 
+// UNKNOWN, with the text of the exception that is being handled. Only for a `catch` block.
+absl::Status CurrentException();
+
 }  // namespace towline
 
 #endif  // TOWLINE_COMMON_STATUS_H_

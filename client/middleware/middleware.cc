@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstddef>
-#include <exception>
 #include <numeric>
 #include <thread>
 
@@ -43,16 +42,6 @@ absl::Status RunAtOnce(const std::vector<size_t>& indices, Context& context,
 }
 
 }  // namespace
-
-absl::Status internal::CurrentException() {
-  try {
-    throw;
-  } catch (const std::exception& exception) {
-    return absl::UnknownError(absl::StrCat("it threw an exception: ", exception.what()));
-  } catch (...) {
-    return absl::UnknownError("it threw something that is no std::exception");
-  }
-}
 
 absl::Status Halves::Resume() {
   handle_.resume();

@@ -14,13 +14,11 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "client/middleware/context.h"
+#include "common/status.h"
 
 namespace towline::middleware {
 
 namespace internal {
-
-// UNKNOWN, with the text of the exception that is being handled.
-absl::Status CurrentException();
 
 // Calls a user's function, which returns nothing or a status. An exception becomes a status.
 template <typename Function, typename Argument>
@@ -77,7 +75,7 @@ class [[nodiscard]] Halves {
     std::suspend_always final_suspend() noexcept { return {}; }
     std::suspend_always yield_value(std::suspend_always /*nothing*/) { return {}; }
     void return_void() {}
-    void unhandled_exception() { status = internal::CurrentException(); }
+    void unhandled_exception() { status = CurrentException(); }
 
     internal::Check await_transform(const absl::Status& awaited) {
       status = awaited;

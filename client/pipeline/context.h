@@ -7,7 +7,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -20,6 +19,7 @@
 #include "absl/time/time.h"
 #include "client/pipeline/module.h"
 #include "client/queue/store.h"
+#include "common/status.h"
 
 namespace towline::pipeline::internal {
 
@@ -28,10 +28,8 @@ template <typename Function>
 auto Guarded(const Function& function) -> decltype(function()) {
   try {
     return function();
-  } catch (const std::exception& exception) {
-    return absl::UnknownError(absl::StrCat("an exception was thrown: ", exception.what()));
   } catch (...) {
-    return absl::UnknownError("something was thrown that is no std::exception");
+    return CurrentException();
   }
 }
 

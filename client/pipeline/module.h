@@ -24,6 +24,9 @@ namespace internal {
 class Runner;
 }  // namespace internal
 
+// The metadata in which a packet of ModuleOptions::failed_inputs has its error.
+inline constexpr char kErrorKey[] = "towline.error";
+
 enum class Mode : uint8_t {
   kParallel,    // Spin loops, and waits for input and for room. Each module needs a thread.
   kSequential,  // Spin makes one pass, and waits for neither.
@@ -58,8 +61,8 @@ struct ModuleOptions {
   // tried again.
   std::function<absl::Status()> initialize;
 
-  // If set, it gets the input packets of each failed pass, with the error in the metadata
-  // "towline.error". The module never closes it.
+  // If set, it gets the input packets of each failed pass, with the error under kErrorKey. The
+  // module never closes it.
   std::optional<Queue> failed_inputs;
 
   // For an AsyncStep: how many passes may be unfinished, at most 16,384, and whether outputs keep

@@ -4,6 +4,7 @@
 #include <string>
 #include <utility>
 
+#include <cstring>
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -15,18 +16,16 @@ using queue_internal::Transaction;
 using queue_internal::WriterOptions;
 
 constexpr size_t kMaxErrorBytes = 4 * kKiB;
-constexpr absl::string_view kErrorKey = "towline.error";
 
 // Adds as much of the error as the metadata has room for.
 Packet WithError(Packet packet, const absl::Status& error) {
   auto& metadata = *packet.mutable_metadata();
-  metadata.erase(std::string(kErrorKey));
-  size_t used = kErrorKey.size();
+  metadata.erase(kErrorKey);
+  size_t used = std::strlen(kErrorKey);
   for (const auto& [key, value] : metadata) used += key.size() + value.size();
   if (used < kMaxMetadataBytes) {
     const std::string text = error.ToString(absl::StatusToStringMode::kWithNoExtraData);
-    metadata[std::string(kErrorKey)] =
-        ToUtf8(text, std::min(kMaxErrorBytes, kMaxMetadataBytes - used));
+    metadata[kErrorKey] = ToUtf8(text, std::min(kMaxErrorBytes, kMaxMetadataBytes - used));
   }
   return packet;
 }

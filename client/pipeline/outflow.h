@@ -110,8 +110,8 @@ class Outflow {
   std::vector<Sink> sinks_;
   std::optional<Route> failed_inputs_;
   std::optional<v1::QueueOptions> failed_inputs_options_;  // Once they were needed.
-  std::deque<queue_internal::Transaction>
-      staged_apart_;  // Failed inputs that go ahead, one by one.
+  // Failed inputs that go ahead, one by one.
+  std::deque<queue_internal::Transaction> staged_apart_;
   std::vector<Receipt> staged_receipts_;
   std::deque<Debt> debts_;
   size_t unsent_acks_ = 0;

@@ -155,7 +155,7 @@ TEST_P(Modules, APassWithoutOutputFiresTheFailureCallbacksAndTheLoopGoesOn) {
   EXPECT_OK(Spinning(module).Join());
 
   EXPECT_EQ(calls, (Texts{"0 skipped", "next", "1 failed bad", "next",
-                          "2 failed an exception was thrown: thrown", "next",
+                          "2 failed it threw an exception: thrown", "next",
                           "- failed input `in`: lost", "next"}));
   EXPECT_EQ(Drain(out_), Ints{3});
   const ModuleStats stats = module.stats();

@@ -301,7 +301,7 @@ class Runner {
       TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, source.Get());
       if (!item.has_value()) break;
       TOWLINE_ASSIGN_OR_RETURN(Packet packet, item->As<Packet>());
-      packet.mutable_metadata()->erase(kErrorKey);
+      packet.mutable_metadata()->erase(pipeline::kErrorKey);
       TOWLINE_RETURN_IF_ERROR(Exchange().Ack(source, *item).Put(input, std::move(packet)).Commit());
     }
     return absl::OkStatus();

@@ -191,7 +191,7 @@ absl::StatusOr<Output> TaskStep::Fail(const Inputs& inputs, const v1::Failure& f
   for (size_t i = 0; failed_.has_value() && i < inputs.size(); ++i) {
     if (!IsItem(inputs[i])) continue;
     Packet packet = *inputs[i];
-    (*packet.mutable_metadata())[kErrorKey] = failure.message();
+    (*packet.mutable_metadata())[pipeline::kErrorKey] = failure.message();
     TOWLINE_RETURN_IF_ERROR(failed_->Put(std::move(packet)));
   }
   return Nothing();

@@ -19,9 +19,6 @@
 
 namespace towline::spec {
 
-// The metadata in which a failed item has its error, as for ModuleOptions::failed_inputs.
-inline constexpr char kErrorKey[] = "towline.error";
-
 // The step of a stage's module: each pass is a task of one streaming Map. Thread-safe.
 //
 // Only a task's own result ends its pass. If the Map breaks, the passes stay open, so that their
