@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include <tuple>
 #include "absl/strings/str_cat.h"
 #include "client/backend.h"
 #include "client/client.h"
+#include "client/pages.h"
 #include "client/requests.h"
 #include "client/submitter.h"
 #include "common/limits.h"
@@ -14,22 +16,9 @@
 namespace towline {
 namespace {
 
+using client_internal::ReadPages;
 using client_internal::Session;
 using client_internal::WriteGroup;
-
-constexpr uint32_t kPageSize = 1000;
-
-// Repeats `call`, whose request is `request`, for each page. `take` returns the next page's token.
-template <typename Request>
-absl::Status ReadPages(Session& session, const v1::Call& call, Request& request,
-                       absl::Time deadline, absl::FunctionRef<std::string(const v1::Reply&)> take) {
-  request.set_page_size(kPageSize);
-  do {
-    TOWLINE_ASSIGN_OR_RETURN(const v1::Reply reply, session.Invoke(call, deadline));
-    request.set_page_token(take(reply));
-  } while (!request.page_token().empty());
-  return absl::OkStatus();
-}
 
 // Asks for the tasks of `query` from `first` on, but for no more than `most`.
 absl::Status WriteQuery(const TaskQuery& query, size_t first, size_t most,
@@ -169,27 +158,21 @@ absl::StatusOr<std::vector<v1::TaskInfo>> Client::GetTasks(const GroupRef& group
 }
 
 absl::StatusOr<std::vector<v1::GroupInfo>> Client::ListGroups(absl::Time deadline) {
-  std::vector<v1::GroupInfo> groups;
   v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(ReadPages(submitter_->session(), call, *call.mutable_list_groups(),
-                                    deadline, [&groups](const v1::Reply& reply) {
-                                      const auto& page = reply.list_groups().groups();
-                                      groups.insert(groups.end(), page.begin(), page.end());
-                                      return reply.list_groups().next_page_token();
-                                    }));
-  return groups;
+  const auto page_of = [](const v1::Reply& reply) {
+    return std::tie(reply.list_groups().groups(), reply.list_groups().next_page_token());
+  };
+  return ReadPages<v1::GroupInfo>(submitter_->session(), call, *call.mutable_list_groups(),
+                                  deadline, page_of);
 }
 
 absl::StatusOr<std::vector<v1::WorkerInfo>> Client::ListWorkers(absl::Time deadline) {
-  std::vector<v1::WorkerInfo> workers;
   v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(ReadPages(submitter_->session(), call, *call.mutable_list_workers(),
-                                    deadline, [&workers](const v1::Reply& reply) {
-                                      const auto& page = reply.list_workers().workers();
-                                      workers.insert(workers.end(), page.begin(), page.end());
-                                      return reply.list_workers().next_page_token();
-                                    }));
-  return workers;
+  const auto page_of = [](const v1::Reply& reply) {
+    return std::tie(reply.list_workers().workers(), reply.list_workers().next_page_token());
+  };
+  return ReadPages<v1::WorkerInfo>(submitter_->session(), call, *call.mutable_list_workers(),
+                                   deadline, page_of);
 }
 
 absl::Status Client::DrainWorker(absl::string_view name, absl::Time deadline) {
@@ -200,15 +183,12 @@ absl::Status Client::DrainWorker(absl::string_view name, absl::Time deadline) {
 }
 
 absl::StatusOr<std::vector<v1::TopicInfo>> Client::ListTopics(absl::Time deadline) {
-  std::vector<v1::TopicInfo> topics;
   v1::Call call;
-  TOWLINE_RETURN_IF_ERROR(ReadPages(submitter_->session(), call, *call.mutable_list_topics(),
-                                    deadline, [&topics](const v1::Reply& reply) {
-                                      const auto& page = reply.list_topics().topics();
-                                      topics.insert(topics.end(), page.begin(), page.end());
-                                      return reply.list_topics().next_page_token();
-                                    }));
-  return topics;
+  const auto page_of = [](const v1::Reply& reply) {
+    return std::tie(reply.list_topics().topics(), reply.list_topics().next_page_token());
+  };
+  return ReadPages<v1::TopicInfo>(submitter_->session(), call, *call.mutable_list_topics(),
+                                  deadline, page_of);
 }
 
 }  // namespace towline

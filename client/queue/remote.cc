@@ -4,9 +4,11 @@
 #include <string>
 #include <utility>
 
+#include <tuple>
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "client/backend.h"
+#include "client/pages.h"
 #include "client/queue/remote_ends.h"
 #include "client/queue/store.h"
 #include "client/requests.h"
@@ -85,8 +87,8 @@ class RemoteStore final : public Store {
     call.mutable_delete_queue()->set_queue(name());
     call.mutable_delete_queue()->set_id(info.id());
     const absl::Status status = backend_->session.Invoke(call, deadline).status();
-    return absl::IsNotFound(status) ? absl::OkStatus()
-                                    : status;  // The call may have been repeated.
+    // The call may have been repeated.
+    return absl::IsNotFound(status) ? absl::OkStatus() : status;
   }
 
   absl::StatusOr<v1::QueueInfo> Info(absl::Time deadline) override {
@@ -132,17 +134,13 @@ absl::StatusOr<Queue> OpenQueue(Client& client, absl::string_view name, const Qu
 }
 
 absl::StatusOr<std::vector<v1::QueueInfo>> ListQueues(Client& client, absl::Time deadline) {
-  client_internal::Session& session = client_internal::BackendOf(client)->session;
-  std::vector<v1::QueueInfo> queues;
   v1::Call call;
-  v1::ListQueuesRequest& request = *call.mutable_list_queues();
-  do {
-    TOWLINE_ASSIGN_OR_RETURN(const v1::Reply reply, session.Invoke(call, deadline));
-    const v1::ListQueuesResponse& page = reply.list_queues();
-    queues.insert(queues.end(), page.queues().begin(), page.queues().end());
-    request.set_page_token(page.next_page_token());
-  } while (!request.page_token().empty());
-  return queues;
+  const auto page_of = [](const v1::Reply& reply) {
+    return std::tie(reply.list_queues().queues(), reply.list_queues().next_page_token());
+  };
+  return client_internal::ReadPages<v1::QueueInfo>(client_internal::BackendOf(client)->session,
+                                                   call, *call.mutable_list_queues(), deadline,
+                                                   page_of);
 }
 
 }  // namespace towline
