@@ -13,10 +13,8 @@ namespace towline::internal {
 
 // Carries the items of one attempt of a generator into its queue, in order.
 //
-// One Put is open at a time, and what is yielded meanwhile travels in the next. The handler runs
-// ahead only as far as the queue had room at the last answer, and by 1 MiB or one item at most.
-// Unlike a Producer it outlasts a coordinator that has too many waiting puts, which is the normal
-// state of many paused generators. For one thread at a time.
+// The handler runs ahead only as far as the queue had room at the last answer. Unlike a Producer it
+// gives up its slot only for a long wait, and now and then without one. For one thread at a time.
 class Yielder {
  public:
   // `client` must outlive it. `set_blocked` gives up the attempt's slot, or waits for one. A

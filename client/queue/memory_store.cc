@@ -188,6 +188,7 @@ class MemoryWriter final : public Writer {
 
   absl::StatusOr<bool> Flushed() override { return true; }
   uint64_t unapplied() const override { return 0; }
+  bool overdrawn() const override { return false; }
   size_t DropOutput(size_t /*output*/) override { return 0; }
 
  private:

@@ -11,55 +11,9 @@
 #include "client/queue/store.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "common/time.h"
 
 namespace towline {
 namespace queue_internal {
-
-void Waker::Notify() {
-  {
-    const std::lock_guard lock(mutex_);
-    ++epoch_;
-    for (const std::weak_ptr<Waker>& follower : followers_) {
-      if (const std::shared_ptr<Waker> waker = follower.lock()) waker->Notify();
-    }
-  }
-  changed_.notify_all();
-}
-
-bool Waker::Wait(uint64_t seen, absl::Time deadline) {
-  std::unique_lock lock(mutex_);
-  const auto notified = [&] { return epoch_ != seen; };
-  if (deadline != absl::InfiniteFuture()) {
-    return changed_.wait_until(lock, absl::ToChronoTime(std::max(deadline, absl::UnixEpoch())),
-                               notified);
-  }
-  changed_.wait(lock, notified);
-  return true;
-}
-
-void Waker::AddFollower(const std::shared_ptr<Waker>& follower) {
-  const std::lock_guard lock(mutex_);
-  std::erase_if(followers_, [](const std::weak_ptr<Waker>& other) { return other.expired(); });
-  followers_.push_back(follower);
-}
-
-absl::Time AnswerDeadline(absl::Time deadline) {
-  return std::max(deadline, absl::Now()) + kAnswerTime;
-}
-
-v1::QueueOptions ToProto(const QueueOptions& options) {
-  v1::QueueOptions out;
-  if (options.durable.has_value()) out.set_durable(*options.durable);
-  out.set_max_items(options.max_items);
-  out.set_max_bytes(options.max_bytes);
-  out.set_drop_oldest(options.drop_oldest);
-  out.set_max_losses(options.max_losses);
-  out.set_dead_letter_queue(options.dead_letter_queue);
-  out.set_writers(options.writers);
-  if (options.keep.has_value()) towline::ToProto(*options.keep, out.mutable_keep());
-  return out;
-}
 
 // What a blocking call waits with.
 struct Waiter {
@@ -76,7 +30,7 @@ struct Waiter {
       const uint64_t epoch = waker->epoch();
       TOWLINE_ASSIGN_OR_RETURN(const bool done, attempt());
       if (done) return absl::OkStatus();
-      if (tells_hook && !std::exchange(blocked, true)) store->OnBlock(true);
+      if (!std::exchange(blocked, true)) store->OnBlock(true);
       if (!waker->Wait(epoch, deadline)) {
         return absl::DeadlineExceededError(
             absl::StrCat("no ", what, " queue `", store->name(), "` came before the deadline"));
@@ -106,7 +60,6 @@ struct Waiter {
   const std::shared_ptr<Store> store;
   const std::shared_ptr<Waker> waker = std::make_shared<Waker>();
   std::atomic<bool> cancelled = false;
-  bool tells_hook = true;
 };
 
 constexpr const char* kRoom = "room in";
@@ -116,9 +69,7 @@ struct ProducerState : Waiter {
   ProducerState(const std::shared_ptr<Store>& queue, const ProducerOptions& options)
       : Waiter(queue),
         name(options.name.empty() ? RandomId() : options.name),
-        writer(queue->NewWriter({.outputs = {queue}, .producer = options, .waker = waker})) {
-    tells_hook = !options.task.has_value();  // A paused generator keeps its slot.
-  }
+        writer(queue->NewWriter({.outputs = {queue}, .producer = options, .waker = waker})) {}
 
   ~ProducerState() {
     const absl::StatusOr<bool> flushed = writer->Flushed();

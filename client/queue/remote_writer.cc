@@ -152,6 +152,12 @@ class RemoteWriter final : public Writer {
     return entries_.empty() ? 0 : taken_ - entries_.front().transaction;
   }
 
+  bool overdrawn() const override {
+    const Session::Lock lock(backend_->session);
+    return std::ranges::any_of(
+        outputs_, [](const Output& output) { return !output.backlog.Within(output.room); });
+  }
+
   size_t DropOutput(size_t output) override {
     const Session::Lock lock(backend_->session);
     std::erase_if(entries_,

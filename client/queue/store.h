@@ -130,6 +130,9 @@ class Writer {
   // How many transactions it has taken since the first that is not applied, that one included.
   virtual uint64_t unapplied() const = 0;
 
+  // Whether it has taken more than its outputs had room for, when they last said.
+  virtual bool overdrawn() const = 0;
+
   // After an error: goes on, without the puts to `output` that it has taken. Returns their number.
   virtual size_t DropOutput(size_t output) = 0;
 };
