@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <system_error>
 
+#include <array>
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 
@@ -15,6 +16,12 @@ namespace towline {
 
 void FileDescriptor::Close() {
   if (is_open()) close(std::exchange(fd_, -1));
+}
+
+absl::StatusOr<Pipe> MakePipe() {
+  std::array<int, 2> ends;
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError(errno, "cannot create a pipe");
+  return Pipe{FileDescriptor(ends[0]), FileDescriptor(ends[1])};
 }
 
 absl::StatusOr<FileDescriptor> OpenFile(const std::string& path, int flags) {

@@ -35,6 +35,14 @@ class FileDescriptor {
   int fd_ = -1;
 };
 
+struct Pipe {
+  FileDescriptor read_end;
+  FileDescriptor write_end;
+};
+
+// Like every descriptor of this library, its ends are not inherited by other programs.
+absl::StatusOr<Pipe> MakePipe();
+
 // open(2) with O_CLOEXEC. A file that it creates is for its owner alone. Errors name the path.
 absl::StatusOr<FileDescriptor> OpenFile(const std::string& path, int flags);
 

@@ -4,26 +4,23 @@
 #include <glog/logging.h>
 #include <link.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
 #include <cstdint>
 #include <cstring>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/memory/memory.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "common/endpoint.h"
+#include "common/spawn.h"
 #include "common/status.h"
 #include "worker/guardian_protocol.h"
 
@@ -42,48 +39,6 @@ bool IsInMainProgram() {
   return dl_iterate_phdr(search_first_object, nullptr) == 1;
 }
 
-// Starts a guardian process with `files` as its descriptors from 0, in a process group of its own,
-// with default dispositions and every signal blocked. Returns 0 or an errno.
-int SpawnGuardian(absl::Span<const int> files, pid_t& pid) {
-  std::vector<std::string> variables = InheritedEnvironment();
-  variables.push_back(absl::StrCat(kGuardianVariable, "=1"));
-  std::vector<char*> environment(variables.size() + 1);
-  std::ranges::transform(variables, environment.begin(), [](std::string& v) { return v.data(); });
-  std::string name = kGuardianName;
-  const std::array<char*, 2> argv = {name.data(), nullptr};
-
-  posix_spawnattr_t attributes;
-  posix_spawn_file_actions_t actions;
-  posix_spawnattr_init(&attributes);
-  posix_spawn_file_actions_init(&actions);
-  const absl::Cleanup destroy = [&] {
-    posix_spawn_file_actions_destroy(&actions);
-    posix_spawnattr_destroy(&attributes);
-  };
-
-  // Unlike sigfillset, this includes libc's own two signals, which the child would else ignore.
-  sigset_t all;
-  std::memset(&all, 0xFF, sizeof(all));
-  posix_spawnattr_setsigdefault(&attributes, &all);
-  posix_spawnattr_setsigmask(&attributes, &all);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETPGROUP);
-
-  // Our descriptors may have any numbers, so they are first moved out of the way.
-  const int count = static_cast<int>(files.size());
-  std::vector<FileDescriptor> moved;
-  for (int number = 0; number < count; ++number) {
-    moved.emplace_back(fcntl(files[number], F_DUPFD_CLOEXEC, count));
-    if (!moved.back().is_open()) return errno;
-    const int error = posix_spawn_file_actions_adddup2(&actions, moved.back().get(), number);
-    if (error != 0) return error;
-  }
-  const int error = posix_spawn_file_actions_addclosefrom_np(&actions, count);
-  if (error != 0) return error;
-  return posix_spawn(&pid, "/proc/self/exe", &actions, &attributes, argv.data(),
-                     environment.data());
-}
-
 // Carries one of a program's streams to its sink. Both ends stay open here, as it is the guardian
 // who tells when the stream is over, and a hang-up before that would be a wake-up for nothing.
 class OutputPipe {
@@ -91,15 +46,12 @@ class OutputPipe {
   explicit OutputPipe(Guardian::Sink sink) : sink_(sink) {}
 
   absl::Status Open() {
-    std::array<int, 2> ends;
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError(errno, "cannot create a pipe");
-    read_end_ = FileDescriptor(ends[0]);
-    write_end_ = FileDescriptor(ends[1]);
+    TOWLINE_ASSIGN_OR_RETURN(pipe_, MakePipe());
     return absl::OkStatus();
   }
 
-  int read_end() const { return read_end_.get(); }
-  int write_end() const { return write_end_.get(); }
+  int read_end() const { return pipe_.read_end.get(); }
+  int write_end() const { return pipe_.write_end.get(); }
 
   // Passes on what the pipe holds now, and so never waits for a writer.
   absl::Status Pump() {
@@ -113,8 +65,7 @@ class OutputPipe {
 
  private:
   Guardian::Sink sink_;
-  FileDescriptor read_end_;
-  FileDescriptor write_end_;
+  Pipe pipe_;
   std::string buffer_;
 };
 
@@ -126,10 +77,8 @@ absl::Status GuardianDied() {
 }  // namespace
 
 std::vector<std::string> InheritedEnvironment() {
-  std::vector<std::string> environment;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (!IsSecretVariable(*entry)) environment.emplace_back(*entry);
-  }
+  std::vector<std::string> environment = EnvironmentWith({});
+  std::erase_if(environment, IsSecretVariable);
   return environment;
 }
 
@@ -152,11 +101,17 @@ absl::StatusOr<std::unique_ptr<Guardian>> Guardian::Start() {
   }
 
   static_assert(kGuardianSocket == 3 && kProgramIdFile == 4);
-  pid_t pid = 0;
-  const int error =
-      SpawnGuardian({null.get(), null.get(), null.get(), theirs.get(), program_id.get()}, pid);
-  if (error != 0) return SystemError(error, "cannot start /proc/self/exe to guard commands");
-  return absl::WrapUnique(new Guardian(pid, std::move(ours), std::move(program_id)));
+  SpawnOptions options = {
+      .program = "/proc/self/exe",
+      .argv = {kGuardianName},
+      .environment = InheritedEnvironment(),
+      .files = {null.get(), null.get(), null.get(), theirs.get(), program_id.get()},
+      .leads_group = true,
+      .blocks_signals = true};
+  options.environment.push_back(absl::StrCat(kGuardianVariable, "=1"));
+  const absl::StatusOr<pid_t> pid = Spawn(std::move(options));
+  if (!pid.ok()) return WithContext(pid.status(), "there is no process to guard commands");
+  return absl::WrapUnique(new Guardian(*pid, std::move(ours), std::move(program_id)));
 }
 
 Guardian::~Guardian() {

@@ -2,28 +2,24 @@
 
 #include <fcntl.h>
 #include <glog/logging.h>
-#include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <csignal>
 #include <cstring>
 #include <thread>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "common/file.h"
 #include "common/limits.h"
+#include "common/spawn.h"
 #include "common/status.h"
 
 namespace towline::middleware {
 namespace {
-
-constexpr int kLifelineDescriptor = 3;
 
 absl::Status Validate(const RunnerOptions& options) {
   if (options.command.empty()) return absl::InvalidArgumentError("there is no program to run");
@@ -47,70 +43,27 @@ absl::Status Validate(const RunnerOptions& options) {
   return absl::OkStatus();
 }
 
-// This process's environment with `variables` in it. An empty value removes one.
-std::vector<std::string> Environment(const std::map<std::string, std::string>& variables) {
-  std::vector<std::string> environment;
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string name(*entry, std::strcspn(*entry, "="));
-    if (!variables.contains(name)) environment.emplace_back(*entry);
-  }
-  for (const auto& [name, value] : variables) {
-    if (!value.empty()) environment.push_back(absl::StrCat(name, "=", value));
-  }
-  return environment;
-}
-
-std::vector<char*> Pointers(std::vector<std::string>& strings) {
-  std::vector<char*> pointers(strings.size() + 1);
-  std::ranges::transform(strings, pointers.begin(), [](std::string& text) { return text.data(); });
-  return pointers;
-}
-
 // Starts a process group that lasts no longer than `lifeline` is open. That is a pipe whose other
 // end the child holds. When its writer goes, Linux signals the owner of the reading end.
-absl::StatusOr<pid_t> SpawnTied(std::vector<std::string> command,
+absl::StatusOr<pid_t> SpawnTied(const std::vector<std::string>& command,
                                 std::vector<std::string> environment, FileDescriptor& lifeline) {
-  std::array<int, 2> ends;
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError(errno, "cannot create a pipe");
-  const FileDescriptor held(ends[0]);
-  lifeline = FileDescriptor(ends[1]);
-  if (fcntl(held.get(), F_SETSIG, SIGKILL) != 0 || fcntl(held.get(), F_SETFL, O_ASYNC) != 0) {
+  TOWLINE_ASSIGN_OR_RETURN(const FileDescriptor null, OpenFile("/dev/null", O_RDONLY));
+  TOWLINE_ASSIGN_OR_RETURN(Pipe pipe, MakePipe());
+  const int held = pipe.read_end.get();
+  lifeline = std::move(pipe.write_end);
+  if (fcntl(held, F_SETSIG, SIGKILL) != 0 || fcntl(held, F_SETFL, O_ASYNC) != 0) {
     return SystemError(errno, "cannot tie a node to its runner");
   }
 
-  posix_spawnattr_t attributes;
-  posix_spawn_file_actions_t actions;
-  posix_spawnattr_init(&attributes);
-  posix_spawn_file_actions_init(&actions);
-  const absl::Cleanup destroy = [&] {
-    posix_spawnattr_destroy(&attributes);
-    posix_spawn_file_actions_destroy(&actions);
-  };
-  sigset_t signals;
-  sigemptyset(&signals);
-  posix_spawnattr_setsigmask(&attributes, &signals);
-  for (const int number : {SIGINT, SIGTERM, SIGPIPE}) sigaddset(&signals, number);
-  posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-
-  int error = posix_spawn_file_actions_adddup2(&actions, held.get(), kLifelineDescriptor);
-  if (error == 0) error = posix_spawn_file_actions_addopen(&actions, 0, "/dev/null", O_RDONLY, 0);
-  if (error == 0) {
-    error = posix_spawn_file_actions_addclosefrom_np(&actions, kLifelineDescriptor + 1);
-  }
-  pid_t pid = 0;
-  if (error == 0) {
-    error = posix_spawnp(&pid, command[0].c_str(), &actions, &attributes, Pointers(command).data(),
-                         Pointers(environment).data());
-  }
-  if (error != 0) {
-    absl::Status status = SystemError(error, absl::StrCat("cannot start ", command[0]));
-    if (absl::IsResourceExhausted(status)) return status;
-    return absl::InvalidArgumentError(status.message());
-  }
-  fcntl(held.get(), F_SETOWN, -pid);
-  return pid;
+  absl::StatusOr<pid_t> pid =
+      Spawn({.program = command[0],
+             .argv = command,
+             .environment = std::move(environment),
+             .files = {null.get(), SpawnOptions::kInherit, SpawnOptions::kInherit, held},
+             .leads_group = true});
+  if (pid.ok()) fcntl(held, F_SETOWN, -*pid);
+  if (pid.ok() || absl::IsResourceExhausted(pid.status())) return pid;
+  return absl::InvalidArgumentError(pid.status().message());
 }
 
 std::string DescribeEnd(int wait_status) {
@@ -172,7 +125,7 @@ absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
         {kRecoveryVariable, absl::StrCat(last ? 0 : recovery_seconds)},
     };
     variables.merge(EndpointVariables(endpoint));
-    const absl::StatusOr<int> wait_status = RunProcess(Environment(variables));
+    const absl::StatusOr<int> wait_status = RunProcess(EnvironmentWith(variables));
     if (!wait_status.ok() || *wait_status == 0) return wait_status.status();
 
     std::string message = absl::StrCat("node ", id, " ", DescribeEnd(*wait_status));
