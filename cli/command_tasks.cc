@@ -118,13 +118,7 @@ absl::StatusOr<Packet> Pack(const Parcel& parcel, size_t max_inline_bytes, Blobs
 
 absl::Status Unpack(const Packet& packet, Blobs& blobs, google::protobuf::MessageLite& head,
                     ParcelReader::Sinks sinks) {
-  const auto source = [&](Blobs::Sink sink) {
-    if (!packet.has_blob()) return sink(packet.data());
-    return blobs.Get(packet.blob(), [sink](absl::string_view piece) {
-      TOWLINE_RETURN_IF_ERROR(CheckSignal());
-      return sink(piece);
-    });
-  };
+  const auto source = [&](Blobs::Sink sink) { return ReadData(packet, blobs, sink); };
   return ReadParcel(source, head, std::move(sinks));
 }
 
@@ -263,8 +257,19 @@ absl::StatusOr<Item> ReadItem(const Packet& input, Blobs& blobs) {
   return item;
 }
 
-absl::StatusOr<v1::Command> ReadCommand(const Packet& shared, Blobs& blobs) {
-  return ReadHead<v1::Command>(shared, blobs);
+absl::Status ReadData(const Packet& packet, Blobs& blobs, Blobs::Sink sink) {
+  if (!packet.has_blob()) return sink(packet.data());
+  return blobs.Get(packet.blob(), [sink](absl::string_view piece) {
+    TOWLINE_RETURN_IF_ERROR(CheckSignal());
+    return sink(piece);
+  });
+}
+
+absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs,
+                                              Blobs::Sink on_stdout, Blobs::Sink on_stderr) {
+  v1::CommandResult result;
+  TOWLINE_RETURN_IF_ERROR(Unpack(output, blobs, result, {on_stdout, on_stderr}));
+  return result;
 }
 
 absl::StatusOr<v1::CommandResult> ReturnedFiles::Write(uint64_t index, const Packet& output,

@@ -72,8 +72,12 @@ class CommandTasks {
 // beginning.
 absl::StatusOr<Item> ReadItem(const Packet& input, Blobs& blobs);
 
-// Returns a shared packet's Command without its files, likewise.
-absl::StatusOr<v1::Command> ReadCommand(const Packet& shared, Blobs& blobs);
+// Passes on a packet's bytes, of a blob in pieces. A caught signal ends it with CANCELLED.
+absl::Status ReadData(const Packet& packet, Blobs& blobs, Blobs::Sink sink);
+
+// Passes on the two streams of a CommandResult likewise, and returns its numbers.
+absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs,
+                                              Blobs::Sink on_stdout, Blobs::Sink on_stderr);
 
 // Writes the files that tasks return into one folder, and nowhere else. It remembers 24 bytes or so
 // for each. Not thread-safe.

@@ -199,7 +199,7 @@ absl::Status Connection::StartWorker() {
   const Gpus& gpus = wanted_worker_->gpus;
   if (!gpus.ids.empty()) options.resources[kGpuResource] = static_cast<uint32_t>(gpus.ids.size());
   worker_ = std::make_unique<Worker>(std::move(options));
-  TOWLINE_RETURN_IF_ERROR(HandleCommandsWithGpus(*worker_, gpus));
+  TOWLINE_RETURN_IF_ERROR(HandleCommands(*worker_, gpus));
   TOWLINE_RETURN_IF_ERROR(worker_->Start());
   return worker_->WaitUntilConnected(flags_.client.patience);
 }

@@ -10,6 +10,7 @@
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "worker/command_encoding.h"
 
 namespace towline::cli {
 namespace {

@@ -18,6 +18,7 @@
 #include "cli/task_items.h"
 #include "cli/terminal.h"
 #include "common/status.h"
+#include "worker/command_encoding.h"
 
 namespace towline::cli {
 namespace {

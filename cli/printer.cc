@@ -14,7 +14,7 @@
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "worker/command.h"
+#include "worker/command_encoding.h"
 
 namespace towline::cli {
 namespace {
@@ -22,15 +22,7 @@ namespace {
 constexpr size_t kBufferBytes = 64 * kKiB;
 constexpr size_t kMaxLogTagBytes = 40;
 
-absl::Status ReadData(const Packet& packet, Blobs& blobs, Blobs::Sink sink) {
-  if (!packet.has_blob()) return sink(packet.data());
-  return blobs.Get(packet.blob(), [sink](absl::string_view piece) {
-    TOWLINE_RETURN_IF_ERROR(CheckSignal());
-    return sink(piece);
-  });
-}
-
-// The same, and then a newline unless the data ends with one.
+// ReadData, and then a newline unless the data ends with one.
 absl::Status ReadLine(const Packet& packet, Blobs& blobs, Blobs::Sink sink) {
   bool ends_line = false;
   TOWLINE_RETURN_IF_ERROR(ReadData(packet, blobs, [&](absl::string_view piece) {
@@ -66,18 +58,6 @@ absl::Status OutputFlags::Check() const {
 
 const Packet& OutputOf(const Result<>& result) {
   return result.ok() ? *result : result.failed_output();
-}
-
-bool IsCommandResult(const Packet& packet) {
-  return packet.type() == "type.googleapis.com/towline.v1.CommandResult";
-}
-
-absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs,
-                                              Blobs::Sink on_stdout, Blobs::Sink on_stderr) {
-  CommandResultReader reader(on_stdout, on_stderr);
-  TOWLINE_RETURN_IF_ERROR(
-      ReadData(output, blobs, [&reader](absl::string_view piece) { return reader.Add(piece); }));
-  return reader.Finish();
 }
 
 absl::Status Printer::Add(const Result<>& result, const About& about) {

@@ -59,12 +59,6 @@ struct About {
 // What a task put out, whether or not it succeeded.
 const Packet& OutputOf(const Result<>& result);
 
-bool IsCommandResult(const Packet& packet);
-
-// Passes on the two streams of a CommandResult, in bounded memory, and returns its numbers.
-absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs,
-                                              Blobs::Sink on_stdout, Blobs::Sink on_stderr);
-
 // Writes results out, one whole result after another, stores the files that they return, and names
 // the failures on stderr. Outputs that are blobs pass through bounded memory, except as JSON. Not
 // thread-safe.

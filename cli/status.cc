@@ -9,6 +9,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "cli/command_tasks.h"
 #include "cli/connection.h"
 #include "cli/describe.h"
 #include "cli/job.h"
@@ -19,6 +20,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/time.h"
+#include "worker/command_encoding.h"
 
 namespace towline::cli {
 namespace {

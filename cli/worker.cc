@@ -51,7 +51,7 @@ class RunWorker final : public Subcommand {
     TOWLINE_ASSIGN_OR_RETURN(const Gpus gpus,
                              exec_ ? ChooseGpus(gpus_, options_.resources) : Gpus());
     Worker worker(options_);
-    if (exec_) TOWLINE_RETURN_IF_ERROR(HandleCommandsWithGpus(worker, gpus));
+    if (exec_) TOWLINE_RETURN_IF_ERROR(HandleCommands(worker, gpus));
     std::unique_ptr<ProbeSocket> probe;
     if (!probe_path_.empty()) {
       const auto check = [&worker] { return worker.WaitUntilConnected(absl::ZeroDuration()); };

@@ -1,6 +1,5 @@
 #include "worker/command.h"
 
-#include <sys/statvfs.h>
 #include <sys/wait.h>
 
 #include <algorithm>
@@ -18,28 +17,26 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "common/limits.h"
+#include "common/status.h"
+#include "worker/command_encoding.h"
 #include "worker/command_files.h"
 #include "worker/command_folder.h"
 #include "worker/command_live.h"
+#include "worker/command_output.h"
 #include "worker/guardian.h"
-#include "worker/spool.h"
 
 namespace towline {
 namespace {
 
+using internal::CommandOutput;
 using internal::Guardian;
 using internal::LiveOutput;
 using internal::Program;
 using internal::ProgramEnd;
-using internal::Spool;
 using internal::TaskFolder;
 
 // A larger result goes from its files straight into a blob.
 constexpr size_t kMaxInlineResultBytes = 2 * kMiB;
-
-// What an endless output leaves of the disk for everything else, and how often that is looked at.
-constexpr uint64_t kSpareDiskBytes = 256 * kMiB;
-constexpr uint64_t kDiskCheckBytes = 8 * kMiB;
 
 // A shell's exit codes.
 constexpr int kCannotRun = 126;
@@ -123,45 +120,6 @@ std::string Interpret(const ProgramEnd& end, const v1::Command& command, const s
   return absl::StrCat(name(), " ended with exit code ", result.exit_code());
 }
 
-// What a program has written.
-struct Streams {
-  absl::Status CheckRoom(size_t more_bytes) const;
-
-  Spool stdout_data;
-  Spool stderr_data;
-};
-
-absl::Status Streams::CheckRoom(size_t more_bytes) const {
-  const uint64_t bytes = stdout_data.size_bytes() + stderr_data.size_bytes() + more_bytes;
-  if (bytes > kMaxBlobBytes) {
-    return absl::ResourceExhaustedError(absl::StrCat("the command printed over the limit of ",
-                                                     kMaxBlobBytes / kMiB / kKiB, " GiB"));
-  }
-  if (bytes % kDiskCheckBytes >= more_bytes) return absl::OkStatus();
-  const std::string folder = internal::TemporaryFolder();
-  struct statvfs disk = {};
-  if (statvfs(folder.c_str(), &disk) != 0 || disk.f_blocks == 0 ||
-      disk.f_bavail * disk.f_frsize >= std::min(bytes, kSpareDiskBytes)) {
-    return absl::OkStatus();
-  }
-  return absl::ResourceExhaustedError(absl::StrCat("the command printed ", bytes / kMiB,
-                                                   " MiB, and the disk of ", folder,
-                                                   " (the worker's TMPDIR) is nearly full"));
-}
-
-// The parcel refers to `streams`.
-Parcel MakeParcel(const v1::CommandResult& result, const Streams& streams) {
-  Parcel parcel(result);
-  const auto add = [&parcel](int field, const Spool& spool) {
-    parcel.AddBytesField(field, spool.size_bytes(), [&spool](uint64_t offset, size_t size) {
-      return spool.Read(offset, size);
-    });
-  };
-  add(v1::CommandResult::kStdoutDataFieldNumber, streams.stdout_data);
-  add(v1::CommandResult::kStderrDataFieldNumber, streams.stderr_data);
-  return parcel;
-}
-
 absl::Status SetOutput(const Parcel& parcel, TaskContext& context) {
   TOWLINE_ASSIGN_OR_RETURN(context.output(), parcel.MakePacket(kMaxInlineResultBytes));
   if (parcel.size_bytes() <= kMaxInlineResultBytes) return absl::OkStatus();
@@ -181,7 +139,7 @@ class CommandRunner {
   // `live` can be null.
   absl::StatusOr<ProgramEnd> RunProgram(const v1::Command& command, const TaskContext& context,
                                         const std::string& folder, Program& program,
-                                        Streams& streams, LiveOutput::Run* live);
+                                        CommandOutput& output, LiveOutput::Run* live);
   absl::StatusOr<std::unique_ptr<Guardian>> TakeGuardian();
 
   GpuPool gpus_;
@@ -209,15 +167,15 @@ absl::Status CommandRunner::Run(TaskContext& context) {
   TOWLINE_ASSIGN_OR_RETURN(program.folder, folder.Open(command, returns));
   if (folder.is_scratch()) program.scratch_folder = folder.path();
 
-  Streams streams;
+  CommandOutput output;
   LiveOutput::Run live(live_, context);
   TOWLINE_ASSIGN_OR_RETURN(const ProgramEnd end,
-                           RunProgram(command, context, folder.path(), program, streams,
+                           RunProgram(command, context, folder.path(), program, output,
                                       command.no_live_output() ? nullptr : &live));
   v1::CommandResult result;
   result.set_run_id(live.End());
   std::string trouble = Interpret(end, command, program.argv[0], result);
-  Parcel parcel = MakeParcel(result, streams);
+  Parcel parcel = output.MakeParcel(result);
   for (const std::string& path : returns) {
     if (!trouble.empty() || context.cancelled()) break;
     const absl::Status added = AddFiles(absl::StrCat(folder.path(), "/", path), path, parcel);
@@ -225,7 +183,7 @@ absl::Status CommandRunner::Run(TaskContext& context) {
     trouble = absl::IsNotFound(added) && !folder.Has(path)
                   ? absl::StrCat("the command did not make ", QuoteCommand({path}))
                   : absl::StrCat("cannot return ", added.message());
-    parcel = MakeParcel(result, streams);
+    parcel = output.MakeParcel(result);
   }
   TOWLINE_RETURN_IF_ERROR(
       WithContext(SetOutput(parcel, context), "cannot store the command's output"));
@@ -237,7 +195,7 @@ absl::Status CommandRunner::Run(TaskContext& context) {
 absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const v1::Command& command,
                                                      const TaskContext& context,
                                                      const std::string& folder, Program& program,
-                                                     Streams& streams, LiveOutput::Run* live) {
+                                                     CommandOutput& output, LiveOutput::Run* live) {
   // The lease outlives the guardian, which waits for the program's processes if the run fails.
   const auto held = context.resources().find(kGpuResource);
   TOWLINE_ASSIGN_OR_RETURN(
@@ -245,18 +203,17 @@ absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const v1::Command& command,
       gpus_.Take(held == context.resources().end() ? 0 : held->second, context.stop_token()));
   program.environment = MakeEnvironment(command, folder, gpus, context);
 
-  const auto into = [live, &streams](Spool& spool, v1::OutputStream stream) {
-    return [live, &streams, &spool, stream](absl::string_view piece) {
-      TOWLINE_RETURN_IF_ERROR(streams.CheckRoom(piece.size()));
+  const auto into = [live, &output](v1::OutputStream stream) {
+    return [live, &output, stream](absl::string_view piece) {
       if (live != nullptr) live->Append(stream, piece);
-      return spool.Append(piece);
+      return output.Append(stream, piece);
     };
   };
+
   TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Guardian> guardian, TakeGuardian());
-  TOWLINE_ASSIGN_OR_RETURN(const ProgramEnd end,
-                           guardian->Run(program, context.stop_token(),
-                                         into(streams.stdout_data, v1::OUTPUT_STREAM_STDOUT),
-                                         into(streams.stderr_data, v1::OUTPUT_STREAM_STDERR)));
+  TOWLINE_ASSIGN_OR_RETURN(const ProgramEnd end, guardian->Run(program, context.stop_token(),
+                                                               into(v1::OUTPUT_STREAM_STDOUT),
+                                                               into(v1::OUTPUT_STREAM_STDERR)));
   const absl::MutexLock lock(&mutex_);
   idle_guardians_.push_back(std::move(guardian));
   return end;
@@ -274,9 +231,7 @@ absl::StatusOr<std::unique_ptr<Guardian>> CommandRunner::TakeGuardian() {
 
 }  // namespace
 
-absl::Status HandleCommands(Worker& worker) { return HandleCommandsWithGpus(worker, {}); }
-
-absl::Status HandleCommandsWithGpus(Worker& worker, Gpus gpus) {
+absl::Status HandleCommands(Worker& worker, Gpus gpus) {
   return worker.Register(
       kCommandHandler,
       [runner = std::make_shared<CommandRunner>(worker.endpoint(), std::move(gpus))](

@@ -178,6 +178,10 @@ bool IsCommandInput(const Packet& input) {
   return input.type() == "type.googleapis.com/towline.v1.CommandInput";
 }
 
+bool IsCommandResult(const Packet& output) {
+  return output.type() == "type.googleapis.com/towline.v1.CommandResult";
+}
+
 v1::CommandInput ToCommandInput(const CommandItem& item) {
   v1::CommandInput input;
   input.set_item(item.text);

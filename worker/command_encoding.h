@@ -118,6 +118,9 @@ absl::Status ReadParcel(ByteSource source, google::protobuf::MessageLite& head,
 // Whether a task's input is a CommandInput, and not the bytes of an item.
 bool IsCommandInput(const Packet& input);
 
+// Whether a task's output is a CommandResult.
+bool IsCommandResult(const Packet& output);
+
 v1::CommandInput ToCommandInput(const CommandItem& item);
 CommandItem ToItem(v1::CommandInput input);
 

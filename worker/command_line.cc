@@ -230,7 +230,13 @@ absl::StatusOr<Template> Parse(absl::string_view text, const Bindings& bindings,
 std::string Fill(const Template& parsed) {
   std::string word;
   auto value = parsed.values.begin();
-  for (const char c : parsed.text) c == kHole ? word += * value++ : word += c;
+  for (const char c : parsed.text) {
+    if (c == kHole) {
+      word += *value++;
+    } else {
+      word += c;
+    }
+  }
   return word;
 }
 

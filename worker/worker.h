@@ -141,8 +141,7 @@ class Worker {
   Endpoint endpoint() const;
 
  private:
-  friend absl::Status HandleCommands(Worker& worker);
-  friend absl::Status HandleCommandsWithGpus(Worker& worker, Gpus gpus);
+  friend absl::Status HandleCommands(Worker& worker, Gpus gpus);
 
   template <typename T>
   friend class InstanceHost;

@@ -170,7 +170,6 @@ TEST_F(FilesTest, ScriptGoesOnceAndEachInputWithItsTask) {
   const v1::Command command = FromPacket<v1::Command>(shared).value();
   ASSERT_EQ(command.files_size(), 1);
   EXPECT_EQ(command.files(0).path() + " " + command.files(0).data(), "run.sh script");
-  EXPECT_THAT(cli::ReadCommand(shared, blobs_).value().files(), IsEmpty());
 
   ASSERT_OK_AND_ASSIGN(Input input, tasks.MakeInput({"./in/a"}, 0, blobs_));
   const v1::CommandInput sent = FromPacket<v1::CommandInput>(input.packet()).value();

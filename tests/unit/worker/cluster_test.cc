@@ -256,27 +256,10 @@ TEST_F(ClusterTest, LargeOutputOfAFailedCommandIsOneBlob) {
                       {.shared = ToPacket(command), .leave_blobs = true, .deadline = Soon()});
   ASSERT_THAT(std::string(result.status().message()), HasSubstr("exit code 4"));
 
-  size_t stdout_bytes = 0;
-  std::string stderr_data;
-  CommandResultReader reader(
-      [&](absl::string_view piece) {
-        stdout_bytes += piece.size();
-        return absl::OkStatus();
-      },
-      [&](absl::string_view piece) {
-        absl::StrAppend(&stderr_data, piece);
-        return absl::OkStatus();
-      });
-  ASSERT_OK(client_->blobs().Get(result.failed_output().blob(),
-                                 [&](absl::string_view piece) { return reader.Add(piece); }));
-  ASSERT_OK_AND_ASSIGN(const v1::CommandResult end, reader.Finish());
-  EXPECT_EQ(end.exit_code(), 4);
-  EXPECT_EQ(stdout_bytes, 5 * kMiB);
-  EXPECT_EQ(stderr_data, "oops\n");
-
   Packet whole = result.failed_output();
   ASSERT_OK(client_->blobs().Inflate(whole));
   ASSERT_OK_AND_ASSIGN(const v1::CommandResult parsed, FromPacket<v1::CommandResult>(whole));
+  EXPECT_EQ(parsed.exit_code(), 4);
   EXPECT_TRUE(parsed.stdout_data() == std::string(5 * kMiB, '\0'));
 }
 

@@ -16,12 +16,15 @@
 #include <utility>
 #include <vector>
 
+#include <sys/mman.h>
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "common/limits.h"
 #include "tests/support/status_matchers.h"
 #include "tests/unit/worker/fake_coordinator.h"
+#include "worker/command_encoding.h"
+#include "worker/command_output.h"
 
 namespace towline::testing {
 namespace {
@@ -71,7 +74,7 @@ TEST(QuoteCommandTest, QuotesWhatAShellWouldTouch) {
             R"(./a-b '' 'it'\''s $x' $'a\nb\377\047')");
 }
 
-TEST(CommandResultReaderTest, ReadsWhatProtobufWroteHoweverItIsCut) {
+TEST(ParcelReaderTest, ReadsWhatProtobufWroteHoweverItIsCut) {
   std::mt19937 random(1);
   for (int round = 0; round < 200; ++round) {
     v1::CommandResult written;
@@ -86,29 +89,41 @@ TEST(CommandResultReaderTest, ReadsWhatProtobufWroteHoweverItIsCut) {
         return absl::OkStatus();
       };
     };
-    CommandResultReader reader(into(streams.mutable_stdout_data()),
-                               into(streams.mutable_stderr_data()));
+    v1::CommandResult read;
+    ParcelReader reader(read,
+                        {into(streams.mutable_stdout_data()), into(streams.mutable_stderr_data())});
     const std::string bytes = written.SerializeAsString();
     for (absl::string_view piece : absl::StrSplit(bytes, absl::ByLength(1 + round % 9))) {
       ASSERT_OK(reader.Add(piece));
     }
-    ASSERT_OK_AND_ASSIGN(v1::CommandResult read, reader.Finish());
+    ASSERT_OK(reader.Finish());
     read.MergeFrom(streams);
     ASSERT_EQ(read.SerializeAsString(), bytes);
   }
 }
 
-TEST(CommandResultReaderTest, RefusesOtherBytesAndPassesErrorsOn) {
+TEST(ParcelReaderTest, RefusesOtherBytesAndPassesErrorsOn) {
   const auto read = [](absl::string_view bytes) {
-    CommandResultReader reader([](absl::string_view) { return absl::OkStatus(); },
-                               [](absl::string_view) { return absl::AbortedError("sink"); });
-    const absl::Status status = reader.Add(bytes);
-    return status.ok() ? reader.Finish().status() : status;
+    v1::CommandResult result;
+    return ReadParcel([bytes](Blobs::Sink sink) { return sink(bytes); }, result,
+                      {[](absl::string_view) { return absl::OkStatus(); },
+                       [](absl::string_view) { return absl::AbortedError("sink"); }});
   };
   for (const std::string& bytes : Words{"\x1a\x05xy", "\x08", "\x0f", std::string(11, '\x80')}) {
     EXPECT_THAT(read(bytes), FailsWith(absl::StatusCode::kDataLoss, "CommandResult"));
   }
   EXPECT_THAT(read("\x22\x01x"), FailsWith(absl::StatusCode::kAborted, "sink"));
+}
+
+TEST(CommandOutputTest, TheStreamsTogetherAreAtMostABlob) {
+  // Addresses without memory, so that reading any of it would end the test.
+  void* const nothing = mmap(nullptr, kMaxBlobBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  ASSERT_NE(nothing, MAP_FAILED);
+  internal::CommandOutput output;
+  ASSERT_OK(output.Append(v1::OUTPUT_STREAM_STDOUT, "x"));
+  EXPECT_THAT(output.Append(v1::OUTPUT_STREAM_STDERR, {static_cast<char*>(nothing), kMaxBlobBytes}),
+              FailsWith(absl::StatusCode::kResourceExhausted, "limit of 64 GiB"));
+  munmap(nothing, kMaxBlobBytes);
 }
 
 // Returns a letter of `ps`, or 'X' if the process is gone.
