@@ -26,7 +26,7 @@ constexpr size_t kMaxInlineInputBytes = kMiB;
 // Well within the grace period of a blob that no task names.
 constexpr absl::Duration kKeepInterval = absl::Minutes(1);
 
-absl::Status Mistake(const Item& item, const absl::Status& status) {
+absl::Status Mistake(const CommandItem& item, const absl::Status& status) {
   if (status.ok()) return status;
   return absl::InvalidArgumentError(
       item.line == 0 ? std::string(status.message())
@@ -67,7 +67,7 @@ absl::Status CheckTargets(const std::vector<std::string>& sources,
 }
 
 // A shell would take "${lr}" for its own variable, and quietly put nothing there.
-absl::Status CheckDollars(const v1::Command& command, const Item& item) {
+absl::Status CheckDollars(const v1::Command& command, const CommandItem& item) {
   for (const std::string& word : command.argv()) {
     for (size_t at = word.find("${"); at != std::string::npos; at = word.find("${", at + 1)) {
       const size_t end = word.find_first_of("{}", at + 2);
@@ -75,7 +75,7 @@ absl::Status CheckDollars(const v1::Command& command, const Item& item) {
       const std::string inside = word.substr(at + 2, end - at - 2);
       const std::string name = inside.substr(0, inside.find_last_not_of("./") + 1);
       const auto is_meant = [whole = FoldFieldName(inside),
-                             stem = FoldFieldName(name)](const Item::Field& field) {
+                             stem = FoldFieldName(name)](const CommandItem::Field& field) {
         const std::string own = FoldFieldName(field.name);
         return !own.empty() && (own == whole || own == stem);
       };
@@ -153,7 +153,7 @@ absl::StatusOr<CommandTasks> CommandTasks::Create(v1::Command command,
         "give --send or --workdir, not both: sent files go into a scratch folder");
   }
   CommandTasks tasks;
-  const Item no_item = {.fields = std::vector<Item::Field>(has_fields ? 1 : 0)};
+  const CommandItem no_item = {.fields = std::vector<CommandItem::Field>(has_fields ? 1 : 0)};
   for (std::string& path : send) {
     if (command.literal()) {
       tasks.send_once_.push_back(std::move(path));
@@ -195,7 +195,8 @@ absl::StatusOr<Packet> CommandTasks::MakeShared(Blobs& blobs) {
   return packet;
 }
 
-absl::StatusOr<Input> CommandTasks::MakeInput(const Item& item, uint64_t position, Blobs& blobs) {
+absl::StatusOr<Input> CommandTasks::MakeInput(const CommandItem& item, uint64_t position,
+                                              Blobs& blobs) {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> sources, Check(item, position));
   Input input = command_.literal() ? std::string() : item.text;
   if (!command_.literal() && (!sources.empty() || !item.fields.empty())) {
@@ -211,18 +212,18 @@ absl::StatusOr<Input> CommandTasks::MakeInput(const Item& item, uint64_t positio
   return input;
 }
 
-absl::StatusOr<std::string> CommandTasks::DryRun(const Item& item, uint64_t position) const {
+absl::StatusOr<std::string> CommandTasks::DryRun(const CommandItem& item, uint64_t position) const {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> sources, Check(item, position));
   TOWLINE_RETURN_IF_ERROR(Mistake(item, Gather(ToCommandInput(item), sources).status()));
   return DescribeCommand(command_, {item, position});
 }
 
-absl::StatusOr<std::vector<std::string>> CommandTasks::ReturnPaths(const Item& item,
+absl::StatusOr<std::vector<std::string>> CommandTasks::ReturnPaths(const CommandItem& item,
                                                                    uint64_t index) const {
   return ExpandReturns(command_, {item, index});
 }
 
-absl::StatusOr<std::vector<std::string>> CommandTasks::Check(const Item& item,
+absl::StatusOr<std::vector<std::string>> CommandTasks::Check(const CommandItem& item,
                                                              uint64_t position) const {
   const Bindings bindings = {item, position};
   std::vector<std::string> sources;
@@ -242,12 +243,12 @@ absl::StatusOr<std::vector<std::string>> CommandTasks::Check(const Item& item,
   return sources;
 }
 
-absl::StatusOr<Item> ReadItem(const Packet& input, Blobs& blobs) {
+absl::StatusOr<CommandItem> ReadItem(const Packet& input, Blobs& blobs) {
   if (IsCommandInput(input)) {
     TOWLINE_ASSIGN_OR_RETURN(v1::CommandInput head, ReadHead<v1::CommandInput>(input, blobs));
     return ToItem(std::move(head));
   }
-  Item item = {.text = input.data()};
+  CommandItem item = {.text = input.data()};
   if (!input.has_blob()) return item;
   const absl::Status status = blobs.Get(input.blob(), [&item](absl::string_view piece) {
     item.text = std::string(piece);
@@ -285,9 +286,7 @@ absl::StatusOr<v1::CommandResult> ReturnedFiles::Write(uint64_t index, const Pac
       return absl::PermissionDeniedError(absl::StrCat("it returned ", path, ", unasked"));
     }
     if (!path.empty() && !piece.is_folder()) {
-      Sha256 hash;
-      hash.Add(path);
-      hash.Finish().copy(written.emplace_back().data(), sizeof(PathDigest));
+      written.push_back(ShortSha256<sizeof(PathDigest)>(path));
       if (const auto owner = owners_.find(written.back());
           owner != owners_.end() && owner->second != index) {
         return absl::AlreadyExistsError(

@@ -46,19 +46,20 @@ class CommandTasks {
   // Checks an item as a worker would (unknown fields, NUL, paths), and returns its task's input,
   // with its files. `position` counts the items from 0. It waits for the upload of large files, and
   // keeps the blob of MakeShared alive. For a `literal` command the input is empty.
-  absl::StatusOr<Input> MakeInput(const Item& item, uint64_t position, Blobs& blobs);
+  absl::StatusOr<Input> MakeInput(const CommandItem& item, uint64_t position, Blobs& blobs);
 
   // Makes the same checks, and returns what --dry-run prints, without a newline.
-  absl::StatusOr<std::string> DryRun(const Item& item, uint64_t position) const;
+  absl::StatusOr<std::string> DryRun(const CommandItem& item, uint64_t position) const;
 
   // For ReturnedFiles::Write. `index` is that of the item's task.
-  absl::StatusOr<std::vector<std::string>> ReturnPaths(const Item& item, uint64_t index) const;
+  absl::StatusOr<std::vector<std::string>> ReturnPaths(const CommandItem& item,
+                                                       uint64_t index) const;
 
  private:
   CommandTasks() = default;
 
   // Returns the paths to send with the item.
-  absl::StatusOr<std::vector<std::string>> Check(const Item& item, uint64_t position) const;
+  absl::StatusOr<std::vector<std::string>> Check(const CommandItem& item, uint64_t position) const;
 
   v1::Command command_;
   std::vector<std::string> send_once_;
@@ -70,7 +71,7 @@ class CommandTasks {
 
 // Returns the item of a task's input, such as one from GetTasks. Of a blob it fetches only the
 // beginning.
-absl::StatusOr<Item> ReadItem(const Packet& input, Blobs& blobs);
+absl::StatusOr<CommandItem> ReadItem(const Packet& input, Blobs& blobs);
 
 // Passes on a packet's bytes, of a blob in pieces. A caught signal ends it with CANCELLED.
 absl::Status ReadData(const Packet& packet, Blobs& blobs, Blobs::Sink sink);
@@ -78,6 +79,9 @@ absl::Status ReadData(const Packet& packet, Blobs& blobs, Blobs::Sink sink);
 // Passes on the two streams of a CommandResult likewise, and returns its numbers.
 absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs,
                                               Blobs::Sink on_stdout, Blobs::Sink on_stderr);
+
+// Stands for a returned path, in little memory: the start of its SHA-256.
+using PathDigest = std::array<char, 16>;
 
 // Writes the files that tasks return into one folder, and nowhere else. It remembers 24 bytes or so
 // for each. Not thread-safe.
@@ -101,8 +105,6 @@ class ReturnedFiles {
                                           Sink on_stderr, absl::Status& trouble);
 
  private:
-  using PathDigest = std::array<char, 16>;
-
   std::string folder_;
   absl::flat_hash_map<PathDigest, uint64_t> owners_;  // The index of the task that returned it.
 };

@@ -9,6 +9,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "cli/terminal.h"
 #include "common/text.h"
 #include "common/time.h"
 
@@ -63,6 +65,10 @@ std::string Line(const Json& object) {
 }
 
 }  // namespace
+
+std::string Age(const google::protobuf::Timestamp& time) {
+  return ShortDuration(absl::Now() - FromProto(time));
+}
 
 std::string ReasonName(v1::FailureReason reason) {
   return EnumName(v1::FailureReason_Name(reason), "FAILURE_REASON_");
@@ -176,7 +182,7 @@ std::string ToJson(const v1::QueueInfo& queue) {
   return Line(object);
 }
 
-std::string ToJson(const towline::Item& item) {
+std::string ToJson(const Item& item) {
   Json object;
   object["number"] = item.number;
   object["ok"] = item.failure == nullptr;

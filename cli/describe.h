@@ -29,6 +29,9 @@ struct TaskRecord {
   std::optional<std::string> output;
 };
 
+// How long ago that was: "3m05s".
+std::string Age(const google::protobuf::Timestamp& time);
+
 // "timed_out", "draining".
 std::string ReasonName(v1::FailureReason reason);
 std::string StateName(v1::WorkerState state);
@@ -44,7 +47,7 @@ std::string ToJson(const TaskRecord& task);
 std::string ToJson(const v1::GroupInfo& group);
 std::string ToJson(const v1::WorkerInfo& worker);
 std::string ToJson(const v1::QueueInfo& queue);
-std::string ToJson(const towline::Item& item);
+std::string ToJson(const Item& item);
 std::string ToJson(const Event<>& event, const v1::EventCursor& cursor);
 
 // Reads the field "cursor" of that.

@@ -168,7 +168,7 @@ class Listen final : public Subcommand {
 
   absl::Status PrintAll(Subscription<>& events, Printer& printer) const {
     for (uint64_t printed = 0; printed != count_;) {
-      if (CaughtSignal() != 0) return absl::CancelledError("interrupted");
+      TOWLINE_RETURN_IF_ERROR(CheckSignal());
       if (!events.ready()) {
         TOWLINE_RETURN_IF_ERROR(printer.Flush());
         TOWLINE_RETURN_IF_ERROR(CheckReader());

@@ -21,7 +21,7 @@ Feeder::~Feeder() {
   Join().IgnoreError();
 }
 
-absl::StatusOr<std::optional<Item>> Feeder::Peek() {
+absl::StatusOr<std::optional<CommandItem>> Feeder::Peek() {
   const absl::MutexLock lock(&mutex_);
   while (!first_.has_value()) {
     TOWLINE_RETURN_IF_ERROR(CheckSignal());
@@ -51,8 +51,8 @@ absl::Status Feeder::Join() {
 }
 
 void Feeder::Read(const RecordOptions& options) {
-  std::vector<Item> batch;
-  const auto collect = [&batch](Item item) {
+  std::vector<CommandItem> batch;
+  const auto collect = [&batch](CommandItem item) {
     batch.push_back(std::move(item));
     return absl::OkStatus();
   };
@@ -68,7 +68,7 @@ void Feeder::Read(const RecordOptions& options) {
   if (status_.ok() ? AwaitStart(std::nullopt) : AwaitStart(status_)) on_end_();
 }
 
-bool Feeder::AwaitStart(absl::StatusOr<std::optional<Item>> first) {
+bool Feeder::AwaitStart(absl::StatusOr<std::optional<CommandItem>> first) {
   const absl::MutexLock lock(&mutex_);
   if (!first_.has_value()) first_ = std::move(first);
   changed_.SignalAll();
@@ -76,18 +76,18 @@ bool Feeder::AwaitStart(absl::StatusOr<std::optional<Item>> first) {
   return started_;
 }
 
-void PendingItems::Add(Item item) {
+void PendingItems::Add(CommandItem item) {
   const absl::MutexLock lock(&mutex_);
   items_[next_++] = std::move(item);
 }
 
-Item PendingItems::Take(uint64_t position) {
+CommandItem PendingItems::Take(uint64_t position) {
   const absl::MutexLock lock(&mutex_);
   auto item = items_.extract(position);
-  return item.empty() ? Item() : std::move(item.mapped());
+  return item.empty() ? CommandItem() : std::move(item.mapped());
 }
 
-bool PendingItems::Has(const Item& item) const {
+bool PendingItems::Has(const CommandItem& item) const {
   const absl::MutexLock lock(&mutex_);
   return std::ranges::any_of(items_, [&item](const auto& entry) {
     return entry.second.text == item.text ||

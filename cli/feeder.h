@@ -25,7 +25,7 @@ namespace towline::cli {
 class Feeder {
  public:
   // May take the items' contents. An error ends the input.
-  using Sink = std::function<absl::Status(std::vector<Item>& batch)>;
+  using Sink = std::function<absl::Status(std::vector<CommandItem>& batch)>;
 
   // Begins to read, and holds the first batch until Start.
   explicit Feeder(RecordOptions options);
@@ -35,7 +35,7 @@ class Feeder {
 
   // Before Start: waits for the first item, and returns nothing if the input has none. CANCELLED if
   // a signal is caught.
-  absl::StatusOr<std::optional<Item>> Peek() ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::StatusOr<std::optional<CommandItem>> Peek() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // `sink` and then, however the input ends, `on_end` are called on the feeder's thread.
   void Start(Sink sink, std::function<void()> on_end) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -55,7 +55,7 @@ class Feeder {
   void Read(const RecordOptions& options) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Offers `first` to Peek. Returns whether Start was called, and not Stop before it.
-  bool AwaitStart(absl::StatusOr<std::optional<Item>> first) ABSL_LOCKS_EXCLUDED(mutex_);
+  bool AwaitStart(absl::StatusOr<std::optional<CommandItem>> first) ABSL_LOCKS_EXCLUDED(mutex_);
 
   std::atomic<bool> stopped_ = false;
   std::atomic<bool> complete_ = false;
@@ -64,7 +64,7 @@ class Feeder {
 
   absl::Mutex mutex_;
   absl::CondVar changed_;
-  std::optional<absl::StatusOr<std::optional<Item>>> first_ ABSL_GUARDED_BY(mutex_);
+  std::optional<absl::StatusOr<std::optional<CommandItem>>> first_ ABSL_GUARDED_BY(mutex_);
   bool started_ ABSL_GUARDED_BY(mutex_) = false;
   Sink sink_;  // These two do not change once `started_`.
   std::function<void()> on_end_;
@@ -76,17 +76,17 @@ class Feeder {
 class PendingItems {
  public:
   // Adds the item at the next place, from 0.
-  void Add(Item item) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Add(CommandItem item) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Returns and forgets an item.
-  Item Take(uint64_t position) ABSL_LOCKS_EXCLUDED(mutex_);
+  CommandItem Take(uint64_t position) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Looks through them all.
-  bool Has(const Item& item) const ABSL_LOCKS_EXCLUDED(mutex_);
+  bool Has(const CommandItem& item) const ABSL_LOCKS_EXCLUDED(mutex_);
 
  private:
   mutable absl::Mutex mutex_;
-  absl::flat_hash_map<uint64_t, Item> items_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, CommandItem> items_ ABSL_GUARDED_BY(mutex_);
   uint64_t next_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

@@ -175,10 +175,7 @@ absl::Status CheckInputFile(const std::string& path) {
 }
 
 std::string ItemKeys::Next(absl::string_view item) {
-  Sha256 hash;
-  hash.Add(item);
-  Digest digest;
-  hash.Finish().copy(digest.data(), digest.size());
+  const Digest digest = ShortSha256<sizeof(Digest)>(item);
   std::string key(digest.data(), digest.size());
   if (const uint32_t earlier = seen_[digest]++; earlier > 0) absl::StrAppend(&key, earlier);
   return key;

@@ -73,20 +73,18 @@ absl::Status Job::Prepare(Blobs& blobs) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Input> Job::MakeInput(const Item& item, uint64_t position, Blobs& blobs) {
+absl::StatusOr<Input> Job::MakeInput(const CommandItem& item, uint64_t position, Blobs& blobs) {
   if (command_.has_value()) return command_->MakeInput(item, position, blobs);
   return Input(item.text);
 }
 
-absl::Status Job::ClaimReturns(const Item& item, uint64_t position) {
+absl::Status Job::ClaimReturns(const CommandItem& item, uint64_t position) {
   for (const std::string& pattern : spec_.command().returns()) {
     if (pattern.ends_with('/') || !HasPlaceholder(pattern, spec_.has_fields())) continue;
     const absl::StatusOr<std::string> path = ExpandWord(pattern, {item, position});
     if (!path.ok()) continue;  // MakeInput tells why.
-    Sha256 hash;
-    hash.Add(std::filesystem::path(*path).lexically_normal().string());
-    decltype(claims_)::key_type digest;
-    hash.Finish().copy(digest.data(), digest.size());
+    const auto digest =
+        ShortSha256<sizeof(PathDigest)>(std::filesystem::path(*path).lexically_normal().string());
     if (const uint64_t owner = claims_.emplace(digest, position).first->second; owner != position) {
       return absl::InvalidArgumentError(absl::StrCat(
           "items ", owner + 1, " and ", position + 1, " would return the same path, ", *path,
@@ -96,7 +94,8 @@ absl::Status Job::ClaimReturns(const Item& item, uint64_t position) {
   return absl::OkStatus();
 }
 
-std::optional<std::vector<std::string>> Job::ReturnPaths(const Item* item, uint64_t index) const {
+std::optional<std::vector<std::string>> Job::ReturnPaths(const CommandItem* item,
+                                                         uint64_t index) const {
   if (!command_.has_value() || spec_.returns_changed()) return std::nullopt;
   if (item == nullptr) return std::vector<std::string>();
   return command_->ReturnPaths(*item, index).value_or(std::vector<std::string>());

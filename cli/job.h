@@ -38,15 +38,16 @@ class Job {
   const CommandTasks* command() const { return command_.has_value() ? &*command_ : nullptr; }
 
   // `position` counts the items from 0.
-  absl::StatusOr<Input> MakeInput(const Item& item, uint64_t position, Blobs& blobs);
+  absl::StatusOr<Input> MakeInput(const CommandItem& item, uint64_t position, Blobs& blobs);
 
   // Call it once for each item of a list. It refuses one whose placeholders give a --return path
   // that an earlier item has, before any work is spent on it. A path that is the same for all, or
   // ends with "/", may be a folder that tasks share, so only the files that arrive can tell.
-  absl::Status ClaimReturns(const Item& item, uint64_t position);
+  absl::Status ClaimReturns(const CommandItem& item, uint64_t position);
 
   // The paths that a task may return, or nothing if they cannot be told. `item` may be null.
-  std::optional<std::vector<std::string>> ReturnPaths(const Item* item, uint64_t index) const;
+  std::optional<std::vector<std::string>> ReturnPaths(const CommandItem* item,
+                                                      uint64_t index) const;
 
  private:
   explicit Job(JobSpec spec) : spec_(std::move(spec)) {}
@@ -55,8 +56,7 @@ class Job {
   std::optional<CommandTasks> command_;
   SubmitOptions options_;
 
-  // By the start of a path's SHA-256: the position of the item that has it.
-  absl::flat_hash_map<std::array<char, 16>, uint64_t> claims_;
+  absl::flat_hash_map<PathDigest, uint64_t> claims_;  // The position of the item that has it.
 };
 
 // Returns a group's note, if `map` wrote it. `group` must be from GetGroup.

@@ -61,14 +61,15 @@ absl::Status LiveOutput::Discover(uint64_t index) {
       client_.GetTasks(GroupRef::Id(group_id_),
                        {.indices = {index}, .with_input = true, .leave_blobs = true}));
   if (!IsUnfinished(found[0])) return absl::OkStatus();
-  TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, ItemOf(found[0], client_.blobs()));
+  TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item,
+                           ItemOf(found[0], client_.blobs()));
   if (!options_.wanted || options_.wanted(index, OrNull(item))) {
     Follow(index, found[0].generation(), OrNull(item));
   }
   return absl::OkStatus();
 }
 
-void LiveOutput::Follow(uint64_t index, uint32_t generation, const Item* item) {
+void LiveOutput::Follow(uint64_t index, uint32_t generation, const CommandItem* item) {
   tasks_[index] = {generation, NameTask(index, item), printer_.Tag(index, item)};
 }
 

@@ -26,7 +26,7 @@ struct LiveOptions {
   bool whole_lines = true;
 
   // Which running tasks to print. The item may be null.
-  std::function<bool(uint64_t index, const Item* item)> wanted;
+  std::function<bool(uint64_t index, const CommandItem* item)> wanted;
 };
 
 // Prints the OutputChunks of a group's commands, and tells how much of each result they have
@@ -44,7 +44,7 @@ class LiveOutput {
   absl::Status Drain();
 
   // For chunks from another source: makes Add accept those of a task, from `generation` on.
-  void Follow(uint64_t index, uint32_t generation, const Item* item);
+  void Follow(uint64_t index, uint32_t generation, const CommandItem* item);
   bool follows(uint64_t index) const { return tasks_.contains(index); }
   absl::Status Add(const v1::OutputChunk& chunk);
 

@@ -74,7 +74,7 @@ class LogReader {
       if (is_shown(index)) continue;
       TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::TaskInfo> tasks,
                                client_.GetTasks(group(), {.indices = {index}}));
-      TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, items_.Find(index));
+      TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item, items_.Find(index));
       live_.Follow(index, tasks[0].generation(), OrNull(item));
       TOWLINE_RETURN_IF_ERROR(Replay(index, /*except_run_id=*/0));
       TOWLINE_RETURN_IF_ERROR(live_.Finish(index, Packet()).status());
@@ -138,7 +138,7 @@ class LogReader {
     const uint64_t index = result.index();
     const Packet& output = OutputOf(result);
     const bool has_topic = last_numbers_.contains(index);
-    std::optional<Item> item;
+    std::optional<CommandItem> item;
     if (tag_ || has_topic || !result.ok()) {
       TOWLINE_ASSIGN_OR_RETURN(item, items_.Find(index));
     }

@@ -64,7 +64,7 @@ absl::Status RefuseColons(const std::vector<std::string>& words) {
 
 // Adds a batch to a named group, in calls of bounded size, and waits until it is durable.
 absl::Status Enqueue(Client& client, NamedGroup& group, const std::string& handler,
-                     SubmitOptions options, std::vector<Item>& batch) {
+                     SubmitOptions options, std::vector<CommandItem>& batch) {
   std::vector<Packet> inputs;
   size_t bytes = 0;
   const auto send = [&] {
@@ -75,7 +75,7 @@ absl::Status Enqueue(Client& client, NamedGroup& group, const std::string& handl
     return status;
   };
   absl::Status status =
-      group.Admit(batch, [&](Item& /*item*/, Input input, const std::string& key) {
+      group.Admit(batch, [&](CommandItem& /*item*/, Input input, const std::string& key) {
         bytes += input.size_bytes();
         inputs.push_back(std::move(input.packet()));
         options.keys.push_back(key);
@@ -234,11 +234,13 @@ class Map final : public Subcommand {
     }
     TOWLINE_RETURN_IF_ERROR(MakeJob(std::nullopt));
     if (records_.reads_stdin()) NoteIfStdinIsTerminal();
-    TOWLINE_RETURN_IF_ERROR(ReadRecords(records_, Latch(), [&](const Item& item) -> absl::Status {
-      TOWLINE_RETURN_IF_ERROR(job_->ClaimReturns(item, position_));
-      TOWLINE_ASSIGN_OR_RETURN(const std::string line, job_->command()->DryRun(item, position_++));
-      return Print(line + "\n");
-    }));
+    TOWLINE_RETURN_IF_ERROR(
+        ReadRecords(records_, Latch(), [&](const CommandItem& item) -> absl::Status {
+          TOWLINE_RETURN_IF_ERROR(job_->ClaimReturns(item, position_));
+          TOWLINE_ASSIGN_OR_RETURN(const std::string line,
+                                   job_->command()->DryRun(item, position_++));
+          return Print(line + "\n");
+        }));
     return kExitOk;
   }
 
@@ -255,7 +257,8 @@ class Map final : public Subcommand {
       NoteIfStdinIsTerminal();
       output_.progress = false;
     }
-    TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> first, feeder_.emplace(records_).Peek());
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> first,
+                             feeder_.emplace(records_).Peek());
     if (fresh_ && first.has_value() && job_->command() != nullptr) {
       TOWLINE_RETURN_IF_ERROR(job_->command()->DryRun(*first, 0).status());
     }
@@ -291,7 +294,7 @@ class Map final : public Subcommand {
   absl::StatusOr<int> Detach() {
     uint64_t count = 0;
     feeder_->Start(
-        [&](std::vector<Item>& batch) {
+        [&](std::vector<CommandItem>& batch) {
           count += batch.size();
           return Enqueue(client(), *named_, job_->spec().handler(), options_, batch);
         },
@@ -307,14 +310,14 @@ class Map final : public Subcommand {
   }
 
   // Runs on the feeder's thread.
-  absl::Status Push(std::vector<Item>& batch, MapStream<>& stream) {
-    const auto push = [&](Item& item, Input input, const std::string& key) {
+  absl::Status Push(std::vector<CommandItem>& batch, MapStream<>& stream) {
+    const auto push = [&](CommandItem& item, Input input, const std::string& key) {
       if (feeder_->stopped()) return absl::CancelledError("stopped");
       pending_.Add(std::move(item));
       return key.empty() ? stream.Push(std::move(input)) : stream.Push(std::move(input), key);
     };
     if (named_.has_value()) return named_->Admit(batch, push);
-    for (Item& item : batch) {
+    for (CommandItem& item : batch) {
       TOWLINE_RETURN_IF_ERROR(job_->ClaimReturns(item, position_));
       TOWLINE_ASSIGN_OR_RETURN(Input input, job_->MakeInput(item, position_++, client().blobs()));
       TOWLINE_RETURN_IF_ERROR(push(item, std::move(input), ""));
@@ -330,7 +333,7 @@ class Map final : public Subcommand {
     if (remote_ && jobs_.has_value()) map.max_pending = *jobs_;
     options_.leave_blobs = true;
     MapStream<> stream = client().StartMap(job_->spec().handler(), options_, map);
-    feeder_->Start([&](std::vector<Item>& batch) { return Push(batch, stream); },
+    feeder_->Start([&](std::vector<CommandItem>& batch) { return Push(batch, stream); },
                    [&stream] { stream.Finish(); });
     const absl::Cleanup stop_feeding = [&] {
       feeder_->Stop();
@@ -347,7 +350,7 @@ class Map final : public Subcommand {
     };
     if (named_.has_value()) {
       watch.earlier_failures = named_->info().counts().failed();
-      watch.expects = [this](uint64_t /*index*/, const Item* item) {
+      watch.expects = [this](uint64_t /*index*/, const CommandItem* item) {
         return item != nullptr && pending_.Has(*item);
       };
     }

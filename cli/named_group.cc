@@ -106,10 +106,10 @@ absl::Status NamedGroup::CorrectUnfinished(const JobSpec& old) {
 
   if (new_work && job_.command() != nullptr) {
     // A mistyped field must not become the group's command.
-    TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> first,
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> first,
                              ItemFinder(client_, info_.id()).Find(0));
     TOWLINE_RETURN_IF_ERROR(
-        DescribeCommand(job_.spec().command(), {first.value_or(Item())}).status());
+        DescribeCommand(job_.spec().command(), {first.value_or(CommandItem())}).status());
   }
 
   std::optional<uint64_t> not_failed;
@@ -171,7 +171,7 @@ absl::Status NamedGroup::Rework(
 
 absl::StatusOr<Packet> NamedGroup::RemakeInput(const v1::TaskInfo& task) {
   if (job_.command() == nullptr) return task.input();
-  TOWLINE_ASSIGN_OR_RETURN(const Item item, ReadItem(task.input(), client_.blobs()));
+  TOWLINE_ASSIGN_OR_RETURN(const CommandItem item, ReadItem(task.input(), client_.blobs()));
   absl::StatusOr<Input> input = job_.MakeInput(item, task.index(), client_.blobs());
   if (input.ok()) return std::move(input->packet());
   // If the command suits the item, one of its files is gone, and the task keeps its copies.
@@ -205,9 +205,9 @@ absl::Status NamedGroup::Send(Revival& revival) {
   return absl::OkStatus();
 }
 
-absl::Status NamedGroup::Admit(std::vector<Item>& batch, Sink sink) {
+absl::Status NamedGroup::Admit(std::vector<CommandItem>& batch, Sink sink) {
   TaskQuery query;
-  for (const Item& item : batch) query.keys.push_back(keys_.Next(ItemIdentity(item)));
+  for (const CommandItem& item : batch) query.keys.push_back(keys_.Next(ItemIdentity(item)));
   const uint64_t first_position = std::exchange(position_, position_ + batch.size());
 
   // Looking first saves reading and sending the files of tasks that exist.

@@ -30,7 +30,8 @@ class NamedGroup {
 
   // Gets an item with its task's input and key. The input of a task that exists may be a stand-in,
   // so submit with `match_keys_only`.
-  using Sink = absl::FunctionRef<absl::Status(Item& item, Input input, const std::string& key)>;
+  using Sink =
+      absl::FunctionRef<absl::Status(CommandItem& item, Input input, const std::string& key)>;
 
   // Finds the group, or creates it with `options`. It tells the user what becomes of changes.
   static absl::StatusOr<NamedGroup> Open(Client& client, const std::string& name, Mode mode,
@@ -42,7 +43,7 @@ class NamedGroup {
 
   // Passes the next items of the list to `sink`. With kRetryFailed it first revives those that had
   // failed when the group was opened.
-  absl::Status Admit(std::vector<Item>& batch, Sink sink);
+  absl::Status Admit(std::vector<CommandItem>& batch, Sink sink);
 
   // With kRetryFailed, instead of a list: revives all that had failed.
   absl::Status ReviveAll();

@@ -88,9 +88,9 @@ class Streams final : public spec::Console {
 
   void StopInput() override { stop_.Set(); }
 
-  absl::Status Print(absl::Span<const towline::Item> items) override {
+  absl::Status Print(absl::Span<const Item> items) override {
     const absl::MutexLock lock(&mutex_);
-    for (const towline::Item& item : items) {
+    for (const Item& item : items) {
       if (item.failure != nullptr) return FailureToStatus(*item.failure);
       TOWLINE_RETURN_IF_ERROR(printer_.AddLine(*item.packet));
     }

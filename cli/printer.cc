@@ -78,7 +78,7 @@ absl::Status Printer::Add(const Result<>& result, const About& about) {
     return absl::OkStatus();
   }
   ++failed_;
-  return NoteFailure(result, about.item);
+  return AddFailure(NameTask(result.task().index(), about.item), *failure);
 }
 
 absl::Status Printer::AddJson(const Result<>& result, const About& about, absl::Status& trouble) {
@@ -136,10 +136,6 @@ absl::StatusOr<v1::CommandResult> Printer::Unpack(const Result<>& result, const 
                       on_stdout, on_stderr, trouble);
 }
 
-absl::Status Printer::NoteFailure(const Result<>& result, const Item* item) {
-  return AddFailure(NameTask(result.task().index(), item), *result.failure());
-}
-
 absl::Status Printer::AddFailure(absl::string_view subject, const v1::Failure& failure) {
   std::string line = absl::StrCat(subject, " failed");
   if (!failure.worker().empty()) absl::StrAppend(&line, " on ", failure.worker());
@@ -152,7 +148,7 @@ absl::Status Printer::AddFailure(absl::string_view subject, const v1::Failure& f
   return absl::OkStatus();
 }
 
-std::string Printer::Tag(uint64_t index, const Item* item) const {
+std::string Printer::Tag(uint64_t index, const CommandItem* item) const {
   if (!flags_.tag) return "";
   if (!flags_.as_log) {
     return absl::StrCat(item == nullptr ? absl::StrCat(index) : Printable(ItemLabel(*item)), "\t");

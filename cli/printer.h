@@ -51,7 +51,7 @@ using Shown = std::array<uint64_t, 2>;
 
 // A task, as far as its result does not tell. The pointers are not owned, and null if not known.
 struct About {
-  const Item* item = nullptr;
+  const CommandItem* item = nullptr;
   const std::vector<std::string>* return_paths = nullptr;
   Shown shown = {};
 };
@@ -71,7 +71,7 @@ class Printer {
   absl::Status Add(const Result<>& result, const About& about);
 
   // What begins each line of a task. Empty without `tag`.
-  std::string Tag(uint64_t index, const Item* item) const;
+  std::string Tag(uint64_t index, const CommandItem* item) const;
 
   // A part of a task's stream. With `line_buffer`, `tag` or `as_log`, no line has text of two
   // tasks.
@@ -111,7 +111,6 @@ class Printer {
   absl::StatusOr<v1::CommandResult> Unpack(const Result<>& result, const About& about,
                                            Blobs::Sink on_stdout, Blobs::Sink on_stderr,
                                            absl::Status& trouble);
-  absl::Status NoteFailure(const Result<>& result, const Item* item);
   absl::Status EndLines();
   absl::Status WriteTo(Stream stream, absl::string_view bytes);
 

@@ -200,13 +200,13 @@ class Get final : public QueueAction {
     Consumer consumer = queue.NewConsumer({.lease = kLease, .leave_blobs = !output_.json});
     Printer printer(output_, client.blobs());
     while (left_ > 0) {
-      const absl::StatusOr<std::vector<towline::Item>> items = NextItems(consumer);
+      const absl::StatusOr<std::vector<Item>> items = NextItems(consumer);
       if (peek_ && absl::IsResourceExhausted(items.status())) {
         Note("there are more items than --peek can hold");
         break;
       }
       if (!items.ok() || items->empty()) return items.status();
-      for (const towline::Item& item : *items) TOWLINE_RETURN_IF_ERROR(Show(item, printer));
+      for (const Item& item : *items) TOWLINE_RETURN_IF_ERROR(Show(item, printer));
       TOWLINE_RETURN_IF_ERROR(printer.Flush());
       left_ -= items->size();
       if (peek_) continue;
@@ -221,19 +221,19 @@ class Get final : public QueueAction {
   }
 
   // Returns none at the end of the queue, or of the time-out.
-  absl::StatusOr<std::vector<towline::Item>> NextItems(Consumer& consumer) const {
+  absl::StatusOr<std::vector<Item>> NextItems(Consumer& consumer) const {
     const absl::Time end = absl::Now() + timeout_;
     do {
       TOWLINE_RETURN_IF_ERROR(CheckSignal());
       TOWLINE_RETURN_IF_ERROR(CheckReader());
-      absl::StatusOr<std::vector<towline::Item>> items =
+      absl::StatusOr<std::vector<Item>> items =
           consumer.GetBatch(std::min(left_, kPrintedItems), std::min(end, absl::Now() + kTick));
       if (!absl::IsDeadlineExceeded(items.status())) return items;
     } while (absl::Now() < end);
-    return std::vector<towline::Item>();
+    return std::vector<Item>();
   }
 
-  absl::Status Show(const towline::Item& item, Printer& printer) {
+  absl::Status Show(const Item& item, Printer& printer) {
     if (item.failure != nullptr) {
       exit_status_ = kExitTasksFailed;
       TOWLINE_RETURN_IF_ERROR(printer.AddFailure("a writer of the queue", *item.failure));

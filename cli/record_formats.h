@@ -31,10 +31,10 @@ class LineFormat {
 std::unique_ptr<LineFormat> MakeCsvFormat(const RecordOptions& options, RecordSink sink);
 
 // In records_json.cc. `line` is UTF-8, and not blank.
-absl::StatusOr<Item> ParseJsonLine(std::string line, uint64_t number);
+absl::StatusOr<CommandItem> ParseJsonLine(std::string line, uint64_t number);
 
 // Makes the item of a row or of a point in a grid. The fields are not empty.
-Item MakeRecord(std::vector<Item::Field> fields, uint64_t line);
+CommandItem MakeRecord(std::vector<CommandItem::Field> fields, uint64_t line);
 
 }  // namespace towline::cli
 

@@ -72,7 +72,7 @@ class Parser final : public RecordParser {
     if (csv_ != nullptr) return csv_->Add(std::move(line), number);
     if (IsBlank(line)) return absl::OkStatus();
     if (options_.format == Format::kJsonLines) {
-      TOWLINE_ASSIGN_OR_RETURN(Item item, ParseJsonLine(std::move(line), number));
+      TOWLINE_ASSIGN_OR_RETURN(CommandItem item, ParseJsonLine(std::move(line), number));
       return sink_(std::move(item));
     }
     if (absl::ascii_isblank(line.back()) && !std::exchange(doubted_, true)) {
@@ -92,7 +92,7 @@ absl::Status ReadGrid(const std::vector<RecordOptions::Parameter>& parameters,
                       const RecordSink& sink, const std::function<absl::Status()>& flush) {
   std::vector<size_t> choice(parameters.size());
   for (uint64_t count = 1;; ++count) {
-    std::vector<Item::Field> fields;
+    std::vector<CommandItem::Field> fields;
     fields.reserve(parameters.size());
     for (size_t i = 0; i < parameters.size(); ++i) {
       fields.push_back({parameters[i].name, parameters[i].values[choice[i]]});
@@ -143,7 +143,7 @@ void WriteDoubt(const absl::Status& doubt) {
 
 }  // namespace
 
-Item MakeRecord(std::vector<Item::Field> fields, uint64_t line) {
+CommandItem MakeRecord(std::vector<CommandItem::Field> fields, uint64_t line) {
   if (fields.size() == 1) return {fields[0].value, std::move(fields), line};
   const bool named = absl::c_any_of(fields, [](const auto& field) { return !field.name.empty(); });
   std::string text;
@@ -216,10 +216,10 @@ absl::Status ReadRecords(const RecordOptions& options, const Latch& stop, const 
 }
 
 // Stored groups are found by this, so it must never change.
-std::string ItemIdentity(const Item& item) {
+std::string ItemIdentity(const CommandItem& item) {
   if (item.fields.empty()) return item.text;
   std::string identity;
-  for (const Item::Field& field : item.fields) {
+  for (const CommandItem::Field& field : item.fields) {
     absl::StrAppend(&identity, field.name.size(), ":", FoldFieldName(field.name),
                     field.value.size(), ":", field.value);
   }

@@ -19,8 +19,8 @@
 
 namespace towline::cli {
 
-// An Item's `text` is what "{}" stands for and what a named handler gets. For a line and for JSON
-// Lines it is the line. For CSV and a grid it is a JSON object of strings (an array without a
+// A CommandItem's `text` is what "{}" stands for and what a named handler gets. For a line and for
+// JSON Lines it is the line. For CSV and a grid it is a JSON object of strings (an array without a
 // header), or the value if there is only one field.
 struct RecordOptions {
   enum class Format : uint8_t { kLines, kNul, kCsv, kJsonLines, kGrid };
@@ -68,7 +68,7 @@ class RecordFlags {
   std::vector<std::string> parameters_;
 };
 
-using RecordSink = std::function<absl::Status(Item item)>;
+using RecordSink = std::function<absl::Status(CommandItem item)>;
 
 // Parses a stream, cut anywhere into pieces, and hands each item on as soon as it is whole. Memory
 // is bounded by the size of a record. Only to find a CSV header without `header_line` does it read
@@ -97,7 +97,7 @@ absl::Status ReadRecords(const RecordOptions& options, const Latch& stop, const 
 
 // Returns what a named group should know an item by, for ItemKeys::Next: a line itself, and of a
 // record its names and values, however the file spelled and separated them.
-std::string ItemIdentity(const Item& item);
+std::string ItemIdentity(const CommandItem& item);
 
 }  // namespace towline::cli
 

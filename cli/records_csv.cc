@@ -292,7 +292,7 @@ absl::Status CsvFormat::Emit(CsvRow row) {
     }
     Doubt(row);
   }
-  std::vector<Item::Field> fields;
+  std::vector<CommandItem::Field> fields;
   fields.reserve(row.cells.size());
   for (std::string& cell : row.cells) {
     fields.push_back(

@@ -46,7 +46,7 @@ class FieldCollector final : public nlohmann::json_sax<InputJson> {
       : position_(line.data()), end_(line.data() + line.size()), taken_(position_) {}
 
   // Returns the problem, or "".
-  std::string Collect(std::vector<Item::Field>& fields) {
+  std::string Collect(std::vector<CommandItem::Field>& fields) {
     fields_ = &fields;
     const char* end = end_;
     InputJson::sax_parse(Cursor{&position_}, Cursor{&end}, this);
@@ -120,13 +120,13 @@ class FieldCollector final : public nlohmann::json_sax<InputJson> {
   const char* taken_;
   size_t depth_ = 0;
   std::string name_;
-  std::vector<Item::Field>* fields_ = nullptr;
+  std::vector<CommandItem::Field>* fields_ = nullptr;
   std::string problem_;
 };
 
 }  // namespace
 
-absl::StatusOr<Item> ParseJsonLine(std::string line, uint64_t number) {
+absl::StatusOr<CommandItem> ParseJsonLine(std::string line, uint64_t number) {
   const absl::string_view text = absl::StripAsciiWhitespace(line);
   if (absl::StartsWith(text, "[")) {
     const absl::string_view inside = absl::StripLeadingAsciiWhitespace(text.substr(1));
@@ -137,7 +137,7 @@ absl::StatusOr<Item> ParseJsonLine(std::string line, uint64_t number) {
   }
   if (text == "{")
     return BadLine(number, "begins an object of many lines; join them with `jq -c .`");
-  Item item = {.line = number};
+  CommandItem item = {.line = number};
   const std::string problem = FieldCollector(line).Collect(item.fields);
   if (!problem.empty()) return BadLine(number, problem);
   // With no field at all it would pass for a plain line, in which {name} is no mistake.

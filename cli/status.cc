@@ -8,7 +8,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/time/clock.h"
 #include "cli/command_tasks.h"
 #include "cli/connection.h"
 #include "cli/describe.h"
@@ -19,7 +18,6 @@
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "common/time.h"
 #include "worker/command_encoding.h"
 
 namespace towline::cli {
@@ -39,11 +37,7 @@ constexpr size_t kMaxItemCellBytes = 100;
 constexpr size_t kMaxErrorLineBytes = 300;
 constexpr uint64_t kMaxSearchedOutputBytes = 64 * kMiB;
 
-std::string Since(const google::protobuf::Timestamp& time) {
-  return ShortDuration(absl::Now() - FromProto(time));
-}
-
-std::string ItemCell(const std::optional<Item>& item) {
+std::string ItemCell(const std::optional<CommandItem>& item) {
   return item.has_value() ? ItemLabel(*item, kMaxItemCellBytes) : "-";
 }
 
@@ -67,7 +61,7 @@ std::string GroupTable(const Groups& groups) {
     rows.push_back({GroupLabel(group), StateName(counts), absl::StrCat(counts.total()),
                     absl::StrCat(counts.waiting()), absl::StrCat(counts.running()),
                     absl::StrCat(counts.succeeded()), absl::StrCat(counts.failed()),
-                    absl::StrCat(counts.cancelled()), Since(group.create_time())});
+                    absl::StrCat(counts.cancelled()), Age(group.create_time())});
     if (counts.cancelled() > 0) unused.clear();
     for (const std::string& reason : group.waiting_reasons()) {
       absl::StrAppend(&reasons, Printable(GroupLabel(group)), " waits: ", Printable(reason), "\n");
@@ -167,9 +161,9 @@ class Status final : public Subcommand {
     ItemFinder items(client(), group.id());
     std::vector<Row> rows = {{"INDEX", "TIME", "WORKER", "ITEM"}};
     for (const v1::TaskInfo& task : tasks) {
-      TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, items.Find(task.index()));
+      TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item, items.Find(task.index()));
       rows.push_back({absl::StrCat(task.index()),
-                      task.has_dispatch_time() ? Since(task.dispatch_time()) : "-", task.worker(),
+                      task.has_dispatch_time() ? Age(task.dispatch_time()) : "-", task.worker(),
                       ItemCell(item)});
     }
     std::string text = "\nRunning:\n" + TableWithout(std::move(rows), Unused());
@@ -212,7 +206,7 @@ class Status final : public Subcommand {
                           std::vector<Row>& rows) const {
     if (result.failure() == nullptr) return result.status();
     const v1::Failure& failure = *result.failure();
-    TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, items.Find(result.index()));
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item, items.Find(result.index()));
     TOWLINE_ASSIGN_OR_RETURN(const std::string error_line,
                              LastErrorLine(result.failed_output(), client().blobs()));
     if (json_) {

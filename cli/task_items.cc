@@ -26,8 +26,8 @@ bool IsUnfinished(const v1::TaskInfo& task) {
   return task.state() == v1::TASK_STATE_WAITING || task.state() == v1::TASK_STATE_RUNNING;
 }
 
-std::string ItemLabel(const Item& item, size_t max_bytes) {
-  const auto add_field = [](std::string* out, const Item::Field& field) {
+std::string ItemLabel(const CommandItem& item, size_t max_bytes) {
+  const auto add_field = [](std::string* out, const CommandItem::Field& field) {
     absl::StrAppend(out, field.name, field.name.empty() ? "" : "=", field.value);
   };
   std::string label = item.fields.empty() ? item.text : absl::StrJoin(item.fields, " ", add_field);
@@ -40,21 +40,21 @@ std::string ItemLabel(const Item& item, size_t max_bytes) {
   return absl::StrCat(label.substr(0, head), kEllipsis, label.substr(tail));
 }
 
-std::string NameTask(uint64_t index, const Item* item) {
+std::string NameTask(uint64_t index, const CommandItem* item) {
   if (item == nullptr) return absl::StrCat("task ", index);
   return absl::StrCat("task ", index, " (", ItemLabel(*item, kMaxNameLabelBytes), ")");
 }
 
-absl::StatusOr<std::optional<Item>> ItemOf(const v1::TaskInfo& task, Blobs& blobs) {
+absl::StatusOr<std::optional<CommandItem>> ItemOf(const v1::TaskInfo& task, Blobs& blobs) {
   const Packet& input = task.input();
   if (IsCommandInput(input)) return ReadItem(input, blobs);
   const bool is_text = input.type().empty() || input.type() == "application/json" ||
                        absl::StartsWith(input.type(), "text/");
   if (!is_text || input.data().empty()) return std::nullopt;
-  return Item{.text = input.data()};
+  return CommandItem{.text = input.data()};
 }
 
-absl::StatusOr<std::optional<Item>> ItemFinder::Find(uint64_t index) {
+absl::StatusOr<std::optional<CommandItem>> ItemFinder::Find(uint64_t index) {
   if (index < first_ || index - first_ >= tasks_.size()) {
     size_t bytes = 1;
     for (const v1::TaskInfo& task : tasks_) bytes += task.input().data().size();

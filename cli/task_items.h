@@ -21,19 +21,19 @@ inline constexpr char kSubmittedCommandType[] = "text/x-shellscript";
 
 bool IsUnfinished(const v1::TaskInfo& task);
 
-inline const Item* OrNull(const std::optional<Item>& item) {
+inline const CommandItem* OrNull(const std::optional<CommandItem>& item) {
   return item.has_value() ? &*item : nullptr;
 }
 
 // An item's text or, of a record, "lr=0.1 seed=2". Past `max_bytes` its middle is left out.
-std::string ItemLabel(const Item& item, size_t max_bytes = SIZE_MAX);
+std::string ItemLabel(const CommandItem& item, size_t max_bytes = SIZE_MAX);
 
 // "task 3 (b.txt)". `item` may be null.
-std::string NameTask(uint64_t index, const Item* item);
+std::string NameTask(uint64_t index, const CommandItem* item);
 
 // Returns the item of a task that was fetched `with_input` and `leave_blobs`, or nothing if it has
 // none that people could read.
-absl::StatusOr<std::optional<Item>> ItemOf(const v1::TaskInfo& task, Blobs& blobs);
+absl::StatusOr<std::optional<CommandItem>> ItemOf(const v1::TaskInfo& task, Blobs& blobs);
 
 // Fetches the items of a group's tasks. While it is asked for them in order it reads ahead, by up
 // to 1,024 tasks or about a MiB. Not thread-safe.
@@ -43,7 +43,7 @@ class ItemFinder {
   ItemFinder(Client& client, uint64_t group_id) : client_(client), group_id_(group_id) {}
 
   // As ItemOf.
-  absl::StatusOr<std::optional<Item>> Find(uint64_t index);
+  absl::StatusOr<std::optional<CommandItem>> Find(uint64_t index);
 
  private:
   Client& client_;

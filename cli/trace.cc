@@ -157,7 +157,7 @@ class TraceWriter {
   }
 
   absl::Status WriteSlice(const TraceSlice& slice) {
-    TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, items_.Find(slice.index));
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item, items_.Find(slice.index));
     std::string name = item.has_value() ? ItemLabel(*item) : NameTask(slice.index, nullptr);
     if (!slice.mark.empty()) name = absl::StrCat("[", slice.mark, "] ", name);
     const Process& process = processes_.at(slice.worker);

@@ -67,7 +67,7 @@ absl::Status Watcher::PrintAll(ResultStream<>& results) {
 absl::Status Watcher::PrintResult(const Result<>& result) {
   if (!result.ok()) Halt();
   const uint64_t index = result.task().index();
-  TOWLINE_ASSIGN_OR_RETURN(const std::optional<Item> item, options_.take_item(result));
+  TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item, options_.take_item(result));
   About about = {.item = OrNull(item)};
   TOWLINE_ASSIGN_OR_RETURN(about.shown, live_.Finish(index, OutputOf(result)));
   std::optional<std::vector<std::string>> paths;
@@ -186,13 +186,13 @@ absl::StatusOr<int> WatchGroup(Connection& connection, const v1::GroupInfo& grou
       (watch.job != nullptr && (flags.json || !watch.job->spec().command().returns().empty()));
   WatchOptions options = {
       .group_id = [&group] { return std::optional(group.id()); },
-      .take_item = [&](const Result<>& result) -> absl::StatusOr<std::optional<Item>> {
+      .take_item = [&](const Result<>& result) -> absl::StatusOr<std::optional<CommandItem>> {
         const bool is_named = !result.ok() && !absl::IsCancelled(result.status());
         if (all_need_items || is_named) return items.Find(result.task().index());
         return std::nullopt;
       },
       .expects =
-          [&](uint64_t index, const Item* /*item*/) {
+          [&](uint64_t index, const CommandItem* /*item*/) {
             return watch.indices.empty() ? index < group.counts().total()
                                          : std::ranges::count(watch.indices, index) > 0;
           },

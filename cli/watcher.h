@@ -24,10 +24,10 @@ struct WatchOptions {
   std::function<std::optional<uint64_t>()> group_id;
 
   // Called once for each result, for the item that it belongs to.
-  std::function<absl::StatusOr<std::optional<Item>>(const Result<>&)> take_item;
+  std::function<absl::StatusOr<std::optional<CommandItem>>(const Result<>&)> take_item;
 
   // For --line-buffer: whether the result of a running task is among those to come.
-  std::function<bool(uint64_t index, const Item* item)> expects;
+  std::function<bool(uint64_t index, const CommandItem* item)> expects;
 
   // Whether the group has all its tasks, so that the time left can be told.
   std::function<bool()> complete = [] { return true; };

@@ -17,7 +17,6 @@
 #include "cli/subcommand.h"
 #include "cli/terminal.h"
 #include "common/status.h"
-#include "common/time.h"
 
 namespace towline::cli {
 namespace {
@@ -25,7 +24,6 @@ namespace {
 using WorkerList = std::vector<v1::WorkerInfo>;
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(50);
-constexpr absl::Duration kExplainAfter = absl::Seconds(3);
 constexpr absl::Duration kDrainPollInterval = absl::Milliseconds(200);
 
 std::string OrDash(std::string text) { return text.empty() ? "-" : std::move(text); }
@@ -45,10 +43,6 @@ std::string Resources(const v1::WorkerInfo& worker) {
       absl::StrAppend(out, " (", used->second, " in use)");
     }
   }));
-}
-
-std::string Age(const google::protobuf::Timestamp& since) {
-  return ShortDuration(std::max(absl::Now() - FromProto(since), absl::ZeroDuration()));
 }
 
 std::string WorkerTable(const WorkerList& workers) {
@@ -146,7 +140,7 @@ class Workers final : public Subcommand {
     const absl::Time start = absl::Now();
     bool explained = false;
     while (true) {
-      absl::StatusOr<WorkerList> workers = List(start + timeout_ + kExplainAfter);
+      absl::StatusOr<WorkerList> workers = List(start + timeout_ + kStall);
       std::string state(workers.status().message());
       if (workers.ok()) {
         const auto active =
@@ -159,7 +153,7 @@ class Workers final : public Subcommand {
       }
       const absl::Duration waited = absl::Now() - start;
       if (waited >= timeout_) return absl::DeadlineExceededError("timed out: " + state);
-      if (waited >= kExplainAfter && !std::exchange(explained, true)) Note("waiting: " + state);
+      if (waited >= kStall && !std::exchange(explained, true)) Note("waiting: " + state);
       absl::SleepFor(kPollInterval);
     }
   }

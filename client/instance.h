@@ -4,8 +4,8 @@
 //   absl::StatusOr<towline::InstanceSet> shards =
 //       towline::InstanceSet::Find(client, {.labels = {{"role", "shard"}}, .count = 4});
 //   shards->Scatter("load", files);
-//   absl::StatusOr<std::vector<towline::Result<Hits>>> hits = shards->Broadcast<Hits>("find",
-//   word);
+//   absl::StatusOr<std::vector<towline::Result<Hits>>> hits =
+//       shards->Broadcast<Hits>("find", word);
 
 #ifndef TOWLINE_CLIENT_INSTANCE_H_
 #define TOWLINE_CLIENT_INSTANCE_H_

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include <array>
 #include "absl/strings/string_view.h"
 
 struct evp_md_ctx_st;
@@ -26,6 +27,17 @@ class Sha256 {
  private:
   std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
 };
+
+// The first `Bytes` of the digest of `data`, to stand for it in a table.
+template <size_t Bytes>
+std::array<char, Bytes> ShortSha256(absl::string_view data) {
+  static_assert(Bytes <= Sha256::kDigestBytes);
+  Sha256 hash;
+  hash.Add(data);
+  std::array<char, Bytes> digest;
+  hash.Finish().copy(digest.data(), Bytes);
+  return digest;
+}
 
 }  // namespace towline
 

@@ -30,11 +30,6 @@ struct CommandItem {
   uint64_t line = 0;
 };
 
-// towline::Item is what a queue holds.
-namespace cli {
-using Item = CommandItem;
-}  // namespace cli
-
 // What a task's placeholders stand for. The numbers count from 0.
 struct Bindings {
   const CommandItem& item;
