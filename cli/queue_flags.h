@@ -25,7 +25,7 @@ class NewQueueFlags {
     flags.Switch("--drop-oldest", drop_oldest_, "It drops its oldest items when it is full");
     flags.Value("--writers", "N", writers_, "It closes when N writers have finished");
     flags.Value("--max-losses", "N", losses_, "An item is dead once N consumers died with it (5)");
-    flags.Value("--dead-letter", "NAME", dead_letter_queue_, "Where dead items go (NAME.dead)");
+    flags.Value("--dead-letter-queue", "Q", dead_letter_queue_, "Where dead items go (NAME.dead)");
     flags.Value("--keep", "TIME", keep_, "Delete it, items and all, when unused for this long");
     flags.Switch("--no-durable", durable_, "Keep it in memory only", false);
   }

@@ -36,7 +36,7 @@ class RunTeam final : public Subcommand {
     flags.Value("--first-id", "ID", options_.first_id, "The first node to start here (0)");
     flags.Value("--count", "N", options_.count, "How many to start here (all the rest)");
     flags.Switch("--auto-recover", options_.auto_recover, "Start a node that fails again");
-    flags.Value("--max-retries", "N", max_retries_, "How often, for each node (3)");
+    flags.Value("--max-restarts", "N", max_restarts_, "How often, for each node (3)");
     flags.Value("--recovery", "TIME", options_.recovery, "How long the others wait for it (1m)");
     flags.Value("--grace", "TIME", options_.grace, "From ending the nodes to killing them (10s)");
     DeclareEndpoint(flags, connection_.endpoint);
@@ -75,10 +75,10 @@ class RunTeam final : public Subcommand {
   absl::Status CompleteOptions(bool embedded) {
     if (!size_.has_value()) return absl::InvalidArgumentError("give the team's --size");
     options_.size = *size_;
-    if (max_retries_.has_value() && !options_.auto_recover) {
-      return absl::InvalidArgumentError("--max-retries needs --auto-recover");
+    if (max_restarts_.has_value() && !options_.auto_recover) {
+      return absl::InvalidArgumentError("--max-restarts needs --auto-recover");
     }
-    options_.max_retries = max_retries_.value_or(options_.max_retries);
+    options_.max_restarts = max_restarts_.value_or(options_.max_restarts);
     if (embedded && (options_.first_id > 0 || options_.count.value_or(*size_) < *size_)) {
       return absl::InvalidArgumentError(
           "the rest of the team could not reach an embedded coordinator; give an --address");
@@ -108,7 +108,7 @@ class RunTeam final : public Subcommand {
   ConnectionFlags connection_;
   middleware::RunnerOptions options_;
   std::optional<uint32_t> size_;
-  std::optional<uint32_t> max_retries_;
+  std::optional<uint32_t> max_restarts_;
   std::vector<std::string> roles_;
 };
 

@@ -110,12 +110,12 @@ void Runner::End(const absl::Status& reason, int signal) {
 }
 
 absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
-  const uint32_t retries = options_.auto_recover ? options_.max_retries : 0;
+  const uint32_t most = options_.auto_recover ? options_.max_restarts : 0;
   const int64_t recovery_seconds = absl::ToInt64Seconds(absl::Ceil(
       std::clamp(options_.recovery, absl::Seconds(1), absl::Hours(1)), absl::Seconds(1)));
   const auto role = options_.roles.find(id);
   for (uint32_t restarts = 0;; ++restarts) {
-    const bool last = restarts == retries;
+    const bool last = restarts == most;
     std::map<std::string, std::string> variables = {
         {kTeamVariable, options_.team},
         {kTeamSizeVariable, absl::StrCat(options_.size)},
@@ -132,7 +132,7 @@ absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
     if (last && restarts > 0) absl::StrAppend(&message, " on try ", restarts + 1, ", its last");
     const absl::MutexLock lock(&mutex_);
     if (last || !status_.ok()) return absl::AbortedError(message);
-    absl::StrAppend(&message, "; restart ", restarts + 1, " of ", retries);
+    absl::StrAppend(&message, "; restart ", restarts + 1, " of ", most);
     if (options_.on_restart) {
       options_.on_restart(message);
     } else {

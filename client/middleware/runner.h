@@ -52,10 +52,10 @@ struct RunnerOptions {
   // The nodes' coordinator.
   Endpoint endpoint;
 
-  // Start a node that fails again, up to `max_retries` times for each. The others' barriers wait
+  // Start a node that fails again, up to `max_restarts` times for each. The others' barriers wait
   // for it to join for `recovery`.
   bool auto_recover = false;
-  uint32_t max_retries = 3;
+  uint32_t max_restarts = 3;
   absl::Duration recovery = absl::Minutes(1);
 
   // From the signal that is to end the nodes until they are killed.

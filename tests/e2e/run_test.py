@@ -41,7 +41,7 @@ class RunTest(TowlineTest):
 
     def test_retries_are_counted(self):
         script = "echo $TOWLINE_RESTARTS:$TOWLINE_RECOVERY_SECONDS; exit 1"
-        runner = self.nodes(script, "--size", 1, "--auto-recover", "--max-retries", 2)
+        runner = self.nodes(script, "--size", 1, "--auto-recover", "--max-restarts", 2)
         self.finish(runner, 1, "on try 3, its last")
         self.assertEqual(runner.out.split(), ["0:60", "1:60", "2:0"])
 
@@ -67,7 +67,7 @@ class RunTest(TowlineTest):
             (["--size", 2, "--count", 1], "--address"),
             (["--size", 2, "--role", "2=x"], "a role for node 2"),
             (["--size", 2, "--role", "a", "--role", "b"], "one role"),
-            (["--size", 2, "--max-retries", 1], "--auto-recover"),
+            (["--size", 2, "--max-restarts", 1], "--auto-recover"),
         ]:
             self.assertEqual(self.finish(self.nodes("echo ran", *flags), 2, says).out, "")
         self.towline("run", "--size", 2, "--", "./nothing", local=True, status=2, says="./nothing")

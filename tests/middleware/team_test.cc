@@ -140,7 +140,7 @@ TEST_F(Teams, ANodeThatIsRecoveringDoesNotFinishTheTeam) {
   });
   RunnerOptions options = Nodes(2);
   options.auto_recover = true;
-  options.max_retries = 2;
+  options.max_restarts = 2;
   std::vector<std::string> messages;
   options.on_restart = [&](const std::string& message) { messages.push_back(message); };
   EXPECT_OK(Runner(options).Run());

@@ -134,7 +134,7 @@ class Processes(TeamTest):
             chain.run(6)
             assert chain.node_id == 1 or (restarts, context.total_step) == (0, 5), context
         """
-        runner = self.nodes(2, body, "--auto-recover", "--max-retries", 2)
+        runner = self.nodes(2, body, "--auto-recover", "--max-restarts", 2)
         self.finish(runner, says="node 1 exited with 1; restart 2 of 2")
 
     def test_waits_keep_two_nodes_in_step_without_a_barrier(self):
