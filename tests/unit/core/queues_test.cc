@@ -3,7 +3,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
-#include "tests/unit/core/rig.h"
+#include "tests/unit/core/queue_rig.h"
 
 namespace towline::testing {
 namespace {
@@ -13,77 +13,7 @@ using ::testing::ElementsAre;
 using ::testing::IsEmpty;
 using ::testing::SizeIs;
 
-constexpr char kNoWait[] = " wait {} ";
-
-// Each item is one character, and a failure shows as "!".
-class Queues : public CoreRig {
- protected:
-  // `fields` are further ones of the request, here and below.
-  void Open(const std::string& queue, const std::string& options = "") {
-    ASSERT_OK_AND_ASSIGN(const v1::Reply reply,
-                         Call("open_queue { queue: '" + queue + "' options { " + options + " } }"));
-    first_[queue] = reply.open_queue().queue().id();
-  }
-
-  static std::string PutOf(const std::string& queue, const std::string& items,
-                           const std::string& fields = "") {
-    std::string text = "{ queue: '" + queue + "' " + fields;
-    for (const char item : items) text += std::string(" items { data: '") + item + "' }";
-    return text + " }";
-  }
-
-  uint64_t Put(const std::string& queue, const std::string& items, const std::string& fields = "") {
-    return Send("put " + PutOf(queue, items, fields));
-  }
-
-  // `place` counts the items that were ever put into the queue.
-  std::string Range(const std::string& queue, int place, int count) {
-    return absl::StrCat("{ first: ", first_[queue] + place, " count: ", count, " }");
-  }
-
-  static std::string Who(const std::string& name, int incarnation = 1) {
-    return absl::StrCat(" consumer { name: '", name, "' incarnation: ", incarnation, " } ");
-  }
-
-  uint64_t Ask(const std::string& queue, const std::string& fields) {
-    return Send("get { queue: '" + queue + "' max_items: 100 " + fields + " }");
-  }
-
-  std::string ItemsOf(uint64_t call) {
-    if (replies_[call].empty()) return "(waits)";
-    std::string items;
-    for (const v1::ItemBatch& batch : replies_[call][0].get().batches()) {
-      if (batch.has_failure()) items += "!";
-      for (const v1::Packet& item : batch.items()) items += item.data();
-    }
-    return items;
-  }
-
-  std::string Get(const std::string& queue, const std::string& who = "") {
-    return ItemsOf(Ask(queue, who + kNoWait));
-  }
-
-  void Ack(const std::string& queue, int place, int count) {
-    EXPECT_OK(Call("ack { queue: '" + queue + "' items " + Range(queue, place, count) + " }"));
-  }
-
-  uint64_t Hold(const std::string& queue, const std::string& fields) {
-    return Send("hold { queue: '" + queue + "' " + fields + " }");
-  }
-
-  void Close(const std::string& queue, const std::string& fields = "") {
-    EXPECT_OK(Call("close_queue { queue: '" + queue + "' " + fields + " }"));
-  }
-
-  v1::QueueInfo Describe(const std::string& queue) {
-    return Call("get_queue { queue: '" + queue + "' }").value_or(v1::Reply()).get_queue().queue();
-  }
-
-  bool Answered(uint64_t call) { return !replies_[call].empty(); }
-  void Lapse() { Advance(absl::Seconds(30)); }
-
-  std::map<std::string, uint64_t> first_;
-};
+using Queues = QueueRig;
 
 TEST_F(Queues, AnItemIsSeenAndAcknowledgedOnlyOnceItIsDurable) {
   Open("q");
@@ -413,89 +343,6 @@ TEST_F(Queues, RefusesBadInputAndWhatIsOverALimit) {
   options_.max_queues = 1;
   Restart();
   EXPECT_THAT(Call("open_queue { queue: 'r' }"), FailsWith(kResourceExhausted, "queues"));
-}
-
-class Generators : public Queues {
- protected:
-  uint64_t Yield(uint64_t group, int index, const std::string& items) {
-    return Put("q", items,
-               absl::StrCat("first_sequence: 1 task { group_id: ", group, " index: ", index, " }"));
-  }
-};
-
-TEST_F(Generators, EachEndsOnlyItselfAndALostOneEndsWithAnError) {
-  Open("q", "writers: 2");
-  const uint64_t group = Submit("g", 2, "options { yield_to { queue: 'q' } }");
-  FakeWorker& lost = Join();
-  FakeWorker& sound = Join();
-  EXPECT_EQ(lost.held.at(0).batch.yield_to().queue(), "q");
-  Yield(group, 0, "a");
-  Disconnect(lost);
-  EXPECT_THAT(Ending(Yield(group, 0, "ab")), FailsWith(kFailedPrecondition, "has ended"));
-  Yield(group, 1, "c");
-  EXPECT_FALSE(Describe("q").closed());
-  Succeed(sound);
-  Restart();
-  const uint64_t get = Ask("q", "");
-  EXPECT_EQ(ItemsOf(get), "a!c");
-  EXPECT_TRUE(replies_[get][0].get().closed());
-  EXPECT_THAT(replies_[get][0].get().batches(1).failure().message(),
-              ::testing::HasSubstr("not deterministic"));
-}
-
-TEST_F(Generators, ADeterministicOneRunsAgainAndRepeatsNothing) {
-  Open("q", "writers: 1");
-  const uint64_t group = Submit("g", 1, "options { yield_to { queue: 'q' deterministic: true } }");
-  FakeWorker& lost = Join();
-  Yield(group, 0, "ab");
-  Disconnect(lost);
-  Restart();
-  Advance(absl::Hours(24));
-  FakeWorker& next = Join();
-  Yield(group, 0, "abc");
-  Succeed(next);
-  EXPECT_EQ(Get("q"), "abc");
-  EXPECT_TRUE(Describe("q").closed());
-}
-
-TEST_F(Generators, ReleasingTheirGroupEndsTheStreamWithAnError) {
-  Open("q", "writers: 1");
-  Submit("g", 1, "options { yield_to { queue: 'q' } }");
-  const uint64_t get = Ask("q", "");
-  EXPECT_OK(Call("release { group { name: 'g' } }"));
-  EXPECT_EQ(ItemsOf(get), "!");
-}
-
-TEST_F(Generators, ThoseCancelledTogetherMakeOneItemAndCannotBeRetried) {
-  Open("q");
-  Submit("g", 100, "options { yield_to { queue: 'q' } }");
-  EXPECT_OK(Call("cancel { group { name: 'g' } }"));
-  EXPECT_EQ(Get("q"), "!");
-  EXPECT_THAT(Call("retry { group { name: 'g' } }"), FailsWith(kFailedPrecondition, "a generator"));
-}
-
-TEST_F(Generators, LeaveALaterQueueOfTheSameNameAlone) {
-  Open("q", "writers: 1");
-  const uint64_t group = Submit("g", 1, "options { yield_to { queue: 'q' } }");
-  EXPECT_OK(Call("delete_queue { queue: 'q' }"));
-  Open("q", "writers: 1");
-  EXPECT_THAT(Ending(Yield(group, 0, "a")), FailsWith(kFailedPrecondition, "does not yield"));
-  EXPECT_OK(Call("release { group { name: 'g' } }"));
-  EXPECT_EQ(Get("q"), "");
-  EXPECT_FALSE(Describe("q").closed());
-}
-
-TEST_F(Generators, NeedAQueueThatCannotOutliveThem) {
-  const std::string submit =
-      "submit { group { name: 'g' } handler: 'work' inputs {} options { yield_to { queue: 'q' } ";
-  EXPECT_THAT(Call(submit + "} }"), FailsWith(kNotFound, "no queue `q`"));
-  Open("q");
-  EXPECT_THAT(Call(submit + "} group_options { durable: false } }"),
-              FailsWith(kFailedPrecondition, "must be durable too"));
-  EXPECT_THAT(Call(submit + "retries: 1 } }"), FailsWith(kInvalidArgument, "`deterministic`"));
-  EXPECT_THAT(Ending(Yield(Submit("plain", 1), 0, "a")),
-              FailsWith(kFailedPrecondition, "does not yield"));
-  EXPECT_THAT(Call("list_groups {}").value().list_groups().groups(), ElementsAre(::testing::_));
 }
 
 }  // namespace
