@@ -3,6 +3,9 @@
 #include <stdexcept>
 #include <thread>
 
+#include <unistd.h>
+#include <atomic>
+#include <fstream>
 #include "tests/pipeline/support.h"
 
 namespace towline::pipeline {
@@ -369,6 +372,39 @@ TEST_P(Modules, TheProfileTellsBusyFromBlockedAndIdlingLogsNothing) {
   EXPECT_LE(stats.busy + stats.blocked_on_input + stats.blocked_on_output, stats.elapsed);
   EXPECT_DOUBLE_EQ(stats.passes_per_second(), 4 / absl::ToDoubleSeconds(stats.elapsed));
   EXPECT_EQ(module.stats().elapsed, stats.elapsed);
+}
+
+// Whether a thread stays asleep for a stretch that a loop of polls and sleeps would not last.
+bool SleepsThrough(pid_t thread) {
+  const auto sleeps = [thread] {
+    std::ifstream status(absl::StrCat("/proc/self/task/", thread, "/status"));
+    int64_t count = -1;
+    for (std::string word; status >> word;) {
+      if (word == "voluntary_ctxt_switches:") status >> count;
+    }
+    return count;
+  };
+  const int64_t before = sleeps();
+  absl::SleepFor(absl::Milliseconds(300));
+  return before > 0 && sleeps() == before;
+}
+
+TEST_P(Modules, ItWaitsForInputAndForRoomWithoutPolling) {
+  const Queue narrow = Open("narrow", {.max_items = 1});
+  std::atomic<pid_t> thread = 0;
+  Module module({.name = "m",
+                 .inputs = {in_},
+                 .outputs = {narrow},
+                 .initialize = [&thread] { return thread = gettid(), absl::OkStatus(); }},
+                Forward);
+  const Spinning spinning(module);
+  ASSERT_TRUE(Eventually([&] { return module.stats().blocked_on_input > absl::ZeroDuration(); }));
+  EXPECT_TRUE(Eventually([&] { return SleepsThrough(thread); }));
+  Fill(in_, Numbers(4));
+  ASSERT_TRUE(EventuallyBlocksAPut(narrow));
+  EXPECT_TRUE(Eventually([&] { return SleepsThrough(thread); }));
+  ASSERT_OK(module.Shutdown());
+  EXPECT_EQ(Drain(narrow), Numbers(4));
 }
 
 TEST_P(Modules, AnInputThatAnotherHasAcknowledgedIsNotPutTwice) {
