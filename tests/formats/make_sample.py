@@ -109,8 +109,8 @@ class MakeSample(StepTest):
 
     def forget_a_topic(self):
         self.serve_in_the_past("--max-topics", 1)
-        for topic in ("forgotten", "deleted"):
-            self.call("Publish", {"topic": topic, "events": packets("a", "b")})
+        for topic, events in [("forgotten", "abc"), ("deleted", "a")]:
+            self.call("Publish", {"topic": topic, "events": packets(*events)})
             self.call("DeleteTopic", {"topic": topic})
         self.server.destroy()
 
