@@ -146,7 +146,7 @@ class TraceWriter {
     process.tracks.Place(places);
     while (process.thread_ids.size() < process.tracks.size()) {
       process.thread_ids.push_back(++last_id_);
-      WriteName("thread", process.id, last_id_, "slot");
+      WriteName("thread", process.id, last_id_, absl::StrCat("slot ", process.thread_ids.size()));
     }
   }
 
