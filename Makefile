@@ -49,10 +49,8 @@ deps:
 lint:
 	@tools/lint.sh $(FILES)
 
+# make bench BENCH="map python" runs only those parts. See bench/run.py --help.
 bench: build
-	$(TOWLINE) bench
-	$(TOWLINE) bench --scale
-	@tools/deps.sh bench
-	bench/commands.py $(TOWLINE)
 	python/stubs.sh
-	PYTHONPATH=python TOWLINE_BINARY=$(TOWLINE) bench/executor.py
+	@peers=$$(tools/deps.sh bench) && \
+		bench/run.py --python "$$peers/python" --chart docs/performance.svg $(BENCH)

@@ -3,22 +3,34 @@
 #ifndef TOWLINE_BENCH_BENCH_H_
 #define TOWLINE_BENCH_BENCH_H_
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "bench/measure.h"
 
 namespace towline::bench {
 
-// Rates and round trips, each beside the floor's.
-absl::Status MeasureSpeed(const Settings& settings);
+enum class Suite : uint8_t {
+  kSpeed,
+  kScale,
+  kByName,  // It needs a database or a privilege.
+};
 
-// A large backlog, many workers, a restart, rounds of release, a paused reader, and an idle
-// cluster.
-absl::Status MeasureScale(const Settings& settings);
+// It starts the processes that it needs, and ends them. No two report the same key.
+struct Workload {
+  absl::string_view name;
+  Suite suite;
+  absl::Status (*measure)(const Settings&);
+  absl::string_view summary;
+};
 
-// Plays a part in a benchmark, in a process that one of the above started as `towline bench WORDS`.
+absl::Span<const Workload> Workloads();
+
+// Plays a part in a benchmark, in a process that a workload started as `towline bench WORDS`.
 absl::Status PlayRole(const std::vector<std::string>& words);
 
 }  // namespace towline::bench

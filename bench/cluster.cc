@@ -2,17 +2,14 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <optional>
 #include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "bench/measure.h"
-#include "common/program.h"
+#include "common/file.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "worker/worker.h"
 
 namespace towline::bench {
 namespace {
@@ -22,18 +19,18 @@ constexpr absl::Duration kPatience = absl::Seconds(3);
 
 constexpr absl::Duration kWorkerStartTimeout = absl::Seconds(60);
 
-// Waits for the next result, which must be that of `index`.
-absl::Status Expect(ResultStream<std::string>& results, uint64_t index, size_t item_bytes) {
-  TOWLINE_ASSIGN_OR_RETURN(const std::optional<Result<std::string>> result, results.Next());
-  if (!result.has_value()) return absl::DataLossError(absl::StrCat("item ", index, " is missing"));
-  TOWLINE_RETURN_IF_ERROR(result->status());
-  return Verify(**result, index, item_bytes);
+absl::StatusOr<std::string> HttpAddressIn(absl::string_view log) {
+  constexpr absl::string_view kScheme = "http://";
+  const size_t start = log.find(kScheme);
+  if (start == absl::string_view::npos) return absl::InternalError("serve names no dashboard");
+  log.remove_prefix(start + kScheme.size());
+  return std::string(log.substr(0, log.find('/')));
 }
 
 }  // namespace
 
-Cluster::Cluster(const std::string& parent_folder)
-    : folder_(absl::StrCat(parent_folder, "/", RandomId())) {}
+Cluster::Cluster(const std::string& parent_folder, Setup setup)
+    : folder_(absl::StrCat(parent_folder, "/", RandomId())), setup_(std::move(setup)) {}
 
 Cluster::~Cluster() {
   client_.reset();
@@ -47,22 +44,46 @@ absl::Status Cluster::StartCoordinator() {
   client_.reset();
   coordinator_.reset();
   TOWLINE_RETURN_IF_ERROR(CreateFolder(folder_));
-  TOWLINE_ASSIGN_OR_RETURN(Process process,
-                           Process::Start({"serve", "--listen", "127.0.0.1:0", "--data",
-                                           folder_ + "/data", "--token-file", token_file()},
-                                          folder_ + "/serve.log"));
-  TOWLINE_ASSIGN_OR_RETURN(address_, process.AwaitAddress());
+  std::vector<std::string> words = {"serve", "--listen=127.0.0.1:0",
+                                    "--token-file=" + token_file()};
+  words.push_back(setup_.store_url.empty() ? "--data=" + folder_ + "/data"
+                                           : "--store=" + setup_.store_url);
+  if (setup_.tls) words.emplace_back("--tls-auto");
+  if (setup_.http) words.emplace_back("--http=127.0.0.1:0");
+  TOWLINE_ASSIGN_OR_RETURN(Process process, Process::Start(words, folder_ + "/serve.log"));
+  TOWLINE_ASSIGN_OR_RETURN(address_, process.AwaitLine("listening on "));
+  if (setup_.http) {
+    TOWLINE_ASSIGN_OR_RETURN(http_address_, HttpAddressIn(process.Log()));
+  }
   coordinator_ = std::make_unique<Process>(std::move(process));
   TOWLINE_ASSIGN_OR_RETURN(Client client, Client::Connect(endpoint(), {.patience = kPatience}));
   client_ = std::make_unique<Client>(std::move(client));
   return absl::OkStatus();
 }
 
+Endpoint Cluster::endpoint() const {
+  if (setup_.tls) return {.join = join_file("client")};
+  return {.address = address_, .token_file = token_file()};
+}
+
+std::string Cluster::join_file(absl::string_view role) const {
+  return absl::StrCat(folder_, "/data/credentials/", role, ".join");
+}
+
 absl::Status Cluster::StartWorker() {
   return AddWorker(Process::Start(
-      {"worker", "--slots", "2", "--address", address_, "--token-file", token_file()},
+      {"worker", "--slots=2", "--address=" + address_,
+       setup_.tls ? "--join=" + join_file("worker") : "--token-file=" + token_file()},
       folder_ + "/worker.log"));
 }
+
+absl::Status Cluster::StartWithWorker() {
+  TOWLINE_RETURN_IF_ERROR(StartCoordinator());
+  TOWLINE_RETURN_IF_ERROR(StartWorker());
+  return AwaitWorkers(1);
+}
+
+absl::Status Cluster::StartSlots(size_t slots) { return AddWorker(StartRole("slots", slots)); }
 
 absl::Status Cluster::StartFleet(size_t streams) { return AddWorker(StartRole("fleet", streams)); }
 
@@ -111,51 +132,27 @@ double Cluster::DiskBytes() const {
   return static_cast<double>(total);
 }
 
-absl::Status Cluster::Map(size_t tasks, size_t item_bytes, bool durable) {
-  MapStream<std::string> map = client_->StartMap<std::string>(kEchoHandler, {.durable = durable});
-  uint64_t pushed = 0;
-  for (uint64_t index = 0; index < tasks; ++index) {
-    // Reading all that is at hand first leaves room for a run of pushes.
-    if (pushed < tasks && !map.ready()) {
-      while (pushed < tasks && !map.full()) {
-        TOWLINE_RETURN_IF_ERROR(map.Push(Payload(pushed++, item_bytes)));
-      }
-      if (pushed == tasks) map.Finish();
-    }
-    TOWLINE_RETURN_IF_ERROR(Expect(map, index, item_bytes));
+void Cluster::Settle() const {
+  constexpr absl::Duration kWatch = absl::Milliseconds(20);
+  constexpr int kMaxWatches = 100;
+  for (int watch = 0; watch < kMaxWatches; ++watch) {
+    const absl::StatusOr<absl::Duration> before = CpuTime();
+    absl::SleepFor(kWatch);
+    const absl::StatusOr<absl::Duration> after = CpuTime();
+    if (!before.ok() || !after.ok() || *after - *before < kWatch / 20) return;
   }
-  return absl::OkStatus();
 }
 
-absl::Status Cluster::Enqueue(const std::string& group, size_t tasks) {
-  constexpr size_t kTasksPerCall = 100'000;
-  for (uint64_t index = 0; index < tasks;) {
-    std::vector<std::string> inputs(std::min(kTasksPerCall, tasks - index));
-    for (std::string& input : inputs) input = Payload(index++, kSmallBytes);
-    TOWLINE_RETURN_IF_ERROR(client_->Enqueue(group, kEchoHandler, inputs).status());
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<double> Cluster::Collect(const std::string& group, size_t tasks) {
-  ResultStream<std::string> results = client_->Results<std::string>(group);
-  TOWLINE_RETURN_IF_ERROR(Expect(results, 0, kSmallBytes));
-  const Stopwatch stopwatch;
-  for (uint64_t index = 1; index < tasks; ++index) {
-    TOWLINE_RETURN_IF_ERROR(Expect(results, index, kSmallBytes));
-  }
-  return static_cast<double>(tasks - 1) / stopwatch.seconds();
-}
-
-absl::Status RunFleet(const std::string& address, const std::string& token_file, size_t streams) {
-  RaiseOpenFileLimit();
-  std::list<Worker> workers;
-  while (workers.size() < streams) {
-    Worker& worker = workers.emplace_back(
-        WorkerOptions{.endpoint = {.address = address, .token_file = token_file}, .slots = 1});
-    TOWLINE_RETURN_IF_ERROR(worker.Start());
-  }
-  return workers.empty() ? absl::OkStatus() : workers.front().Wait();
+absl::Status Cluster::Map(absl::string_view handler, const std::vector<std::string>& inputs,
+                          const std::vector<std::string>& outputs, const SubmitOptions& options) {
+  TOWLINE_ASSIGN_OR_RETURN(const std::vector<Result<std::string>> results,
+                           client_->Map<std::string>(handler, inputs, options));
+  for (const Result<std::string>& result : results) TOWLINE_RETURN_IF_ERROR(result.status());
+  const auto value = [](const Result<std::string>& result) -> const std::string& {
+    return *result;
+  };
+  if (std::ranges::equal(results, outputs, {}, value)) return absl::OkStatus();
+  return absl::DataLossError(absl::StrCat("a result of `", handler, "` came back wrong"));
 }
 
 }  // namespace towline::bench

@@ -9,16 +9,23 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "bench/process.h"
 #include "client/client.h"
 
 namespace towline::bench {
 
-// A coordinator and workers, each a process with its default settings, in a new folder that goes
-// with them.
+// Where a cluster departs from the default settings.
+struct Setup {
+  std::string store_url;  // Of PostgreSQL.
+  bool tls = false;       // Not for StartRole, StartSlots or StartFleet.
+  bool http = false;
+};
+
+// A coordinator and workers, each a process, in a new folder that goes with them.
 class Cluster {
  public:
-  explicit Cluster(const std::string& parent_folder);
+  explicit Cluster(const std::string& parent_folder, Setup setup = {});
   Cluster(const Cluster&) = delete;
   Cluster& operator=(const Cluster&) = delete;
   ~Cluster();
@@ -26,9 +33,17 @@ class Cluster {
   // Starts the coordinator, and connects the client. If one is running, it is killed first.
   absl::Status StartCoordinator();
 
-  // Starts a process with a worker of two slots, or with `streams` workers of one each.
+  // Starts `towline worker` with two slots.
   absl::Status StartWorker();
+
+  // Both of those, and waits for the worker.
+  absl::Status StartWithWorker();
+
+  // Start a process with the handlers of bench/handlers.h too: one worker of `slots`, or `streams`
+  // workers of one slot each.
+  absl::Status StartSlots(size_t slots);
   absl::Status StartFleet(size_t streams);
+
   absl::Status AwaitWorkers(size_t count);
   void StopWorkers();
 
@@ -36,7 +51,8 @@ class Cluster {
   absl::StatusOr<Process> StartRole(const std::string& role, size_t count) const;
 
   // These need StartCoordinator.
-  Endpoint endpoint() const { return {.address = address_, .token_file = token_file()}; }
+  Endpoint endpoint() const;
+  const std::string& http_address() const { return http_address_; }
   Client& client() { return *client_; }
   const Process& coordinator() const { return *coordinator_; }
 
@@ -44,27 +60,26 @@ class Cluster {
   absl::StatusOr<absl::Duration> CpuTime() const;
   double DiskBytes() const;
 
-  // A Map of echo tasks, which pushes inputs as results come, and checks each.
-  absl::Status Map(size_t tasks, size_t item_bytes, bool durable);
+  // Waits until they have stopped working, but for no more than two seconds.
+  void Settle() const;
 
-  // Adds small echo tasks to a new durable group; and reads and checks their results, and returns
-  // how many came per second after the first.
-  absl::Status Enqueue(const std::string& group, size_t tasks);
-  absl::StatusOr<double> Collect(const std::string& group, size_t tasks);
+  // Runs a Map, whose results must be `outputs`.
+  absl::Status Map(absl::string_view handler, const std::vector<std::string>& inputs,
+                   const std::vector<std::string>& outputs, const SubmitOptions& options = {});
 
  private:
   absl::Status AddWorker(absl::StatusOr<Process> started);
   std::string token_file() const { return folder_ + "/token"; }
+  std::string join_file(absl::string_view role) const;
 
   const std::string folder_;
+  const Setup setup_;
   std::string address_;
+  std::string http_address_;
   std::unique_ptr<Process> coordinator_;
   std::list<Process> workers_;
   std::unique_ptr<Client> client_;
 };
-
-// The body of StartFleet's process. It runs until it is killed.
-absl::Status RunFleet(const std::string& address, const std::string& token_file, size_t streams);
 
 }  // namespace towline::bench
 

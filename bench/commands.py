@@ -2,7 +2,7 @@
 """Measures `towline map` beside xargs and GNU parallel: runs of /bin/true, two at a time.
 
 The three take turns, so that a change in the machine's load meets them alike. Towline's group is
-resumable, so each of its results is on the disk before it is printed.
+resumable, so each of its results is on the disk before it is printed. This prints one JSON object.
 """
 
 import argparse
@@ -19,7 +19,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-START_UPS = 15
+ITEMS = 2000
+ROUNDS = 3
+START_UPS_PER_ROUND = 5
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -74,38 +76,34 @@ def measure(towline: str, items: int, rounds: int, folder: Path) -> dict[str, Co
         peers["parallel"] = ["parallel", "-j2", "/bin/true"]
     else:
         print("GNU parallel is not installed, and is left out.", file=sys.stderr)
-    costs: dict[str, list[Cost]] = {name: [] for name in ["towline", *peers]}
+    costs: dict[str, list[Cost]] = {name: [] for name in ["towline", "one_item", *peers]}
     for _ in range(rounds):
         costs["towline"].append(run_towline(towline, items, folder))
         for name, argv in peers.items():
             costs[name].append(run(argv, items, folder)[0])
-    costs["one_item"] = [run([towline, "map", "/bin/true"], 1, folder)[0] for _ in range(START_UPS)]
+        for _ in range(START_UPS_PER_ROUND):
+            costs["one_item"].append(run([towline, "map", "/bin/true"], 1, folder)[0])
     return {name: median(each) for name, each in costs.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("towline", help="the program to measure")
-    parser.add_argument("--items", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3, help="it reports their medians")
+    parser.add_argument("--quick", action="store_true", help="a hundredth of the runs, once")
     parser.add_argument("--data", default="/var/tmp", help="a folder on the disk to measure")
     arguments = parser.parse_args()
+    items, rounds = (ITEMS // 100, 1) if arguments.quick else (ITEMS, ROUNDS)
 
     # A process that nobody waits for becomes ours, so that its CPU time counts too.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     with tempfile.TemporaryDirectory(dir=arguments.data) as folder:
-        costs = measure(arguments.towline, arguments.items, arguments.rounds, Path(folder))
+        costs = measure(arguments.towline, items, rounds, Path(folder))
 
-    one_item, ours = costs.pop("one_item"), costs["towline"]
-    print(f"{arguments.items} runs of /bin/true  runs/s  CPU us/run   towline's rate  by CPU time")
+    figures = {"one_command_ms": 1e3 * costs.pop("one_item").seconds}
     for name, cost in costs.items():
-        rate, cpu_us = arguments.items / cost.seconds, 1e6 * cost.cpu_seconds / arguments.items
-        ratio, cpu_ratio = cost.seconds / ours.seconds, cost.cpu_seconds / ours.cpu_seconds
-        print(f"  {name:<20}{rate:8.0f}{cpu_us:12.0f}{ratio:15.2f} x{cpu_ratio:11.2f} x")
-    print(
-        f"an embedded map of one item: {1e3 * one_item.seconds:.0f} ms,"
-        f" {1e3 * one_item.cpu_seconds:.0f} ms of CPU"
-    )
+        figures[f"{name}_runs_per_s"] = items / cost.seconds
+        figures[f"{name}_cpu_us_per_run"] = 1e6 * cost.cpu_seconds / items
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "bench/compare.h"
 #include "client/middleware/chain.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -53,6 +54,19 @@ absl::Status PublishAll(Client& client, uint64_t first, uint64_t end, size_t eve
   return client.Flush();
 }
 
+absl::Status MeasureStalledMemory(const Settings& settings) {
+  const size_t events = settings.Scaled(512 * kKiB);
+  Cluster cluster(settings.folder);
+  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
+  Subscriber stalled;
+  TOWLINE_RETURN_IF_ERROR(stalled.Start(cluster.endpoint()));
+  TOWLINE_RETURN_IF_ERROR(PublishAll(cluster.client(), 0, events, kKiB));
+  TOWLINE_ASSIGN_OR_RETURN(const double bytes, cluster.coordinator().MemoryBytes("VmHWM"));
+  return settings.report({"stalled_peak_mb",
+                          absl::StrCat("coordinator with ", events / kKiB, " MiB of unread events"),
+                          "MB", bytes / kBytesPerMegabyte});
+}
+
 }  // namespace
 
 absl::StatusOr<double> DeliverEvents(Cluster& cluster, size_t events, Audience audience) {
@@ -90,21 +104,19 @@ absl::Status RunPublisher(const Endpoint& endpoint, size_t events) {
   return PublishAll(client, 1, events, kSmallBytes);
 }
 
-absl::Status MeasureStalledMemory(const Settings& settings) {
-  const size_t events = settings.Scaled(512 * kKiB);
+absl::Status MeasureStalledSubscriber(const Settings& settings) {
+  TOWLINE_RETURN_IF_ERROR(MeasureStalledMemory(settings));
+  const size_t events = settings.Scaled(500'000);
   Cluster cluster(settings.folder);
   TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
-  Subscriber stalled;
-  TOWLINE_RETURN_IF_ERROR(stalled.Start(cluster.endpoint()));
-  TOWLINE_RETURN_IF_ERROR(PublishAll(cluster.client(), 0, events, kKiB));
-  TOWLINE_ASSIGN_OR_RETURN(const double bytes, cluster.coordinator().MemoryBytes("VmHWM"));
-  return settings.report({"stalled_peak_mb",
-                          absl::StrCat("coordinator with ", events / kKiB, " MiB of unread events"),
-                          bytes / kBytesPerMegabyte, "MB"});
+  return Compare(settings, kRounds,
+                 {TrialOf({"events_unstalled_per_s", "events to one subscriber", "events/s"},
+                          [&] { return DeliverEvents(cluster, events, {}); }),
+                  TrialOf({"events_stalled_per_s", "beside a stalled subscriber", "events/s"},
+                          [&] { return DeliverEvents(cluster, events, {.with_stalled = true}); })});
 }
 
 absl::Status MeasureMiddleware(const Settings& settings) {
-  constexpr size_t kRuns = 5;
   constexpr double kNanosPerSecond = 1e9;
   const size_t steps = settings.Scaled(1'000'000);
   const auto run = [steps] {
@@ -119,9 +131,9 @@ absl::Status MeasureMiddleware(const Settings& settings) {
     TOWLINE_RETURN_IF_ERROR(chain.Run(static_cast<int64_t>(steps)));
     return halves == 3 * steps ? absl::OkStatus() : absl::DataLossError("a half was not run");
   };
-  TOWLINE_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(kRuns, run));
-  return settings.report({"middleware_step_ns", "a step of two local middlewares",
-                          seconds * kNanosPerSecond / static_cast<double>(steps), "ns"});
+  TOWLINE_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(kRounds, run));
+  return settings.report({"middleware_step_ns", "a step of two local middlewares", "ns",
+                          seconds * kNanosPerSecond / static_cast<double>(steps)});
 }
 
 }  // namespace towline::bench

@@ -29,8 +29,8 @@ absl::StatusOr<double> DeliverEvents(Cluster& cluster, size_t events, Audience a
 absl::Status RunPublisher(const Endpoint& endpoint, size_t events);
 
 // The coordinator's peak memory when far more is published than a topic keeps, and its subscriber
-// reads nothing.
-absl::Status MeasureStalledMemory(const Settings& settings);
+// reads nothing; and the rate of another subscriber beside such a one.
+absl::Status MeasureStalledSubscriber(const Settings& settings);
 
 // The time that a chain on one node takes for a step of two middlewares: a plain function, and a
 // coroutine with two halves.

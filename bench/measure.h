@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -24,16 +25,27 @@ namespace towline::bench {
 
 inline constexpr size_t kSmallBytes = 16;
 inline constexpr double kBytesPerMegabyte = 1e6;
+inline constexpr double kMicrosPerSecond = 1e6;
+
+// How many samples a median has. Workloads whose samples take seconds have few.
+inline constexpr size_t kRounds = 5;
+inline constexpr size_t kFewRounds = 3;
 
 struct Figure {
   std::string key;  // In JSON. It ends with the unit.
   std::string label;
-  double value = 0;
   std::string unit;
+  double value = 0;
 
-  // If it is to be compared: the key of the other figure, and this one's ratio to it.
-  std::string baseline;
-  double ratio = 0;
+  // If it is compared with another figure: its ratio to that, and the extremes of single rounds.
+  std::optional<double> ratio;
+  std::optional<std::ranges::minmax_result<double>> ratio_range;
+
+  Figure Beside(const Figure& baseline) const {
+    Figure figure = *this;
+    figure.ratio = value / baseline.value;
+    return figure;
+  }
 };
 
 struct Settings {
@@ -42,6 +54,12 @@ struct Settings {
 
   // Multiplies the number of tasks, and how long an idle cluster is watched.
   double size = 1;
+
+  // Replaces each workload's own number of rounds. At least 1.
+  std::optional<size_t> rounds;
+
+  // An empty database, for the workload that needs one.
+  std::string postgres_url;
 
   // Takes each figure as soon as it is known. An error ends the run.
   std::function<absl::Status(const Figure&)> report;
@@ -79,12 +97,15 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
-// Needs at least one value.
-inline double Median(std::vector<double> values) {
-  const auto middle = values.begin() + static_cast<ptrdiff_t>(values.size() / 2);
-  std::nth_element(values.begin(), middle, values.end());
-  return *middle;
+// Returns the value that `share` of them lie below. Needs at least one.
+inline double Quantile(std::vector<double> values, double share) {
+  const auto rank = static_cast<size_t>(share * static_cast<double>(values.size()));
+  const auto value = values.begin() + static_cast<ptrdiff_t>(std::min(rank, values.size() - 1));
+  std::nth_element(values.begin(), value, values.end());
+  return *value;
 }
+
+inline double Median(std::vector<double> values) { return Quantile(std::move(values), 0.5); }
 
 // Returns the median time of `runs` calls.
 inline absl::StatusOr<double> MedianSeconds(size_t runs, absl::FunctionRef<absl::Status()> run) {
@@ -95,6 +116,17 @@ inline absl::StatusOr<double> MedianSeconds(size_t runs, absl::FunctionRef<absl:
     seconds.push_back(stopwatch.seconds());
   }
   return Median(std::move(seconds));
+}
+
+inline absl::StatusOr<double> MedianMicros(size_t runs, absl::FunctionRef<absl::Status()> run) {
+  TOWLINE_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(runs, run));
+  return seconds * kMicrosPerSecond;
+}
+
+// Calls `run` once, and returns how many `units` a second it got through.
+inline absl::StatusOr<double> Rate(size_t units, absl::FunctionRef<absl::Status()> run) {
+  TOWLINE_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(1, run));
+  return static_cast<double>(units) / seconds;
 }
 
 }  // namespace towline::bench

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "common/file.h"
 
@@ -28,10 +29,17 @@ class Process {
   Process& operator=(Process&&) = delete;
   ~Process() { Stop(SIGKILL); }
 
-  // Waits for its first line, "listening on ADDRESS", and returns the address.
-  absl::StatusOr<std::string> AwaitAddress();
+  // Waits for the next line of its stdout that begins with `prefix`, and returns the rest of it.
+  absl::StatusOr<std::string> AwaitLine(absl::string_view prefix);
 
-  // Sends a signal and waits until the process has ended.
+  // What it has written to stderr so far.
+  std::string Log() const;
+
+  // Whether it has printed something that is unread, or has ended.
+  bool HasOutput() const;
+
+  // These return once the process has ended.
+  void Wait();
   void Stop(int signal);
 
   // Returns a size from /proc/PID/status, such as "VmRSS".

@@ -12,6 +12,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "bench/echoes.h"
 #include "client/instance.h"
 #include "client/pipeline/pipeline.h"
 #include "client/queue/remote.h"
@@ -97,9 +98,8 @@ absl::Status Produce(Producer& producer, size_t items) {
 
 absl::Status CompareCalls(const Settings& settings, Client& client, const Instance& instance,
                           bool durable) {
-  constexpr double kMicrosPerSecond = 1e6;
   std::array<std::vector<double>, 2> micros;
-  for (uint64_t index = 0; index < 2 * settings.Scaled(3000); ++index) {
+  for (uint64_t index = 0; index < 2 * settings.Scaled(2000); ++index) {
     const bool pinned = index % 2 == 1;
     const std::string input = Payload(index, kSmallBytes);
     const SubmitOptions options = {.durable = durable};
@@ -108,17 +108,16 @@ absl::Status CompareCalls(const Settings& settings, Client& client, const Instan
         pinned ? instance.Call<std::string>(kMethod, input, options)
                : client.Launch<std::string>(kPlainHandler, input, options);
     micros[pinned ? 1 : 0].push_back(stopwatch.seconds() * kMicrosPerSecond);
-    TOWLINE_RETURN_IF_ERROR(result.status());
-    TOWLINE_RETURN_IF_ERROR(Verify(*result, index, kSmallBytes));
+    TOWLINE_RETURN_IF_ERROR(VerifyEcho(result, index));
   }
   const std::string unit = durable ? "_durable_us" : "_us";
   const Figure plain{"plain_call" + unit,
                      absl::StrCat("round trip of a plain task, ", durable ? "" : "not ", "durable"),
-                     Median(micros[0]), "us"};
+                     "us", Median(micros[0])};
   TOWLINE_RETURN_IF_ERROR(settings.report(plain));
-  const double call = Median(micros[1]);
   return settings.report(
-      {"instance_call" + unit, "a call to an instance", call, "us", plain.key, call / plain.value});
+      Figure{"instance_call" + unit, "a call to an instance", "us", Median(micros[1])}.Beside(
+          plain));
 }
 
 // Waits until a call waits for room.
@@ -153,12 +152,11 @@ absl::Status HopThroughQueue(Cluster& cluster, size_t items) {
 }
 
 absl::Status MeasurePipeline(const Settings& settings) {
-  constexpr size_t kRuns = 5;
-  const size_t packets = settings.Scaled(3'000'000);
+  const size_t packets = settings.Scaled(1'000'000);
   TOWLINE_ASSIGN_OR_RETURN(const double seconds,
-                           MedianSeconds(kRuns, [packets] { return RunThreeStages(packets); }));
+                           MedianSeconds(kRounds, [packets] { return RunThreeStages(packets); }));
   return settings.report({"pipeline_packets_per_s", "three stages on threads, nothing copied",
-                          static_cast<double>(packets) / seconds, "packets/s"});
+                          "packets/s", static_cast<double>(packets) / seconds});
 }
 
 absl::Status MeasureInstanceCall(const Settings& settings) {
@@ -199,13 +197,13 @@ absl::Status MeasurePausedGenerator(const Settings& settings) {
   // The generator was only held up: it goes on, beyond what the queue had.
   TOWLINE_RETURN_IF_ERROR(Consume(reader, read, 24, kMiB));
 
-  const Figure paused{"generator_paused_mb", "endless 1 MiB items, as their reader pauses", before,
-                      "MB"};
+  const Figure paused{"generator_paused_mb", "endless 1 MiB items, as their reader pauses", "MB",
+                      before};
   TOWLINE_RETURN_IF_ERROR(settings.report(paused));
-  return settings.report(
-      {"generator_later_mb",
-       absl::StrCat("coordinator and worker ", absl::FormatDuration(pause), " later"), after, "MB",
-       paused.key, after / before});
+  return settings.report(Figure{
+      "generator_later_mb",
+      absl::StrCat("coordinator and worker ", absl::FormatDuration(pause), " later"), "MB", after}
+                             .Beside(paused));
 }
 
 absl::Status RunHost(const Endpoint& endpoint) {

@@ -1,11 +1,14 @@
-#include <functional>
+#include "bench/speed.h"
+
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "absl/strings/numbers.h"
-#include "bench/bench.h"
+#include "absl/functional/function_ref.h"
 #include "bench/cluster.h"
+#include "bench/compare.h"
+#include "bench/echoes.h"
 #include "bench/events.h"
 #include "bench/floor.h"
 #include "bench/process.h"
@@ -16,34 +19,38 @@
 namespace towline::bench {
 namespace {
 
-constexpr size_t kRounds = 5;
 constexpr size_t kFloorBatch = 1024;
-constexpr double kMicrosPerSecond = 1e6;
+constexpr size_t kFloorBatches = 1000;
 
-// A figure, and how to take one sample of it.
-struct Trial {
-  Figure figure;
-  std::function<absl::StatusOr<double>()> sample;
-};
-
-// Returns a sampler of how many `units` a second `run` gets through.
-auto Rate(size_t units, std::function<absl::Status()> run) {
-  return [units, run = std::move(run)]() -> absl::StatusOr<double> {
-    TOWLINE_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(1, run));
-    return static_cast<double>(units) / seconds;
-  };
+// Starts the floor and a cluster with one worker, and compares the trials that `make` returns.
+absl::Status CompareWithFloor(
+    const Settings& settings,
+    absl::FunctionRef<std::vector<Trial>(FloorClient& floor, Cluster& cluster)> make) {
+  const std::string log = settings.folder + "/floor.log";
+  TOWLINE_ASSIGN_OR_RETURN(Process relay, Process::Start({"bench", "relay"}, log));
+  TOWLINE_ASSIGN_OR_RETURN(const std::string address, relay.AwaitLine("listening on "));
+  TOWLINE_ASSIGN_OR_RETURN(const Process reflector,
+                           Process::Start({"bench", "reflector", address}, log));
+  TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<FloorClient> floor, FloorClient::Connect(address));
+  TOWLINE_RETURN_IF_ERROR(floor->Exchange(1, 1, kSmallBytes));
+  Cluster cluster(settings.folder);
+  TOWLINE_RETURN_IF_ERROR(cluster.StartWithWorker());
+  std::vector<Trial> trials = make(*floor, cluster);
+  for (Trial& trial : trials) {
+    // What the coordinator has left to clear away must not slow the floor.
+    trial.sample = [&cluster, sample = std::move(trial.sample)] {
+      cluster.Settle();
+      return sample();
+    };
+  }
+  return Compare(settings, kRounds, trials);
 }
 
-auto MedianMicros(size_t runs, std::function<absl::Status()> run) {
-  return [runs, run = std::move(run)]() -> absl::StatusOr<double> {
-    TOWLINE_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(runs, run));
-    return seconds * kMicrosPerSecond;
-  };
-}
-
-absl::Status Verify(const Result<std::string>& result, uint64_t index) {
-  TOWLINE_RETURN_IF_ERROR(result.status());
-  return bench::Verify(*result, index, kSmallBytes);
+Trial FloorRate(std::string key, FloorClient& floor, size_t batches) {
+  return TrialOf({std::move(key), "floor, batches of 1,024", "items/s"}, [&floor, batches] {
+    return Rate(batches * kFloorBatch,
+                [&] { return floor.Exchange(batches, kFloorBatch, kSmallBytes); });
+  });
 }
 
 absl::Status SubmitOneByOne(Client& client, size_t tasks) {
@@ -54,129 +61,71 @@ absl::Status SubmitOneByOne(Client& client, size_t tasks) {
     futures.push_back(client.Submit<std::string>(group, kEchoHandler, Payload(index, kSmallBytes)));
   }
   for (uint64_t index = 0; index < tasks; ++index) {
-    TOWLINE_RETURN_IF_ERROR(Verify(futures[index].Wait(), index));
+    TOWLINE_RETURN_IF_ERROR(VerifyEcho(futures[index].Wait(), index));
   }
   return client.Release(group);
 }
 
-std::vector<Trial> Trials(const Settings& settings, FloorClient& floor, Cluster& cluster) {
-  const size_t batches = settings.Scaled(1000);
-  const size_t tasks = batches * kFloorBatch;
-  const size_t submits = settings.Scaled(300'000);
-  const size_t trips = settings.Scaled(1000);
-  const size_t large = settings.Scaled(200);
-  const auto map = [&cluster](size_t count, size_t bytes, bool durable) {
-    return Rate(count, [=, &cluster] { return cluster.Map(count, bytes, durable); });
-  };
-  const auto launch = [&cluster, trips](bool durable) {
-    return MedianMicros(trips, [&cluster, durable, index = uint64_t{0}]() mutable {
-      const std::string input = Payload(++index, kSmallBytes);
-      return Verify(cluster.client().Launch<std::string>(kEchoHandler, input, {.durable = durable}),
-                    index);
-    });
-  };
-  const auto deliver = [&cluster](size_t events, Audience audience) {
-    return [=, &cluster] { return DeliverEvents(cluster, events, audience); };
-  };
-  const std::string unstalled = "events_unstalled_per_s";
-  const std::string rate = "floor_items_per_s";
-  const std::string trip = "floor_round_trip_us";
-  const std::string bytes = "floor_mib_per_s";
-  return {
-      {{rate, "floor, batches of 1,024", 0, "items/s"},
-       Rate(tasks,
-            [&floor, batches] { return floor.Exchange(batches, kFloorBatch, kSmallBytes); })},
-      {{"map_durable_tasks_per_s", "Map, durable", 0, "tasks/s", rate},
-       map(tasks, kSmallBytes, true)},
-      {{"map_tasks_per_s", "Map, not durable", 0, "tasks/s", rate}, map(tasks, kSmallBytes, false)},
-      {{"submit_durable_tasks_per_s", "a Submit per task, durable", 0, "tasks/s", rate},
-       Rate(submits, [&cluster, submits] { return SubmitOneByOne(cluster.client(), submits); })},
-      {{"queue_hop_items_per_s", "one hop through a queue, durable", 0, "items/s", rate},
-       Rate(tasks, [&cluster, tasks] { return HopThroughQueue(cluster, tasks); })},
-      {{"events_durable_per_s", "events to one subscriber, durable", 0, "events/s", rate},
-       deliver(tasks, {})},
-      {{"events_fan_out_per_s", "events to 100 subscribers, deliveries", 0, "events/s", rate},
-       deliver(settings.Scaled(50'000), {.subscribers = 100})},
-      {{unstalled, "events to one subscriber, again", 0, "events/s"}, deliver(tasks, {})},
-      {{"events_stalled_per_s", "beside a stalled subscriber", 0, "events/s", unstalled},
-       deliver(tasks, {.with_stalled = true})},
-      {{trip, "floor, round trip", 0, "us"},
-       MedianMicros(trips, [&floor] { return floor.Exchange(1, 1, kSmallBytes); })},
-      {{"round_trip_durable_us", "round trip, durable", 0, "us", trip}, launch(true)},
-      {{"round_trip_us", "round trip, not durable", 0, "us", trip}, launch(false)},
-      {{bytes, "floor, 1 MiB items", 0, "MiB/s"},
-       Rate(large, [&floor, large] { return floor.Exchange(large, 1, kMiB); })},
-      {{"large_durable_mib_per_s", "1 MiB items, durable", 0, "MiB/s", bytes},
-       map(large, kMiB, true)},
-      {{"large_mib_per_s", "1 MiB items, not durable", 0, "MiB/s", bytes}, map(large, kMiB, false)},
-  };
-}
-
-absl::Status MeasureBesideFloor(const Settings& settings) {
-  const std::string log = settings.folder + "/floor.log";
-  TOWLINE_ASSIGN_OR_RETURN(Process relay, Process::Start({"bench", "relay"}, log));
-  TOWLINE_ASSIGN_OR_RETURN(const std::string address, relay.AwaitAddress());
-  TOWLINE_ASSIGN_OR_RETURN(const Process reflector,
-                           Process::Start({"bench", "reflector", address}, log));
-  TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<FloorClient> floor, FloorClient::Connect(address));
-  TOWLINE_RETURN_IF_ERROR(floor->Exchange(1, 1, kSmallBytes));
-  Cluster cluster(settings.folder);
-  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
-  TOWLINE_RETURN_IF_ERROR(cluster.StartWorker());
-  TOWLINE_RETURN_IF_ERROR(cluster.AwaitWorkers(1));
-
-  // A floor and the trials that are compared with it take turns, so that a slow spell of the
-  // machine falls on all of them alike.
-  std::vector<Trial> trials = Trials(settings, *floor, cluster);
-  for (auto first = trials.begin(); first != trials.end();) {
-    const auto end = std::find_if(first + 1, trials.end(),
-                                  [](const Trial& trial) { return trial.figure.baseline.empty(); });
-    std::vector<std::vector<double>> samples(end - first);
-    for (size_t round = 0; round < kRounds; ++round) {
-      for (auto trial = first; trial != end; ++trial) {
-        TOWLINE_ASSIGN_OR_RETURN(const double sample, trial->sample());
-        samples[trial - first].push_back(sample);
-      }
-    }
-    for (auto trial = first; trial != end; ++trial) {
-      trial->figure.value = Median(samples[trial - first]);
-      trial->figure.ratio = trial->figure.value / first->figure.value;
-      TOWLINE_RETURN_IF_ERROR(settings.report(trial->figure));
-    }
-    first = end;
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
-absl::Status MeasureSpeed(const Settings& settings) {
-  TOWLINE_RETURN_IF_ERROR(MeasureBesideFloor(settings));
-  TOWLINE_RETURN_IF_ERROR(MeasureInstanceCall(settings));
-  TOWLINE_RETURN_IF_ERROR(MeasurePipeline(settings));
-  TOWLINE_RETURN_IF_ERROR(MeasureStalledMemory(settings));
-  TOWLINE_RETURN_IF_ERROR(MeasureMiddleware(settings));
-
-  const size_t tasks = settings.Scaled(1'000'000);
-  Cluster cluster(settings.folder);
-  TOWLINE_RETURN_IF_ERROR(cluster.StartCoordinator());
-  TOWLINE_RETURN_IF_ERROR(cluster.Enqueue("queued", tasks));
-  TOWLINE_ASSIGN_OR_RETURN(const double bytes, cluster.coordinator().MemoryBytes("VmHWM"));
-  return settings.report({"queued_peak_mb",
-                          absl::StrCat("coordinator with ", tasks, " queued tasks"),
-                          bytes / kBytesPerMegabyte, "MB"});
+absl::Status MeasureMap(const Settings& settings) {
+  const size_t batches = settings.Scaled(kFloorBatches);
+  const size_t tasks = batches * kFloorBatch;
+  const size_t submits = settings.Scaled(300'000);
+  return CompareWithFloor(settings, [&](FloorClient& floor, Cluster& cluster) {
+    return std::vector{
+        FloorRate("floor_items_per_s", floor, batches),
+        TrialOf({"map_durable_tasks_per_s", "Map, durable", "tasks/s"},
+                [&] { return MapRate(cluster.client(), tasks, kSmallBytes, /*durable=*/true); }),
+        TrialOf({"map_tasks_per_s", "Map, not durable", "tasks/s"},
+                [&] { return MapRate(cluster.client(), tasks, kSmallBytes, /*durable=*/false); }),
+        TrialOf({"submit_durable_tasks_per_s", "a Submit per task, durable", "tasks/s"}, [&] {
+          return Rate(submits, [&] { return SubmitOneByOne(cluster.client(), submits); });
+        })};
+  });
 }
 
-absl::Status PlayRole(const std::vector<std::string>& words) {
-  if (words.size() == 1 && words[0] == "relay") return RunRelay();
-  if (words.size() == 2 && words[0] == "reflector") return RunReflector(words[1]);
-  if (size_t count = 0; words.size() == 4 && absl::SimpleAtoi(words[3], &count)) {
-    if (words[0] == "fleet") return RunFleet(words[1], words[2], count);
-    const Endpoint endpoint = {.address = words[1], .token_file = words[2]};
-    if (words[0] == "publisher") return RunPublisher(endpoint, count);
-    if (words[0] == "host") return RunHost(endpoint);
-  }
-  return absl::InvalidArgumentError("`towline bench` takes only flags");
+absl::Status MeasureRoundTrip(const Settings& settings) {
+  const size_t trips = settings.Scaled(1000);
+  return CompareWithFloor(settings, [&](FloorClient& floor, Cluster& cluster) {
+    return std::vector{
+        TrialOf(
+            {"floor_round_trip_us", "floor, round trip", "us"},
+            [&] { return MedianMicros(trips, [&] { return floor.Exchange(1, 1, kSmallBytes); }); }),
+        TrialOf({"round_trip_durable_us", "round trip, durable", "us"},
+                [&] { return RoundTripMicros(cluster.client(), trips, /*durable=*/true); }),
+        TrialOf({"round_trip_us", "round trip, not durable", "us"},
+                [&] { return RoundTripMicros(cluster.client(), trips, /*durable=*/false); })};
+  });
+}
+
+absl::Status MeasureLargeItems(const Settings& settings) {
+  const size_t items = settings.Scaled(200);
+  return CompareWithFloor(settings, [&](FloorClient& floor, Cluster& cluster) {
+    return std::vector{
+        TrialOf({"floor_mib_per_s", "floor, 1 MiB items", "MiB/s"},
+                [&] { return Rate(items, [&] { return floor.Exchange(items, 1, kMiB); }); }),
+        TrialOf({"large_durable_mib_per_s", "1 MiB items, durable", "MiB/s"},
+                [&] { return MapRate(cluster.client(), items, kMiB, /*durable=*/true); }),
+        TrialOf({"large_mib_per_s", "1 MiB items, not durable", "MiB/s"},
+                [&] { return MapRate(cluster.client(), items, kMiB, /*durable=*/false); })};
+  });
+}
+
+absl::Status MeasureStreams(const Settings& settings) {
+  const size_t batches = settings.Scaled(kFloorBatches);
+  const size_t items = batches * kFloorBatch;
+  const size_t fanned_out = settings.Scaled(20'000);
+  return CompareWithFloor(settings, [&](FloorClient& floor, Cluster& cluster) {
+    return std::vector{
+        FloorRate("streams_floor_items_per_s", floor, batches),
+        TrialOf({"queue_hop_items_per_s", "one hop through a queue, durable", "items/s"},
+                [&] { return Rate(items, [&] { return HopThroughQueue(cluster, items); }); }),
+        TrialOf({"events_durable_per_s", "events to one subscriber, durable", "events/s"},
+                [&] { return DeliverEvents(cluster, items, {}); }),
+        TrialOf({"events_fan_out_per_s", "events to 100 subscribers, deliveries", "events/s"},
+                [&] { return DeliverEvents(cluster, fanned_out, {.subscribers = 100}); })};
+  });
 }
 
 }  // namespace towline::bench

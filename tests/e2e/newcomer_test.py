@@ -39,6 +39,12 @@ class Bench(ReadmeTest):
         for key in ["queue_hop_items_per_s_ratio", "instance_call_us", "pipeline_packets_per_s"]:
             self.assertGreater(figures[key], 0)
 
+    def test_only_some_workloads(self):
+        figures = self.figures("--only", "middleware,pipeline")
+        self.assertEqual(set(figures), {"middleware_step_ns", "pipeline_packets_per_s"})
+        self.towline("bench", "--only", "mop", local=True, status=2, says="did you mean map")
+        self.towline("bench", "--only", "postgres", local=True, status=2, says="--postgres URL")
+
     def test_scale(self):
         self.assertLessEqual(
             {"idle_cpu_percent", "generator_later_mb"}, set(self.figures("--scale"))

@@ -1,6 +1,7 @@
 """A PostgreSQL server on loopback, in a private folder.
 
-As a program it prints the server's URL, and stops it when nobody reads its stdout any more.
+As a program it prints the server's URL, and stops it when nobody reads its stdout any more. An
+argument is the folder in which it makes its own.
 """
 
 import os
@@ -27,8 +28,11 @@ def programs():
 
 
 class Postgres:
+    def __init__(self, parent_folder="/tmp"):
+        self.parent_folder = parent_folder
+
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(dir="/tmp"))
+        self.folder = Path(tempfile.mkdtemp(dir=self.parent_folder)).absolute()
         # It refuses to run as root.
         self.user = "nobody" if os.geteuid() == 0 else None
         if self.user:
@@ -88,7 +92,7 @@ class Postgres:
 
 
 if __name__ == "__main__":
-    with Postgres() as postgres:
+    with Postgres(*sys.argv[1:]) as postgres:
         print(postgres.url, flush=True)
         watcher = select.poll()
         watcher.register(sys.stdout, 0)

@@ -1,4 +1,4 @@
-"""The manuals of the Executor and the worker, their examples, and the benchmark."""
+"""The manuals of the Executor and the worker, and their examples."""
 
 import re
 import sys
@@ -41,10 +41,3 @@ class ManualTest(PythonTest):
         (self.home / "text").write_text("To be, to be\nor\n" * 1500)
         counted = self.finish(self.spawn([sys.executable, word_count, "text"], env=env))
         self.assertEqual(counted.out, "text [('to', 3000), ('be', 3000), ('or', 1500)]\n")
-
-    def test_the_benchmark(self):
-        command = [sys.executable, ROOT / "bench/executor.py", "--quick", "--repeats", 1]
-        [figures] = self.finish(self.spawn(command)).objects
-        self.assertEqual(figures.pop("system"), "towline")
-        self.assertGreater(figures["tasks_per_s"], 0)
-        self.assertEqual(len(figures), 8)

@@ -1,0 +1,101 @@
+#!/usr/bin/python3
+"""Measures one system of systems.py once, and prints one JSON object. run.py has them take turns.
+
+Python is at both ends, the function returns its argument, and every result is checked.
+
+    startup_s           from before its import, with nothing running, to the first result
+    round_trip_us       one call, submitted and awaited alone
+    map_per_s           3,000 items of 16 bytes, each a task of its own
+    submit_per_s        the same, with a call for each
+    chunked_per_s       200,000 such items, a task for each 1,000
+    large_mib_per_s     100 items of 1 MiB
+    long_map_per_s      200,000 items, each a task: only for Towline, as others would take minutes
+
+Dask and Celery get a sixth of the items that are tasks of their own. The disk is that of --data.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from isolation import isolate
+from systems import CONTENDERS, Run
+
+BENCH = Path(__file__).absolute().parent
+
+# After a warm-up, each workload is repeated until it has run for so long.
+SECONDS_EACH = 0.5
+
+
+def seconds_for(run: Run, items: list[bytes]) -> float:
+    start = time.perf_counter()
+    results = run(items)
+    seconds = time.perf_counter() - start
+    if results != items:
+        sys.exit("the results are not the items")
+    return seconds
+
+
+def measure(name: str, size: float) -> dict[str, float | str]:
+    def count(full: float) -> int:
+        return max(2, round(full * size))
+
+    def median_seconds(run: Run, items: list[bytes], warm_up_items: int | None = None) -> float:
+        # Ray, for one, reaches only half of its rate until it has touched all the memory it needs.
+        seconds_for(run, items[:warm_up_items])
+        samples: list[float] = []
+        while sum(samples) < SECONDS_EACH * size:
+            samples.append(seconds_for(run, items))
+        return statistics.median(samples)
+
+    def rate(run: Run, items: list[bytes], warm_up_items: int | None = None) -> float:
+        return len(items) / median_seconds(run, items, warm_up_items)
+
+    contender = CONTENDERS[name]
+    many = [number.to_bytes(16) for number in range(count(200_000))]
+    few = many[: count(3000 * contender.share)]
+    large = [os.urandom(1 << 20) for _ in range(count(100 * contender.share))]
+
+    start = time.perf_counter()
+    with contender.start() as system:
+        seconds_for(system.submit, many[:1])
+        figures = {"startup_s": time.perf_counter() - start}
+        warm_up = count(1000 * contender.share)
+        figures["map_per_s"] = figures["submit_per_s"] = rate(system.map, few, warm_up)
+        if system.submit is not system.map:
+            figures["submit_per_s"] = rate(system.submit, few, warm_up)
+        figures["round_trip_us"] = 1e6 * median_seconds(system.submit, many[:1])
+        figures["chunked_per_s"] = rate(system.chunked, many)
+        if name == "towline":
+            figures["long_map_per_s"] = rate(system.map, many, warm_up)
+        figures["large_mib_per_s"] = rate(system.map, large)
+    return {f"{name}_{key}": value for key, value in figures.items()} | {
+        f"{name}_version": system.version
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("system", choices=CONTENDERS)
+    parser.add_argument("--data", default="/var/tmp", help="a folder on the disk to measure")
+    parser.add_argument("--quick", action="store_true", help="a hundredth of each workload")
+    flags = parser.parse_args()
+    isolate()
+
+    # The name is short, since Ray's sockets are deep inside and their paths are limited.
+    with tempfile.TemporaryDirectory(prefix="", dir=os.path.abspath(flags.data)) as home:
+        os.environ["HOME"] = os.environ["TMPDIR"] = home
+        for variable, folder in ("PATH", Path(sys.executable).parent), ("PYTHONPATH", BENCH):
+            os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.getenv(variable)]))
+        print(json.dumps(measure(flags.system, 0.01 if flags.quick else 1)))
+
+
+if __name__ == "__main__":
+    main()

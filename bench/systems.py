@@ -1,0 +1,203 @@
+"""Towline and its peers in Python, each with two slots and behind one interface.
+
+The libraries are imported only when their system starts. That is part of the start-up time, and
+lets each system run where the others are not installed. Start them only through executors.py, which
+gives them a home folder and a network namespace of their own.
+"""
+
+import concurrent.futures
+import contextlib
+import gc
+import itertools
+import os
+import platform
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+SLOTS = 2
+CHUNK_ITEMS = 1000
+REDIS_ADDRESS = ("127.0.0.1", 6379)
+REDIS_START_SECONDS = 30
+
+# Has `identity` applied to each item, and returns the results in order.
+Run = Callable[[list[bytes]], list[bytes]]
+
+
+@dataclass(frozen=True)
+class System:
+    version: str
+    submit: Run  # One call and one task for each item.
+    map: Run  # One task for each item, by a call for many if there is one.
+    chunked: Run  # One task for CHUNK_ITEMS, as a user who tunes would have it.
+
+
+@dataclass(frozen=True)
+class Contender:
+    title: str
+    start: Callable[[], contextlib.AbstractContextManager[System]]
+    # The share of the items that it gets one by one, where all of them would take many seconds.
+    share: float = 1
+
+
+def identity(item: bytes) -> bytes:
+    return item
+
+
+def identity_of_each(items: Iterable[bytes]) -> list[bytes]:
+    return [identity(item) for item in items]
+
+
+class Opaque:
+    """Items in which Dask does not look for futures. With a list it is many times as slow."""
+
+    def __init__(self, items: list[bytes]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._items)
+
+
+def identity_of_each_opaquely(items: Opaque) -> Opaque:
+    return Opaque(identity_of_each(items))
+
+
+def _in_chunks(run: Callable[[list[list[bytes]]], Iterable[Iterable[bytes]]]) -> Run:
+    def chunked(items: list[bytes]) -> list[bytes]:
+        chunks = [items[i : i + CHUNK_ITEMS] for i in range(0, len(items), CHUNK_ITEMS)]
+        return list(itertools.chain.from_iterable(run(chunks)))
+
+    return chunked
+
+
+def _of_executor(version: str, pool: concurrent.futures.Executor) -> System:
+    return System(
+        version,
+        submit=lambda items: [each.result() for each in [pool.submit(identity, i) for i in items]],
+        map=lambda items: list(pool.map(identity, items)),
+        chunked=lambda items: list(pool.map(identity, items, chunksize=CHUNK_ITEMS)),
+    )
+
+
+@contextlib.contextmanager
+def _running(command: list[str]) -> Iterator[None]:
+    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        try:
+            yield
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def _towline() -> Iterator[System]:
+    with import_module("towline").Executor(SLOTS) as pool:
+        yield _of_executor("", pool)
+
+
+@contextlib.contextmanager
+def _process_pool() -> Iterator[System]:
+    with concurrent.futures.ProcessPoolExecutor(SLOTS) as pool:
+        yield _of_executor(platform.python_version(), pool)
+
+
+@contextlib.contextmanager
+def _ray() -> Iterator[System]:
+    # Each of these keeps Ray from one attempt to reach another host: to report its use, to find the
+    # address of this machine, and to ask which cloud it is in.
+    os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    (Path.home() / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    ray = import_module("ray")
+    with ray.init(
+        address="local",
+        num_cpus=SLOTS,
+        include_dashboard=False,
+        log_to_driver=False,
+        _node_ip_address="127.0.0.1",
+    ):
+
+        def calling(function: Callable[[Any], Any]) -> Callable[[list[Any]], list[Any]]:
+            remote = ray.remote(function)
+            return lambda items: ray.get([remote.remote(item) for item in items])
+
+        each = calling(identity)
+        yield System(ray.__version__, each, each, _in_chunks(calling(identity_of_each)))
+
+
+@contextlib.contextmanager
+def _dask() -> Iterator[System]:
+    distributed = import_module("distributed")
+    with distributed.Client(
+        n_workers=SLOTS, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+    ) as client:
+
+        def mapping(function: Callable[[Any], Any]) -> Callable[[list[Any]], list[Any]]:
+            # A pure function's results would be remembered, and its arguments hashed.
+            return lambda items: client.gather(client.map(function, items, pure=False))
+
+        yield System(
+            distributed.__version__,
+            submit=lambda items: client.gather(
+                [client.submit(identity, item, pure=False) for item in items]
+            ),
+            map=mapping(identity),
+            chunked=_in_chunks(
+                lambda chunks: mapping(identity_of_each_opaquely)([Opaque(c) for c in chunks])
+            ),
+        )
+
+
+def celery_app() -> Any:
+    """Returns the application, which is the same in the caller and in the worker."""
+    url = "redis://{}:{}".format(*REDIS_ADDRESS)
+    app = import_module("celery").Celery(broker=url, backend=url)
+    app.conf.task_serializer = app.conf.result_serializer = "pickle"  # JSON is slow with bytes.
+    app.conf.accept_content = ["pickle"]
+    for function in identity, identity_of_each:
+        app.task(function, name=function.__name__)
+    return app
+
+
+def _await_redis() -> None:
+    deadline = time.monotonic() + REDIS_START_SECONDS
+    while True:
+        try:
+            return socket.create_connection(REDIS_ADDRESS).close()
+        except ConnectionRefusedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def _celery() -> Iterator[System]:
+    os.environ["C_FORCE_ROOT"] = "1"  # Otherwise it does not unpickle as root.
+    host, port = REDIS_ADDRESS
+    flags = ["worker", f"--concurrency={SLOTS}", "--without-mingle", "--without-gossip"]
+    serve = f"import systems; systems.celery_app().worker_main({flags})"
+    with _running(["redis-server", "--bind", host, "--port", str(port), "--save", ""]):
+        _await_redis()
+        with _running([sys.executable, "-c", serve]):
+            tasks = celery_app().tasks
+
+            def calling(name: str) -> Callable[[list[Any]], list[Any]]:
+                return lambda items: [each.get() for each in [tasks[name].delay(i) for i in items]]
+
+            each = calling("identity")
+            version = import_module("celery").__version__
+            yield System(version, each, each, _in_chunks(calling("identity_of_each")))
+            gc.collect()  # A result that outlives Redis tries for minutes to unsubscribe.
+
+
+CONTENDERS = {
+    "towline": Contender("Towline", _towline),
+    "ray": Contender("Ray", _ray),
+    "dask": Contender("Dask", _dask, share=1 / 6),
+    "celery": Contender("Celery", _celery, share=1 / 6),
+    "pool": Contender("ProcessPoolExecutor", _process_pool),
+}
