@@ -130,7 +130,7 @@ class Embedded(Pipelines):
         peek = ["get", "--data", "d", "--peek", "--json", "pipeline/etl/b.failed"]
         [kept] = self.towline("queue", *peek, local=True).objects
         self.assertEqual(kept["data"], "bad")
-        self.assertIn("7", kept["metadata"]["towline.error"])
+        self.assertRegex(kept["metadata"]["towline.error"], r"exit code 7$")
         for other in [["x"], ["y", "bad", "z"]]:
             self.assertEqual(run(other, status=2, says="does not begin with the 2 line"), "")
         self.assertEqual(run(["x", "bad", "y"], status=1, says="after line 2"), "y\n")
