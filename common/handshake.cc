@@ -187,7 +187,11 @@ void LimitHandshakeLogs(bool of_server) {
     const absl::string_view file = entry->file;
     if (!absl::EndsWith(file, "ssl_transport_security.cc") &&
         !absl::EndsWith(file, "secure_endpoint.cc")) {
-      google::LogMessage(entry->file, entry->line).stream() << "gRPC: " << entry->message;
+      const bool is_error = entry->severity == GPR_LOG_SEVERITY_ERROR;
+      google::LogMessage(entry->file, entry->line,
+                         is_error ? google::GLOG_ERROR : google::GLOG_INFO)
+              .stream()
+          << "gRPC: " << entry->message;
     } else if (logs_handshakes) {
       LOG_EVERY_T(WARNING, 60) << "a TLS connection failed: " << entry->message;
     }

@@ -1,5 +1,6 @@
 #include "server/access/credentials.h"
 
+#include <glog/logging.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -87,26 +88,30 @@ std::string CredentialsFolder::AddressFor(const std::string& listen) const {
 }
 
 absl::Status CredentialsFolder::Write(const std::string& address, const Tokens& tokens) const {
+  const auto write_join_file = [&](Role role, const std::string& path) {
+    JoinFile join = {.address = address, .tls_name = kCoordinatorName, .roots_pem = authority_pem_};
+    for (const Token& token : tokens) {
+      if (token.role == role) join.token = token.secret;
+    }
+    if (!join.token.empty() || tokens.empty()) return ReplaceSecretFile(path, join.Format());
+    unlink(path.c_str());
+    return absl::OkStatus();
+  };
   absl::Status status = ReplaceSecretFile(PathOf("ca.pem"), authority_pem_);
   if (!options_.advertise.empty()) {
     status.Update(ReplaceSecretFile(PathOf("advertise"), absl::StrJoin(advertised_, ",") + "\n"));
   }
   for (const Role role : kRoles) {
-    JoinFile join = {.address = address, .tls_name = kCoordinatorName, .roots_pem = authority_pem_};
-    for (const Token& token : tokens) {
-      if (token.role == role) join.token = token.secret;
-    }
-    std::vector<std::string> paths = {PathOf(absl::StrCat(RoleName(role), ".join"))};
-    if (role == Role::kWorker && !options_.worker_join_file.empty()) {
-      paths.push_back(options_.worker_join_file);
-    }
-    for (const std::string& path : paths) {
-      if (join.token.empty() && !tokens.empty()) {
-        unlink(path.c_str());
-      } else {
-        status.Update(ReplaceSecretFile(path, join.Format()));
-      }
-    }
+    status.Update(write_join_file(role, PathOf(absl::StrCat(RoleName(role), ".join"))));
+  }
+  // A mounted secret is not ours to keep up to date, and the coordinator needs none of these files.
+  if (!status.ok() && access(options_.credentials_folder.c_str(), W_OK) != 0) {
+    LOG(WARNING) << "the join files in " << options_.credentials_folder
+                 << " are out of date, and it is read-only; `towline credentials` updates a copy";
+    status = absl::OkStatus();
+  }
+  if (!options_.worker_join_file.empty()) {
+    status.Update(write_join_file(Role::kWorker, options_.worker_join_file));
   }
   return status;
 }

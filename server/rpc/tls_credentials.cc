@@ -44,8 +44,9 @@ class RenewingCredentials final : public grpc::ServerCredentials {
     if (std::exchange(fetched_, now) == now) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const grpc_ssl_pem_key_cert_pair pair = {now->private_key.c_str(),
                                              now->certificate_chain.c_str()};
-    config = grpc_ssl_server_certificate_config_create(
-        now->client_ca.empty() ? nullptr : now->client_ca.c_str(), &pair, 1);
+    // gRPC aborts without roots, even if it is to ask no client for a certificate.
+    const std::string& roots = now->client_ca.empty() ? now->certificate_chain : now->client_ca;
+    config = grpc_ssl_server_certificate_config_create(roots.c_str(), &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 
