@@ -3,6 +3,7 @@
 #include <array>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
@@ -10,15 +11,15 @@
 namespace towline {
 namespace {
 
-// For every role.
+// For every role. A reader calls KeepBlob so that an output stays while it is fetched.
 constexpr auto kLookingMethods = std::to_array<absl::string_view>(
     {"Session", "WaitAll", "GetGroup", "GetTasks", "ListGroups", "ListWorkers", "Subscribe",
-     "ListTopics", "GetQueue", "ListQueues", "ReadBlob", "ServerReflectionInfo"});
+     "ListTopics", "GetQueue", "ListQueues", "ReadBlob", "KeepBlob", "ServerReflectionInfo"});
 
 // What handlers need beyond that. A method that is in neither list is for clients alone.
 constexpr auto kHandlerMethods = std::to_array<absl::string_view>(
-    {"Submit", "Cancel", "Release", "Publish", "DeleteTopic", "WriteBlob", "KeepBlob", "OpenQueue",
-     "Put", "Get", "Ack", "Exchange", "Hold", "CloseQueue", "DeleteQueue", "JoinTeam", "LeaveTeam",
+    {"Submit", "Cancel", "Release", "Publish", "DeleteTopic", "WriteBlob", "OpenQueue", "Put",
+     "Get", "Ack", "Exchange", "Hold", "CloseQueue", "DeleteQueue", "JoinTeam", "LeaveTeam",
      "Barrier", "FinishTeam"});
 
 absl::Status Deny(Role role, absl::string_view what, Role needed) {
@@ -60,18 +61,21 @@ absl::Status AuthorizeCall(Role role, const v1::Call& call, const core::Core& co
   const absl::string_view method = absl::StripSuffix(request->message_type()->name(), "Request");
   TOWLINE_RETURN_IF_ERROR(AuthorizeMethod(role, method));
 
+  // The reserved handlers run whatever code they are sent.
+  if (absl::StartsWith(call.submit().handler(), "towline.")) {
+    return Deny(role, "submit commands or pickled functions", Role::kClient);
+  }
   const v1::GroupRef* group = GroupAtStake(call);
   if (group == nullptr) return absl::OkStatus();
+  // With no kind, the core will say that there is no such group.
   const auto kind = group->has_id() ? core.KindOfGroup(group->id()) : group->kind_case();
-  if (kind == v1::GroupRef::KIND_NOT_SET ||  // The core will say that there is no such group.
-      (kind == v1::GroupRef::kName && call.has_wait_all()) ||
-      (kind == v1::GroupRef::kParent && role == Role::kWorker)) {
-    return absl::OkStatus();
+  if (kind == v1::GroupRef::kName && !call.has_wait_all()) {
+    return Deny(role, absl::StrCat("call ", method, " for a named group"), Role::kClient);
   }
-  return Deny(role,
-              call.has_wait_all() ? "take the results of a group without a name"
-                                  : absl::StrCat("call ", method, ", but for a task's children"),
-              Role::kClient);
+  if (kind == v1::GroupRef::kToken && role == Role::kReadOnly) {
+    return Deny(role, "take the results of an anonymous group", Role::kClient);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace towline

@@ -14,7 +14,8 @@ namespace towline {
 // Whether a role may begin an RPC, such as "Submit".
 absl::Status AuthorizeMethod(Role role, absl::string_view method);
 
-// The same for a call on its way to the core, where it can also matter which group is meant.
+// The same for a call on its way to the core, where it can also matter which group and handler it
+// names.
 absl::Status AuthorizeCall(Role role, const v1::Call& call, const core::Core& core);
 
 }  // namespace towline
