@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import socket
 import ssl
@@ -35,7 +34,7 @@ def make_context(route: Route) -> ssl.SSLContext:
             raise InvalidArgumentError(
                 f"{route.roots_source} has no certificate in PEM form, or one that is cut short"
             ) from None
-    if route.chain_pem or route.key_pem:
+    if all(route.client_paths):
         _load_client_certificate(context, route)
     return context
 
@@ -68,19 +67,21 @@ def explain(route: Route, address: str) -> str:
 
 
 def _load_client_certificate(context: ssl.SSLContext, route: Route) -> None:
+    certificate, key = route.client_paths
     if "ENCRYPTED" in route.key_pem:
-        raise InvalidArgumentError("`tls_key` has a passphrase; remove it with `openssl pkey`")
-    # The library takes only paths, and the files may not be as clean as these texts.
-    with open(os.memfd_create("client certificate"), "wb", buffering=0) as file:
-        file.write((route.chain_pem + route.key_pem).encode())
-        try:
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
-        except ssl.SSLError as error:
-            raise InvalidArgumentError(
-                "`tls_key` does not match the first certificate in `tls_cert`"
-                if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
-                else "`tls_cert` and `tls_key` must be a whole certificate and key in PEM form"
-            ) from None
+        raise InvalidArgumentError(f"the key {key} has a passphrase; remove it with `openssl pkey`")
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        mismatch = getattr(error, "reason", "") in (
+            "KEY_VALUES_MISMATCH",
+            "NO_CERTIFICATE_ASSIGNED",
+        )
+        raise InvalidArgumentError(
+            f"the key {key} does not match the first certificate in {certificate}"
+            if mismatch
+            else f"{certificate} and {key} must be a whole certificate and key in plain PEM form"
+        ) from None
 
 
 def _begins_to_speak(connection: ssl.SSLSocket) -> bool:

@@ -28,6 +28,7 @@ class Route:
     tls_name: str = ""
     chain_pem: str = ""
     key_pem: str = ""
+    client_paths: tuple[str, str] = ("", "")  # Of those two, since `ssl` reads only files.
 
     @classmethod
     def load(cls, endpoint: Endpoint) -> Route:
@@ -53,6 +54,7 @@ class Route:
             endpoint.tls_name or join.get("tls-name", ""),
             read_settings(endpoint.tls_cert, "certificate") if endpoint.tls_cert else "",
             read_settings(endpoint.tls_key, "key") if endpoint.tls_key else "",
+            (endpoint.tls_cert, endpoint.tls_key),
         )
 
     def uses_tls(self, address: str) -> bool:

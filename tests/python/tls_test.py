@@ -179,6 +179,8 @@ class CertificateTest(BothTest):
         self.serve("--tls-auto", "--tls-client-ca", self.ca)
         join = {"join": self.join("client")}
         member = self.leaf("member", by="ca")
+        for path in member.values():
+            path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
         self.connects(**join, **member)
         variables = {f"TOWLINE_{name.upper()}": str(path) for name, path in member.items()}
         self.connects(variables, **join)
