@@ -55,6 +55,8 @@ strip "$binary"
 loader=$(patchelf --print-interpreter "$binary")
 patchelf --set-interpreter "$prefix/lib/${loader##*/}" --force-rpath --set-rpath "$prefix/lib" "$binary"
 install -D -m 644 "$here/../../LICENSE" "$root$prefix/licenses/towline"
+[[ ! -f /etc/debian_version ]] ||
+  "$here/../../tools/package/notices.sh" > "$root$prefix/licenses/THIRD_PARTY_NOTICES"
 add_libraries "$prefix/lib" "$prefix/licenses" "${own[@]}"
 add_libraries /usr/lib /usr/share/licenses "${postgresql[@]}"
 
