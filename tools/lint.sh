@@ -51,10 +51,13 @@ check() {
       bazel query --noshow_progress 'kind(genrule, //...)' |
         xargs bazel build --noshow_progress --show_result=0 || return
     fi
-    # The files of a folder include much the same headers, and seldom define the same name.
-    printf '%s\n' "$@" | awk '{ folder = $0; sub("/[^/]*$", "", folder) }
-      { files[folder] = files[folder] " " $0; ++count[folder] }
-      END { for (folder in files) print count[folder] files[folder] }' |
+    # Each unit costs ten seconds, so a folder at the top is one. Those apart are large, or define
+    # names that their neighbours do.
+    local apart='server/core|tests/simulation|tests/unit/(client|core|worker)'
+    printf '%s\n' "$@" | awk -v pattern="^($apart|[^/]*)/" '
+      { match($0, pattern); unit = substr($0, 1, RLENGTH) }
+      { files[unit] = files[unit] " " $0; ++count[unit] }
+      END { for (unit in files) print count[unit] files[unit] }' |
       sort -rn | cut -d ' ' -f 2- | xargs -L 1 -P "$(nproc)" tools/tidy.sh
   }
 }
