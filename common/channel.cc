@@ -17,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "common/handshake.h"
 #include "common/limits.h"
 #include "common/route.h"
@@ -25,6 +26,8 @@
 
 namespace towline {
 namespace {
+
+constexpr int kConnectTimeoutMs = 5'000;
 
 std::shared_ptr<grpc::Channel> Connect(const Route& route, absl::string_view address) {
   const bool has_standbys = absl::StrContains(route.addresses, ',');
@@ -36,7 +39,7 @@ std::shared_ptr<grpc::Channel> Connect(const Route& route, absl::string_view add
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, has_standbys ? 6'000 : 10'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Despite its name, this is how long an attempt to connect may take.
-  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, 5'000);
+  arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kConnectTimeoutMs);
   // Otherwise a new channel would inherit the failed connection of an old one, and its backoff.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // Otherwise $http_proxy applies even to loopback.
@@ -63,10 +66,12 @@ absl::string_view InnermostCause(absl::string_view message) {
   return last == absl::string_view::npos ? message : message.substr(last + 2);
 }
 
-// Whether nobody answered at all. A look at the handshake would only delay the turn to a standby.
-bool WasSilent(absl::string_view message) {
+// Whether a connection failed because nobody answered. A look at the handshake would then only
+// delay the turn to a standby. gRPC's message does not tell a handshake that has timed out.
+bool WasSilent(const Route& route, absl::string_view message) {
   const std::string text = absl::AsciiStrToLower(message);
-  return absl::c_any_of(std::array{"refused", "timed out", "timeout", "unreachable", "no route"},
+  return absl::Now() - route.load_time > 0.9 * absl::Milliseconds(kConnectTimeoutMs) ||
+         absl::c_any_of(std::array{"refused", "unreachable", "no route"},
                         [&text](const char* words) { return absl::StrContains(text, words); });
 }
 
@@ -135,7 +140,7 @@ absl::Status Channel::Report(const std::shared_ptr<grpc::Channel>& connection,
     connection_.reset();
     const std::string address = address_;
     std::string problem;
-    if (!connected && !IsUnixSocket(address) && !WasSilent(status.message())) {
+    if (!connected && !IsUnixSocket(address) && !WasSilent(*route, status.message())) {
       mutex_.Unlock();
       problem = ExplainHandshake(*route, address);
       mutex_.Lock();

@@ -5,6 +5,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/clock.h"
+#include "absl/time/time.h"
 #include "common/endpoint.h"
 
 namespace towline {
@@ -17,6 +19,8 @@ struct Route {
   bool UsesTls(absl::string_view address) const {
     return !roots_pem.empty() && !IsUnixSocket(address);
   }
+
+  absl::Time load_time = absl::Now();
 
   std::string addresses;  // With commas between.
   std::string token;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -40,10 +41,12 @@ def _keepalive(*, has_standbys: bool) -> tuple[tuple[str, int], ...]:
     )
 
 
+_CONNECT_SECONDS = 5
+
 _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     # Despite its name, this is how long an attempt to connect may take.
-    ("grpc.min_reconnect_backoff_ms", 5_000),
+    ("grpc.min_reconnect_backoff_ms", _CONNECT_SECONDS * 1000),
     # Otherwise a new channel would inherit the failed connection of an old one, and its backoff.
     ("grpc.use_local_subchannel_pool", 1),
     # Otherwise $http_proxy applies even to loopback.
@@ -62,15 +65,22 @@ _RECONNECT = frozenset(
     {UnavailableError.code, UnauthenticatedError.code, PermissionDeniedError.code}
 )
 
-# Nobody answered at all. A look at the handshake would only delay the turn to a standby.
-_SILENCE = re.compile("refused|timed out|timeout|unreachable|no route", re.IGNORECASE)
-
 
 @dataclasses.dataclass(frozen=True)
 class _Connection:
     grpc_channel: Any
     route: Route
     address: str
+    start_time: float = dataclasses.field(default_factory=time.monotonic)
+
+    def may_blame_tls(self, message: str) -> bool:
+        """Not if nobody answered: a look at the handshake would only delay the turn to a standby."""
+        # gRPC's message does not tell a handshake that has timed out.
+        return not (
+            self.address.startswith("unix:")
+            or time.monotonic() - self.start_time > 0.9 * _CONNECT_SECONDS
+            or re.search("refused|unreachable|no route", message, re.IGNORECASE)
+        )
 
 
 def _open(route: Route, address: str) -> Any:
@@ -178,7 +188,7 @@ class Channel:
                     self._connection = None
             if current:
                 connection.grpc_channel.close()
-                if not (connected or address.startswith("unix:") or _SILENCE.search(message)):
+                if not connected and connection.may_blame_tls(message):
                     self._diagnose(route, address)
         elif code not in _OUTAGES:
             return from_status(code, message)

@@ -130,7 +130,7 @@ class FileAccess final : public Access {
 
   absl::StatusOr<std::string> Advertise(const std::string& address) override {
     if (!folder_.has_value()) return address;
-    const std::string advertised = folder_->AddressFor(address);
+    std::string advertised = folder_->AddressFor(address);
     {
       const absl::MutexLock lock(&mutex_);
       advertised_ = advertised;

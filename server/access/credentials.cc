@@ -44,7 +44,7 @@ absl::StatusOr<CredentialsFolder> CredentialsFolder::Open(const AccessOptions& o
   TOWLINE_RETURN_IF_ERROR(folder.ReadAdvertised());
 
   const std::string path = folder.PathOf("ca.key");
-  TOWLINE_ASSIGN_OR_RETURN(const std::string candidate, NewAuthority());
+  TOWLINE_ASSIGN_OR_RETURN(std::string candidate, NewAuthority());
   TOWLINE_RETURN_IF_ERROR(EnsureSecretFile(path, [&candidate] { return candidate; }));
   TOWLINE_ASSIGN_OR_RETURN(const std::string pem, ReadSettingsFile(path, "authority"));
   TOWLINE_ASSIGN_OR_RETURN(const KeyPair authority, ParseKeyPair(pem, path, pem, path));

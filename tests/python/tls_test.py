@@ -160,6 +160,18 @@ class CertificateTest(BothTest):
         with self.assertRaisesRegex(errors.UnavailableError, "does not speak TLS"):
             towline.Client(**both)
 
+    def test_a_silent_address_is_given_up_without_a_second_handshake(self):
+        self.serve(*flags_of(self.own))
+        silent = self.enterContext(socket.create_server(("127.0.0.1", 0)))
+        both = {"address": f"127.0.0.1:{silent.getsockname()[1]},{self.address}", "tls_ca": self.ca}
+        command = self.launch("workers", *flags_of(both))
+        towline.Client(**both).close()
+        self.finish(command)
+        silent.setblocking(False)
+        for _ in "C++", "Python":
+            silent.accept()[0].close()
+        self.assertRaises(BlockingIOError, silent.accept)
+
     def test_an_expired_authority_is_named(self):
         old = self.authority("old", days=-1)
         self.serve(*flags_of(self.leaf("heir", by="old")))
