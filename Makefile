@@ -21,9 +21,9 @@ test-interop:
 	examples/go/go.sh build -o .build/go/
 	@tools/suites.sh $(PYTHON) tests/interop/languages_test.py
 
-# The wheel, and `pip install` from the git URL of this checkout's last commit.
+# The packages, and all the ways to install from the git URL of this checkout's last commit.
 test-dist: dist
-	@tools/suites.sh $(PYTHON) tests/dist/wheel_test.py
+	@tools/suites.sh $(PYTHON) $(wildcard tests/dist/*_test.py)
 
 # The Python package's tests on conda-forge's current grpcio and protobuf, but for the one that
 # waits a minute.
@@ -34,7 +34,8 @@ test-conda: deps
 
 dist: build
 	@tools/deps.sh dist
-	rm -f dist/*.whl
+	rm -f dist/towline[-_]*
+	tools/package/dist.sh $(TOWLINE) dist
 	TOWLINE_PREBUILT=$(TOWLINE) $(PYTHON) -m hatchling build --target wheel --directory dist
 
 install: deps
