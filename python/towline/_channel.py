@@ -74,7 +74,7 @@ class _Connection:
     start_time: float = dataclasses.field(default_factory=time.monotonic)
 
     def may_blame_tls(self, message: str) -> bool:
-        """Not if nobody answered: a look at the handshake would only delay the turn to a standby."""
+        """Not if nobody answered: a look at the handshake would delay the turn to a standby."""
         # gRPC's message does not tell a handshake that has timed out.
         return not (
             self.address.startswith("unix:")
