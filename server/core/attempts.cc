@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
+#include "common/status.h"
 #include "common/text.h"
 #include "common/time.h"
 #include "server/core/validate.h"
@@ -19,6 +20,7 @@ namespace {
 constexpr absl::Duration kTimeoutSlack = absl::Seconds(1);
 
 constexpr absl::Duration kLongestRoundTrip = absl::Milliseconds(100);
+constexpr uint64_t kLongestRunNanos = uint64_t{100} * 365 * 24 * 3600 * 1'000'000'000;
 
 // A worker is paused after this many failures in a row, each quicker than kQuickFailure.
 constexpr uint32_t kFailuresBeforePause = 10;
@@ -31,12 +33,24 @@ std::string TimeoutMessage(const v1::TaskOptions& options) {
 }
 
 // A worker may give only the reasons that it can know.
-v1::FailureReason ReasonOf(const v1::Outcome& outcome) {
-  if (!outcome.has_failure()) return v1::FAILURE_REASON_UNSPECIFIED;
-  const v1::FailureReason reason = outcome.failure().reason();
+v1::FailureReason ReasonOf(const v1::Failure& failure) {
+  const v1::FailureReason reason = failure.reason();
   return reason == v1::FAILURE_REASON_TIMED_OUT || reason == v1::FAILURE_REASON_INVALID_OUTPUT
              ? reason
              : v1::FAILURE_REASON_ERROR;
+}
+
+bool IsCurrent(const Task& task, const Worker& worker, AttemptId id) {
+  return task.state == Task::State::kRunning && task.attempt == id && task.worker == worker.number;
+}
+
+std::vector<AttemptId> IdsOf(const AttemptTable& attempts) {
+  std::vector<AttemptId> ids;
+  attempts.ForEach([&ids](const Attempt& attempt) {
+    ids.push_back(attempt.id);
+    return true;
+  });
+  return ids;
 }
 
 bool AwaitsChildren(Context& context, TaskKey task) {
@@ -53,27 +67,30 @@ void AddRoundTrip(Worker& worker, absl::Duration sample) {
 
 }  // namespace
 
-Commit Attempts::Begin(Worker& worker, AttemptId id, const TaskHandle& task, Weight weight) {
-  scheduler_.AddAttempt(worker, id,
-                        {.task = task.key(),
-                         .line = &scheduler_.LineOf(task),
-                         .send_time = context_.now,
+Commit Attempts::Begin(Worker& worker, AttemptId id, const TaskHandle& first, Weight weight,
+                       uint32_t count) {
+  const Attempt attempts{.id = id,
+                         .task = first.key(),
+                         .count = count,
                          .weight = static_cast<int32_t>(weight),
-                         .went_to_idle_slot = worker.has_idle_slot()});
-  if (const v1::TaskOptions& options = task.spec().options; options.has_timeout()) {
+                         .line = &scheduler_.LineOf(first),
+                         .send_time = context_.now,
+                         .went_to_idle_slot = worker.active() + count <= worker.slots};
+  scheduler_.AddAttempts(worker, attempts);
+  if (const v1::TaskOptions& options = first.spec().options; options.has_timeout()) {
     SetTimeout(worker, id, context_.now + FromProto(options.timeout()) + kTimeoutSlack);
   }
-  return ledger_.Start(task, id, worker);
+  return ledger_.Start(first, attempts, worker);
 }
 
 void Attempts::OnSent(Worker& worker, const v1::WorkResponse& message) {
   for (const v1::Batch& batch : message.batches()) {
     if (!batch.has_timeout()) continue;
     for (const v1::Assignment& task : batch.tasks()) {
-      const auto attempt = worker.attempts.find(task.attempt_id());
-      if (attempt == worker.attempts.end()) continue;
-      attempt->second.send_time = context_.now;
-      SetTimeout(worker, attempt->first, context_.now + FromProto(batch.timeout()) + kTimeoutSlack);
+      Attempt* attempt = worker.attempts.SingleOut(task.attempt_id());
+      if (attempt == nullptr) continue;
+      attempt->send_time = context_.now;
+      SetTimeout(worker, attempt->id, context_.now + FromProto(batch.timeout()) + kTimeoutSlack);
     }
   }
 }
@@ -82,66 +99,108 @@ void Attempts::ReturnUnsent(Worker& worker) {
   for (const AttemptId id : worker.connection->outbox.UnsentAttempts()) Return(worker, id);
 }
 
-TaskHandle Attempts::CurrentTask(const Worker& worker, Iterator attempt) {
-  const TaskHandle task = context_.groups.Find(attempt->second.task);
-  const bool current = task && task->state == Task::State::kRunning &&
-                       task->attempt == attempt->first && task->worker == worker.number;
-  return current && !attempt->second.abandoned ? task : TaskHandle();
+TaskHandle Attempts::CurrentTask(const Worker& worker, const Attempt& entry, AttemptId id) {
+  if (entry.abandoned) return {};
+  const TaskHandle task =
+      context_.groups.Find({entry.task.group, entry.task.index + (id - entry.id)});
+  return task && IsCurrent(*task, worker, id) ? task : TaskHandle();
 }
 
 void Attempts::OnReport(Worker& worker, const v1::WorkRequest& report) {
   for (const AttemptId id : report.parked()) SetParked(worker, id, true);
   for (const AttemptId id : report.resumed()) SetParked(worker, id, false);
 
-  size_t bytes = 0;
+  const v1::PackedOutcomes& packed = report.packed_outcomes();
+  OnSuccesses(worker, Successes(packed));
+  size_t bytes = packed.outputs().data().size();
   for (const v1::Outcome& outcome : report.outcomes()) {
-    OnOutcome(worker, outcome);
+    OnOutcome(worker,
+              {.id = outcome.attempt_id(),
+               .output = outcome.has_output() ? &outcome.output() : nullptr,
+               .failure = outcome.has_failure() ? &outcome.failure() : nullptr,
+               .run_time = outcome.has_run_time() ? std::optional(FromProto(outcome.run_time()))
+                                                  : std::nullopt});
     const bool plain = !outcome.has_failure() && IsPlain(outcome.output());
     bytes += plain ? outcome.output().data().size() : outcome.ByteSizeLong();
   }
   // An outcome that was dropped as a repeat may repeat one that is not durable yet, so it waits
   // too.
-  worker.connection->outbox.AddOutcomes(report.outcomes_size(), bytes, context_.journal.latest());
+  worker.connection->outbox.AddOutcomes(packed.attempt_ids_size() + report.outcomes_size(), bytes,
+                                        context_.journal.latest());
 
   for (const AttemptId id : report.returned()) Return(worker, id);
 }
 
 void Attempts::SetParked(Worker& worker, AttemptId id, bool parked) {
-  const auto attempt = worker.attempts.find(id);
-  if (attempt == worker.attempts.end()) return;
-  const Group* group = context_.groups.Find(attempt->second.task.group);
-  scheduler_.SetParked(worker, attempt->second, parked,
-                       group == nullptr ? 0 : group->record.depth());
+  Attempt* attempt = worker.attempts.SingleOut(id);
+  if (attempt == nullptr) return;
+  const Group* group = context_.groups.Find(attempt->task.group);
+  scheduler_.SetParked(worker, *attempt, parked, group == nullptr ? 0 : group->record.depth());
 }
 
-void Attempts::OnOutcome(Worker& worker, const v1::Outcome& outcome) {
-  const auto attempt = worker.attempts.find(outcome.attempt_id());
-  if (attempt == worker.attempts.end()) return;
+// The last of each run goes the way of any outcome, and so has all the consequences of the run.
+void Attempts::OnSuccesses(Worker& worker, Successes successes) {
+  v1::Packet output;
+  while (!successes.ids.empty()) {
+    SucceedInBulk(worker, successes);
+    const Outcome outcome{
+        .id = successes.ids.front(),
+        .output = &output,
+        .run_time = absl::Nanoseconds(std::min(successes.run_nanos.front(), kLongestRunNanos))};
+    const absl::string_view data = successes.outputs.Next();
+    successes.Skip(1);
+    output.set_data(data.data(), data.size());
+    OnOutcome(worker, outcome);
+  }
+}
+
+// Takes all but the last of the next successes that are of current attempts in one entry.
+void Attempts::SucceedInBulk(Worker& worker, Successes& successes) {
+  const absl::Span<const AttemptId> ids = successes.ids;
+  const AttemptId id = ids.front();
+  const Attempt* entry = ids.size() > 1 && ids[1] == id + 1 ? worker.attempts.Find(id) : nullptr;
+  const TaskHandle first = entry == nullptr ? TaskHandle() : CurrentTask(worker, *entry, id);
+  if (!first || !Ledger::CanSucceedInBulk(first)) return;
+
+  uint32_t run = 0;
+  PackReader outputs = successes.outputs;
+  for (const Task& task : first.Span(std::min<size_t>(ids.size(), entry->end_id() - id))) {
+    if (ids[run] != id + run || !IsCurrent(task, worker, ids[run]) ||
+        outputs.Next().size() > kMaxPackedBytes || successes.run_nanos[run] > kLongestRunNanos) {
+      break;
+    }
+    ++run;
+  }
+  if (run < 2) return;
+  const Attempt ended = scheduler_.TakeAttempts(worker, id, run - 1);
+  scheduler_.AddRunTimes(*ended.line, successes.run_nanos.first(ended.count));
+  worker.succeeded += ended.count;
+  ledger_.Succeed(first, ended.count, successes, worker.name);
+}
+
+void Attempts::OnOutcome(Worker& worker, const Outcome& outcome) {
+  if (worker.attempts.Find(outcome.id) == nullptr) return;
   worker.backed_up = false;
-  const TaskHandle task = CurrentTask(worker, attempt);
-  const Attempt ended = attempt->second;
-  scheduler_.RemoveAttempt(worker, attempt);
+  const Attempt ended = scheduler_.TakeAttempts(worker, outcome.id, 1);
+  const TaskHandle task = CurrentTask(worker, ended, outcome.id);
   if (!task) return;
 
-  Ending ending{.output = outcome.has_output() ? &outcome.output() : nullptr,
-                .reason = ReasonOf(outcome),
-                .message = outcome.failure().message(),
-                .stack_trace = outcome.failure().stack_trace(),
+  Ending ending{.output = outcome.output,
                 .worker = worker.name,
-                .run_time = outcome.has_run_time()
-                                ? std::clamp(FromProto(outcome.run_time()), absl::ZeroDuration(),
-                                             kLongestDuration)
-                                : context_.now - ended.send_time};
+                .run_time = std::clamp(outcome.run_time.value_or(context_.now - ended.send_time),
+                                       absl::ZeroDuration(), kLongestDuration)};
+  if (outcome.failure != nullptr) {
+    ending.reason = ReasonOf(*outcome.failure);
+    ending.message = outcome.failure->message();
+    ending.stack_trace = outcome.failure->stack_trace();
+  }
   if (ended.went_to_idle_slot) {
     AddRoundTrip(worker, context_.now - ended.send_time - ending.run_time);
   }
   scheduler_.AddRunTime(*ended.line, ending.run_time);
 
   std::string verdict;
-  absl::Status valid = Validate(outcome.output(), "the output", kMaxPacketBytes);
-  if (outcome.output().has_blob() && !context_.blobs.Contains(outcome.output().blob())) {
-    valid.Update(absl::NotFoundError("the output names a blob that the coordinator does not have"));
-  }
+  const absl::Status valid = outcome.output == nullptr ? absl::OkStatus() : Check(*outcome.output);
   if (!valid.ok()) {
     ending.output = nullptr;
     ending.reason = v1::FAILURE_REASON_INVALID_OUTPUT;
@@ -155,6 +214,12 @@ void Attempts::OnOutcome(Worker& worker, const v1::Outcome& outcome) {
   }
   Judge(worker, *ended.line->lane, ending);
   ledger_.Report(task, ending);
+}
+
+absl::Status Attempts::Check(const v1::Packet& output) const {
+  TOWLINE_RETURN_IF_ERROR(Validate(output, "the output", kMaxPacketBytes));
+  if (!output.has_blob() || context_.blobs.Contains(output.blob())) return absl::OkStatus();
+  return absl::NotFoundError("the output names a blob that the coordinator does not have");
 }
 
 // Pauses a worker that fails everything at once, as one with a missing library or a dead disk does.
@@ -188,31 +253,29 @@ void Attempts::Judge(Worker& worker, const Lane& lane, const Ending& ending) {
 }
 
 void Attempts::Return(Worker& worker, AttemptId id) {
-  const auto attempt = worker.attempts.find(id);
-  if (attempt == worker.attempts.end()) return;
-  if (const TaskHandle task = CurrentTask(worker, attempt)) ledger_.Return(task);
-  scheduler_.RemoveAttempt(worker, attempt);
+  const Attempt* entry = worker.attempts.Find(id);
+  if (entry == nullptr) return;
+  if (const TaskHandle task = CurrentTask(worker, *entry, id)) ledger_.Return(task);
+  scheduler_.TakeAttempts(worker, id, 1);
 }
 
 void Attempts::Reconcile(Worker& worker, const v1::Hello& hello) {
   absl::flat_hash_set<AttemptId> claimed;
   for (const v1::Claim& claim : hello.claims()) claimed.insert(claim.attempt_id());
 
-  std::vector<AttemptId> never_started;
-  for (auto& [id, attempt] : worker.attempts) {
+  for (const AttemptId id : IdsOf(worker.attempts)) {
+    if (!claimed.contains(id)) {
+      Return(worker, id);  // It was never started.
+      continue;
+    }
+    Attempt& attempt = *worker.attempts.SingleOut(id);
     scheduler_.SetParked(worker, attempt, false, 0);
     attempt.retracted = false;
     attempt.went_to_idle_slot = false;
-    if (!claimed.contains(id)) {
-      never_started.push_back(id);
-    } else if (attempt.abandoned) {
-      worker.connection->outbox.Cancel(id);
-    }
+    if (attempt.abandoned) worker.connection->outbox.Cancel(id);
   }
-  for (const AttemptId id : never_started) Return(worker, id);
-
   for (const v1::Claim& claim : hello.claims()) {
-    if (!worker.attempts.contains(claim.attempt_id())) Adopt(worker, claim);
+    if (worker.attempts.Find(claim.attempt_id()) == nullptr) Adopt(worker, claim);
   }
 }
 
@@ -233,21 +296,21 @@ void Attempts::Adopt(Worker& worker, const v1::Claim& claim) {
     if (history.generation() == claim.generation() &&
         history.attempts() == claim.earlier_attempts()) {
       Begin(worker, id, task, kSlotWeight);
-      worker.attempts.at(id).went_to_idle_slot = false;
+      worker.attempts.SingleOut(id)->went_to_idle_slot = false;
       return;
     }
   }
   // Stale, but it has a slot and resources until the worker has stopped it.
-  scheduler_.AddAttempt(worker, id,
-                        {.line = task ? &scheduler_.LineOf(task) : nullptr,
-                         .send_time = context_.now,
-                         .abandoned = true});
+  scheduler_.AddAttempts(worker, {.id = id,
+                                  .line = task ? &scheduler_.LineOf(task) : nullptr,
+                                  .send_time = context_.now,
+                                  .abandoned = true});
   worker.connection->outbox.Cancel(id);
 }
 
 void Attempts::Cancel(Worker& worker, AttemptId id) {
-  const auto attempt = worker.attempts.find(id);
-  if (attempt == worker.attempts.end() || std::exchange(attempt->second.abandoned, true)) return;
+  Attempt* attempt = worker.attempts.SingleOut(id);
+  if (attempt == nullptr || std::exchange(attempt->abandoned, true)) return;
   if (!worker.connection.has_value()) return;
   worker.connection->outbox.Cancel(id);
   context_.agenda.stirred.insert(worker.number);
@@ -257,22 +320,22 @@ void Attempts::WriteOff(Worker& worker, bool said_goodbye) {
   // A parked attempt can resume and kill the worker before that is reported. So with none active,
   // the suspects are those that have no children left to wait for.
   std::vector<AttemptId> suspects;
-  for (const auto& [id, attempt] : worker.attempts) {
+  worker.attempts.ForEach([&](const Attempt& attempt) {
     if (worker.active() > 0 ? !attempt.parked : !AwaitsChildren(context_, attempt.task)) {
-      suspects.push_back(id);
+      suspects.push_back(attempt.id);
     }
-  }
-  while (!worker.attempts.empty()) {
-    const auto attempt = worker.attempts.begin();
-    if (const TaskHandle task = CurrentTask(worker, attempt)) {
-      const bool alone = suspects.size() == 1 && suspects.front() == attempt->first;
+    return true;
+  });
+  for (const AttemptId id : IdsOf(worker.attempts)) {
+    if (const TaskHandle task = CurrentTask(worker, *worker.attempts.Find(id), id)) {
+      const bool alone = suspects.size() == 1 && suspects.front() == id;
       ledger_.Lose(task,
                    said_goodbye ? Ledger::Loss::kGoodbye
                    : alone      ? Ledger::Loss::kAlone
                                 : Ledger::Loss::kShared,
                    worker.name);
     }
-    scheduler_.RemoveAttempt(worker, attempt);
+    scheduler_.TakeAttempts(worker, id, 1);
   }
 }
 
@@ -281,8 +344,8 @@ void Attempts::SetTimeout(Worker& worker, AttemptId id, absl::Time time) {
 }
 
 void Attempts::OnTimeout(Worker& worker, AttemptId id) {
-  const auto attempt = worker.attempts.find(id);
-  const TaskHandle task = CurrentTask(worker, attempt);
+  const Attempt& attempt = *worker.attempts.Find(id);
+  const TaskHandle task = CurrentTask(worker, attempt, id);
   if (!task) return;
   // A worker that is away, or only just back, may hold an outcome that came in time. And the
   // attempt may still be waiting to be written.
@@ -292,8 +355,8 @@ void Attempts::OnTimeout(Worker& worker, AttemptId id) {
     return SetTimeout(worker, id, context_.now + kTimeoutSlack);
   }
   const std::string message = TimeoutMessage(task.spec().options);
-  const absl::Duration run_time = context_.now - attempt->second.send_time;
-  scheduler_.AddRunTime(*attempt->second.line, run_time);
+  const absl::Duration run_time = context_.now - attempt.send_time;
+  scheduler_.AddRunTime(*attempt.line, run_time);
   ++worker.failed;
   Cancel(worker, id);
   ledger_.Report(task, {.reason = v1::FAILURE_REASON_TIMED_OUT,

@@ -1,6 +1,9 @@
 #ifndef TOWLINE_SERVER_CORE_ATTEMPTS_H_
 #define TOWLINE_SERVER_CORE_ATTEMPTS_H_
 
+#include <cstdint>
+#include <optional>
+
 #include "absl/time/time.h"
 #include "server/core/context.h"
 #include "server/core/ledger.h"
@@ -19,9 +22,11 @@ class Attempts {
   Attempts(Context& context, Scheduler& scheduler, Ledger& ledger)
       : context_(context), scheduler_(scheduler), ledger_(ledger) {}
 
-  // Gives a waiting task to a worker. Returns the commit that the worker must not hear of it
-  // before.
-  Commit Begin(Worker& worker, AttemptId id, const TaskHandle& task, Weight weight);
+  // Gives `count` waiting tasks of a chunk to a worker, from `first` on, with ids from `id` on.
+  // Several must be ready, and have neither a time-out nor at_most_once. Returns the commit that
+  // the worker must not hear of it before.
+  Commit Begin(Worker& worker, AttemptId id, const TaskHandle& first, Weight weight,
+               uint32_t count = 1);
 
   // Starts the time-outs of a message's attempts anew, since it may have waited to be written.
   void OnSent(Worker& worker, const v1::WorkResponse& message);
@@ -42,13 +47,22 @@ class Attempts {
   void WriteOff(Worker& worker, bool said_goodbye);
 
  private:
-  using Iterator = absl::btree_map<AttemptId, Attempt>::iterator;
+  // What a worker says of one attempt, in either form.
+  struct Outcome {
+    AttemptId id;
+    const v1::Packet* output;    // May be null.
+    const v1::Failure* failure;  // Null for a success.
+    std::optional<absl::Duration> run_time;
+  };
 
-  // Returns the attempt's task if the attempt is current, and otherwise null.
-  TaskHandle CurrentTask(const Worker& worker, Iterator attempt);
+  // Returns the task of the entry's attempt `id` if that is current, and otherwise null.
+  TaskHandle CurrentTask(const Worker& worker, const Attempt& entry, AttemptId id);
 
   void SetParked(Worker& worker, AttemptId id, bool parked);
-  void OnOutcome(Worker& worker, const v1::Outcome& outcome);
+  void OnSuccesses(Worker& worker, Successes successes);
+  void SucceedInBulk(Worker& worker, Successes& successes);
+  void OnOutcome(Worker& worker, const Outcome& outcome);
+  absl::Status Check(const v1::Packet& output) const;
   void Return(Worker& worker, AttemptId id);
   void Adopt(Worker& worker, const v1::Claim& claim);
   void SetTimeout(Worker& worker, AttemptId id, absl::Time time);

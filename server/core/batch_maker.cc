@@ -17,6 +17,8 @@ constexpr size_t kDependencyOverheadBytes = 22;
 // Dependencies' outputs are sent along up to this size, and otherwise fetched by the worker.
 constexpr size_t kMaxGatheredBytes = 1 * kMiB;
 
+constexpr size_t kLargestPacked = kMaxPackedBytes + kPackedItemBytes;
+
 // A slot has at most about this much input at hand.
 constexpr size_t kPrefetchBytesPerSlot = 4 * kMiB;
 
@@ -88,6 +90,9 @@ uint64_t BatchMaker::Send(Worker& worker, const TaskHandle& first, Portion porti
     AddDependencies(*chunk.gate, send_outputs ? &gathered : nullptr, batch);
 
   const size_t room = std::min(outbox.spare_bytes(), kBatchBytes);
+  if (const uint64_t packed = Pack(worker, first, page, portion, room, batch); packed > 0) {
+    return packed;
+  }
   Commit commit = 0;
   bytes = 0;
   TaskHandle task = first;
@@ -113,6 +118,33 @@ uint64_t BatchMaker::Send(Worker& worker, const TaskHandle& first, Portion porti
   outbox.Charge(bytes);
   outbox.HoldUntil(commit);
   return task.index - first.index;
+}
+
+// Gives the worker as many tasks as can go into the batch packed, and returns how many.
+uint64_t BatchMaker::Pack(Worker& worker, const TaskHandle& first, const Page& page,
+                          Portion portion, size_t room_bytes, v1::Batch& batch) {
+  const Group& group = *first.group;
+  const v1::TaskOptions& options = first.spec().options;
+  if (!worker.reads_packs || options.has_timeout() || options.at_most_once()) return 0;
+
+  const Weight each = portion.weight_per_task;
+  uint64_t most = std::min<uint64_t>(portion.tasks, (portion.weight + each - 1) / each);
+  for (uint64_t i = 0; i < most && !group.histories.empty(); ++i) {
+    if (group.histories.contains(first.index + i)) most = i;
+  }
+  if (most == 0 || !page.SuitsPack(first.offset())) return 0;
+
+  v1::PackedTasks& tasks = *batch.mutable_packed_tasks();
+  // The message has room for the first in any case, and the last may go past the bound.
+  const size_t max_bytes = std::max(room_bytes, kLargestPacked + 1) - kLargestPacked;
+  size_t bytes = 0;
+  const auto count = static_cast<uint32_t>(
+      page.ReadIntoPack(first.offset(), most, max_bytes, bytes, *tasks.mutable_inputs()));
+  tasks.set_first_attempt_id(context_.journal.NewIds(count));
+  tasks.set_first_index(first.index);
+  attempts_.Begin(worker, tasks.first_attempt_id(), first, each, count);
+  worker.connection->outbox.Charge(bytes);
+  return count;
 }
 
 // Returns the page of the inputs once all that the batch needs is in memory, and until then null.

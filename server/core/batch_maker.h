@@ -31,6 +31,8 @@ class BatchMaker {
   uint64_t Send(Worker& worker, const TaskHandle& first, Portion portion, Gathered& gathered);
 
  private:
+  uint64_t Pack(Worker& worker, const TaskHandle& first, const Page& page, Portion portion,
+                size_t room_bytes, v1::Batch& batch);
   absl::StatusOr<const Page*> Prepare(const TaskHandle& first, Gathered& gathered);
   absl::StatusOr<bool> GatherOutputs(const Gate& gate, Gathered& gathered);
 

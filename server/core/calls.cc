@@ -12,6 +12,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/core/hash.h"
+#include "server/core/submit_inputs.h"
 #include "server/core/subscription.h"
 #include "server/core/task_query.h"
 #include "server/core/validate.h"
@@ -134,7 +135,7 @@ class Handler {
     parts_.retention.Touch(*group);
     // Who submits one task to an anonymous group that is being read wants its result. If that comes
     // soon, one message carries both, and the round trip has four messages instead of five.
-    if (group->anonymous() && group->readers > 0 && call_.submit().inputs_size() == 1) {
+    if (group->anonymous() && group->readers > 0 && InputCount(call_.submit()) == 1) {
       parts_.sessions.Linger(peer_);
     }
     return group->last_commit;

@@ -229,7 +229,7 @@ void Dispatcher::WatchSurplus(Worker& worker) {
 void Dispatcher::Retract(Worker& worker) {
   if (worker.active() <= worker.slots) return;
   const size_t surplus = worker.active() - worker.slots;
-  const absl::Duration wait = context_.now - worker.attempts.rbegin()->second.send_time;
+  const absl::Duration wait = context_.now - worker.attempts.FindBefore(UINT64_MAX)->send_time;
   const bool overdue = wait > kHorizonsUntilOverdue * worker.horizon();
   const auto has_thief = [](const Lane* lane) { return lane->idle_workers > 0; };
 
@@ -238,15 +238,16 @@ void Dispatcher::Retract(Worker& worker) {
                   : absl::c_any_of(worker.lanes, has_thief) ? (surplus + 1) / 2
                                                             : 0;
   size_t unseen = surplus;
-  for (auto entry = worker.attempts.rbegin(); wanted > 0 && unseen > 0; ++entry) {
-    Attempt& attempt = entry->second;
+  for (AttemptId id = UINT64_MAX; wanted > 0 && unseen > 0;) {
+    id = worker.attempts.FindBefore(id)->end_id() - 1;
+    Attempt& attempt = *worker.attempts.SingleOut(id);
     if (attempt.parked) continue;
     --unseen;
     if (attempt.abandoned || attempt.line->lane->needs->pinned) continue;
     if (!overdue && !has_thief(attempt.line->lane)) continue;
     --wanted;
     if (std::exchange(attempt.retracted, true)) continue;
-    worker.connection->outbox.Retract(entry->first);
+    worker.connection->outbox.Retract(id);
     worker.backed_up = true;
     context_.agenda.stirred.insert(worker.number);
   }

@@ -17,8 +17,9 @@ Chunk* Group::ChunkFrom(uint64_t index) {
   return found == chunks.end() ? nullptr : &found->second;
 }
 
-ResultHandle Group::ResultFrom(uint64_t position) const {
+ResultHandle Group::SearchResultFrom(uint64_t position) const {
   const auto found = log.upper_bound(position);
+  if (found != log.end()) recent_update = found->second;
   const Update* update = found == log.end() ? open_update.get() : found->second;
   if (update == nullptr || position >= results || update->record.indices().empty()) return {};
   const uint64_t first = update->record.first_position();
@@ -52,16 +53,16 @@ uint64_t Group::unfinished() const {
   return count(kDelayed) + count(kBlocked) + count(kReady) + count(kRunning);
 }
 
-void Group::SetState(const TaskHandle& task, Task::State state) {
-  --task.group->counts[static_cast<size_t>(task->state)];
-  ++task.group->counts[static_cast<size_t>(state)];
-  if (Tally* tally = task.chunk->tally) {
-    --tally->counts[static_cast<size_t>(task->state)];
-    ++tally->counts[static_cast<size_t>(state)];
-  }
-  if (!task->finished()) --task.chunk->unfinished;
-  task->state = state;
-  if (!task->finished()) ++task.chunk->unfinished;
+void Group::SetState(const TaskHandle& first, Task::State state, size_t count) {
+  const auto recount = [&](std::array<uint64_t, Task::kStates>& counts) {
+    counts[static_cast<size_t>(first->state)] -= count;
+    counts[static_cast<size_t>(state)] += count;
+  };
+  recount(first.group->counts);
+  if (Tally* tally = first.chunk->tally) recount(tally->counts);
+  if (!first->finished()) first.chunk->unfinished -= count;
+  for (Task& task : first.Span(count)) task.state = state;
+  if (!first->finished()) first.chunk->unfinished += count;
 }
 
 void CountEnding(v1::FailureReason reason, int amount, v1::TaskCounts& counts) {

@@ -16,6 +16,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/numeric/int128.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
 #include "server/core/journal.h"
 #include "server/core/page.h"
 #include "server/core/records.pb.h"
@@ -187,9 +188,13 @@ struct Group;
 // Points to a task, for as long as nothing is released or shed. Null if `chunk` is.
 struct TaskHandle {
   explicit operator bool() const { return chunk != nullptr; }
-  Task* operator->() const { return &chunk->tasks[offset()]; }
+  Task& operator*() const { return chunk->tasks[offset()]; }
+  Task* operator->() const { return &**this; }
   size_t offset() const { return index - chunk->first_index; }
   TaskKey key() const;
+
+  // This task and those after it, which must be in its chunk.
+  absl::Span<Task> Span(size_t count) const { return {&chunk->tasks[offset()], count}; }
 
   // Null for all but a few tasks. The three below take it into account.
   const Correction* correction() const;
@@ -238,7 +243,17 @@ struct Group {
   }
 
   // Returns the first result at or after `position` that is not shed. Null if there is none.
-  ResultHandle ResultFrom(uint64_t position) const;
+  ResultHandle ResultFrom(uint64_t position) const {
+    if (recent_update != nullptr) {
+      const uint64_t offset = position - recent_update->record.first_position();
+      if (offset < recent_update->page_size()) return {recent_update, static_cast<int>(offset)};
+    }
+    return SearchResultFrom(position);
+  }
+  ResultHandle SearchResultFrom(uint64_t position) const;
+
+  // Whether no task has a history or a correction, so that each is as its chunk says.
+  bool all_alike() const { return histories.empty() && corrections.empty(); }
 
   // Whether anybody may be told of the task's result.
   bool Published(const TaskHandle& task) const {
@@ -254,8 +269,9 @@ struct Group {
   uint64_t count(Task::State state) const { return counts[static_cast<size_t>(state)]; }
   uint64_t unfinished() const;
 
-  // Moves a task to another state, and keeps the counts of its chunk, group and tally.
-  static void SetState(const TaskHandle& task, Task::State state);
+  // Moves `count` tasks of one chunk that are in one state, from `first` on, to another. Keeps the
+  // counts of their chunk, group and tally.
+  static void SetState(const TaskHandle& first, Task::State state, size_t count = 1);
 
   GroupId id = 0;
   records::Group record;
@@ -277,7 +293,8 @@ struct Group {
   uint64_t results = 0;
   uint64_t published_results = 0;
   std::map<RowId, std::unique_ptr<Update>> updates;
-  absl::btree_map<uint64_t, const Update*> log;  // Those with results, by their end position.
+  absl::btree_map<uint64_t, const Update*> log;   // Those with results, by their end position.
+  mutable const Update* recent_update = nullptr;  // One of `log`, or null.
 
   // The update that is still being added to, or null, and its page.
   std::unique_ptr<Update> open_update;

@@ -4,8 +4,8 @@
 
 #include <array>
 
+#include "common/pack.h"
 #include "google/protobuf/io/coded_stream.h"
-#include "server/core/page.h"
 
 namespace towline::core {
 

@@ -10,6 +10,7 @@
 #include "common/status.h"
 #include "common/time.h"
 #include "server/core/hash.h"
+#include "server/core/submit_inputs.h"
 #include "server/core/validate.h"
 
 namespace towline::core {
@@ -35,6 +36,7 @@ struct Intake::Plan {
   absl::Status MatchKeys(Group* group, v1::SubmitResponse& response);
 
   const v1::SubmitRequest& request;
+  const SubmitInputs inputs;
   uint64_t shared_hash;
   uint64_t content_hash;
   std::vector<uint32_t> fingerprints;  // One for each input.
@@ -44,15 +46,17 @@ struct Intake::Plan {
 };
 
 Intake::Plan::Plan(const v1::SubmitRequest& request)
-    : request(request), shared_hash(request.has_shared() ? Hash(request.shared(), 1) : 0) {
+    : request(request),
+      inputs(request),
+      shared_hash(request.has_shared() ? Hash(request.shared(), 1) : 0) {
   uint64_t common = Hash(request.handler(), shared_hash);
   for (const v1::TaskRef& dependency : request.dependencies()) {
     common = Hash(dependency.group_id(), Hash(dependency.index(), common));
   }
   content_hash = Hash(request.seal() ? 1 : 0, common);
-  fingerprints.reserve(request.inputs_size());
-  for (const v1::Packet& input : request.inputs()) {
-    const uint64_t hash = Hash(input, common);
+  fingerprints.reserve(inputs.size());
+  for (int i = 0; i < inputs.size(); ++i) {
+    const uint64_t hash = inputs.Hash(i, common);
     fingerprints.push_back(static_cast<uint32_t>(hash));
     if (!request.request_id().empty()) content_hash = Hash(hash, content_hash);
   }
@@ -70,13 +74,13 @@ absl::Status Intake::Plan::MatchIndices(Group* group, v1::SubmitResponse& respon
         absl::StrCat("`first_index` is ", first, ", but the group has only ", size, " tasks"));
   }
   int known = 0;
-  for (; known < request.inputs_size() && first + known < size; ++known) {
+  for (; known < inputs.size() && first + known < size; ++known) {
     const TaskHandle task = group->Find(first + known);
     if (task && task->fingerprint != fingerprints[known]) {
       return Conflict(group, absl::StrCat("a task ", task.index));
     }
   }
-  new_inputs.resize(request.inputs_size() - known);
+  new_inputs.resize(inputs.size() - known);
   std::iota(new_inputs.begin(), new_inputs.end(), known);
   response.set_first_index(first);
   return absl::OkStatus();
@@ -86,7 +90,7 @@ absl::Status Intake::Plan::MatchKeys(Group* group, v1::SubmitResponse& response)
   constexpr size_t kShownKeyBytes = 80;
   const uint64_t size = group == nullptr ? 0 : group->size;
   absl::flat_hash_map<absl::uint128, uint64_t> index_of_new_key;
-  for (int i = 0; i < request.inputs_size(); ++i) {
+  for (int i = 0; i < inputs.size(); ++i) {
     uint64_t index = 0;
     uint32_t fingerprint = 0;
     if (group != nullptr && group->index_of_key.contains(keys[i])) {
@@ -207,7 +211,7 @@ absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& pl
   const auto lacks_blob = [this](const v1::Packet& packet) {
     return packet.has_blob() && !context_.blobs.Contains(packet.blob());
   };
-  const auto input_lacks_blob = [&](int i) { return lacks_blob(plan.request.inputs(i)); };
+  const auto input_lacks_blob = [&](int i) { return lacks_blob(plan.inputs.packet(i)); };
   if (lacks_blob(plan.request.shared()) || absl::c_any_of(plan.new_inputs, input_lacks_blob)) {
     return absl::FailedPreconditionError(
         "a packet names a blob that the coordinator does not have; write it first");
@@ -275,28 +279,35 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
     }
 
     PageBuilder builder;
-    const auto add = [&](const v1::Packet& packet) {
-      builder.AddInput(packet);
+    const auto note_blob = [&](const v1::Packet& packet) {
       if (packet.has_blob()) stored.add_blobs(packet.blob().sha256());
     };
     // A chunk's tasks suit the same workers, and only some workers read blobs. But every chunk
     // repeats the shared packet and the dependencies, so there is a bound on such cuts.
     const auto needs_blobs = [&](int i) {
-      return request.shared().has_blob() || request.inputs(i).has_blob();
+      return request.shared().has_blob() || plan.inputs.packet(i).has_blob();
     };
     const bool blobs = needs_blobs(*input);
     const auto end = broadcast ? input + 1 : plan.new_inputs.end();
+    if (plan.keys.empty()) {
+      const auto packed = static_cast<int>(plan.inputs.AddPackedTo(*input, end - input, builder));
+      const auto fingerprints = plan.fingerprints.begin() + *input;
+      stored.mutable_fingerprints()->Add(fingerprints, fingerprints + packed);
+      input += packed;
+    }
     for (; input != end && !builder.full() &&
            (needs_blobs(*input) == blobs || repeated_bytes > kMaxRequestBytes);
          ++input) {
-      add(request.inputs(*input));
+      plan.inputs.AddTo(*input, builder);
+      note_blob(plan.inputs.packet(*input));
       stored.add_fingerprints(plan.fingerprints[*input]);
       if (plan.keys.empty()) continue;
       stored.add_key_hashes(absl::Uint128High64(plan.keys[*input]));
       stored.add_key_hashes(absl::Uint128Low64(plan.keys[*input]));
     }
     if (request.has_shared()) {
-      add(request.shared());
+      builder.AddInput(request.shared());
+      note_blob(request.shared());
       stored.set_shared_hash(plan.shared_hash);
     }
 

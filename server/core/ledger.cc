@@ -1,6 +1,7 @@
 #include "server/core/ledger.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -132,15 +133,15 @@ void Ledger::Queue(Group& group, Chunk& chunk, State from) {
     const TaskHandle first = task;
     // A task with a history may belong in another line than its neighbours, so it goes alone.
     for (; task.index < chunk.end_index() && moves(task); ++task.index) {
-      const bool special = group.histories.contains(task.index);
-      if (task.index > first.index && (special || group.histories.contains(first.index))) break;
-      Group::SetState(task, to);
+      if (task.index == first.index || group.histories.empty()) continue;
+      if (group.histories.contains(task.index) || group.histories.contains(first.index)) break;
     }
     if (task.index == first.index) {
       ++task.index;
-    } else if (to == State::kReady) {
-      scheduler_.Enqueue(first, task.index - first.index);
+      continue;
     }
+    Group::SetState(first, to, task.index - first.index);
+    if (to == State::kReady) scheduler_.Enqueue(first, task.index - first.index);
   }
 }
 
@@ -165,16 +166,18 @@ void Ledger::Delay(const TaskHandle& task) {
   });
 }
 
-Commit Ledger::Start(const TaskHandle& task, AttemptId attempt, const Worker& worker) {
-  Group::SetState(task, State::kRunning);
-  task->attempt = attempt;
-  task->worker = worker.number;
-  if (!task.spec().options.at_most_once()) return 0;
-  records::History& history = EditHistory(task);
-  history.set_attempt_id(attempt);
+Commit Ledger::Start(const TaskHandle& first, const Attempt& attempts, const Worker& worker) {
+  Group::SetState(first, State::kRunning, attempts.count);
+  for (AttemptId id = attempts.id; Task & task : first.Span(attempts.count)) {
+    task.attempt = id++;
+    task.worker = worker.number;
+  }
+  if (!first.spec().options.at_most_once()) return 0;
+  records::History& history = EditHistory(first);
+  history.set_attempt_id(attempts.id);
   history.set_worker_row(worker.row);
-  SaveHistory(task);
-  return task.group->last_commit;
+  SaveHistory(first);
+  return first.group->last_commit;
 }
 
 void Ledger::Return(const TaskHandle& task) {
@@ -275,6 +278,39 @@ void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
     context_.agenda.notices.push_back(Notice::GroupFinished(group));
   }
   if (group.open_page.full()) CloseUpdate(group);
+}
+
+bool Ledger::CanSucceedInBulk(const TaskHandle& task) {
+  const Spec& spec = *task.chunk->spec;
+  const Group& group = *task.group;
+  return group.all_alike() && group.children.empty() && !spec.options.has_yield_to();
+}
+
+void Ledger::Succeed(TaskHandle first, size_t count, Successes& successes,
+                     absl::string_view worker) {
+  Group& group = *first.group;
+  Group::SetState(first, State::kDone, count);
+  CountEnding(v1::FAILURE_REASON_UNSPECIFIED, static_cast<int>(count), group.ended);
+  for (const uint64_t end = first.index + count; first.index < end;) {
+    records::Update& record = OpenUpdate(first).record;
+    const size_t added = group.open_page.AddPacked(successes.outputs, end - first.index);
+    const int size = record.indices_size() + static_cast<int>(added);
+    record.mutable_indices()->Resize(size, 0);
+    std::iota(record.mutable_indices()->end() - static_cast<int>(added),
+              record.mutable_indices()->end(), first.index);
+    record.mutable_reasons()->Resize(size, v1::FAILURE_REASON_UNSPECIFIED);
+    record.mutable_generations()->Resize(size, 0);
+    record.mutable_attempts()->Resize(size, 1);
+    record.mutable_run_nanos()->Add(successes.run_nanos.begin(),
+                                    successes.run_nanos.begin() + added);
+    record.mutable_workers()->Resize(size, InternWorker(worker, record));
+    for (uint64_t position = group.results; Task & task : first.Span(added))
+      task.position = position++;
+    group.results += added;
+    first.index += added;
+    successes.Skip(added);
+    if (group.open_page.full()) CloseUpdate(group);
+  }
 }
 
 void Ledger::Revive(const TaskHandle& task) {

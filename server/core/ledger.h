@@ -7,6 +7,8 @@
 #include "absl/container/btree_set.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "common/pack.h"
 #include "server/core/context.h"
 #include "server/core/group.h"
 #include "server/core/scheduler.h"
@@ -22,6 +24,22 @@ struct Ending {
   const TaskKey* cause = nullptr;
   absl::string_view worker;
   absl::Duration run_time;
+};
+
+// What is left of valid PackedOutcomes, which must outlive this.
+struct Successes {
+  explicit Successes(const v1::PackedOutcomes& outcomes)
+      : ids(outcomes.attempt_ids()), run_nanos(outcomes.run_nanos()), outputs(outcomes.outputs()) {}
+
+  // Moves on past those whose outputs have been read.
+  void Skip(size_t count) {
+    ids.remove_prefix(count);
+    run_nanos.remove_prefix(count);
+  }
+
+  absl::Span<const AttemptId> ids;
+  absl::Span<const uint64_t> run_nanos;
+  PackReader outputs;
 };
 
 // The life of a task: every change of its state, and the record of those that must survive a crash.
@@ -59,9 +77,9 @@ class Ledger {
   // Delays a task until its latest change is durable and its backoff, if any, is over.
   void Delay(const TaskHandle& task);
 
-  // Hands a waiting task to a worker. Returns the commit that the worker must not hear of it
-  // before.
-  Commit Start(const TaskHandle& task, AttemptId attempt, const Worker& worker);
+  // Hands waiting tasks to a worker, from `first` on. Several must be ready, and not at_most_once.
+  // Returns the commit that the worker must not hear of it before.
+  Commit Start(const TaskHandle& first, const Attempt& attempts, const Worker& worker);
 
   // The four ends of a running task's attempt: it was never started; the worker reported how it
   // ended; the coordinator gave up on it; its worker is gone.
@@ -72,6 +90,14 @@ class Ledger {
 
   // Gives an unfinished task its result. If it is running, its attempt is left to the caller.
   void Finish(const TaskHandle& task, const Ending& ending);
+
+  // Whether the ends of this chunk's tasks have no consequences but for the last, so that Succeed
+  // can serve.
+  static bool CanSucceedInBulk(const TaskHandle& task);
+
+  // Finish for `count` running tasks, from `first` on, and the next of `successes`, whose outputs
+  // must be valid. They must not be the last unfinished tasks of their chunk.
+  void Succeed(TaskHandle first, size_t count, Successes& successes, absl::string_view worker);
 
   // Fails a task whose pin names a worker that is gone.
   void LoseState(const TaskHandle& task);

@@ -103,15 +103,16 @@ std::vector<v1::TaskInfo> LongestRunning(const Context& context, Group& group, s
        entry != workers.end() && entry->first.first == name_space && candidates < kMaxCandidates;
        ++entry) {
     size_t slots = entry->second->slots + entry->second->parked_depths.size();
-    for (const auto& [id, attempt] : entry->second->attempts) {
-      if (slots-- == 0) break;
+    entry->second->attempts.ForEach([&](const Attempt& attempt) {
+      if (slots-- == 0) return false;
       ++candidates;
       const TaskHandle task =
           attempt.task.group == group.id ? group.Find(attempt.task.index) : TaskHandle();
-      if (task && task->state == Task::State::kRunning && task->attempt == id) {
-        running.emplace_back(id, task.index);
+      if (task && task->state == Task::State::kRunning && task->attempt == attempt.id) {
+        running.emplace_back(attempt.id, task.index);
       }
-    }
+      return true;
+    });
   }
   absl::c_sort(running);
   std::vector<v1::TaskInfo> tasks(std::min(limit, running.size()));

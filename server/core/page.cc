@@ -2,7 +2,10 @@
 
 #include <glog/logging.h>
 
-#include "common/limits.h"
+#include <algorithm>
+#include <cstring>
+
+#include "absl/types/span.h"
 #include "google/protobuf/io/coded_stream.h"
 
 namespace towline::core {
@@ -11,13 +14,22 @@ namespace {
 constexpr char kPlain = 0;
 constexpr char kEncoded = 1;
 constexpr size_t kNumberBytes = 4;
-constexpr size_t kMaxEntries = 8192;
 
 uint32_t ReadNumber(const char* at) {
   uint32_t number = 0;
   google::protobuf::io::CodedInputStream::ReadLittleEndian32FromArray(
       reinterpret_cast<const uint8_t*>(at), &number);
   return number;
+}
+
+// Returns the end of the copy. Most data is so short that a call would cost more than the copy.
+char* Copy(absl::string_view data, char* to) {
+  constexpr size_t kStep = 16;
+  const size_t size = data.size();
+  if (size < kStep || size > 4 * kStep) return std::copy(data.begin(), data.end(), to);
+  for (size_t at = 0; at + kStep < size; at += kStep) std::memcpy(to + at, &data[at], kStep);
+  std::memcpy(to + size - kStep, &data[size - kStep], kStep);
+  return to + size;
 }
 
 char* WriteNumber(uint32_t number, char* at) {
@@ -60,6 +72,45 @@ absl::string_view Page::Entry(size_t i) const {
   return {bytes_->data() + begin, End(i) - begin};
 }
 
+bool Page::SuitsPack(absl::string_view entry) {
+  return entry.front() == kPlain && entry.size() <= 1 + kMaxPackedBytes;
+}
+
+size_t Page::ReadIntoPack(size_t first, size_t count, size_t max_bytes, size_t& bytes,
+                          v1::Pack& pack) const {
+  CHECK_LE(first + count, size_);
+  const char* const entries = bytes_->data();
+  const char* const ends = entries + bytes_->size() - (size_ + 1 - first) * kNumberBytes;
+  const size_t first_begin = first == 0 ? 0 : End(first - 1);
+
+  google::protobuf::RepeatedField<uint32_t>& sizes = *pack.mutable_sizes();
+  const int known = sizes.size();
+  sizes.Reserve(known + static_cast<int>(count));
+  uint32_t* const new_sizes = sizes.AddNAlreadyReserved(static_cast<int>(count));
+  size_t taken = 0;
+  size_t begin = first_begin;
+  for (size_t counted = bytes; taken < count && counted < max_bytes; ++taken) {
+    const size_t end = ReadNumber(ends + taken * kNumberBytes);
+    if (!SuitsPack({entries + begin, end - begin})) break;
+    new_sizes[taken] = end - begin - 1;
+    counted += end - begin - 1 + kPackedItemBytes;
+    begin = end;
+  }
+  sizes.Truncate(known + static_cast<int>(taken));
+  const size_t data_bytes = begin - first_begin - taken;
+  bytes += data_bytes + taken * kPackedItemBytes;
+
+  std::string& data = *pack.mutable_data();
+  data.resize(data.size() + data_bytes);
+  char* to = data.data() + data.size() - data_bytes;
+  const char* from = entries + first_begin;
+  for (const uint32_t size : absl::MakeSpan(new_sizes, taken)) {
+    to = Copy({from + 1, size}, to);
+    from += 1 + size;
+  }
+  return taken;
+}
+
 void Page::ReadInput(size_t i, v1::Packet& input) const {
   const absl::string_view entry = Entry(i);
   if (entry.front() == kEncoded) return Parse(entry, input);
@@ -86,10 +137,6 @@ void PageBuilder::AddResult(const v1::Packet* output, const v1::Failure* failure
   AddEncoded(result);
 }
 
-bool PageBuilder::full() const {
-  return ends_.size() >= kMaxEntries || bytes_.size() >= kBatchBytes;
-}
-
 void PageBuilder::AddPlain(absl::string_view data) {
   // A large entry is likely the last: with room for the trailer, it is copied only once.
   if (data.size() >= kBatchBytes / 2) {
@@ -98,6 +145,27 @@ void PageBuilder::AddPlain(absl::string_view data) {
   bytes_.push_back(kPlain);
   bytes_.append(data.data(), data.size());
   ends_.push_back(bytes_.size());
+}
+
+size_t PageBuilder::AddPacked(PackReader& pack, size_t count) {
+  const size_t known = ends_.size();
+  count = std::min(count, kMaxEntries - std::min(kMaxEntries, known));
+  ends_.resize(known + count);
+  size_t taken = 0;
+  size_t end = bytes_.size();
+  for (PackReader ahead = pack; taken < count && end < kBatchBytes; ++taken) {
+    end += 1 + ahead.Next().size();
+    ends_[known + taken] = end;
+  }
+  ends_.resize(known + taken);
+
+  const size_t begin = bytes_.size();
+  // Most pages get all their entries at once: with room for the trailer, they are copied once.
+  if (known == 0) bytes_.reserve(end + (taken + 1) * kNumberBytes);
+  bytes_.resize(end, kPlain);
+  char* to = bytes_.data() + begin;
+  for (size_t i = 0; i < taken; ++i) to = Copy(pack.Next(), to + 1);
+  return taken;
 }
 
 void PageBuilder::AddEncoded(const google::protobuf::MessageLite& message) {

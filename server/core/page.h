@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "common/pack.h"
 #include "towline/v1/packet.pb.h"
 #include "towline/v1/task.pb.h"
 
@@ -36,11 +37,21 @@ class Page {
   void ReadInput(size_t i, v1::Packet& input) const;
   void ReadResult(size_t i, v1::Result& result) const;
 
+  // Whether the entry is small and nothing but data. A result is a success then.
+  bool SuitsPack(size_t i) const { return SuitsPack(Entry(i)); }
+
+  // Adds up to `count` entries from `first` on to `pack`, while they suit it and `bytes`, to which
+  // they count, is below `max_bytes`. Returns how many.
+  size_t ReadIntoPack(size_t first, size_t count, size_t max_bytes, size_t& bytes,
+                      v1::Pack& pack) const;
+
  private:
   friend class PageBuilder;
+
   Page(std::string bytes, size_t size)
       : bytes_(std::make_shared<const std::string>(std::move(bytes))), size_(size) {}
 
+  static bool SuitsPack(absl::string_view entry);
   size_t End(size_t i) const;
   absl::string_view Entry(size_t i) const;
 
@@ -55,26 +66,28 @@ class PageBuilder {
   // Either may be null.
   void AddResult(const v1::Packet* output, const v1::Failure* failure);
 
+  // An input, or the output of a success, that is nothing but its data.
+  void AddPlain(absl::string_view data);
+
+  // AddPlain for the next `count` of `pack`, but no further once the page is full. Returns how
+  // many.
+  size_t AddPacked(PackReader& pack, size_t count);
+
   size_t size() const { return ends_.size(); }
 
   // Whether the page is large enough that reading it for one entry would be wasteful.
-  bool full() const;
+  bool full() const { return ends_.size() >= kMaxEntries || bytes_.size() >= kBatchBytes; }
 
   Page Build() &&;
 
  private:
-  void AddPlain(absl::string_view data);
+  static constexpr size_t kMaxEntries = 8192;
+
   void AddEncoded(const google::protobuf::MessageLite& message);
 
   std::string bytes_;
   std::vector<uint32_t> ends_;
 };
-
-// Whether the packet is nothing but its data.
-inline bool IsPlain(const v1::Packet& packet) {
-  return packet.type().empty() && !packet.has_blob() && !packet.has_timestamp() &&
-         packet.metadata().empty();
-}
 
 }  // namespace towline::core
 

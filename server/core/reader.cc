@@ -32,6 +32,7 @@ absl::StatusOr<Reader> Reader::Open(const Group& group, const v1::WaitAllRequest
   reader.only_failed_ = request.only_failed();
   reader.only_finished_ = request.only_finished();
   reader.with_execution_ = request.with_execution();
+  reader.packs_ = request.accept_packed() && !request.with_execution();
   reader.indices_.assign(request.indices().begin(), request.indices().end());
   for (const uint64_t index : reader.indices_) {
     if (index >= group.size) {
@@ -132,6 +133,33 @@ std::optional<Reader::Stop> Reader::NextByCompletion(Group& group, ResultHandle&
   return std::nullopt;
 }
 
+// Packs the result at the cursor if it can be, with those that follow it both in its update and in
+// its chunk. The cursor is left on the last of them. Needs `message_bytes` < kBatchBytes.
+bool Reader::Pack(Group& group, ResultHandle result, const Page& page,
+                  v1::WaitAllResponse& response, size_t& message_bytes) {
+  const records::Update& record = result.update->record;
+  if (record.generations(result.offset) != 0 || !page.SuitsPack(result.offset)) return false;
+
+  // An update is published whole. What suits a pack is a success, and so its task's last result.
+  const uint64_t first_index = record.indices(result.offset);
+  const uint64_t end_index = std::min(EndIndex(group), group.Find(first_index).chunk->end_index());
+  size_t most = std::min<size_t>(record.indices_size() - result.offset, end_index - first_index);
+  if (end_position_.has_value()) most = std::min(most, *end_position_ - position_);
+  const uint64_t* const indices = record.indices().data() + result.offset;
+  const uint32_t* const generations = record.generations().data() + result.offset;
+  size_t run = 1;
+  while (run < most && indices_.empty() && indices[run] == first_index + run &&
+         generations[run] == 0) {
+    ++run;
+  }
+  v1::PackedResults& packed = *response.mutable_packed_results();
+  const size_t count =
+      page.ReadIntoPack(result.offset, run, kBatchBytes, message_bytes, *packed.mutable_outputs());
+  packed.mutable_indices()->Add(indices, indices + count);
+  position_ += count - 1;
+  return true;
+}
+
 absl::StatusOr<Reader::Stop> Reader::Read(PageCache& pages, Group& group,
                                           v1::WaitAllResponse& response, size_t& message_bytes) {
   if (by_completion_) {
@@ -158,10 +186,14 @@ absl::StatusOr<Reader::Stop> Reader::Read(PageCache& pages, Group& group,
     if (std::exchange(update, result.update) != result.update) {
       absl::StatusOr<const Page*> found = pages.Find(update->row, update->page_size());
       // The results before a damaged one are delivered first.
-      if (!found.ok() && response.results().empty()) return found.status();
+      if (!found.ok() && !HasResults(response)) return found.status();
       page = found.value_or(nullptr);
       if (found.ok() && page == nullptr) stop = Stop::kLoading;
       if (page == nullptr) break;
+    }
+    if (packs_ && response.results().empty() &&
+        Pack(group, result, *page, response, message_bytes)) {
+      continue;
     }
     const size_t bytes = page->EntryBytes(result.offset) + kBatchItemBytes;
     if (message_bytes + bytes > kMaxResponseBytes - kKiB) break;
@@ -187,8 +219,7 @@ void Reader::Acknowledge(uint64_t position) {
 
 // It starts from the beginning even after a resumption, since the acknowledgements of the earlier
 // call may have been lost.
-std::vector<TaskHandle> Reader::TakeConsumed(Group& group) {
-  std::vector<TaskHandle> tasks;
+void Reader::TakeConsumed(Group& group, absl::FunctionRef<void(const TaskHandle&)> visit) {
   for (; consumed_ < acknowledged_; ++consumed_) {
     TaskHandle task;
     if (by_completion_) {
@@ -204,11 +235,10 @@ std::vector<TaskHandle> Reader::TakeConsumed(Group& group) {
     // With only_finished, the cursor may have passed a task before it had its result.
     if (task && group.Published(task) && (by_completion_ || !only_finished_) &&
         (!only_failed_ || Wants(group.ResultFrom(task->position)))) {
-      tasks.push_back(task);
+      visit(task);
     }
   }
   consumed_ = std::max(consumed_, acknowledged_);
-  return tasks;
 }
 
 }  // namespace towline::core

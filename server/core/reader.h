@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "server/core/context.h"
@@ -17,6 +18,10 @@
 namespace towline::core {
 
 void Describe(ResultHandle result, v1::Execution& execution);
+
+inline bool HasResults(const v1::WaitAllResponse& response) {
+  return !response.results().empty() || response.has_packed_results();
+}
 
 // One WaitAll: a cursor over a group's published results. It buffers nothing, so a slow client
 // costs no memory.
@@ -40,8 +45,8 @@ class Reader {
   // Notes that the client has consumed the results up to `position`.
   void Acknowledge(uint64_t position);
 
-  // Returns the tasks that the client has acknowledged since the last call.
-  std::vector<TaskHandle> TakeConsumed(Group& group);
+  // Visits the tasks that the client has acknowledged since the last call.
+  void TakeConsumed(Group& group, absl::FunctionRef<void(const TaskHandle&)> visit);
 
  private:
   Reader() = default;
@@ -57,6 +62,9 @@ class Reader {
   absl::StatusOr<std::optional<Stop>> NextByIndex(Group& group, ResultHandle& result);
   std::optional<Stop> NextByCompletion(Group& group, ResultHandle& result);
 
+  bool Pack(Group& group, ResultHandle result, const Page& page, v1::WaitAllResponse& response,
+            size_t& message_bytes);
+
   GroupId group_id_ = 0;
   Commit opening_commit_ = 0;
   bool by_completion_ = false;
@@ -64,6 +72,7 @@ class Reader {
   bool only_failed_ = false;
   bool only_finished_ = false;
   bool with_execution_ = false;
+  bool packs_ = false;
 
   // The tasks asked for: `indices_`, or else a range. A place is an offset in the former, or an
   // index in the latter.

@@ -48,13 +48,11 @@ void Retention::WindUp(Group& group) {
   }
 }
 
-void Retention::Consume(const std::vector<TaskHandle>& tasks) {
-  for (const TaskHandle& task : tasks) {
-    if (task->consumed) continue;
-    task->consumed = true;
-    if (++task.chunk->consumed == task.chunk->tasks.size()) {
-      context_.agenda.spent_chunks.push_back(task.key());
-    }
+void Retention::Consume(const TaskHandle& task) {
+  if (task->consumed) return;
+  task->consumed = true;
+  if (++task.chunk->consumed == task.chunk->tasks.size()) {
+    context_.agenda.spent_chunks.push_back(task.key());
   }
 }
 
@@ -69,8 +67,13 @@ void Retention::Shed(TaskKey key) {
   }
   if (chunk.consumed < chunk.tasks.size() || chunk.pins > 0) return;
 
-  for (const Task& done : chunk.tasks) {
-    CountEnding(group.ResultFrom(done.position).reason(), +1, *group.record.mutable_forgotten());
+  v1::TaskCounts& forgotten = *group.record.mutable_forgotten();
+  if (group.ended.failed() + group.ended.cancelled() == 0) {
+    CountEnding(v1::FAILURE_REASON_UNSPECIFIED, static_cast<int>(chunk.tasks.size()), forgotten);
+  } else {
+    for (const Task& done : chunk.tasks) {
+      CountEnding(group.ResultFrom(done.position).reason(), +1, forgotten);
+    }
   }
   group.record.set_min_size(group.size);
   group.record.set_min_results(group.results);
@@ -89,6 +92,7 @@ void Retention::Shed(TaskKey key) {
   dependencies_.Detach(chunk);
   Erase(group, chunk);
   group.recent_chunk = nullptr;
+  group.recent_update = nullptr;
   group.chunks.erase(chunk.end_index());
 }
 

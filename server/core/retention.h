@@ -38,8 +38,8 @@ class Retention {
   void WindUp(Group& group);
   void Destroy(Group& group);
 
-  // Lets an anonymous group forget published results.
-  void Consume(const std::vector<TaskHandle>& tasks);
+  // Lets an anonymous group forget a published result.
+  void Consume(const TaskHandle& task);
 
   // Erases the chunk with this task if all of it is consumed, or its whole group if that is
   // released, unless something is pinned.

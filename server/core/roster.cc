@@ -24,6 +24,7 @@ void TakeOffer(const v1::Hello& hello, Worker& worker) {
   worker.slots = std::max<size_t>(hello.slots(), 1);
   worker.prefetches = hello.capabilities().prefetch();
   worker.reads_blobs = hello.capabilities().blobs();
+  worker.reads_packs = hello.capabilities().packed_tasks();
 }
 
 }  // namespace
@@ -38,6 +39,9 @@ void Roster::OnRequest(PeerId peer, const v1::WorkRequest& request) {
   if (request.has_hello() != (stream->second.worker == nullptr)) {
     return Close(peer, absl::InvalidArgumentError(
                            "the first message of a stream, and no other, must have a `hello`"));
+  }
+  if (absl::Status valid = Validate(request.packed_outcomes()); !valid.ok()) {
+    return Close(peer, std::move(valid));
   }
   if (request.has_hello()) {
     if (absl::Status joined = Join(peer, request.hello()); !joined.ok()) {

@@ -195,7 +195,11 @@ uint64_t Scheduler::RunLength(Line& line, const TaskHandle& first, uint64_t limi
   const uint64_t end = std::min(
       {RunOf(line, first)->first.end_index, first.chunk->end_index(), first.index + limit});
   TaskHandle task = first;
-  while (task.index < end && task.correction() == nullptr && IsQueuedIn(line, task)) ++task.index;
+  if (first.group->all_alike()) {
+    while (task.index < end && task->state == Task::State::kReady) ++task.index;
+  } else {
+    while (task.index < end && task.correction() == nullptr && IsQueuedIn(line, task)) ++task.index;
+  }
   return task.index - first.index;
 }
 
@@ -208,25 +212,25 @@ void Scheduler::Dequeue(Line& line, const TaskHandle& first, uint64_t count) {
   MarkStale(*line.share);
 }
 
-// Adds or removes what an attempt takes while it is not parked.
-void Scheduler::Charge(Worker& worker, const Attempt& attempt, int sign) {
-  const Weight weight = Weight{sign} * attempt.weight;
-  worker.load += weight;
-  if (attempt.line == nullptr) return;
-  attempt.line->share->load += weight;
-  if (attempt.line->lane->needs->isolation == Isolation::kAlone) worker.running_alone += sign;
-  MarkStale(*attempt.line->share);
+// Adds or removes what attempts take while they are not parked.
+void Scheduler::Charge(Worker& worker, const Attempt& attempts, int sign) {
+  const int64_t count = int64_t{sign} * attempts.count;
+  worker.load += count * attempts.weight;
+  if (attempts.line == nullptr) return;
+  attempts.line->share->load += count * attempts.weight;
+  if (attempts.line->lane->needs->isolation == Isolation::kAlone) worker.running_alone += count;
+  MarkStale(*attempts.line->share);
 }
 
-Attempt& Scheduler::AddAttempt(Worker& worker, AttemptId id, const Attempt& attempt) {
-  Charge(worker, attempt, +1);
-  if (attempt.line != nullptr) {
-    ++attempt.line->share->attempts;
-    for (const auto& [name, units] : attempt.line->lane->needs->resources) {
-      worker.resources_in_use[name] += units;
+void Scheduler::AddAttempts(Worker& worker, const Attempt& attempts) {
+  Charge(worker, attempts, +1);
+  if (const Line* line = attempts.line) {
+    line->share->attempts += attempts.count;
+    for (const auto& [name, units] : line->lane->needs->resources) {
+      worker.resources_in_use[name] += uint64_t{units} * attempts.count;
     }
   }
-  return worker.attempts.emplace_hint(worker.attempts.end(), id, attempt)->second;
+  worker.attempts.Add(attempts);
 }
 
 void Scheduler::SetParked(Worker& worker, Attempt& attempt, bool parked, uint32_t depth) {
@@ -241,28 +245,39 @@ void Scheduler::SetParked(Worker& worker, Attempt& attempt, bool parked, uint32_
   }
 }
 
-void Scheduler::RemoveAttempt(Worker& worker,
-                              absl::btree_map<AttemptId, Attempt>::iterator attempt) {
-  SetParked(worker, attempt->second, false, 0);
-  Charge(worker, attempt->second, -1);
-  if (const Line* line = attempt->second.line) {
-    --line->share->attempts;
+Attempt Scheduler::TakeAttempts(Worker& worker, AttemptId id, uint32_t count) {
+  Attempt attempts = worker.attempts.Take(id, count);
+  SetParked(worker, attempts, false, 0);
+  Charge(worker, attempts, -1);
+  if (const Line* line = attempts.line) {
+    line->share->attempts -= count;
     for (const auto& [name, units] : line->lane->needs->resources) {
-      worker.resources_in_use[name] -= units;
+      worker.resources_in_use[name] -= uint64_t{units} * count;
     }
   }
-  if (!worker.timeouts.empty()) worker.timeouts.erase(attempt->first);
-  worker.attempts.erase(attempt);
+  // An attempt with a time-out has an entry of its own.
+  if (!worker.timeouts.empty()) worker.timeouts.erase(id);
+  return attempts;
+}
+
+void Scheduler::AddRunTimes(Line& line, absl::Span<const uint64_t> run_nanos) {
+  int64_t estimate = line.run_nanos;
+  int64_t uncounted = line.share->uncounted_nanos;
+  for (const uint64_t sample : run_nanos) {
+    const int64_t nanos = std::max<int64_t>(1, static_cast<int64_t>(sample));
+    // Quick to rise and slow to fall: too low an estimate makes tasks queue behind long ones.
+    const int64_t error = nanos - estimate;
+    estimate += estimate == 0 ? error : error > 0 ? error / 8 : error / 32;
+    uncounted += std::min(nanos, INT64_MAX - uncounted);
+  }
+  line.run_nanos = estimate;
+  line.samples += std::ssize(run_nanos);
+  line.share->uncounted_nanos = uncounted;
+  MarkStale(*line.share);
 }
 
 void Scheduler::AddRunTime(Line& line, absl::Duration run_time) {
-  const int64_t nanos = std::max<int64_t>(1, absl::ToInt64Nanoseconds(run_time));
-  // Quick to rise and slow to fall: too low an estimate makes tasks queue behind long ones.
-  const int64_t inertia = line.samples == 0 ? 1 : nanos > line.run_nanos ? 8 : 32;
-  line.run_nanos += (nanos - line.run_nanos) / inertia;
-  ++line.samples;
-  line.share->uncounted_nanos += std::min(nanos, INT64_MAX - line.share->uncounted_nanos);
-  MarkStale(*line.share);
+  AddRunTimes(line, {static_cast<uint64_t>(absl::ToInt64Nanoseconds(run_time))});
 }
 
 void Scheduler::MarkStale(Share& share) {

@@ -22,6 +22,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "absl/time/time.h"
+#include "absl/types/span.h"
 #include "server/core/context.h"
 #include "server/core/group.h"
 #include "server/core/worker.h"
@@ -153,11 +154,12 @@ class Scheduler {
   Line& LineOf(const TaskHandle& task);
 
   // Keep the sums of a worker and of a share in step with the attempts that the worker holds.
-  Attempt& AddAttempt(Worker& worker, AttemptId id, const Attempt& attempt);
+  void AddAttempts(Worker& worker, const Attempt& attempts);
   void SetParked(Worker& worker, Attempt& attempt, bool parked, uint32_t depth);
-  void RemoveAttempt(Worker& worker, absl::btree_map<AttemptId, Attempt>::iterator attempt);
+  Attempt TakeAttempts(Worker& worker, AttemptId id, uint32_t count);  // As AttemptTable::Take.
 
-  // Notes how long a task of `line` ran.
+  // Notes how long tasks of `line` ran. No time may be over kLongestDuration.
+  void AddRunTimes(Line& line, absl::Span<const uint64_t> run_nanos);
   void AddRunTime(Line& line, absl::Duration run_time);
 
   // Brings the order of lines up to date, and frees what is no longer used.
@@ -175,7 +177,7 @@ class Scheduler {
 
  private:
   Lane& LaneFor(Needs needs);
-  void Charge(Worker& worker, const Attempt& attempt, int sign);
+  void Charge(Worker& worker, const Attempt& attempts, int sign);
   void MarkStale(Share& share);
   void Refresh(Share& share) const;
   void Erase(Share& share);

@@ -25,13 +25,14 @@ std::vector<uint64_t> RunningTasks(const Context& context, Group& group) {
   const WorkerTable::Listing& workers = context.workers.listing();
   for (auto entry = workers.lower_bound({name_space, ""});
        entry != workers.end() && entry->first.first == name_space; ++entry) {
-    for (const auto& [id, attempt] : entry->second->attempts) {
+    entry->second->attempts.ForEach([&](const Attempt& attempt) {
       const TaskHandle task =
           attempt.task.group == group.id ? group.Find(attempt.task.index) : TaskHandle();
-      if (task && task->state == Task::State::kRunning && task->attempt == id) {
+      if (task && task->state == Task::State::kRunning && task->attempt == attempt.id) {
         indices.push_back(task.index);
       }
-    }
+      return true;
+    });
   }
   std::ranges::sort(indices);
   indices.resize(std::min(indices.size(), kMaxRunningShown));
@@ -58,7 +59,7 @@ void Describe(const Context& context, const TaskHandle& task, v1::TaskInfo& info
   const Worker& worker = *context.workers.Find(task->worker);
   info.set_state(v1::TASK_STATE_RUNNING);
   info.set_worker(worker.name);
-  ToProto(worker.attempts.at(task->attempt).send_time, info.mutable_dispatch_time());
+  ToProto(worker.attempts.Find(task->attempt)->send_time, info.mutable_dispatch_time());
 }
 
 TaskQuery::TaskQuery(Context& context, Group& group, const v1::GetTasksRequest& request)

@@ -3,11 +3,12 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
+#include "common/pack.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "common/time.h"
 #include "server/core/notices.h"
-#include "server/core/page.h"
+#include "server/core/submit_inputs.h"
 #include "server/core/validate_fields.h"
 #include "server/core/validate_queues.h"
 
@@ -56,11 +57,16 @@ absl::Status ValidateOptions(const v1::TaskOptions& options) {
   return ValidatePlacement(options.required_labels(), options.resources());
 }
 
+absl::Status ValidatePack(const v1::Pack& pack, absl::string_view field) {
+  if (SizesAddUp(pack)) return absl::OkStatus();
+  return Invalid("the `sizes` of ", field, " do not add up to the length of its `data`");
+}
+
 absl::Status ValidateKeys(const v1::SubmitRequest& request) {
   if (request.keys().empty()) return absl::OkStatus();
   if (request.has_first_index()) return Invalid("`keys` excludes `first_index`");
-  if (request.keys_size() != request.inputs_size()) {
-    return Invalid("there are ", request.keys_size(), " `keys` for ", request.inputs_size(),
+  if (request.keys_size() != InputCount(request)) {
+    return Invalid("there are ", request.keys_size(), " `keys` for ", InputCount(request),
                    " `inputs`");
   }
   for (const std::string& key : request.keys()) {
@@ -74,8 +80,8 @@ absl::Status ValidatePins(const v1::SubmitRequest& request) {
   if (request.workers().empty()) return absl::OkStatus();
   TOWLINE_RETURN_IF_ERROR(
       AtMost("the broadcast", request.workers_size(), kMaxBroadcastWorkers, "workers"));
-  if (request.workers_size() != 1 && request.workers_size() != request.inputs_size()) {
-    return Invalid("there are ", request.workers_size(), " `workers` for ", request.inputs_size(),
+  if (request.workers_size() != 1 && request.workers_size() != InputCount(request)) {
+    return Invalid("there are ", request.workers_size(), " `workers` for ", InputCount(request),
                    " `inputs`");
   }
   if (!request.keys().empty() || !request.options().required_labels().empty() ||
@@ -115,16 +121,24 @@ absl::Status ValidateSelection(const Request& request) {
 absl::Status ValidateSubmit(const v1::SubmitRequest& request) {
   TOWLINE_RETURN_IF_ERROR(ValidateChange(request));
   TOWLINE_RETURN_IF_ERROR(ValidateDuration(request.group_options().keep(), "`group_options.keep`"));
-  TOWLINE_RETURN_IF_ERROR(AtMost("`inputs`", request.inputs_size(), kMaxTasksPerCall, "tasks"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`inputs`", InputCount(request), kMaxTasksPerCall, "tasks"));
   TOWLINE_RETURN_IF_ERROR(
       AtMost("`dependencies`", request.dependencies_size(), kMaxDependencies, "tasks"));
   TOWLINE_RETURN_IF_ERROR(
       AtMost("the note", request.group_options().note().size(), kMaxNoteBytes, "bytes"));
+  TOWLINE_RETURN_IF_ERROR(ValidatePack(request.packed_inputs(), "`packed_inputs`"));
   TOWLINE_RETURN_IF_ERROR(ValidateKeys(request));
-  if (request.inputs().empty()) return absl::OkStatus();
+  if (InputCount(request) == 0) return absl::OkStatus();
 
   TOWLINE_RETURN_IF_ERROR(ValidateName(request.handler(), "`handler`"));
   TOWLINE_RETURN_IF_ERROR(ValidatePins(request));
+  for (PackReader inputs(request.packed_inputs()); !inputs.done();) {
+    const absl::string_view data = inputs.Next();
+    if (data.size() <= kMaxPackedBytes) continue;
+    v1::Packet input;
+    input.set_data(data.data(), data.size());
+    TOWLINE_RETURN_IF_ERROR(Validate(input, "an input", kMaxPacketBytes));
+  }
   return ValidateContent(request);
 }
 
@@ -322,6 +336,15 @@ absl::Status Validate(const v1::Call& call) {
       break;
   }
   return absl::UnimplementedError("the call has no request that this coordinator knows");
+}
+
+absl::Status Validate(const v1::PackedOutcomes& outcomes) {
+  const int count = outcomes.outputs().sizes_size();
+  if (outcomes.attempt_ids_size() != count || outcomes.run_nanos_size() != count) {
+    return Invalid("`packed_outcomes` has ", outcomes.attempt_ids_size(), " `attempt_ids` and ",
+                   outcomes.run_nanos_size(), " `run_nanos` for ", count, " `outputs`");
+  }
+  return ValidatePack(outcomes.outputs(), "`packed_outcomes.outputs`");
 }
 
 absl::Status Validate(const v1::Hello& hello) {

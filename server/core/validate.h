@@ -15,6 +15,7 @@ namespace towline::core {
 
 absl::Status Validate(const v1::Call& call);
 absl::Status Validate(const v1::Hello& hello);
+absl::Status Validate(const v1::PackedOutcomes& outcomes);
 
 // `field` is the packet's name in an error.
 absl::Status Validate(const v1::Packet& packet, absl::string_view field, size_t max_bytes);

@@ -46,7 +46,7 @@ class Waits::Wait final : public OpenCall {
     TOWLINE_ASSIGN_OR_RETURN(const Stop stop,
                              reader_.Read(context_.pages, group, response, message_bytes));
     const bool is_first = !std::exchange(greeted_, true);
-    if (response.results().empty()) return Turn{stop, is_first || stop == Stop::kFull};
+    if (!HasResults(response)) return Turn{stop, is_first || stop == Stop::kFull};
     return Turn{stop, /*has_news=*/true, response.cursor().position()};
   }
 
@@ -54,7 +54,8 @@ class Waits::Wait final : public OpenCall {
     reader_.Acknowledge(position);
     Group* group = FindGroup();
     if (group == nullptr || !group->anonymous()) return;
-    waits_.retention_.Consume(reader_.TakeConsumed(*group));
+    reader_.TakeConsumed(*group,
+                         [this](const TaskHandle& task) { waits_.retention_.Consume(task); });
   }
 
  private:

@@ -12,6 +12,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
 #include "absl/time/time.h"
+#include "server/core/attempt_table.h"
 #include "server/core/effects.h"
 #include "server/core/group.h"
 #include "server/core/timers.h"
@@ -19,28 +20,10 @@
 
 namespace towline::core {
 
-// How much of a worker an attempt takes up. A long task weighs a whole slot, and a short one its
-// share of the work that a slot should have at hand.
-using Weight = int64_t;
-inline constexpr Weight kSlotWeight = 4096;
-
 using Labels = absl::btree_map<std::string, std::string>;
 using Resources = absl::btree_map<std::string, uint32_t>;
 
 struct Lane;
-
-struct Attempt {
-  TaskKey task;
-  Line* line = nullptr;  // Null for a claim on a task that is gone.
-  absl::Time send_time;
-  int32_t weight = kSlotWeight;
-
-  bool went_to_idle_slot = false;
-  bool parked = false;
-  uint8_t depth = 0;       // Of its group, while it is parked.
-  bool retracted = false;  // Asked back, but not yet returned.
-  bool abandoned = false;  // Its task has moved on, but it keeps its slot until it ends.
-};
 
 struct Worker {
   // What lasts only as long as a stream.
@@ -82,13 +65,14 @@ struct Worker {
   size_t slots = 0;
   bool prefetches = false;
   bool reads_blobs = false;
+  bool reads_packs = false;
 
   std::optional<Connection> connection;
   Timers::Handle grace_timer;
   bool awaited = false;  // It was known before a restart, and is not back yet.
 
-  // What it holds, oldest first. The scheduler keeps the sums below.
-  absl::btree_map<AttemptId, Attempt> attempts;
+  // What it holds. The scheduler keeps the sums below.
+  AttemptTable attempts;
   absl::btree_map<AttemptId, Timers::Handle> timeouts;
   Weight load = 0;
   absl::btree_map<std::string, uint64_t> resources_in_use;

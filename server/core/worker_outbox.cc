@@ -51,6 +51,10 @@ std::vector<uint64_t> WorkerOutbox::UnsentAttempts() const {
   std::vector<uint64_t> attempts;
   for (const Message& message : messages_) {
     for (const v1::Batch& batch : message.content->batches()) {
+      const v1::PackedTasks& packed = batch.packed_tasks();
+      for (int i = 0; i < packed.inputs().sizes_size(); ++i) {
+        attempts.push_back(packed.first_attempt_id() + i);
+      }
       for (const v1::Assignment& task : batch.tasks()) attempts.push_back(task.attempt_id());
     }
   }
