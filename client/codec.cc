@@ -1,10 +1,12 @@
 #include "client/codec.h"
 
 #include "absl/strings/escaping.h"
+#include "common/pack.h"
 
 namespace towline {
 
 void MovePacket(Packet& from, Packet& to) {
+  if (IsPlain(from)) return to.mutable_data()->swap(*from.mutable_data());
   std::string data = std::move(*from.mutable_data());
   from.clear_data();
   to = std::move(from);

@@ -183,6 +183,9 @@ class Input {
   // Whether it is only bytes, with no type, metadata or blob.
   bool is_plain() const { return packet_ == nullptr; }
 
+  // Needs is_plain().
+  absl::string_view plain_bytes() const { return bytes_; }
+
   // At least the size of the encoded packet.
   size_t size_bytes() const;
 

@@ -164,10 +164,10 @@ class StreamingMap final : public Reader, public Inlet, private MapListener {
   }
 
   void OnTake(Feed& feed, const Chunk& chunk, std::vector<uint64_t>& places) override {
-    size_t taken = chunk.response->results_size();
+    size_t taken = chunk.size();
     if (!anonymous()) {
-      for (const v1::Result& result : chunk.response->results()) {
-        const auto place = feed.places.extract(result.index());
+      for (size_t i = 0; i < chunk.size(); ++i) {
+        const auto place = feed.places.extract(chunk.IndexAt(i));
         places.push_back(place.empty() ? kNowhere : place.mapped());
         if (place.empty()) --taken;  // A later generation of a task that was delivered.
       }

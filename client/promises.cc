@@ -57,6 +57,7 @@ absl::StatusOr<RawResult> Promises::AwaitResult(size_t slot, absl::Time deadline
   if (backend_->options.on_block && !Ready(slot)) blocking.emplace(backend_->options.on_block);
   Session::Lock lock(backend_->session);
   const auto settled = [this, slot] { return Settled(slot); };
+  lock.ReadUntil(settled, deadline);
   TOWLINE_RETURN_IF_ERROR(lock.Await(settled_, settled, deadline, "a task's result"));
   if (Accepted() && results_[slot] != nullptr) {
     return RawResult{results_[slot], receipt_.group_id(), results_[slot]->index()};

@@ -26,20 +26,27 @@ size_t Wait::OnSend() {
 
 bool Wait::OnReply(v1::Reply& reply, const Envelope& envelope) {
   v1::WaitAllResponse& response = *reply.mutable_wait_all();
+  const v1::PackedResults& packed = response.packed_results();
+  if (packed.indices_size() != packed.outputs().sizes_size() || !SizesAddUp(packed.outputs())) {
+    session_.Abandon(*this);
+    OnError(absl::InternalError("the coordinator sent malformed results"));
+    return true;
+  }
   if (response.has_cursor()) cursor_ = response.cursor();
   uint64_t weight_bytes = response.ByteSizeLong();
   for (const v1::Result& result : response.results()) {
     if (result.output().has_blob()) weight_bytes += result.output().blob().size_bytes();
   }
-  const bool news = !response.results().empty() || reply.last();
-  OnChunk({envelope, &response, weight_bytes});
+  Chunk chunk{envelope, &response, weight_bytes};
+  const bool news = chunk.size() > 0 || reply.last();
+  OnChunk(std::move(chunk));
   return news;
 }
 
 void Wait::Consume(const Chunk& chunk) {
   consumed_position_ = std::max(consumed_position_, chunk.response->cursor().position());
   unacknowledged_bytes_ += chunk.weight_bytes;
-  unacknowledged_results_ += chunk.response->results_size();
+  unacknowledged_results_ += chunk.size();
 }
 
 void Wait::Acknowledge() {
@@ -55,7 +62,7 @@ void Feed::OnChunk(Chunk chunk) {
   // The first response is often only a cursor, which is not worth a wake-up. Later ones without
   // results are passed on, because they too fill the window until they are consumed.
   const bool first = !std::exchange(heard_, true);
-  if (first && chunk.response->results().empty() && is_open()) return;
+  if (first && chunk.size() == 0 && is_open()) return;
   chunks.push_back(std::move(chunk));
   changed_.SignalAll();
 }
@@ -95,19 +102,25 @@ const std::shared_ptr<Feed>& Reader::AddFeed() {
 
 absl::StatusOr<RawResult> Reader::Next(absl::Time deadline) {
   if (cancelled_.load(std::memory_order_relaxed)) return CancelledError();
-  deadline = std::min(deadline, options_.deadline);
   while (!InHand()) {
-    TOWLINE_RETURN_IF_ERROR(Take(deadline));
+    TOWLINE_RETURN_IF_ERROR(Take(std::min(deadline, options_.deadline)));
     if (chunk_.response == nullptr) return RawResult{};
   }
-  v1::Result& result = *chunk_.response->mutable_results(next_);
-  if (result.output().has_blob()) {
-    TOWLINE_RETURN_IF_ERROR(
-        backend_->SecureOutput(*result.mutable_output(), options_.leave_blobs, deadline));
+  v1::Result* result = &unpacked_;
+  if (packed_outputs_.done()) {
+    result = chunk_.response->mutable_results(static_cast<int>(next_ - chunk_.packed_size()));
+    if (result->output().has_blob()) {
+      TOWLINE_RETURN_IF_ERROR(backend_->SecureOutput(
+          *result->mutable_output(), options_.leave_blobs, std::min(deadline, options_.deadline)));
+    }
+  } else {
+    const absl::string_view data = packed_outputs_.Next();
+    unpacked_.mutable_output()->mutable_data()->assign(data.data(), data.size());
+    unpacked_.set_index(chunk_.IndexAt(next_));
   }
-  const uint64_t index = places_.empty() ? result.index() : places_[next_];
+  const uint64_t index = places_.empty() ? result->index() : places_[next_];
   ++next_;
-  return RawResult{&result, chunk_.response->cursor().group_id(), index};
+  return RawResult{result, chunk_.response->cursor().group_id(), index};
 }
 
 bool Reader::Ready() {
@@ -134,8 +147,10 @@ void Reader::End(absl::Status status) {
 }
 
 bool Reader::InHand() {
-  while (std::cmp_less(next_, places_.size()) && places_[next_] == kNowhere) ++next_;
-  return chunk_.response != nullptr && next_ < chunk_.response->results_size();
+  for (; next_ < places_.size() && places_[next_] == kNowhere; ++next_) {
+    if (!packed_outputs_.done()) packed_outputs_.Next();
+  }
+  return chunk_.response != nullptr && next_ < chunk_.size();
 }
 
 bool Reader::TryTake() {
@@ -161,6 +176,7 @@ bool Reader::TryTake() {
       origin_ = feed;
       chunk_ = std::move(feed->chunks.front());
       feed->chunks.pop_front();
+      packed_outputs_ = PackReader(chunk_.response->packed_results().outputs());
       OnTake(*feed, chunk_, places_);
       return true;
     }

@@ -20,11 +20,20 @@
 #include "client/options.h"
 #include "client/session.h"
 #include "client/streams.h"
+#include "common/pack.h"
 
 namespace towline::client_internal {
 
 // One response of a WaitAll.
 struct Chunk {
+  // Of its results, the packed ones first.
+  size_t size() const { return packed_size() + response->results_size(); }
+  size_t packed_size() const { return response->packed_results().indices_size(); }
+  uint64_t IndexAt(size_t i) const {
+    return i < packed_size() ? response->packed_results().indices(static_cast<int>(i))
+                             : response->results(static_cast<int>(i - packed_size())).index();
+  }
+
   Envelope envelope;
   v1::WaitAllResponse* response = nullptr;
 
@@ -64,7 +73,9 @@ class Wait : public Call {
 class Feed final : public Wait {
  public:
   // `changed` must outlive the time that the call is open.
-  Feed(Session& session, absl::CondVar& changed) : Wait(session), changed_(changed) {}
+  Feed(Session& session, absl::CondVar& changed) : Wait(session), changed_(changed) {
+    request().set_accept_packed(true);
+  }
 
   std::deque<Chunk> chunks;
   absl::Status status;
@@ -145,7 +156,9 @@ class Reader : public Source {
   std::shared_ptr<Feed> origin_;
   Chunk chunk_;
   std::vector<uint64_t> places_;
-  int next_ = 0;
+  size_t next_ = 0;
+  PackReader packed_outputs_;  // At `next_`.
+  v1::Result unpacked_;        // Stands for one packed result after another.
 };
 
 }  // namespace towline::client_internal

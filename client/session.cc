@@ -19,6 +19,9 @@ constexpr size_t kMaxUnansweredBatches = 4;
 // A connection that brought nothing new ends an outage only if it lasted this long.
 constexpr absl::Duration kSteadyConnection = absl::Seconds(1);
 
+// More than Link::Visit takes.
+constexpr absl::Duration kTimeForVisit = absl::Milliseconds(10);
+
 absl::Status InterruptedError() { return absl::CancelledError("the client was closed"); }
 
 // Whether a stream that ended like this is worth opening again, as opposed to being refused.
@@ -86,10 +89,24 @@ absl::Status Session::Lock::Await(absl::CondVar& signal, absl::FunctionRef<bool(
       session_.link_.Flush();
       session_.mutex_.Lock();
     } else {
+      session_.link_.ResumeReading();
       late = signal.WaitWithDeadline(&session_.mutex_, deadline);
     }
   } while (!done());
   return absl::OkStatus();
+}
+
+void Session::Lock::ReadUntil(absl::FunctionRef<bool()> done, absl::Time deadline) {
+  if (!session_.waiters_.empty() || done()) return;
+  if (deadline != absl::InfiniteFuture() && deadline - absl::Now() < kTimeForVisit) return;
+  const bool flush = session_.HasOutput(false);
+  session_.mutex_.Unlock();
+  if (flush) session_.link_.Flush();
+  session_.link_.Visit([&] {
+    const absl::MutexLock lock(&session_.mutex_);
+    return done();
+  });
+  session_.mutex_.Lock();
 }
 
 Session::Session(std::shared_ptr<Channel> channel, absl::Duration patience)

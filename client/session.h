@@ -113,6 +113,10 @@ class Session final : private Link::Peer {
     absl::Status Await(absl::CondVar& signal, absl::FunctionRef<bool()> done, absl::Time deadline,
                        const char* what);
 
+    // Before an Await for what only the coordinator's next messages bring: may read those on this
+    // thread. See Link::Visit.
+    void ReadUntil(absl::FunctionRef<bool()> done, absl::Time deadline);
+
    private:
     Session& session_;
     bool more_ = false;

@@ -8,6 +8,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/time/clock.h"
 #include "common/limits.h"
+#include "common/pack.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -54,15 +55,14 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
   bool Suits(const Submission& next) const {
     return (growing() || next.whole) && company_ == next.company &&
            keyed_ == (next.key != nullptr) && wants_results_ == next.wants_result &&
-           recipe_ == next.recipe;
+           (lane->for_map || recipe_ == next.recipe);  // A Map has one recipe.
   }
 
   void Add(const Submission& submission) {
     if (submission.seal) request().set_seal(true);
     if (submission.input == nullptr) return;
-    ++count_;
     encoded_bytes_ += submission.input->size_bytes();
-    std::move(*submission.input).MoveTo(*request().add_inputs());
+    AddInput(std::move(*submission.input));
     if (keyed_) {
       encoded_bytes_ += submission.key->size();
       request().add_keys(*submission.key);
@@ -74,7 +74,7 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
   size_t count() const { return count_; }
   bool wants_results() const { return wants_results_; }
   size_t memory_bytes() const {
-    return kBatchOverheadBytes + encoded_bytes_ + count_ * kInputOverheadBytes;
+    return kBatchOverheadBytes + encoded_bytes_ + (count_ - packed_) * kInputOverheadBytes;
   }
 
   std::shared_ptr<Lane> lane;
@@ -86,7 +86,19 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
     return lane->newest == this && batch_bytes() - recipe_.header.size() < kBatchBytes;
   }
 
-  size_t batch_bytes() const { return encoded_bytes_ + count_ * kBatchItemBytes; }
+  size_t batch_bytes() const {
+    return encoded_bytes_ + packed_ * kPackedItemBytes + (count_ - packed_) * kBatchItemBytes;
+  }
+
+  void AddInput(Input&& input) {
+    // The packed inputs come first.
+    if (packed_ == count_++ && input.is_plain() && input.plain_bytes().size() <= kMaxPackedBytes) {
+      ++packed_;
+      AddToPack(input.plain_bytes(), *request().mutable_packed_inputs());
+    } else {
+      std::move(input).MoveTo(*request().add_inputs());
+    }
+  }
 
   size_t OnSend() override {
     // A repeat must not make a new group where the one that it may have reached is gone.
@@ -116,6 +128,7 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
   const bool keyed_;
   const bool wants_results_;
   size_t count_ = 0;
+  size_t packed_ = 0;
   size_t encoded_bytes_;
 };
 

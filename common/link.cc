@@ -1,10 +1,13 @@
 #include "common/link.h"
 
+#include <grpc/support/time.h>
+#include <grpcpp/alarm.h>
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
 #include <grpcpp/generic/generic_stub.h>
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 #include <utility>
 
@@ -17,6 +20,12 @@ namespace {
 
 constexpr absl::Duration kShortestPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Seconds(1);
+
+// The longest that a visit lasts, and that the time between two may be.
+constexpr std::chrono::milliseconds kLongestVisit(2);
+
+// The longest that nobody reads.
+constexpr std::chrono::milliseconds kLongestAbsence(1);
 
 }  // namespace
 
@@ -38,6 +47,12 @@ struct Link::Connection {
 
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
+
+  // Makes the link's thread look up from the queue.
+  grpc::Alarm knock;
+  std::atomic<bool> knocking = false;
+  Completion on_knock = [this](bool /*ok*/) { knocking = false; };
+
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
   std::optional<Stream<grpc::GenericClientAsyncReaderWriter>> stream;
 };
@@ -52,6 +67,7 @@ void Link::Stop() {
     const absl::MutexLock lock(&mutex_);
     stopping_ = true;
     if (connection_ != nullptr) connection_->context.TryCancel();
+    RecallLinkThread();
   }
   if (thread_.joinable()) thread_.join();
 }
@@ -59,6 +75,8 @@ void Link::Stop() {
 void Link::Flush() {
   absl::ReleasableMutexLock lock(&mutex_);
   ask_again_ = true;
+  // The end of the write in flight must be noticed.
+  if (writer_ == Writer::kGrpc && reader_ == Reader::kNobody) RecallLinkThread();
   while (may_write_ && writer_ == Writer::kNobody && std::exchange(ask_again_, false)) {
     writer_ = Writer::kAskingPeer;
     mutex_.Unlock();
@@ -75,13 +93,89 @@ void Link::Flush() {
   }
 }
 
+void Link::Visit(absl::FunctionRef<bool()> done) {
+  absl::ReleasableMutexLock lock(&mutex_);
+  if (has_visitor_) return RecallLinkThread();
+  const Clock::time_point now = Clock::now();
+  if (now - std::exchange(last_visit_, now) > kLongestVisit || !TakeTurnToRead()) {
+    return RecallLinkThread();
+  }
+  Connection& connection = *connection_;
+  lock.Release();
+
+  const gpr_timespec deadline = gpr_time_add(
+      gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_millis(kLongestVisit.count(), GPR_TIMESPAN));
+  bool satisfied = done();
+  void* tag = nullptr;
+  bool ok = false;
+  while (!satisfied && connection.stream->reading() && Clock::now() - now < 2 * kLongestVisit &&
+         connection.queue.AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT) {
+    (*static_cast<Completion*>(tag))(ok);
+    satisfied = done();
+  }
+  const bool may_pause = satisfied && connection.stream->reading();
+
+  const absl::MutexLock leaving(&mutex_);
+  has_visitor_ = false;
+  reader_ = Reader::kNobody;
+  if (satisfied) last_visit_ = Clock::now();
+  if (!may_pause || recalled_) RecallLinkThread();
+}
+
+bool Link::TakeTurnToRead() {
+  if (!may_write_ || recalled_) return false;
+  has_visitor_ = true;
+  if (reader_ == Reader::kNobody) {
+    reader_ = Reader::kVisitor;
+  } else if (!connection_->knocking.exchange(true)) {
+    connection_->knock.Set(&connection_->queue, gpr_inf_past(GPR_CLOCK_MONOTONIC),
+                           &connection_->on_knock);
+  }
+  while (reader_ != Reader::kVisitor && may_write_) turn_given_.Wait(&mutex_);
+  has_visitor_ = reader_ == Reader::kVisitor;
+  return has_visitor_;
+}
+
+// Returns once the turn to read is the link's thread's again.
+void Link::MakeWayForVisitors() {
+  const absl::MutexLock lock(&mutex_);
+  if (!has_visitor_) return;
+  reader_ = Reader::kVisitor;
+  turn_given_.Signal();
+  while (true) {
+    const bool vacant = reader_ == Reader::kNobody;
+    const Clock::duration pause =
+        vacant ? last_visit_ + kLongestAbsence - Clock::now() : Clock::duration(kLongestAbsence);
+    if (vacant && (recalled_ || pause <= Clock::duration::zero())) break;
+    turn_returned_.WaitWithTimeout(&mutex_, absl::FromChrono(pause));
+  }
+  reader_ = Reader::kLinkThread;
+  recalled_ = false;
+}
+
+void Link::ResumeReading() {
+  const absl::MutexLock lock(&mutex_);
+  RecallLinkThread();
+}
+
+void Link::RecallLinkThread() {
+  if (reader_ == Reader::kLinkThread) return;
+  recalled_ = true;
+  if (reader_ == Reader::kNobody) turn_returned_.Signal();
+}
+
 void Link::OnWritten(bool ok) {
   {
     const absl::MutexLock lock(&mutex_);
     writer_ = Writer::kNobody;
-    if (!ok) may_write_ = false;
+    if (!ok) StopWriting();
   }
   Flush();
+}
+
+void Link::StopWriting() {
+  may_write_ = false;
+  turn_given_.Signal();
 }
 
 void Link::Run() {
@@ -132,20 +226,26 @@ absl::Status Link::RunConnection(bool& heard) {
     mutex_.Unlock();
     connection.stream->Read();
     Flush();
-    while (connection.stream->reading()) CompleteNext(connection.queue);
+    while (connection.stream->reading()) {
+      CompleteNext(connection.queue);
+      MakeWayForVisitors();
+    }
   }
 
   // gRPC allows no Finish during a write, and another thread may be about to start one.
   const auto decided = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    return writer_ != Writer::kAskingPeer;
+    return writer_ != Writer::kAskingPeer && !has_visitor_;
   };
   mutex_.Lock();
-  may_write_ = false;
+  StopWriting();
   mutex_.Await(absl::Condition(&decided));
-  const bool writing = writer_ == Writer::kGrpc;
   connection_ = nullptr;
+  while (writer_ == Writer::kGrpc) {
+    mutex_.Unlock();
+    CompleteNext(connection.queue);
+    mutex_.Lock();
+  }
   mutex_.Unlock();
-  if (writing) CompleteNext(connection.queue);
 
   grpc::Status status;
   connection.Await([&](Completion* done) { connection.call->Finish(&status, done); });

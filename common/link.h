@@ -1,6 +1,7 @@
 #ifndef TOWLINE_COMMON_LINK_H_
 #define TOWLINE_COMMON_LINK_H_
 
+#include <chrono>
 #include <memory>
 #include <string>
 #include <thread>
@@ -30,7 +31,7 @@ class Link {
     virtual void OnConnect() = 0;
 
     // A message has come, which `parse` decodes. An error ends the stream. Called on the link's
-    // thread, and followed by NextMessage.
+    // thread or in Visit, but never twice at once, and followed by NextMessage.
     virtual absl::Status OnMessage(Parser parse) = 0;
 
     // Returns what to send next, or null. The message must stay as it is until NextMessage or
@@ -55,6 +56,16 @@ class Link {
   // NextMessage takes. Otherwise this returns at once, and the peer is asked when the write ends.
   void Flush() ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // Reads the stream on the calling thread until `done`, so that a thread which waits for a message
+  // need not be woken by another. It may give up at any time, and does at once unless calls follow
+  // each other closely, and after a few milliseconds otherwise. Hold no lock that the peer takes.
+  //
+  // Afterwards nobody reads for up to a millisecond, in case the visitor comes back.
+  void Visit(absl::FunctionRef<bool()> done) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // Cuts that pause short, for somebody who is about to wait without a visit.
+  void ResumeReading() ABSL_LOCKS_EXCLUDED(mutex_);
+
   // Breaks the stream and joins the thread. Not from a call of the peer, nor from two threads at
   // once. The peer is not called after this returns.
   void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -65,9 +76,18 @@ class Link {
   // Who has the turn to write.
   enum class Writer { kNobody, kAskingPeer, kGrpc };
 
+  // Who has the turn to run the completion queue.
+  enum class Reader { kLinkThread, kVisitor, kNobody };
+
+  using Clock = std::chrono::steady_clock;
+
   void Run();
   absl::Status RunConnection(bool& heard);
   void OnWritten(bool ok);
+  void StopWriting() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool TakeTurnToRead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void MakeWayForVisitors() ABSL_LOCKS_EXCLUDED(mutex_);
+  void RecallLinkThread() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const std::shared_ptr<Channel> channel_;
   const std::string method_;
@@ -80,6 +100,13 @@ class Link {
   bool may_write_ ABSL_GUARDED_BY(mutex_) = false;
   Writer writer_ ABSL_GUARDED_BY(mutex_) = Writer::kNobody;
   bool ask_again_ ABSL_GUARDED_BY(mutex_) = false;
+
+  Reader reader_ ABSL_GUARDED_BY(mutex_) = Reader::kLinkThread;
+  bool has_visitor_ ABSL_GUARDED_BY(mutex_) = false;  // It reads, or waits for its turn.
+  bool recalled_ ABSL_GUARDED_BY(mutex_) = false;     // The link's thread is to read when it can.
+  Clock::time_point last_visit_ ABSL_GUARDED_BY(mutex_);
+  absl::CondVar turn_given_;
+  absl::CondVar turn_returned_;
 };
 
 }  // namespace towline

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "common/limits.h"
+#include "common/pack.h"
 #include "common/sha256.h"
 #include "common/status.h"
 #include "common/text.h"
@@ -65,7 +66,7 @@ Services::Services(const std::shared_ptr<Channel>& channel, uint64_t shared_cach
                        }}) {}
 
 void Attempt::Begin(Task task, uint32_t slot) {
-  claim_ = ClaimOf(*task.delivery, *task.assignment);
+  claim_ = task.delivery->ClaimAt(task.place);
   task_ = std::move(task);
   slot_ = slot;
   // Whoever had a Reply may still listen to its token.
@@ -80,8 +81,9 @@ std::stop_source Attempt::Interrupt(Interruption cause) {
   return stop_;
 }
 
-bool Attempt::Run() {
-  start_ = MonotonicNow();
+bool Attempt::Run(Clock::time_point start) {
+  input_ = &task_.delivery->InputAt(task_.place, unpacked_input_);
+  start_ = start;
   current_attempt = this;
   handler_status_ = CatchExceptions([this] { return CallHandler(); }, stack_trace_);
   current_attempt = nullptr;
@@ -120,11 +122,15 @@ void Attempt::End() {
       Fail(v1::FAILURE_REASON_INVALID_OUTPUT, WithContext(packed, "bad output"), "");
     }
   }
-  run_time_ = MonotonicNow() - start_;
+  run_time_ = Clock::now() - start_;
   Conclude();
 
   // The message that the input lies in stays for as long as any of its tasks does.
-  if (std::exchange(input_inflated_, false)) std::string().swap(*input().mutable_data());
+  if (std::exchange(input_inflated_, false) ||
+      unpacked_input_.data().capacity() > 2 * kMaxPackedBytes) {
+    Discard(unpacked_input_);
+    std::string().swap(*input().mutable_data());
+  }
   task_ = {};
   shared_blob_.reset();
   written_.reset();
@@ -168,6 +174,11 @@ absl::Status Attempt::PackOutput() {
     output_.clear_data();
     *output_.mutable_blob() = *uploaded_;
   }
+  packs_output_ = IsPlain(output_) && output_.data().size() <= kMaxPackedBytes;
+  if (packs_output_) {
+    output_bytes_ = output_.data().size();
+    return absl::OkStatus();
+  }
   TOWLINE_RETURN_IF_ERROR(ValidateOutput(output_));
 
   size_t bytes = output_.ByteSizeLong();
@@ -205,19 +216,27 @@ void Attempt::Conclude() {
   abandoned_ = cause == Interruption::kWorkerLeaves;
   if (cause == Interruption::kCancelled) {
     Fail(v1::FAILURE_REASON_CANCELLED, absl::UnknownError("cancelled"), "");
-  } else if (cause == Interruption::kTimedOut || run_time_ > timeout) {
+  } else if (cause == Interruption::kTimedOut ||
+             (timeout != absl::InfiniteDuration() && absl::FromChrono(run_time_) > timeout)) {
     Fail(v1::FAILURE_REASON_TIMED_OUT,
          absl::UnknownError(absl::StrCat("timed out after ", absl::FormatDuration(timeout))), "");
   }
 }
 
 bool Attempt::Report(Outbox& outbox) {
+  if (std::exchange(packs_output_, false) && !abandoned_ && !failure_.has_value() &&
+      outbox.AddSuccess(claim_, output_.data(), run_time_)) {
+    // The memory of a small output serves the next.
+    output_.data().capacity() > 2 * kMaxPackedBytes ? Discard(output_) : output_.clear_data();
+    output_bytes_ = 0;
+    return true;
+  }
   if (!abandoned_) {
     const size_t failure_bytes = failure_.has_value() ? failure_->ByteSizeLong() : 0;
     v1::Outcome& outcome = outbox.AddOutcome(claim_, output_bytes_ + failure_bytes);
     if (output_bytes_ > 0 || !failure_.has_value()) MovePacket(output_, *outcome.mutable_output());
     if (failure_.has_value()) *outcome.mutable_failure() = *std::move(failure_);
-    ToProto(run_time_, outcome.mutable_run_time());
+    ToProto(absl::FromChrono(run_time_), outcome.mutable_run_time());
   }
   output_.Clear();
   output_bytes_ = 0;

@@ -45,11 +45,13 @@ enum class Interruption : uint8_t { kNone, kCancelled, kTimedOut, kWorkerLeaves 
 // The calls come in the order Begin, Run, Report. All but Run need the scheduler's lock.
 class Attempt : public TaskContext {
  public:
+  using Clock = std::chrono::steady_clock;
+
   void Begin(Task task, uint32_t slot);
 
-  // Calls the handler. Returns false if that has left a Reply unsent: the attempt must not be
-  // touched then, and OnResolved is called once it has ended.
-  bool Run();
+  // Calls the handler, whose time counts from `start`. Returns false if that has left a Reply
+  // unsent: the attempt must not be touched then, and OnResolved is called once it has ended.
+  bool Run(Clock::time_point start);
 
   // Adds the outcome and returns true, unless the attempt was cut short by the worker's leaving.
   bool Report(Outbox& outbox);
@@ -60,6 +62,9 @@ class Attempt : public TaskContext {
 
   const Claim& claim() const { return claim_; }
 
+  // Of the last that has ended.
+  std::chrono::nanoseconds run_time() const { return run_time_; }
+
   v1::TaskRef task() const final;
   uint64_t index() const final { return claim_.index; }
   uint32_t attempt() const final { return claim_.earlier_attempts + 1; }
@@ -68,7 +73,7 @@ class Attempt : public TaskContext {
   const google::protobuf::Map<std::string, uint32_t>& resources() const final {
     return batch().resources();
   }
-  Packet& input() final { return *task_.assignment->mutable_input(); }
+  Packet& input() final { return *input_; }
   const Packet& shared() const final { return *shared_; }
   absl::Status ReadInput(Blobs::Sink sink) final;
   size_t dependency_count() const final { return batch().dependencies_size(); }
@@ -99,7 +104,7 @@ class Attempt : public TaskContext {
   void Defer() final;
   void Resolve(absl::Status status) final;
 
-  const v1::Batch& batch() const { return *task_.delivery->batch; }
+  const v1::Batch& batch() const { return task_.delivery->batch; }
 
   // False once the outcome would be thrown away. That of a time-out is still read.
   bool output_wanted() const {
@@ -122,7 +127,9 @@ class Attempt : public TaskContext {
 
   // Needed only until End, which lets go of them.
   Task task_;
-  absl::Duration start_;
+  Packet* input_ = nullptr;  // In the task's batch, or `unpacked_input_`.
+  Packet unpacked_input_;
+  Clock::time_point start_;
   absl::Status handler_status_;
   std::string stack_trace_;
   bool input_inflated_ = false;
@@ -144,8 +151,9 @@ class Attempt : public TaskContext {
   // From End to Report.
   Packet output_;
   size_t output_bytes_ = 0;
+  bool packs_output_ = false;
   std::optional<v1::Failure> failure_;
-  absl::Duration run_time_;
+  std::chrono::nanoseconds run_time_{};
   bool abandoned_ = false;
 };
 

@@ -1,6 +1,9 @@
 #include "worker/backlog.h"
 
+#include <numeric>
 #include <utility>
+
+#include "common/pack.h"
 
 namespace towline::internal {
 
@@ -13,12 +16,37 @@ void Claim::AddTo(v1::Hello& hello) const {
   claim.set_earlier_attempts(earlier_attempts);
 }
 
-Claim ClaimOf(const Delivery& delivery, const v1::Assignment& assignment) {
+Delivery::Delivery(std::shared_ptr<const Boxed<v1::WorkResponse>> message, v1::Batch& batch)
+    : message(std::move(message)),
+      batch(batch),
+      packed_ends(batch.packed_tasks().inputs().sizes_size()) {
+  const auto& sizes = batch.packed_tasks().inputs().sizes();
+  std::partial_sum(sizes.begin(), sizes.end(), packed_ends.begin());
+}
+
+Claim Delivery::ClaimAt(int place) const {
+  if (place < packed_size()) {
+    const v1::PackedTasks& tasks = batch.packed_tasks();
+    return {.attempt_id = tasks.first_attempt_id() + place,
+            .group_id = batch.group_id(),
+            .index = tasks.first_index() + place};
+  }
+  const v1::Assignment& assignment = batch.tasks(place - packed_size());
   return {.attempt_id = assignment.attempt_id(),
-          .group_id = delivery.batch->group_id(),
+          .group_id = batch.group_id(),
           .index = assignment.index(),
           .generation = assignment.generation(),
           .earlier_attempts = assignment.earlier_attempts()};
+}
+
+Packet& Delivery::InputAt(int place, Packet& spare) const {
+  if (place >= packed_size()) return *batch.mutable_tasks(place - packed_size())->mutable_input();
+  if (!IsPlain(spare)) spare.Clear();
+  const uint32_t begin = place == 0 ? 0 : packed_ends[place - 1];
+  std::string& data = *spare.mutable_data();
+  data.clear();
+  data.append(batch.packed_tasks().inputs().data().data() + begin, packed_ends[place] - begin);
+  return spare;
 }
 
 bool Backlog::HasMoreThan(size_t count) const {
@@ -31,48 +59,47 @@ bool Backlog::HasMoreThan(size_t count) const {
 }
 
 void Backlog::Add(std::shared_ptr<const Delivery> delivery) {
-  const int count = delivery->batch->tasks_size();
+  const int count = delivery->size();
   if (count > 0) entries_.push_back({std::move(delivery), 0, count});
 }
 
 Task Backlog::Take() {
   Entry& entry = entries_.front();
-  Task task = {entry.delivery, entry.delivery->batch->mutable_tasks(entry.next)};
+  Task task = {entry.delivery, entry.next};
   if (++entry.next == entry.end) entries_.pop_front();
   return task;
 }
 
 void Backlog::Remove(absl::FunctionRef<bool(uint64_t)> unwanted, std::vector<uint64_t>& removed) {
-  for (Entry& entry : entries_) {
-    // Only pointers move, so the batch's running tasks are not disturbed.
-    auto& tasks = *entry.delivery->batch->mutable_tasks();
-    int kept_end = entry.next;
+  for (const Entry& entry : std::exchange(entries_, {})) {
+    int first_kept = entry.next;
+    const auto keep_until = [&](int end) {
+      if (first_kept < end) entries_.push_back({entry.delivery, first_kept, end});
+      first_kept = end + 1;
+    };
     for (int i = entry.next; i < entry.end; ++i) {
-      if (unwanted(tasks[i].attempt_id())) {
-        removed.push_back(tasks[i].attempt_id());
-      } else {
-        tasks.SwapElements(i, kept_end++);
-      }
+      const uint64_t id = entry.delivery->ClaimAt(i).attempt_id;
+      if (!unwanted(id)) continue;
+      removed.push_back(id);
+      keep_until(i);
     }
-    entry.end = kept_end;
+    keep_until(entry.end);
   }
-  std::erase_if(entries_, [](const Entry& entry) { return entry.next == entry.end; });
 }
 
 void Backlog::RemoveUnpinned(std::vector<uint64_t>& removed) {
   std::erase_if(entries_, [&removed](const Entry& entry) {
-    const v1::Batch& batch = *entry.delivery->batch;
-    if (batch.pinned()) return false;
-    for (int i = entry.next; i < entry.end; ++i) removed.push_back(batch.tasks(i).attempt_id());
+    if (entry.delivery->batch.pinned()) return false;
+    for (int i = entry.next; i < entry.end; ++i) {
+      removed.push_back(entry.delivery->ClaimAt(i).attempt_id);
+    }
     return true;
   });
 }
 
 void Backlog::AddClaims(v1::Hello& hello) const {
   for (const Entry& entry : entries_) {
-    for (int i = entry.next; i < entry.end; ++i) {
-      ClaimOf(*entry.delivery, entry.delivery->batch->tasks(i)).AddTo(hello);
-    }
+    for (int i = entry.next; i < entry.end; ++i) entry.delivery->ClaimAt(i).AddTo(hello);
   }
 }
 

@@ -39,22 +39,33 @@ struct Claim {
   uint32_t earlier_attempts = 0;
 };
 
-// A batch, in the message that brought it. Its tasks are never copied out.
+// A batch, in the message that brought it. Its tasks have places from 0, the packed ones first.
 struct Delivery {
-  std::shared_ptr<const Boxed<v1::WorkResponse>> message;
-  v1::Batch* batch = nullptr;
+  // The sizes of the batch's pack must add up.
+  Delivery(std::shared_ptr<const Boxed<v1::WorkResponse>> message, v1::Batch& batch);
+
+  int size() const { return packed_size() + batch.tasks_size(); }
+  int packed_size() const { return static_cast<int>(packed_ends.size()); }
+
+  Claim ClaimAt(int place) const;
+
+  // Returns the task's input, which whoever has the task may change: in the batch, or else copied
+  // into `spare`.
+  Packet& InputAt(int place, Packet& spare) const;
+
+  const std::shared_ptr<const Boxed<v1::WorkResponse>> message;
+  v1::Batch& batch;
+  std::vector<uint32_t> packed_ends;           // Where each packed input ends.
   const RegisteredHandler* handler = nullptr;  // Null if the worker has none of that name.
   std::shared_ptr<const Packet> shared;        // Null if the tasks have none.
   absl::Duration timeout = absl::InfiniteDuration();
 };
 
-// One task of a delivery. Whoever has it may change `assignment`, and nothing else.
+// One task of a delivery.
 struct Task {
   std::shared_ptr<const Delivery> delivery;
-  v1::Assignment* assignment = nullptr;
+  int place = 0;
 };
-
-Claim ClaimOf(const Delivery& delivery, const v1::Assignment& assignment);
 
 // The attempts that have not started, in the order received. Not thread-safe.
 class Backlog {

@@ -1,24 +1,66 @@
 #include "worker/outbox.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
+
+#include "common/pack.h"
 
 namespace towline::internal {
 
-v1::Outcome& Outbox::AddOutcome(const Claim& claim, size_t payload_bytes) {
-  const size_t bytes = payload_bytes + kBatchItemBytes;
+namespace {
+
+// Removes the first `count` outcomes.
+void DropOutcomes(int count, v1::WorkRequest& request) {
+  const int packed = std::min(count, request.packed_outcomes().attempt_ids_size());
+  request.mutable_outcomes()->DeleteSubrange(0, count - packed);
+  if (packed == 0) return;
+  v1::PackedOutcomes& outcomes = *request.mutable_packed_outcomes();
+  const auto drop = [packed](auto* list) { list->erase(list->begin(), list->begin() + packed); };
+  v1::Pack& outputs = *outcomes.mutable_outputs();
+  outputs.mutable_data()->erase(
+      0, std::accumulate(outputs.sizes().begin(), outputs.sizes().begin() + packed, size_t{0}));
+  drop(outputs.mutable_sizes());
+  drop(outcomes.mutable_attempt_ids());
+  drop(outcomes.mutable_run_nanos());
+}
+
+}  // namespace
+
+v1::WorkRequest& Outbox::Open(size_t bytes) {
   if (sent_chunks_ == chunks_.size() || chunks_.back().bytes + bytes > kBatchBytes) {
     chunks_.push_back({.message = std::make_shared<Boxed<v1::WorkRequest>>()});
   }
+  return **chunks_.back().message;
+}
+
+void Outbox::Keep(const Claim& claim, size_t bytes) {
   Chunk& chunk = chunks_.back();
   chunk.claims.push_back(claim);
   chunk.bytes += bytes;
   kept_bytes_ += bytes;
   ++kept_outcomes_;
+}
 
-  v1::Outcome& outcome = *(*chunk.message)->add_outcomes();
+v1::Outcome& Outbox::AddOutcome(const Claim& claim, size_t payload_bytes) {
+  const size_t bytes = payload_bytes + kBatchItemBytes;
+  v1::Outcome& outcome = *Open(bytes).add_outcomes();
+  Keep(claim, bytes);
   outcome.set_attempt_id(claim.attempt_id);
   return outcome;
+}
+
+bool Outbox::AddSuccess(const Claim& claim, absl::string_view output,
+                        std::chrono::nanoseconds run_time) {
+  const size_t bytes = output.size() + kPackedItemBytes;
+  v1::WorkRequest& request = Open(bytes);
+  if (!request.outcomes().empty()) return false;
+  Keep(claim, bytes);
+  v1::PackedOutcomes& outcomes = *request.mutable_packed_outcomes();
+  outcomes.add_attempt_ids(claim.attempt_id);
+  outcomes.add_run_nanos(run_time.count());
+  AddToPack(output, *outcomes.mutable_outputs());
+  return true;
 }
 
 void Outbox::SetParked(uint64_t attempt_id, bool parked) {
@@ -57,7 +99,7 @@ std::vector<Outbox::Message> Outbox::Acknowledge(uint64_t count) {
 void Outbox::Rewind() {
   if (const auto known = static_cast<int>(acknowledged_ - forgotten_); known > 0) {
     Chunk& chunk = chunks_.front();
-    (*chunk.message)->mutable_outcomes()->DeleteSubrange(0, known);
+    DropOutcomes(known, **chunk.message);
     chunk.claims.erase(chunk.claims.begin(), chunk.claims.begin() + known);
     kept_outcomes_ -= known;
   }

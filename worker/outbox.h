@@ -1,6 +1,7 @@
 #ifndef TOWLINE_WORKER_OUTBOX_H_
 #define TOWLINE_WORKER_OUTBOX_H_
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/string_view.h"
 #include "common/boxed.h"
 #include "common/limits.h"
 #include "towline/v1/worker.pb.h"
@@ -27,6 +29,9 @@ class Outbox {
   // Returns an outcome to fill in at once, with about `payload_bytes` of output and failure.
   v1::Outcome& AddOutcome(const Claim& claim, size_t payload_bytes);
 
+  // Adds a packed outcome and returns true, unless that would put it out of order.
+  bool AddSuccess(const Claim& claim, absl::string_view output, std::chrono::nanoseconds run_time);
+
   // The ids of attempts to return.
   std::vector<uint64_t>& returned() { return returned_; }
 
@@ -39,6 +44,11 @@ class Outbox {
   bool all_acknowledged() const { return chunks_.empty(); }
   bool has_news() const {
     return sent_chunks_ < chunks_.size() || !returned_.empty() || !parking_.empty();
+  }
+
+  // Whether waiting for more outcomes would save next to nothing.
+  bool has_enough_to_send() const {
+    return sent_chunks_ < chunks_.size() && chunks_[sent_chunks_].bytes >= kBatchBytes / 2;
   }
 
   // Returns the next message of the stream. Needs has_news().
@@ -59,6 +69,10 @@ class Outbox {
     std::vector<Claim> claims;  // One for each outcome.
     size_t bytes = 0;
   };
+
+  // Returns the message that has room for an outcome of `bytes`.
+  v1::WorkRequest& Open(size_t bytes);
+  void Keep(const Claim& claim, size_t bytes);
 
   std::deque<Chunk> chunks_;
   size_t kept_outcomes_ = 0;

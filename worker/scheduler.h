@@ -74,6 +74,7 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
     std::list<Job>::iterator place;  // In `jobs_` or `spare_jobs_`.
     bool parked = false;             // It waits for other tasks, or for room in a queue.
     bool gathers = false;            // See HandlerOptions::gather_outcomes.
+    bool has_company = false;        // It came in a batch with others.
     absl::Duration deadline;         // By MonotonicNow.
   };
 
@@ -132,12 +133,14 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   // The runners' side.
   void RunTasks(Runner& runner) ABSL_LOCKS_EXCLUDED(mutex_);
   bool AwaitWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // False if the runner is to exit.
+  void Rest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReadForWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Job& Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Finish(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnResolved(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
   void Park(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
   uint32_t Unpark(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
-  void FlushSoon() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool Gather(absl::Duration limit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool CanBegin() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeRunner() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   size_t Vacancies() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Pairs of a slot and a thread.
@@ -174,12 +177,13 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   Services services_;
   Link link_;
 
-  std::shared_ptr<const Packet> last_shared_;  // For the link's thread alone.
-  Outbox::Message in_flight_;                  // For NextMessage, and the link's thread.
+  std::shared_ptr<const Packet> last_shared_;  // For whoever reads the link.
+  Outbox::Message in_flight_;                  // For NextMessage and OnDisconnect.
 
   // Condition variables, not absl::Conditions, which every unlock would evaluate.
   absl::Mutex mutex_;
   absl::CondVar work_waits_;  // For idle runners.
+  absl::CondVar rest_;        // Never signalled.
   absl::CondVar slot_freed_;  // For attempts that resume.
   absl::CondVar changed_;     // For Run and WaitUntilConnected.
 
@@ -197,6 +201,8 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   size_t idle_runners_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t resuming_ ABSL_GUARDED_BY(mutex_) = 0;  // Attempts that wait for a slot.
   bool waking_ ABSL_GUARDED_BY(mutex_) = false;  // A runner is about to look at the backlog.
+  bool resting_ ABSL_GUARDED_BY(mutex_) = false;
+  const Runner* last_runner_ ABSL_GUARDED_BY(mutex_) = nullptr;  // To begin a task.
 
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kWorking;
   StreamState stream_ ABSL_GUARDED_BY(mutex_);

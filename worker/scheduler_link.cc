@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "common/pack.h"
 #include "common/status.h"
 #include "common/time.h"
 #include "worker/scheduler.h"
@@ -44,7 +45,11 @@ absl::Status Scheduler::OnMessage(Parser parse) {
 
 absl::StatusOr<std::shared_ptr<const Delivery>> Scheduler::Unpack(
     const std::shared_ptr<const Boxed<v1::WorkResponse>>& message, v1::Batch& batch) {
-  Delivery delivery = {.message = message, .batch = &batch};
+  if (!SizesAddUp(batch.packed_tasks().inputs())) {
+    return absl::InternalError("the coordinator sent a malformed batch");
+  }
+  const auto made = std::make_shared<Delivery>(message, batch);
+  Delivery& delivery = *made;
   if (const auto found = registry_.find(batch.handler()); found != registry_.end()) {
     delivery.handler = &found->second;
   }
@@ -63,7 +68,7 @@ absl::StatusOr<std::shared_ptr<const Delivery>> Scheduler::Unpack(
     }
     delivery.shared = last_shared_;
   }
-  return std::make_shared<const Delivery>(std::move(delivery));
+  return made;
 }
 
 // Attempts are indexed by nothing, which is free per task and costs one pass for each message here.

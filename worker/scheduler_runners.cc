@@ -3,6 +3,8 @@
 #include <glog/logging.h>
 
 #include <algorithm>
+#include <chrono>
+#include <optional>
 #include <system_error>
 #include <utility>
 
@@ -15,40 +17,103 @@ namespace {
 // How long a runner stays though enough others are idle.
 constexpr absl::Duration kSurplusRunnerLife = absl::Seconds(10);
 
+// After a task as short as this, its runner expects another, and reads the stream itself.
+constexpr std::chrono::microseconds kBriefTask(20);
+
+// Runners whose tasks are shorter than this only fight over the lock. After so many such tasks in a
+// row, each begun after another runner's, a runner rests.
+constexpr std::chrono::microseconds kTrivialTask(1);
+constexpr int kJostlesBeforeRest = 4;
+constexpr absl::Duration kRest = absl::Milliseconds(1);
+
 // See HandlerOptions::gather_outcomes.
 constexpr absl::Duration kLongestGathering = absl::Milliseconds(10);
+
+// A message costs about as much as a short task, so the outcomes of a batch of them share one.
+constexpr std::chrono::microseconds kShortTask(500);
+constexpr absl::Duration kShortGathering = absl::Milliseconds(2);
 
 }  // namespace
 
 void Scheduler::RunTasks(Runner& runner) {
+  using Clock = Attempt::Clock;
   const absl::MutexLock lock(&mutex_);
   waking_ = false;
+  int jostles = 0;
+  // Reading the clock takes as long as a trivial task, so the next begins when that has ended.
+  std::optional<Clock::time_point> now;
   while (CanBegin() || AwaitWork()) {
+    const bool jostled = std::exchange(last_runner_, &runner) != &runner;
     Job& job = Begin();
     runner.busy = true;
     const bool gathers = job.gathers;
+    const bool has_company = job.has_company;
+    Clock::time_point start;
     bool ended = false;
     {
       const Unlocked unlocked(mutex_);
-      ended = job.Run();
+      start = now.has_value() ? *now : Clock::now();
+      ended = job.Run(start);
     }
     runner.busy = false;
     ++free_threads_;
+    const auto run_time = ended ? job.run_time() : std::chrono::nanoseconds::max();
     if (ended) Finish(job);
     WakeResumer();
-    if (ended) gathers ? FlushSoon() : Flush();  // Before the next task, which may take hours.
+
+    // Before the next task, which may take hours.
+    const bool sends = ended && stream_.idle &&
+                       !Gather(gathers                                ? kLongestGathering
+                               : has_company && run_time < kShortTask ? kShortGathering
+                                                                      : absl::ZeroDuration());
+    if (sends) Flush();
+    now.reset();
+    jostles = run_time > kTrivialTask ? 0 : jostles + (jostled ? 1 : 0);
+    if (jostles >= kJostlesBeforeRest && free_threads_ < concurrency_.threads) {
+      jostles = 0;
+      Rest();
+    } else if (run_time < kBriefTask && backlog_.empty() && jobs_.empty()) {
+      ReadForWork();
+    } else if (run_time <= kTrivialTask && !sends && CanBegin()) {
+      now = start + run_time;
+    }
   }
   if (jobs_.empty()) for_last_jobs_ = nullptr;
   runner.exited = true;
 }
 
-// The coordinator sends more only when it hears of outcomes, so it must hear before a slot runs
-// dry.
-void Scheduler::FlushSoon() {
-  if (!CanBegin() || !backlog_.HasMoreThan(hello_.slots())) return Flush();
-  if (next_flush_ != absl::InfiniteDuration()) return;
-  next_flush_ = MonotonicNow() + kLongestGathering;
-  changed_.SignalAll();
+// One runner rests at a time, and stands in for all that are idle: it looks at the backlog soon.
+void Scheduler::Rest() {
+  if (std::exchange(resting_, true)) return;
+  rest_.WaitWithTimeout(&mutex_, kRest);
+  resting_ = false;
+}
+
+// Saves the thread switch from the link to a runner.
+void Scheduler::ReadForWork() {
+  if (phase_ != Phase::kWorking || std::exchange(waking_, true)) return;
+  {
+    const Unlocked unlocked(mutex_);
+    link_.Visit([this] {
+      const absl::MutexLock lock(&mutex_);
+      return !backlog_.empty() || phase_ != Phase::kWorking;
+    });
+  }
+  waking_ = false;
+}
+
+// Returns whether the outcomes can wait for others, and then has them sent within `limit`. The
+// coordinator sends more only when it hears of outcomes, so it must hear before a slot runs dry.
+bool Scheduler::Gather(absl::Duration limit) {
+  if (limit == absl::ZeroDuration() || outbox_.has_enough_to_send() || !CanBegin() ||
+      !backlog_.HasMoreThan(hello_.slots())) {
+    return false;
+  }
+  if (next_flush_ == absl::InfiniteDuration()) {
+    next_flush_ = MonotonicNow() + limit;
+    changed_.SignalAll();
+  }
+  return true;
 }
 
 bool Scheduler::AwaitWork() {
@@ -81,6 +146,7 @@ Scheduler::Job& Scheduler::Begin() {
   Task task = backlog_.Take();
   job.gathers =
       task.delivery->handler != nullptr && task.delivery->handler->options.gather_outcomes;
+  job.has_company = task.delivery->size() > 1;
   job.deadline = task.delivery->timeout;
   if (job.deadline != absl::InfiniteDuration()) {
     job.deadline += MonotonicNow();
@@ -114,7 +180,7 @@ void Scheduler::OnResolved(Job& job) {
 // One runner is woken at a time, and wakes the next if it leaves work behind. So a batch costs at
 // most one wake-up for each slot, and a lone task one.
 void Scheduler::WakeRunner() {
-  if (waking_ || !CanBegin()) return;
+  if (waking_ || resting_ || !CanBegin()) return;
   waking_ = true;
   if (idle_runners_ > 0) return work_waits_.Signal();
 
