@@ -25,10 +25,6 @@ BlockHook = Callable[[bool], Awaitable[object] | None]
 # Submitting and publishing wait while this much is not yet accepted.
 MAX_UNACCEPTED_BYTES = 16 * limits.MIB
 
-# What a batch and each of its packets take in memory beside their data.
-_BATCH_OVERHEAD_BYTES = 2 * limits.KIB
-_PACKET_OVERHEAD_BYTES = 128
-
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -191,60 +187,6 @@ class Backend:
                 "earlier tasks or events to be accepted",
             )
         self.check_open()
-
-
-class Batch(Call):
-    """A call that gathers packets until it is sent, and counts as unaccepted until `settle`."""
-
-    is_batch = True
-
-    def __init__(self, backend: Backend, message: pb.Call) -> None:
-        super().__init__(message)
-        self.backend = backend
-        self.count = 0
-        self.exclusive = False  # No later call may add to it.
-        self._load_bytes = 0
-        self._memory_bytes = _BATCH_OVERHEAD_BYTES + message.ByteSize()
-        backend.unaccepted_bytes += self._memory_bytes
-
-    def is_growing(self) -> bool:
-        return not self.exclusive and self._load_bytes < limits.BATCH_BYTES
-
-    def may_grow(self) -> bool:
-        return self.is_growing() and self.backend.session.may_amend(self)
-
-    def fill(
-        self, add: Callable[..., Packet], payloads: list[Payload], start: int, max_bytes: float
-    ) -> int:
-        """Adds payloads from `start` until the batch is full. Returns where it stopped."""
-        load, end = self._load_bytes, start
-        while end < len(payloads) and load < max_bytes:
-            payload = payloads[end]
-            if isinstance(payload, bytes):
-                add(data=payload)
-                load += len(payload) + limits.BATCH_ITEM_BYTES
-            else:
-                add().CopyFrom(payload)
-                load += payload.ByteSize() + limits.BATCH_ITEM_BYTES
-            end += 1
-        slack = (end - start) * (limits.BATCH_ITEM_BYTES - _PACKET_OVERHEAD_BYTES)
-        self.charge(load - self._load_bytes, slack)
-        self.count += end - start
-        return end
-
-    def charge(self, load_bytes: int, slack_bytes: int = 0) -> None:
-        """Counts towards the batch's size, and but for the slack towards the client's memory."""
-        self._load_bytes += load_bytes
-        self._memory_bytes += load_bytes - slack_bytes
-        self.backend.unaccepted_bytes += load_bytes - slack_bytes
-
-    def on_send(self) -> int:
-        return max(self._load_bytes, self._memory_bytes)
-
-    def settle(self) -> None:
-        self.backend.unaccepted_bytes -= self._memory_bytes
-        self._memory_bytes = 0
-        self.backend.answered.notify()
 
 
 def names_blob(payload: Payload) -> bool:

@@ -6,13 +6,29 @@ import collections
 from collections.abc import Callable
 
 from towline._limits import KIB
+from towline._packs import read_pack
 from towline._session import Call, Session
-from towline.errors import TowlineError
+from towline.errors import InternalError, TowlineError
 from towline.v1 import coordinator_pb2 as pb
+from towline.v1.task_pb2 import Result
 
 # How much of a stream is consumed before that is worth a message.
 ACKNOWLEDGE_BYTES = 256 * KIB
 _ACKNOWLEDGE_RESULTS = 1024
+
+# How a task ended. Bytes are the plain output of a success, of which no more is known.
+Ending = bytes | Result
+
+
+def read_packed(response: pb.WaitAllResponse) -> tuple[list[int], list[bytes]]:
+    """The indices and outputs of the results that come before `response.results`."""
+    if not response.HasField("packed_results"):
+        return [], []
+    packed = response.packed_results
+    indices, outputs = packed.indices[:], read_pack(packed.outputs)
+    if len(indices) != len(outputs):
+        raise InternalError("the coordinator sent packed results without an index for each")
+    return indices, outputs
 
 
 class Chunk:
@@ -20,18 +36,21 @@ class Chunk:
 
     def __init__(self, feed: Feed, response: pb.WaitAllResponse) -> None:
         self.feed = feed
-        self.results = list(response.results)
+        indices, outputs = read_packed(response)
+        messages = list(response.results)
+        self.indices = indices + [message.index for message in messages]
+        self.results: list[Ending] = [*outputs, *messages]
         self.group_id = response.cursor.group_id
         self.position = response.cursor.position
         self.consumed = False
-        self.has_blobs = any(result.output.HasField("blob") for result in self.results)
+        self.has_blobs = any(message.output.HasField("blob") for message in messages)
         share = len(self.results) * ACKNOWLEDGE_BYTES // _ACKNOWLEDGE_RESULTS
         self.weight_bytes = ACKNOWLEDGE_BYTES if self.has_blobs else share + response.ByteSize()
 
     def consume(self) -> None:
         """Needs the session's lock."""
         self.consumed = True
-        self.results = []
+        self.indices, self.results = [], []
         self.feed.acknowledge()
 
 
@@ -49,6 +68,7 @@ class Feed(Call):
     ) -> None:
         super().__init__(pb.Call(wait_all=request))
         self.request = self.message.wait_all
+        self.request.accept_packed = True
         self._session = session
         self._on_chunk = on_chunk
         self._on_error = on_error

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from towline import _limits as limits
-from towline._backend import Backend, Batch, names_blob, random_id
+from towline._backend import Backend, names_blob, random_id
+from towline._batch import SubmitBatch
 from towline.codec import Payload
 from towline.errors import (
     ClosedError,
@@ -47,12 +48,9 @@ class Naming:
 UNNAMED = Naming()
 
 
-class _Submit(Batch):
+class _Submit(SubmitBatch):
     def __init__(self, lane: Lane, listener: Listener, recipe: Recipe, first_place: int) -> None:
-        message = pb.Call()
-        message.submit.MergeFromString(recipe.header)
-        super().__init__(lane.backend, message)
-        self.request = message.submit
+        super().__init__(lane.backend, recipe.header)
         self.lane = lane
         self.listener = listener
         self.recipe = recipe
@@ -60,7 +58,7 @@ class _Submit(Batch):
 
     @property
     def places(self) -> range:
-        return range(self.first_place, self.first_place + self.count)
+        return range(self.first_place, self.first_place + len(self.payloads))
 
     def on_send(self) -> int:
         # A repeat must not make a new group where the one that it may have reached is gone.
@@ -76,7 +74,7 @@ class _Submit(Batch):
         self.lane.settle(self)
         self.lane.group_id = receipt.group_id
         first = receipt.first_index
-        indices = list(receipt.indices) or range(first, first + self.count)
+        indices = list(receipt.indices) or range(first, first + len(self.payloads))
         self.listener.on_accepted(self.places, receipt.group_id, indices)
         return True
 
@@ -137,7 +135,7 @@ class Lane:
                 batch.exclusive = exclusive
                 index = None if naming.first_index is None else naming.first_index + start
                 self._address(batch.request, index, keyed=bool(keys))
-            end = batch.fill(batch.request.inputs.add, payloads, start, max_bytes)
+            end = batch.fill(payloads, start, max_bytes)
             if keys:
                 batch.request.keys.extend(keys[start:end])
                 batch.charge(sum(map(len, keys[start:end])))
@@ -199,11 +197,11 @@ class Lane:
 
     def _close_gap(self, refused: _Submit) -> None:
         """The batches after a refused one would leave a gap, so they go again, renumbered."""
-        self._size -= refused.count
+        self._size -= len(refused.payloads)
         batches = list(self._unanswered)
         later = batches[batches.index(refused) + 1 :]
         for batch in later:
             self.backend.session.abandon(batch)
         for batch in later:
-            batch.request.first_index -= refused.count
+            batch.request.first_index -= len(refused.payloads)
             self.backend.open(batch)

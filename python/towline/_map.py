@@ -117,9 +117,9 @@ def start_map(
                 raise fresh(delivery.error)
             # In completion order these are other inputs' sizes, which evens out.
             pending_bytes -= sum(sizes.popleft() for _ in delivery.places)
-            messages = zip(delivery.places, delivery.results, strict=True)
+            rows = zip(delivery.places, delivery.indices, delivery.results, strict=True)
             fetch = delivery.has_blobs and not leave_blobs
-            async for batch in wrap(backend, messages, delivery.group_id, read, fetch, deadline):
+            async for batch in wrap(backend, rows, delivery.group_id, read, fetch, deadline):
                 yield batch
 
     return Stream(batches(), tasks.close)

@@ -168,6 +168,15 @@ def print_whole_lines() -> None:
             stream.reconfigure(line_buffering=True, write_through=False)
 
 
+def reuse_large_blocks() -> None:
+    """Spares a process that passes large messages on a page fault for every 4 KiB of them.
+
+    glibc maps and unmaps each large block until one is freed. From then on it recycles those up
+    to that size, and keeps up to twice as much. This one is never touched, so it costs nothing.
+    """
+    bytes(16 * 1024 * 1024)
+
+
 def handle_interrupts(handler: Any) -> None:
     """Installs a handler for SIGINT, unless the parent ignores that, and unblocks it."""
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:

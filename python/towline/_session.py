@@ -70,6 +70,10 @@ class Call:
         """The last moment to change `message`. Returns about how large it is."""
         return self.message.ByteSize()
 
+    def write(self, call: pb.Call) -> None:
+        """Fills in its place in the outgoing message."""
+        call.CopyFrom(self.message)
+
     def on_reply(self, reply: pb.Reply) -> bool:
         """A reply that is no refusal. Returns whether it told anything new."""
         return True
@@ -211,7 +215,11 @@ class Session:
         )
 
     def next_message(self) -> bytes | None:
-        calls, self._notes = self._notes, []
+        if not (self._notes or self._may_send_next()):
+            return None
+        request = pb.SessionRequest()
+        request.calls.extend(self._notes)
+        self._notes = []
         size = 0
         while size < BATCH_BYTES and self._may_send_next():
             call = self._queue.popleft()
@@ -219,8 +227,8 @@ class Session:
             call._state = _State.SENT
             call.transmissions += 1
             self._unanswered_batches += call.is_batch
-            calls.append(call.message)
-        return pb.SessionRequest(calls=calls).SerializeToString() if calls else None
+            call.write(request.calls.add())
+        return request.SerializeToString()
 
     def on_message(self, data: bytes) -> None:
         if self._first_heard == NEVER:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from towline._backend import Backend, random_id
-from towline._feed import Chunk, Feed
+from towline._feed import Chunk, Ending, Feed
 from towline._lane import UNNAMED, Lane, Naming
 from towline._limits import MAX_TASKS_PER_CALL
 from towline._waiting import NEVER, Signal
@@ -17,7 +17,6 @@ from towline.codec import Payload
 from towline.errors import ClosedError, InternalError, TowlineError
 from towline.options import Recipe
 from towline.v1 import coordinator_pb2 as pb
-from towline.v1.task_pb2 import Result
 
 
 class Delivery(NamedTuple):
@@ -25,7 +24,8 @@ class Delivery(NamedTuple):
     were refused, or the coordinator was lost."""
 
     places: Sequence[int]
-    results: Sequence[Result] = ()
+    indices: Sequence[int] = ()
+    results: Sequence[Ending] = ()
     error: TowlineError | None = None
     group_id: int = 0
     has_blobs: bool = False  # Some outputs are blobs.
@@ -210,19 +210,19 @@ class Tracker(abc.ABC):
     def _on_chunk(self, chunk: Chunk) -> None:
         feed = chunk.feed
         watch = self._watches[feed]
-        places, results = [], []
-        for result in chunk.results:
-            index = result.index
-            if index >= watch.horizon:
-                watch.horizon = index + 1
+        places, indices, results = [], [], []
+        watch.horizon = max(watch.horizon, max(chunk.indices, default=-1) + 1)
+        for index, result in zip(chunk.indices, chunk.results, strict=True):
             # Otherwise it is another client's task, or a later generation.
             if (place := watch.places.pop(index, None)) is not None:
                 del self._indices[place]
                 places.append(place)
+                indices.append(index)
                 results.append(result)
         if places:
             self.pending -= len(places)
-            self._deliver(Delivery(places, results, None, watch.group_id, chunk.has_blobs), chunk)
+            delivery = Delivery(places, indices, results, None, watch.group_id, chunk.has_blobs)
+            self._deliver(delivery, chunk)
         else:
             chunk.consume()
         if not feed.is_open and feed in self._watches:

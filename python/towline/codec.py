@@ -56,7 +56,7 @@ def _write_json(value: object) -> Packet:
     return Packet(data=text.encode(), type=JSON_TYPE)
 
 
-def _inline(packet: Packet) -> bytes:
+def read_bytes(packet: Packet) -> bytes:
     data = packet.data
     if not data and packet.HasField("blob"):
         raise InvalidArgumentError(
@@ -71,7 +71,7 @@ def _unexpected(what: str, packet: Packet) -> InvalidArgumentError:
 
 
 def _read_text(what: str, parse: Callable[[bytes], T], packet: Packet) -> T:
-    data = _inline(packet)
+    data = read_bytes(packet)
     try:
         return parse(data)
     except (ValueError, RecursionError):
@@ -92,7 +92,7 @@ def _read_message(kind: type[M], packet: Packet) -> M:
     if packet.type and packet.type.rpartition("/")[2] != name:
         raise InvalidArgumentError(f"expected a {name}, but the packet's type is {packet.type}")
     try:
-        return kind.FromString(_inline(packet))
+        return kind.FromString(read_bytes(packet))
     except DecodeError:
         raise InvalidArgumentError(f"the packet's bytes are not a valid {name}") from None
 
@@ -120,8 +120,8 @@ _WRITERS: dict[type, Callable[[Any], Payload]] = {
 }
 
 _READERS: dict[object, Callable[[Packet], Any]] = {
-    bytes: _inline,
-    bytearray: lambda packet: bytearray(_inline(packet)),
+    bytes: read_bytes,
+    bytearray: lambda packet: bytearray(read_bytes(packet)),
     str: functools.partial(_read_text, "UTF-8 text", bytes.decode),
     int: functools.partial(_read_text, "a decimal integer", int),
     float: functools.partial(_read_text, "a number", float),

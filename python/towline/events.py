@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self
 
 from towline import _limits as limits
-from towline._backend import Backend, Batch, names_blob
+from towline._backend import Backend, names_blob
+from towline._batch import Batch
 from towline._feed import ACKNOWLEDGE_BYTES
 from towline._interrupts import Uninterrupted, finalize
+from towline._packs import add_packets
 from towline._session import Call
 from towline._waiting import NEVER, Signal, block, deadline_after
 from towline.codec import Packet, V
@@ -60,8 +62,12 @@ class _Publish(Batch):
         # The session sends calls in order, and repeats them in order, as sequences need it.
         if not self.transmissions:
             self.request.first_sequence = self.backend.connection.next_event_sequence
-            self.backend.connection.next_event_sequence += self.count
+            self.backend.connection.next_event_sequence += len(self.payloads)
         return super().on_send()
+
+    def write(self, call: pb.Call) -> None:
+        super().write(call)
+        add_packets(call.publish.events.add, self.payloads)
 
     def on_reply(self, reply: pb.Reply) -> bool:
         self.settle()
@@ -105,7 +111,7 @@ class Publisher:
                 batch.exclusive = alone
                 self.unanswered[batch] = None
                 backend.open(batch)
-            batch.fill(batch.request.events.add, [payload], 0, limits.BATCH_BYTES)
+            batch.fill([payload], 0, limits.BATCH_BYTES)
             backend.session.flush()
 
     async def flush(self, deadline: float = NEVER) -> None:

@@ -203,11 +203,11 @@ class FutureTracker(Tracker):
                 doomed._settle(error)
         else:
             large = []
-            for future, message in zip(futures, delivery.results, strict=True):
-                if future and delivery.has_blobs and message.output.HasField("blob"):
-                    large.append((weakref.ref(future), message))
+            for future, index, end in zip(futures, delivery.indices, delivery.results, strict=True):
+                if future and not isinstance(end, bytes) and end.output.HasField("blob"):
+                    large.append((weakref.ref(future), end))
                 elif future:
-                    future._settle(Result(message, delivery.group_id, message.index, future._read))
+                    future._settle(Result(end, delivery.group_id, index, index, future._read))
             assert chunk is not None
             if not large:
                 chunk.consume()
@@ -239,7 +239,8 @@ class FutureTracker(Tracker):
             outcome: Result[Any] | TowlineError
             try:
                 output = block(self.backend.blobs.inflate(message.output))
-                outcome = Result(message, group_id, message.index, future._read, output)
+                index = message.index
+                outcome = Result(message, group_id, index, index, future._read, output)
             except TowlineError as error:
                 outcome = fresh(error, "cannot download a result")
             except MemoryError:

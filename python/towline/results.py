@@ -4,47 +4,57 @@ from __future__ import annotations
 
 import collections
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
-from typing import Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar, cast
 
 from towline._backend import Backend
-from towline._feed import Chunk, Feed
+from towline._feed import Chunk, Ending, Feed
 from towline._interrupts import finalize
 from towline._waiting import Signal, block
-from towline.codec import Packet, V
+from towline.codec import Packet, Payload, V, read_bytes
 from towline.errors import TaskError, TowlineError, fresh
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import task_pb2
 
 T = TypeVar("T")
 
+# Stands for the message of every result that came packed.
+_SUCCESS = task_pb2.Result()
+
 
 class Result(Generic[V]):
     """How one task ended. `index` is the place of its input in a map, or else its index."""
 
-    __slots__ = ("_group_id", "_message", "_output", "_read", "index")
+    __slots__ = ("_group_id", "_message", "_output", "_read", "_task_index", "index")
 
     def __init__(
         self,
-        message: task_pb2.Result,
+        ending: Ending,
         group_id: int,
+        task_index: int,
         index: int,
         read: Callable[[Packet], V],
         output: Packet | None = None,
     ) -> None:
         self.index = index
-        self._message = message
         self._group_id = group_id
+        self._task_index = task_index
         self._read = read
-        self._output = output
+        self._output: Payload | None = output  # If it is not the message's.
+        if isinstance(ending, bytes):
+            self._message, self._output = _SUCCESS, ending
+        else:
+            self._message = ending
 
     @property
     def ok(self) -> bool:
-        return not self._message.HasField("failure")
+        return self._message is _SUCCESS or not self._message.HasField("failure")
 
     @property
     def value(self) -> V:
         """What the handler returned, decoded anew each time. Raises TaskError on failure."""
-        if self._message.HasField("failure"):
+        if self._read is read_bytes and isinstance(self._output, bytes):
+            return cast("V", self._output)
+        if not self.ok:
             raise TaskError(self._message.failure)
         return self._read(self.packet)
 
@@ -56,11 +66,13 @@ class Result(Generic[V]):
     @property
     def packet(self) -> Packet:
         """The output as it came. A failed task can have one too, such as a command's stderr."""
+        if isinstance(self._output, bytes):
+            self._output = Packet(data=self._output)
         return self._message.output if self._output is None else self._output
 
     @property
     def task(self) -> task_pb2.TaskRef:
-        return task_pb2.TaskRef(group_id=self._group_id, index=self._message.index)
+        return task_pb2.TaskRef(group_id=self._group_id, index=self._task_index)
 
     @property
     def generation(self) -> int:
@@ -70,7 +82,7 @@ class Result(Generic[V]):
     @property
     def execution(self) -> task_pb2.Execution:
         """Where and when it ran. Empty unless the call asked for it with `with_execution`."""
-        return self._message.execution
+        return task_pb2.Execution() if self._message is _SUCCESS else self._message.execution
 
     def __repr__(self) -> str:
         if failure := self.failure:
@@ -147,19 +159,21 @@ class Stream(Generic[T]):
 
 async def wrap(
     backend: Backend,
-    messages: Iterable[tuple[int, task_pb2.Result]],
+    rows: Iterable[tuple[int, int, Ending]],
     group_id: int,
     read: Callable[[Packet], V],
     fetch_blobs: bool,
     deadline: float,
 ) -> AsyncGenerator[list[Result[V]], None]:
-    """The results of some messages, each with its index. Blobs are in memory one at a time."""
+    """A row has `Result.index`, the task's index and its end. Blobs are fetched one at a time."""
     if not fetch_blobs:
-        yield [Result(message, group_id, index, read) for index, message in messages]
+        yield [Result(ending, group_id, task, index, read) for index, task, ending in rows]
         return
-    for index, message in messages:
-        output = await backend.blobs.inflate(message.output, deadline)
-        yield [Result(message, group_id, index, read, output)]
+    for index, task, ending in rows:
+        output = None
+        if not isinstance(ending, bytes):
+            output = await backend.blobs.inflate(ending.output, deadline)
+        yield [Result(ending, group_id, task, index, read, output)]
 
 
 def read_group(
@@ -188,9 +202,9 @@ def read_group(
                 return
             if isinstance(chunk := inbox.popleft(), TowlineError):
                 raise fresh(chunk)
-            messages = [(message.index, message) for message in chunk.results]
+            rows = zip(chunk.indices, chunk.indices, chunk.results, strict=True)
             fetch = chunk.has_blobs and not leave_blobs
-            async for batch in wrap(backend, messages, chunk.group_id, read, fetch, deadline):
+            async for batch in wrap(backend, rows, chunk.group_id, read, fetch, deadline):
                 yield batch
             with backend.lock:
                 chunk.consume()

@@ -234,13 +234,31 @@ class TasksTest(ClientTest):
         self.assertEqual(attempt(), attempt())
         self.assertEqual(self.client.launch("echo", "still open"), b"still open")
 
+    def test_packed_and_other_values_keep_their_order(self):
+        kinds = [b"", b"small", bytes(5000), towline.Packet(data=b"typed", type="a/b")]
+        values = [kinds[n // 50 % 4] if n % 300 < 200 else b"%d" % n for n in range(3000)]
+        expected = list(map(towline.to_packet, values))
+        results = self.client.map("echo", values)
+        self.assertEqual([result.packet for result in results], expected)
+        self.assertEqual([result.task.index for result in results], list(range(3000)))
+        futures = self.client.submit_many("g", "echo", values, keys=list(map(str, range(3000))))
+        self.assertEqual([future.result() for future in futures], [p.data for p in expected])
+        self.assertEqual([result.packet for result in self.client.results("g")], expected)
+
+    def test_a_packet_may_be_changed_once_it_is_submitted(self):
+        packet, futures = towline.Packet(), []
+        for number in range(100):
+            packet.data = b"%d" % number
+            futures.append(self.client.submit(None, "echo", packet, returns=int))
+        self.assertEqual([future.result() for future in futures], list(range(100)))
+
     def test_a_stream_of_tasks(self):
         backend = self.client.aio.backend
         stream = TaskStream(backend)
         stuck = stream.push(block(make_recipe(backend, "missing", {})), [b""])
         stream.push(block(make_recipe(backend, "echo", {})), [b"x"])
         delivery = block(stream.take())
-        self.assertEqual((delivery.places, delivery.results[0].output.data), ([1], b"x"))
+        self.assertEqual((delivery.places, delivery.results), ([1], [b"x"]))
         self.assertEqual(block(stream.cancel(stuck, only_unstarted=True)), 1)
         self.assertEqual(block(stream.take()).places, [0])
         stream.close()

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import threading
 import time
 
 setting = "default"
@@ -33,6 +34,10 @@ def meet(folder, count):
             if len(file.read().split()) >= count:
                 return os.getpid()
         time.sleep(0.005)
+
+
+def name_of_thread():
+    return threading.current_thread().name
 
 
 def configure(value):

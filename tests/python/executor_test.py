@@ -124,6 +124,15 @@ class Contract:
         self.go()
         self.assertEqual(outcome.result(TIMEOUT_SECONDS)[1].result(), 8)
 
+    def test_callbacks_and_unpickling_never_run_on_the_connections_thread(self):
+        self.assertEqual(
+            self.pool.submit(Recipe, tasks.name_of_thread).result(), "towline-executor"
+        )
+        [future], names = self.occupy(1), []
+        future.add_done_callback(lambda _: names.append(tasks.name_of_thread()))
+        self.go()
+        self.assertEqual(self.until(lambda: names), ["towline-executor"])
+
     def test_map_gives_what_the_builtin_does(self):
         for chunksize in 1, 7, 10**6:
             for iterables in [range(2500)], [range(50), itertools.repeat(3)], [[]], [[(1, 2)]]:

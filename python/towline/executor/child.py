@@ -44,13 +44,14 @@ class Runner:
 
     def serve(self) -> None:
         while (frame := self._read_frame())[0] == wire.RUN:
-            context, inputs = marshal.loads(frame[1])
-            del frame
+            context, sizes = marshal.loads(frame[1])
+            inputs = list(map(self._orders.read, sizes))
             if context is not None:
                 self._enter(wire.Context.decode(context))
             if not self._initialized and not self._initialize():
                 return
             self._run(inputs)
+            del inputs
 
     def on_interrupt(self, *_: object) -> None:
         if self._interruptible:
@@ -237,6 +238,7 @@ def main(arguments: list[str]) -> None:
     # A copy that a task forks must not answer in this process's place.
     os.register_at_fork(after_in_child=functools.partial(_detach, pipes))
     _processes.print_whole_lines()
+    _processes.reuse_large_blocks()
     runner = Runner(orders, reports, tokens, arguments[3])
     _processes.handle_interrupts(runner.on_interrupt)
     with contextlib.suppress(BrokenPipeError):

@@ -1,44 +1,33 @@
-"""An Executor's one group of tasks, and the topics that belong to it."""
+"""An Executor's one group of tasks, and the objects that are stored for it."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import logging
 import math
-import sys
 from collections.abc import Callable
 from typing import Protocol
 
 from towline import _limits
-from towline._backend import Batch, random_id
-from towline._feed import ACKNOWLEDGE_BYTES
+from towline._backend import random_id
+from towline._batch import SubmitBatch
 from towline._interrupts import Uninterrupted
-from towline._session import Call
 from towline._waiting import block, deadline_after
 from towline.async_client import AsyncClient
 from towline.codec import Packet, Payload
 from towline.errors import TowlineError
 from towline.executor import wire
+from towline.executor.follow import Follow, News
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import event_pb2, task_pb2
 from towline.v1.group_pb2 import GroupRef
 from towline.v1.packet_pb2 import BlobRef
 
-_log = logging.getLogger("towline")
-
 # How long the group outlives an Executor that has vanished or is suspended, beyond its patience.
 _KEEP_SECONDS = 600
 _LONGEST_KEEP_SECONDS = 365 * 86400
 
-# What the coordinator keeps of the tasks' output, for an Executor that is slow to print it.
-_OUTPUT_BYTES = 256 * _limits.MIB
-
 # What a result counts towards an acknowledgement beside its size, for what the coordinator keeps.
 _RESULT_BYTES = 256
-
-# The type of the event after which no more output is waited for.
-_END_TYPE = "application/x-towline-end"
 
 
 class Owner(Protocol):
@@ -46,20 +35,15 @@ class Owner(Protocol):
 
     def settle(self, index: int, result: bytes | BaseException) -> None: ...
 
+    def try_settle(self, indices: list[int], outputs: list[bytes]) -> bool:
+        """Takes all or none of these successes, without blocking or running the user's code."""
 
-# What arrives, in the order in which it does. An error is the end of the group.
-News = pb.WaitAllResponse | event_pb2.SubscribeResponse | TowlineError
 
-
-class _Submit(Batch):
+class _Submit(SubmitBatch):
     def __init__(self, group: Group, header: bytes, first_index: int) -> None:
-        message = pb.Call()
-        message.submit.MergeFromString(header)
-        message.submit.first_index = first_index
-        super().__init__(group.backend, message)
+        super().__init__(group.backend, header)
         self.header = header
-        self.first_index = first_index
-        self.inputs = message.submit.inputs
+        self.request.first_index = self.first_index = first_index
         self._tell = group.tell
 
     def on_reply(self, reply: pb.Reply) -> bool:
@@ -69,35 +53,6 @@ class _Submit(Batch):
     def on_error(self, error: TowlineError) -> None:
         self.settle()
         self._tell(error)
-
-
-class _Follow(Call):
-    """A WaitAll or Subscribe that resumes from its cursor. It does nothing for each result."""
-
-    is_stream = True
-
-    def __init__(self, group: Group, message: pb.Call) -> None:
-        super().__init__(message)
-        self._kind = str(message.WhichOneof("request"))
-        self._tell = group.tell
-        self._backend = group.backend
-        self._unacknowledged_bytes = 0
-
-    def on_reply(self, reply: pb.Reply) -> bool:
-        response = getattr(reply, self._kind)
-        getattr(self.message, self._kind).cursor.CopyFrom(response.cursor)
-        self._tell(response)
-        return True
-
-    def on_error(self, error: TowlineError) -> None:
-        self._tell(error)
-
-    def consume(self, position: int, weight_bytes: int) -> None:
-        self._unacknowledged_bytes += weight_bytes
-        if self._unacknowledged_bytes >= ACKNOWLEDGE_BYTES:
-            self._unacknowledged_bytes = 0
-            with self._backend.lock:
-                self._backend.session.acknowledge(self, position)
 
 
 class Group:
@@ -115,27 +70,36 @@ class Group:
         self.tell = tell
         self.owners: dict[int, Owner] = {}
         self.closed: Callable[[], Exception] | None = None
-        self.printing = False
         self._latest: _Submit | None = None
         self._slots: dict[str, int] = {}  # By worker.
-        self._output: _Follow | None = None
-        self._next_event = 0
-        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
 
         create = pb.SubmitRequest(group=GroupRef(token=random_id()), handler=wire.HANDLER)
         keep = min(_KEEP_SECONDS + backend.session.patience, _LONGEST_KEEP_SECONDS)
         create.group_options.keep.FromSeconds(int(keep))
         self.id = block(backend.invoke(pb.Call(submit=create))).submit.group_id
         follow = pb.WaitAllRequest(
-            group=GroupRef(id=self.id), order=pb.ORDER_COMPLETION, follow=True
+            group=GroupRef(id=self.id), order=pb.ORDER_COMPLETION, follow=True, accept_packed=True
         )
-        self._results = _Follow(self, pb.Call(wait_all=follow))
+        self._results = Follow(backend, pb.Call(wait_all=follow), tell)
         with backend.lock:
             backend.open(self._results)
 
+    def try_settle(self, indices: list[int], outputs: list[bytes]) -> bool:
+        """As Owner.try_settle, if the tasks all have one owner."""
+        owners = self.owners
+        owner = owners.get(indices[0]) if indices else None
+        if owner is None or any(owners.get(index) is not owner for index in indices):
+            return False
+        if not owner.try_settle(indices, outputs):
+            return False
+        for index in indices:
+            del owners[index]
+        return True
+
     def consume(self, response: pb.WaitAllResponse, blob_bytes: int) -> None:
         """Lets the coordinator forget those results, and send more."""
-        weight = response.ByteSize() + blob_bytes + len(response.results) * _RESULT_BYTES
+        count = len(response.results) + len(response.packed_results.indices)
+        weight = response.ByteSize() + blob_bytes + count * _RESULT_BYTES
         self._results.consume(response.cursor.position, weight)
 
     def add_one(self, header: bytes, payload: Payload, owner: Owner) -> int:
@@ -143,8 +107,8 @@ class Group:
         with self.backend.lock:
             batch = self._latest
             if batch and batch.header is header and batch.may_grow() and not self.closed:
-                index = batch.first_index + len(batch.inputs)
-                batch.fill(batch.inputs.add, [payload], 0, _limits.BATCH_BYTES)
+                index = batch.first_index + len(batch.payloads)
+                batch.fill([payload], 0, _limits.BATCH_BYTES)
                 self.owners[index] = owner
                 if not batch.is_growing():
                     self.backend.session.flush()
@@ -162,7 +126,7 @@ class Group:
                 raise self.closed()
             # Counted from the request, so that it is right even after a signal handler has raised.
             batch = self._latest
-            first = batch.first_index + len(batch.inputs) if batch else 0
+            first = batch.first_index + len(batch.payloads) if batch else 0
             done = 0
             try:
                 backend.session.link.hold()
@@ -170,7 +134,7 @@ class Group:
                     if not (batch and batch.header is header and batch.may_grow()):
                         batch = self._latest = _Submit(self, header, first + done)
                         backend.open(batch)
-                    done = batch.fill(batch.inputs.add, inputs, done, _limits.BATCH_BYTES)
+                    done = batch.fill(inputs, done, _limits.BATCH_BYTES)
                 indices = range(first, first + done)
                 self.owners.update(dict.fromkeys(indices, owner))
             finally:
@@ -209,48 +173,6 @@ class Group:
 
     def _pin_topic(self, number: int) -> str:
         return f"towline.group.{self.id}.object.{number}"
-
-    def listen(self) -> None:
-        """Asks for what the tasks print. Give `show` what comes of it."""
-        topic = wire.output_topic(self.id)
-        options = event_pb2.TopicOptions(max_bytes=_OUTPUT_BYTES)
-        request = event_pb2.SubscribeRequest(
-            topics=[topic], start=event_pb2.START_EARLIEST, allow_gaps=True
-        )
-        self._output = _Follow(self, pb.Call(subscribe=request))
-        self.printing = True
-        with self.backend.lock:
-            self.backend.session.post(
-                pb.Call(publish=event_pb2.PublishRequest(topic=topic, options=options))
-            )
-            self.backend.open(self._output)
-
-    def end_output(self) -> None:
-        """`printing` becomes false once all that was printed before has been shown."""
-        end = event_pb2.PublishRequest(
-            topic=wire.output_topic(self.id), events=[Packet(type=_END_TYPE)]
-        )
-        with self.backend.lock:
-            self.backend.session.post(pb.Call(publish=end))
-
-    def show(self, response: event_pb2.SubscribeResponse) -> None:
-        for batch in response.batches:
-            if 0 < self._next_event < batch.first_number:
-                _log.warning("the tasks print faster than it can be shown, and some is left out")
-            self._next_event = batch.first_number + len(batch.events)
-            for event in batch.events:
-                self.printing &= event.type != _END_TYPE
-                is_error = event.type == wire.STDERR_TYPE
-                with contextlib.suppress(OSError, ValueError, AttributeError):  # It is closed.
-                    stream = sys.stderr if is_error else sys.stdout
-                    if hasattr(stream, "buffer"):
-                        stream.flush()
-                        stream.buffer.write(event.data)
-                    else:
-                        stream.write(self._decoders[is_error].decode(event.data))
-                    stream.flush()
-        if self._output:
-            self._output.consume(response.cursor.position, response.ByteSize())
 
     def release(self, timeout: float) -> None:
         """Ends the group's tasks. If this fails, the group expires."""

@@ -21,11 +21,12 @@ from towline._endpoint import Endpoint
 from towline.blobs import Blobs
 from towline.codec import Packet, Payload
 from towline.executor import wire
-from towline.executor.process import MAX_DEAL, Frame, TaskProcess
+from towline.executor.process import MAX_DEAL, TaskProcess
 from towline.executor.tenants import Tenant, Tenants
 from towline.v1 import task_pb2
 from towline.worker.options import WorkerOptions
-from towline.worker.stream import Outcome, Task, WorkStream, make_failure
+from towline.worker.stream import WorkStream
+from towline.worker.tasks import Outcome, Task, make_failure
 
 # An idle slot takes the tasks that have waited this long in another.
 _STEAL_SECONDS = 0.002
@@ -168,9 +169,10 @@ class Host:
             return slot
 
     def _run(self, slot: _Slot) -> None:
-        _, delivery, assignment = slot.tasks[0]
+        _, delivery, first = slot.tasks[0]
         encoded, context = self._context_of(delivery.shared)
-        first = assignment.input.data or self._blobs.inflate(assignment.input).data
+        if not isinstance(first, bytes):
+            first = first.data or self._blobs.inflate(first).data
         tenant, process = self._tenants.borrow(delivery.group_id)
         reusable = False
         try:
@@ -221,12 +223,12 @@ class Host:
         left = [backlog.popleft() for _ in range(min(idle, len(backlog)))] if count else []
         inputs = []
         for _ in range(min(count, len(backlog))):
-            _, delivery, assignment = backlog[0]
+            _, delivery, data = backlog[0]
             if delivery is not like and (
                 delivery.shared is not like.shared or delivery.group_id != like.group_id
             ):
                 break
-            if not (data := assignment.input.data):  # It is a blob.
+            if not isinstance(data, bytes) and not (data := data.data):  # It is a blob.
                 break
             inputs.append(data)
             slot.tasks.append(backlog.popleft())
@@ -250,13 +252,12 @@ class Host:
                 return False
             outcomes: list[Outcome] = []
             position = slot.reported
-            for frame in frames:
-                kind, nanos, payload = frame
+            for kind, nanos, payload in frames:
                 if kind == wire.RETURNED and len(payload) <= _limits.MAX_PLAIN_BYTES:
                     outcomes.append((slot.tasks[position][0], payload, None, nanos))
                     position += 1
                 elif kind in (wire.RETURNED, wire.RAISED):
-                    outcomes.append((slot.tasks[position][0], *self._unpack(frame), nanos))
+                    outcomes.append((slot.tasks[position][0], *self._unpack(kind, payload), nanos))
                     position += 1
                 elif kind == wire.STOPPED:
                     stopped = True
@@ -289,8 +290,7 @@ class Host:
             if outcomes and ahead > 8 and not printed:
                 time.sleep(min(_GATHER_SECONDS, ahead * outcomes[-1][3] / 1e9))
 
-    def _unpack(self, frame: Frame) -> tuple[Payload, task_pb2.Failure | None]:
-        kind, _, output = frame
+    def _unpack(self, kind: int, output: bytes) -> tuple[Payload, task_pb2.Failure | None]:
         failure = None
         if kind == wire.RAISED:
             message, trace, output = marshal.loads(output)

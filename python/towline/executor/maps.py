@@ -65,6 +65,12 @@ class Map:
         if index == self._awaited:
             self._arrived.set()
 
+    def try_settle(self, indices: list[int], outputs: list[bytes]) -> bool:
+        self._results.update(zip(indices, outputs, strict=True))
+        if self._awaited in self._results:
+            self._arrived.set()
+        return True
+
     def _send(self, count: int) -> None:
         while count and (block := list(itertools.islice(self._inputs, min(count, self._block)))):
             count -= len(block)

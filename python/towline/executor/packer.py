@@ -109,10 +109,10 @@ class Packer:
     ) -> tuple[list[bytes | Exception], Packed]:
         """Pickles values until they take `max_bytes`. The second part has the needs of them all."""
         pickles: list[bytes | Exception] = []
-        dumps = self._pickler.dumps
+        dumps, atoms, protocol = self._pickler.dumps, pickling.ATOMS, pickle.HIGHEST_PROTOCOL
         for value in values:
             try:
-                data = dumps(value)
+                data = pickle.dumps(value, protocol) if type(value) in atoms else dumps(value)
             except Exception as error:
                 pickles.append(error)
                 break

@@ -10,13 +10,16 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from towline._feed import read_packed
 from towline._waiting import block
 from towline.async_client import AsyncClient
 from towline.errors import TowlineError
 from towline.executor import failures, wire
 from towline.executor.embedded import Embedded
+from towline.executor.follow import News
 from towline.executor.future import RETRACTION_POLL_SECONDS, RETRACTION_SECONDS
-from towline.executor.group import Group, News
+from towline.executor.group import Group
+from towline.executor.output import Output
 from towline.executor.sender import Sender
 from towline.v1 import task_pb2
 from towline.v1.coordinator_pb2 import WaitAllResponse
@@ -44,7 +47,7 @@ def _shut_down() -> Exception:
 
 
 class Pool:
-    """One thread settles futures, and so runs their callbacks. Thread-safe."""
+    """One thread unpickles the results of futures, and runs their callbacks. Thread-safe."""
 
     def __init__(
         self,
@@ -62,6 +65,8 @@ class Pool:
         # Tasks to cancel, or None for all, and until when those that workers hold may come back.
         self._unwanted: list[tuple[list[int] | None, float]] = []
         self._told: set[str] = set()
+        # Responses that were put into the inbox, and that have been handled. Each has one writer.
+        self._posted = self._handled = 0
 
         if embedded:
             embedded.await_ready(lambda why: self._inbox.put(TowlineError(why)))
@@ -70,10 +75,9 @@ class Pool:
             undo.callback(lambda: block(client.close(timeout=1)))
             if not embedded:
                 block(client.connect())
-            self._group = Group(client, self._inbox.put)
+            self._group = Group(client, self._hear)
             undo.callback(self._group.release, 1)
-            if captures:
-                self._group.listen()
+            self._output = Output(client.backend, self._group.id, self._hear) if captures else None
             self.sender = Sender(self._group, settings, embedded is not None, self._inbox.put)
             self._thread = threading.Thread(target=self._run, name="towline-executor", daemon=True)
             self._thread.start()
@@ -124,6 +128,24 @@ class Pool:
         self._aborted = True
         self._inbox.put(lambda: self._break("the Executor was stopped before the call ended", None))
 
+    def _hear(self, news: News) -> None:
+        """On the connection's thread, which saves a switch by delivering what it safely can.
+
+        It overtakes nothing, such as what the task printed. After a shutdown it delivers nothing.
+        """
+        if isinstance(news, TowlineError):
+            self._inbox.put(news)
+        elif (
+            isinstance(news, WaitAllResponse)
+            and news.packed_results.indices
+            and not (news.results or self._posted > self._handled or self._group.closed)
+            and self._group.try_settle(*read_packed(news))
+        ):
+            self._group.consume(news, 0)
+        else:
+            self._posted += 1
+            self._inbox.put(news)
+
     # The pool's thread.
 
     def _run(self) -> None:
@@ -136,9 +158,9 @@ class Pool:
                     began = time.monotonic()
                     self._cancel_unwanted()
                     chore_time = began + 4 * (time.monotonic() - began) + RETRACTION_POLL_SECONDS
-            if group.printing and not self._aborted:
-                group.end_output()
-                while group.printing and self._handle_next(_PARTING_SECONDS):
+            if self._output and self._output.is_open and not self._aborted:
+                self._output.end()
+                while self._output.is_open and self._handle_next(_PARTING_SECONDS):
                     pass
         finally:
             self._end()
@@ -154,18 +176,25 @@ class Pool:
         try:
             if isinstance(news, WaitAllResponse):
                 self._deliver(news)
+                self._handled += 1
             elif isinstance(news, TowlineError):
                 self._break(f"the Executor is broken: {news}", news)
             elif callable(news):
                 news()
-            else:
-                self._group.show(news)
+            elif self._output:
+                self._output.show(news)
+                self._handled += 1
         except BaseException as error:  # Such as SystemExit from a callback. Nothing may hang.
             self._break(f"the Executor is broken: {error!r} while it delivered results", error)
         return True
 
     def _deliver(self, response: WaitAllResponse) -> None:
         take = self._group.owners.pop
+        indices, outputs = read_packed(response)
+        if not self._group.try_settle(indices, outputs):
+            for index, output in zip(indices, outputs, strict=True):
+                if owner := take(index, None):
+                    owner.settle(index, output)
         blob_bytes = 0
         for result in response.results:
             index = result.index
@@ -195,7 +224,8 @@ class Pool:
             return failures.broken(message, cause)
 
         self._refuse(error)
-        self._group.printing = False
+        if self._output:
+            self._output.is_open = False
         owners = self._group.owners
         for index in list(owners):
             with contextlib.suppress(BaseException):  # A callback's.

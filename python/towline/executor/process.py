@@ -27,6 +27,41 @@ Frame = tuple[int, int, bytes]  # Its kind, nanoseconds and payload.
 Printed = tuple[bool, bytes]  # Whether it is from stderr, and the text.
 
 
+class _FrameReader:
+    """Cuts a stream into frames. It copies a payload once, in however many pieces that comes."""
+
+    def __init__(self) -> None:
+        self._header = b""  # Of an unfinished frame, or as much of it as has come.
+        self._pieces: list[bytes] = []  # Of its payload.
+        self._missing_bytes = 0
+
+    def feed(self, data: bytes) -> list[Frame]:
+        unpack, header_bytes = wire.HEADER.unpack_from, wire.HEADER.size
+        frames = []
+        start = self._missing_bytes
+        if start:
+            self._pieces.append(data[:start])
+            self._missing_bytes = max(start - len(data), 0)
+            if self._missing_bytes:
+                return []
+            kind, nanos, _ = unpack(self._header)
+            frames.append((kind, nanos, b"".join(self._pieces)))
+            self._pieces.clear()
+        else:
+            data = self._header + data
+        length = len(data)
+        while (begin := start + header_bytes) <= length:
+            kind, nanos, size = unpack(data, start)
+            if begin + size > length:
+                self._pieces.append(data[begin:])
+                self._missing_bytes = begin + size - length
+                break
+            start = begin + size
+            frames.append((kind, nanos, data[begin:start]))
+        self._header = data[start:begin]
+        return frames
+
+
 class TaskProcess:
     """For one thread at a time, but any may call `take_tokens` and `child.signal`.
 
@@ -40,7 +75,7 @@ class TaskProcess:
         self.tasks_run = 0
         self.idle_since = 0.0
         self._context: bytes | None = None
-        self._unread = bytearray()
+        self._reader = _FrameReader()
         self._folder = os.path.join(tempfile.gettempdir(), f"towline-modules-{os.urandom(8).hex()}")
         self._poll = select.poll()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -80,11 +115,12 @@ class TaskProcess:
 
     def send_tasks(self, context: bytes, inputs: list[bytes]) -> None:
         known, self._context = context == self._context, context
-        self.send(wire.RUN, marshal.dumps((None if known else context, inputs)))
+        order = marshal.dumps((None if known else context, list(map(len, inputs))))
+        self.send(wire.RUN, order, b"".join(inputs))
 
-    def send(self, kind: int, payload: bytes) -> None:
+    def send(self, kind: int, payload: bytes, trailer: bytes = b"") -> None:
         with contextlib.suppress(BrokenPipeError):  # `read` tells of the death.
-            wire.write_frame(self._orders, kind, payload)
+            wire.write_frame(self._orders, kind, payload, trailer=trailer)
 
     def send_file(self, kind: int, fd: int, size: int) -> None:
         with contextlib.suppress(BrokenPipeError):
@@ -104,7 +140,7 @@ class TaskProcess:
             data = os.read(self._reports, _PIPE_BYTES)
         except BlockingIOError:
             return None if dead else [], self.read_printed()
-        return self._split(data) if data else None, self.read_printed()
+        return self._reader.feed(data) if data else None, self.read_printed()
 
     def read_printed(self) -> list[Printed]:
         printed = []
@@ -115,25 +151,6 @@ class TaskProcess:
                 else:
                     self._poll.unregister(fd)
         return printed
-
-    def _split(self, data: bytes) -> list[Frame]:
-        unpack, header_bytes = wire.HEADER.unpack_from, wire.HEADER.size
-        if unread := self._unread:
-            unread += data
-            if len(unread) < header_bytes or len(unread) < header_bytes + unpack(unread)[2]:
-                return []
-            data = bytes(unread)
-        frames = []
-        start, length = 0, len(data)
-        while start + header_bytes <= length:
-            kind, nanos, size = unpack(data, start)
-            end = start + header_bytes + size
-            if end > length:
-                break
-            frames.append((kind, nanos, data[start + header_bytes : end]))
-            start = end
-        unread[:] = data[start:]
-        return frames
 
     def ask_to_exit(self) -> None:
         self.send(wire.EXIT, b"")

@@ -38,7 +38,10 @@ STDERR_TYPE = "application/x-towline-stderr"
 # A frame's kind, the nanoseconds that its task took, and the size of what follows.
 HEADER = struct.Struct("=BQQ")
 
-RUN = 0  # Marshalled: the context, or None for the same again, and the inputs.
+# A pipe takes a frame with this much whole or not at all.
+_WHOLE_BYTES = 2048
+
+RUN = 0  # Marshalled: the context, or None for the same again, and the sizes of inputs that follow.
 OBJECT = 1  # What FETCH asked for.
 MISSING = 2  # Why that cannot be had.
 RETURNED = 3  # The pickled result.
@@ -90,16 +93,21 @@ def output_topic(group_id: int) -> str:
     return f"towline.group.{group_id}.output"
 
 
-def write_frame(fd: int, kind: int, payload: bytes = b"", nanos: int = 0) -> None:
+def write_frame(
+    fd: int, kind: int, payload: bytes = b"", nanos: int = 0, trailer: bytes = b""
+) -> None:
+    """The trailer follows the frame, and is not counted in its header."""
     header = HEADER.pack(kind, nanos, len(payload))
-    if len(payload) < 2048:  # Small enough to be written whole or not at all.
-        os.write(fd, header + payload)
+    if len(payload) + len(trailer) <= _WHOLE_BYTES:
+        os.write(fd, header + payload + trailer)
     else:
-        write_all(fd, header)
-        write_all(fd, payload)
+        write_all(fd, header, payload, trailer)
 
 
-def write_all(fd: int, data: bytes) -> None:
-    rest = memoryview(data)
-    while rest:
-        rest = rest[os.write(fd, rest) :]
+def write_all(fd: int, *parts: bytes) -> None:
+    written = os.writev(fd, parts)  # All, unless a signal comes.
+    for part in parts:
+        rest = memoryview(part)[written:]
+        written = max(written - len(part), 0)
+        while rest:
+            rest = rest[os.write(fd, rest) :]

@@ -14,6 +14,7 @@ from typing import Any
 from towline import _limits as limits
 from towline._backend import Backend, check_text, random_id, size_of
 from towline._interrupts import Uninterrupted
+from towline._packs import add_packets
 from towline._session import Call
 from towline._waiting import NEVER, Signal, block
 from towline.codec import Payload
@@ -253,17 +254,13 @@ class RemoteWriter:
             ack = message.exchange.acks.add(queue=reader.store.name, consumer=reader.consumer)
             write_ranges(numbers, ack.items.add)
         for store, payloads in filled.items():
-            add = message.exchange.puts.add(
+            put = message.exchange.puts.add(
                 queue=store.name,
                 first_sequence=self._outputs[store].next_sequence,
                 producer=None if self._author.task else self._author.name,
                 task=self._author.task,
-            ).items.add
-            for payload in payloads:
-                if isinstance(payload, bytes):
-                    add(data=payload)
-                else:
-                    add().CopyFrom(payload)
+            )
+            add_packets(put.items.add, payloads)
 
         def on_reply(reply: pb.Reply) -> None:
             if len(reply.exchange.puts) != len(filled):

@@ -20,7 +20,7 @@ from towline.errors import InvalidArgumentError, TaskError
 from towline.v1 import task_pb2
 from towline.worker.context import CURRENT, AsyncTaskContext, Services
 from towline.worker.handlers import Handler
-from towline.worker.stream import Outcome, Task, make_failure
+from towline.worker.tasks import Outcome, Task, make_failure
 from towline.worker.yielder import Yielder
 
 # The handler that every worker has. Its output is its input.
@@ -56,7 +56,7 @@ class Attempt:
     def __init__(
         self, task: Task, handler: Handler | None, services: Services, seats: Seats
     ) -> None:
-        self.id, self._delivery, self._assignment = task
+        self.id, self._delivery, self._input = task
         self.name = self._delivery.handler
         self.handler = handler
         self.is_async = bool(handler and handler.is_async)
@@ -84,7 +84,7 @@ class Attempt:
         try:
             if self.handler is None:
                 return self._outcome(self._echo())
-            packet = self._assignment.input
+            packet = self.context.input
             if packet.HasField("blob"):
                 packet = block(self._services.blobs.inflate(packet))
             if self._delivery.shared is not None:
@@ -107,7 +107,7 @@ class Attempt:
         try:
             if self._interruption is not None:
                 return self._outcome(b"")
-            packet = await self._services.blobs.inflate(self._assignment.input)
+            packet = await self._services.blobs.inflate(self.context.input)
             await self.context._load_shared()
             on_call()
             value = self._call(self.handler, packet)
@@ -123,10 +123,10 @@ class Attempt:
             self._cancel = None
             self.context._close()
 
-    def _echo(self) -> Packet:
+    def _echo(self) -> Payload:
         if self.name != ECHO:
             raise _RefusedError(f"this worker has no handler `{self.name}`")
-        return copy.deepcopy(self._assignment.input)  # Which does not keep the whole message alive.
+        return copy.deepcopy(self._input)  # Which does not keep the whole message alive.
 
     def _call(self, handler: Handler, packet: Packet) -> Any:
         self.context._input = packet

@@ -10,13 +10,13 @@ from typing import Unpack
 from towline._waiting import Signal, block, blocking, deadline_after, until
 from towline.async_client import AsyncClient
 from towline.client import Client
-from towline.codec import Packet, V, reader
+from towline.codec import Packet, V, reader, to_packet
 from towline.futures import AsyncFuture, Future
 from towline.options import SubmitOptions
 from towline.results import Result
-from towline.v1 import task_pb2
+from towline.v1 import task_pb2, worker_pb2
 from towline.v1.packet_pb2 import BlobRef
-from towline.worker.stream import Task
+from towline.worker.tasks import Task
 
 # How many shared packets that came as blobs are kept.
 _CACHED_SHARED_PACKETS = 2
@@ -65,22 +65,26 @@ class _Facts:
     aio: AsyncTaskContext
 
     @property
+    def _claim(self) -> worker_pb2.Claim:
+        return self.aio._delivery.origins.claim(self.aio._attempt_id)
+
+    @property
     def ref(self) -> task_pb2.TaskRef:
         """The same in every attempt, so it suits making side effects repeatable."""
         return task_pb2.TaskRef(group_id=self.aio._delivery.group_id, index=self.index)
 
     @property
     def index(self) -> int:
-        return self.aio._assignment.index
+        return self._claim.index
 
     @property
     def attempt(self) -> int:
         """From 1, and from 1 again in each generation that `retry` begins."""
-        return self.aio._assignment.earlier_attempts + 1
+        return self._claim.earlier_attempts + 1
 
     @property
     def generation(self) -> int:
-        return self.aio._assignment.generation
+        return self._claim.generation
 
     @property
     def worker(self) -> str:
@@ -127,8 +131,8 @@ class AsyncTaskContext(_Facts):
         park: Callable[[], None],
         unpark: Callable[[], Awaitable[None]],
     ) -> None:
-        _, self._delivery, self._assignment = task
-        self._input = self._assignment.input
+        self._attempt_id, self._delivery, payload = task
+        self._input = to_packet(payload)
         self._shared = self._delivery.shared
         self._services = services
         self._park = park

@@ -75,6 +75,7 @@ def _import(module: str) -> None:
 
 def _make_host(settings: Mapping[str, Any]) -> Host:
     gc.set_threshold(_HOST_GC_THRESHOLD)
+    _processes.reuse_large_blocks()
     # A slot has up to two processes, of seven pipes each, and a machine can have hundreds of CPUs.
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(

@@ -16,7 +16,8 @@ from towline.worker.attempt import Attempt
 from towline.worker.context import Services
 from towline.worker.handlers import Handler
 from towline.worker.homes import Home, LoopHome
-from towline.worker.stream import Outcome, WorkStream
+from towline.worker.stream import WorkStream
+from towline.worker.tasks import Outcome
 
 _log = logging.getLogger("towline")
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import logging
 import math
-import operator
 import os
 import queue
 import threading
@@ -14,60 +12,22 @@ import time
 from collections.abc import Callable, Iterable, Set
 from typing import Protocol
 
-from towline import _limits
 from towline._channel import Channel
 from towline._link import Link
-from towline.codec import Packet, Payload
+from towline.codec import Packet
 from towline.errors import AbortedError, InternalError, InvalidArgumentError, TowlineError
-from towline.v1 import task_pb2, worker_pb2
+from towline.v1 import worker_pb2
 from towline.worker.options import WorkerOptions
+from towline.worker.outbox import Outbox
+from towline.worker.tasks import Delivery, Origins, Outcome, Task
 
 _log = logging.getLogger("towline")
-
-# No task starts while this much waits to be acknowledged.
-_MAX_KEPT_OUTCOMES = 65536
-_MAX_KEPT_BYTES = 64 * _limits.MIB
 
 # How long a leaving worker waits: for acknowledgements after a whole drain and after one that was
 # cut short, and for the answer to its goodbye.
 _ACK_PATIENCE_SECONDS = 10.0
 _HURRIED_ACK_PATIENCE_SECONDS = 2.0
 _GOODBYE_PATIENCE_SECONDS = 1.0
-
-_attempt_id = operator.attrgetter("attempt_id")
-_claim = operator.attrgetter("index", "generation", "earlier_attempts")
-
-
-class Delivery:
-    """What the tasks of a batch have in common."""
-
-    def __init__(self, batch: worker_pb2.Batch, shared: Packet | None) -> None:
-        self.batch = batch
-        self.shared = shared
-        self.group_id = batch.group_id
-        self.handler = batch.handler
-        self.pinned = batch.pinned
-        self.timeout = batch.timeout.ToNanoseconds() / 1e9 if batch.HasField("timeout") else 0.0
-
-
-# Tuples, because there is one of each for every task. Both begin with the attempt's id.
-Task = tuple[int, Delivery, worker_pb2.Assignment]
-Outcome = tuple[int, Payload, task_pb2.Failure | None, int]  # The last is its nanoseconds.
-
-
-def make_failure(
-    message: str,
-    stack_trace: str = "",
-    reason: task_pb2.FailureReason = task_pb2.FAILURE_REASON_ERROR,
-) -> task_pb2.Failure:
-    """Cuts the texts to size, and makes them UTF-8. The end of a traceback says the most."""
-    head = message.encode(errors="backslashreplace")[: _limits.MAX_FAILURE_MESSAGE_BYTES]
-    tail = stack_trace.encode(errors="backslashreplace")[-_limits.MAX_STACK_TRACE_BYTES :]
-    return task_pb2.Failure(
-        reason=reason,
-        message=head.decode(errors="ignore"),
-        stack_trace=tail.decode(errors="ignore"),
-    )
 
 
 class Engine(Protocol):
@@ -112,16 +72,15 @@ class WorkStream:
             labels=options.labels,
             resources=options.resources,
             incarnation=int.from_bytes(os.urandom(8)) or 1,
-            capabilities=worker_pb2.Capabilities(prefetch=True, blobs=True, shared_cache=True),
+            capabilities=worker_pb2.Capabilities(
+                prefetch=True, blobs=True, shared_cache=True, packed_tasks=True
+            ),
         )
         self._hello.capabilities.adoption_grace.FromNanoseconds(int(options.adoption_grace * 1e9))
 
-        # By attempt: the group's id, and the index, generation and earlier attempts.
-        self._claims: dict[int, tuple[int, tuple[int, int, int]]] = {}
+        self._claims: dict[int, Origins] = {}  # By attempt.
         self._parked: set[int] = set()
-        self._unsent: collections.deque[Outcome] = collections.deque()
-        self._sent: collections.deque[Outcome] = collections.deque()
-        self._kept_bytes = 0
+        self._outbox = Outbox()
         self._abandoned = False
         self._leaving = False
         self._ended = False
@@ -130,9 +89,7 @@ class WorkStream:
         self._forget_stream()
 
     def _forget_stream(self) -> None:
-        self._unsent.extendleft(reversed(self._sent))
-        self._sent.clear()
-        self._acknowledged = 0
+        self._outbox.rewind()
         self._returned: list[int] = []
         self._told_parked: set[int] = set()
         self._shared: Packet | None = None
@@ -163,16 +120,12 @@ class WorkStream:
 
     @property
     def has_work(self) -> bool:
-        kept = len(self._unsent) + len(self._sent)
-        return (
-            bool(self.backlog) and kept < _MAX_KEPT_OUTCOMES and self._kept_bytes < _MAX_KEPT_BYTES
-        )
+        return bool(self.backlog) and not self._outbox.is_full
 
     def report(self, outcomes: list[Outcome], now: bool = True) -> None:
         """Without `now`, they are left for another thread to send, along with the next."""
         if not self._abandoned:
-            self._unsent += outcomes
-            self._kept_bytes += _size(outcomes)
+            self._outbox.add(outcomes)
             if now:
                 self._link.flush_now()
             else:
@@ -231,7 +184,7 @@ class WorkStream:
         patience = _ACK_PATIENCE_SECONDS if in_time else _HURRIED_ACK_PATIENCE_SECONDS
         # The goodbye lets interrupted tasks run elsewhere, so they get a moment to end here first.
         self._await(
-            lambda: self._ended or not (self._unsent or self._sent or self._engine.busy), patience
+            lambda: self._ended or (self._outbox.is_empty and not self._engine.busy), patience
         )
         with self.lock:
             self._leaving = True
@@ -285,8 +238,8 @@ class WorkStream:
             self._give_back(lambda _: True)
         if response.retract or response.cancel:
             self._withdraw(set(response.retract), set(response.cancel))
-        if response.acknowledged > self._acknowledged:
-            self._acknowledge(min(response.acknowledged - self._acknowledged, len(self._sent)))
+        if response.acknowledged:
+            self._acknowledge(response.acknowledged)
         if response.drain:
             grace = self._options.drain_grace
             self.drain(math.inf if grace is None else grace)
@@ -310,18 +263,13 @@ class WorkStream:
         if shares and self._shared is None:
             raise InternalError("the coordinator referred to a shared packet that it never sent")
         delivery = Delivery(batch, self._shared if shares else None)
-        tasks = list(batch.tasks)
-        ids = list(map(_attempt_id, tasks))
-        claims = zip(itertools.repeat(delivery.group_id), map(_claim, tasks))
-        self._claims.update(zip(ids, claims, strict=True))
-        self.backlog += zip(ids, itertools.repeat(delivery), tasks)
+        tasks = delivery.unpack()
+        self._claims.update(dict.fromkeys([task[0] for task in tasks], delivery.origins))
+        self.backlog += tasks
 
     def _acknowledge(self, count: int) -> None:
-        outcomes = [self._sent.popleft() for _ in range(count)]
-        for outcome in outcomes:
-            del self._claims[outcome[0]]
-        self._kept_bytes -= _size(outcomes)
-        self._acknowledged += count
+        for attempt_id in self._outbox.acknowledge(count):
+            del self._claims[attempt_id]
         if self.draining:
             self.stir()
 
@@ -329,7 +277,7 @@ class WorkStream:
         if not self._said_hello:
             return self._greet()
         tells_draining = self.draining and not self._said_draining
-        news = self._unsent or self._returned or self._parked != self._told_parked
+        news = self._outbox.has_unsent or self._returned or self._parked != self._told_parked
         if (
             not self._accepted
             or self._said_goodbye
@@ -344,10 +292,11 @@ class WorkStream:
         if self._returned:
             request.returned.extend(self._returned)
             self._returned = []
-        self._add_outcomes(request)
+        if self._outbox.has_unsent:
+            self._outbox.write(request)
         if self.draining:
             request.draining = self._said_draining = True
-            request.goodbye = self._said_goodbye = self._leaving and not self._unsent
+            request.goodbye = self._said_goodbye = self._leaving and not self._outbox.has_unsent
         return request.SerializeToString()
 
     def _greet(self) -> bytes:
@@ -358,38 +307,5 @@ class WorkStream:
         self._said_draining = self.draining
         request = worker_pb2.WorkRequest(hello=self._hello, draining=self.draining)
         self._hello.earlier_streams += 1
-        for attempt_id, (group_id, (index, generation, earlier)) in self._claims.items():
-            request.hello.claims.add(
-                attempt_id=attempt_id,
-                group_id=group_id,
-                index=index,
-                generation=generation,
-                earlier_attempts=earlier,
-            )
+        request.hello.claims.extend([origins.claim(key) for key, origins in self._claims.items()])
         return request.SerializeToString()
-
-    def _add_outcomes(self, request: worker_pb2.WorkRequest) -> None:
-        unsent, sent, add = self._unsent, self._sent, request.outcomes.add
-        room = _limits.BATCH_BYTES
-        while unsent and room > 0:
-            sent.append(unsent.popleft())
-            attempt_id, output, failure, nanos = sent[-1]
-            outcome = add()
-            outcome.attempt_id = attempt_id
-            if nanos < 1_000_000_000:
-                outcome.run_time.nanos = nanos
-            else:
-                outcome.run_time.FromNanoseconds(nanos)
-            if isinstance(output, bytes):
-                outcome.output.data = output
-                room -= len(output) + _limits.BATCH_ITEM_BYTES
-            else:
-                outcome.output.CopyFrom(output)
-                room -= output.ByteSize() + _limits.BATCH_ITEM_BYTES
-            if failure is not None:
-                outcome.failure.CopyFrom(failure)
-                room -= failure.ByteSize()
-
-
-def _size(outcomes: list[Outcome]) -> int:
-    return sum([len(o[1]) if isinstance(o[1], bytes) else o[1].ByteSize() for o in outcomes])

@@ -1,0 +1,86 @@
+"""Calls that gather packets until they are sent."""
+
+from __future__ import annotations
+
+import copy
+from typing import cast
+
+from towline import _limits as limits
+from towline._backend import Backend
+from towline._packs import add_packets, count_packable, write_pack
+from towline._session import Call
+from towline.codec import Payload
+from towline.v1 import coordinator_pb2 as pb
+
+# What a batch and each of its packets take in memory beside their data.
+_BATCH_OVERHEAD_BYTES = 2 * limits.KIB
+_PACKET_OVERHEAD_BYTES = 128
+
+
+class Batch(Call):
+    """It counts as unaccepted until `settle`. A subclass's `write` adds `payloads` to the call."""
+
+    is_batch = True
+
+    def __init__(self, backend: Backend, message: pb.Call) -> None:
+        super().__init__(message)
+        self.backend = backend
+        self.payloads: list[Payload] = []
+        self.exclusive = False  # No later call may add to it.
+        self._load_bytes = 0
+        self._memory_bytes = _BATCH_OVERHEAD_BYTES + message.ByteSize()
+        backend.unaccepted_bytes += self._memory_bytes
+
+    def is_growing(self) -> bool:
+        return not self.exclusive and self._load_bytes < limits.BATCH_BYTES
+
+    def may_grow(self) -> bool:
+        return self.is_growing() and self.backend.session.may_amend(self)
+
+    def fill(self, payloads: list[Payload], start: int, max_bytes: float) -> int:
+        """Adds payloads from `start` until the batch is full. Returns where it stopped."""
+        load, end, item_bytes = self._load_bytes, start, limits.BATCH_ITEM_BYTES
+        added: list[Payload] = []
+        while end < len(payloads) and load < max_bytes:
+            payload = payloads[end]
+            if isinstance(payload, bytes):
+                load += len(payload) + item_bytes
+            else:
+                payload = copy.deepcopy(payload)  # The caller may change its own.
+                load += payload.ByteSize() + item_bytes
+            added.append(payload)
+            end += 1
+        self.payloads += added
+        self.charge(load - self._load_bytes, len(added) * (item_bytes - _PACKET_OVERHEAD_BYTES))
+        return end
+
+    def charge(self, load_bytes: int, slack_bytes: int = 0) -> None:
+        """Counts towards the batch's size, and but for the slack towards the client's memory."""
+        self._load_bytes += load_bytes
+        self._memory_bytes += load_bytes - slack_bytes
+        self.backend.unaccepted_bytes += load_bytes - slack_bytes
+
+    def on_send(self) -> int:
+        return max(self._load_bytes, self._memory_bytes)
+
+    def settle(self) -> None:
+        self.backend.unaccepted_bytes -= self._memory_bytes
+        self._memory_bytes = 0
+        self.backend.answered.notify()
+
+
+class SubmitBatch(Batch):
+    """`header` is an encoded SubmitRequest without inputs, and `request` begins as that."""
+
+    def __init__(self, backend: Backend, header: bytes) -> None:
+        message = pb.Call()
+        self.request = message.submit
+        self.request.MergeFromString(header)
+        super().__init__(backend, message)
+
+    def write(self, call: pb.Call) -> None:
+        super().write(call)
+        if count := count_packable(self.payloads):
+            write_pack(call.submit.packed_inputs, cast("list[bytes]", self.payloads[:count]))
+        if count < len(self.payloads):
+            add_packets(call.submit.inputs.add, self.payloads[count:])

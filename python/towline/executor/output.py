@@ -1,0 +1,79 @@
+"""What an Executor's tasks print, where that comes through the coordinator."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import logging
+import sys
+from collections.abc import Callable
+
+from towline._backend import Backend
+from towline._limits import MIB
+from towline.codec import Packet
+from towline.executor import wire
+from towline.executor.follow import Follow, News
+from towline.v1 import coordinator_pb2 as pb
+from towline.v1 import event_pb2
+
+_log = logging.getLogger("towline")
+
+# What the coordinator keeps of it, for an Executor that is slow to print it.
+_KEPT_BYTES = 256 * MIB
+
+# The type of the event after which no more is waited for.
+_END_TYPE = "application/x-towline-end"
+
+
+class Output:
+    """For one thread at a time.
+
+    Attributes:
+        is_open: More may come.
+    """
+
+    def __init__(self, backend: Backend, group_id: int, tell: Callable[[News], None]) -> None:
+        """Subscribes. Give `show` the responses that `tell` hears of."""
+        self.is_open = True
+        self._backend = backend
+        self._topic = wire.output_topic(group_id)
+        self._next_event = 0
+        self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
+        request = event_pb2.SubscribeRequest(
+            topics=[self._topic], start=event_pb2.START_EARLIEST, allow_gaps=True
+        )
+        self._follow = Follow(backend, pb.Call(subscribe=request), tell)
+        self._publish(
+            event_pb2.PublishRequest(options=event_pb2.TopicOptions(max_bytes=_KEPT_BYTES))
+        )
+        with backend.lock:
+            backend.open(self._follow)
+
+    def end(self) -> None:
+        """`is_open` becomes false once all that was printed before has been shown."""
+        self._publish(event_pb2.PublishRequest(events=[Packet(type=_END_TYPE)]))
+
+    def show(self, response: event_pb2.SubscribeResponse) -> None:
+        for batch in response.batches:
+            if 0 < self._next_event < batch.first_number:
+                _log.warning("the tasks print faster than it can be shown, and some is left out")
+            self._next_event = batch.first_number + len(batch.events)
+            for event in batch.events:
+                self.is_open &= event.type != _END_TYPE
+                self._print(event.data, is_error=event.type == wire.STDERR_TYPE)
+        self._follow.consume(response.cursor.position, response.ByteSize())
+
+    def _print(self, data: bytes, is_error: bool) -> None:
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # It is closed.
+            stream = sys.stderr if is_error else sys.stdout
+            if hasattr(stream, "buffer"):
+                stream.flush()
+                stream.buffer.write(data)
+            else:
+                stream.write(self._decoders[is_error].decode(data))
+            stream.flush()
+
+    def _publish(self, request: event_pb2.PublishRequest) -> None:
+        request.topic = self._topic
+        with self._backend.lock:
+            self._backend.session.post(pb.Call(publish=request))
