@@ -25,6 +25,10 @@ BlockHook = Callable[[bool], Awaitable[object] | None]
 # Submitting and publishing wait while this much is not yet accepted.
 MAX_UNACCEPTED_BYTES = 16 * limits.MIB
 
+# How long what is a client's alone outlives it if it vanishes, on top of its patience.
+_ORPHAN_SECONDS = 60
+_LONGEST_ORPHAN_SECONDS = 24 * 3600
+
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
 
 
@@ -76,6 +80,11 @@ class Backend:
         self.ended = Signal()
         # What to do, with the lock held, when the client closes.
         self.finalizers: dict[object, Callable[[], None]] = {}
+
+    @property
+    def orphan_seconds(self) -> int:
+        """The `keep` of a group or queue that nobody else knows."""
+        return int(min(_ORPHAN_SECONDS + self.session.patience, _LONGEST_ORPHAN_SECONDS))
 
     def check_open(self) -> None:
         if self.closing:
@@ -154,6 +163,11 @@ class Backend:
             with self.lock:
                 self.session.abandon(call)
         return call.reply()
+
+    async def probe(self, deadline: float, patience: float | None = None) -> None:
+        """Waits for an answer, which also shows that earlier calls have taken effect."""
+        call = pb.Call(list_workers=pb.ListWorkersRequest(page_size=1))
+        await self.invoke(call, deadline, patience=patience)
 
     async def prepare(
         self, value: object, deadline: float, max_bytes: int = limits.MAX_PACKET_BYTES

@@ -7,10 +7,10 @@ from typing import Any, TypeVar, Unpack
 
 from towline import _limits as limits
 from towline._backend import Backend, random_id, size_of
+from towline._publisher import check_topic
 from towline._waiting import deadline_after
 from towline.codec import to_packet
 from towline.errors import InternalError, InvalidArgumentError
-from towline.events import check_topic
 from towline.options import (
     Group,
     Seconds,

@@ -40,6 +40,12 @@ class Uninterrupted:
         self._struck = True
 
 
+def ends_by_ctrl_c() -> bool:
+    """For what runs at exit. At an interactive prompt, the last error has ended nothing."""
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    return isinstance(error, KeyboardInterrupt)
+
+
 def finalize(action: Callable[[], None]) -> None:
     """For `__del__`, whose thread may hold any lock: runs the action on a thread of its own."""
     if not sys.is_finalizing():

@@ -22,10 +22,6 @@ from towline.options import Recipe
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1.group_pb2 import GroupRef
 
-# How long an anonymous group outlives a client that has vanished, on top of the client's patience.
-_ANONYMOUS_KEEP_SECONDS = 60
-_LONGEST_ANONYMOUS_KEEP_SECONDS = 24 * 3600
-
 
 class Listener(Protocol):
     """Hears the answers to its tasks, with the lock held. It numbers them by their *places*."""
@@ -188,8 +184,7 @@ class Lane:
         request.group.CopyFrom(self.group)
         if self.anonymous:
             request.first_index = self._size
-            keep = _ANONYMOUS_KEEP_SECONDS + self.backend.session.patience
-            request.group_options.keep.FromSeconds(int(min(keep, _LONGEST_ANONYMOUS_KEEP_SECONDS)))
+            request.group_options.keep.FromSeconds(self.backend.orphan_seconds)
         elif first_index is not None:
             request.first_index = first_index
         elif not keyed:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Iterable
 from typing import Self, Unpack
@@ -14,14 +13,16 @@ from towline._backend import Backend, BlockHook, Connection, random_id
 from towline._channel import Channel
 from towline._control import Control
 from towline._endpoint import Endpoint, EndpointOptions
+from towline._interrupts import ends_by_ctrl_c
 from towline._lane import UNNAMED
 from towline._map import MAX_PENDING, Inputs, several, start_map, zip_inputs
+from towline._publisher import Publisher
 from towline._route import Route
 from towline._submitter import Submitter, take_naming
 from towline._waiting import NEVER, block, deadline_after
 from towline.codec import V, reader
 from towline.errors import DeadlineExceededError, NotFoundError, TowlineError, UnavailableError
-from towline.events import AsyncSubscription, Publisher
+from towline.events import AsyncSubscription
 from towline.futures import AsyncFuture
 from towline.options import (
     ClientOptions,
@@ -102,9 +103,8 @@ class AsyncClient(Control):
         deadline = deadline_after(self._connect_timeout)
         # A call without patience fails with its connection, and the next tries the next address.
         for others in reversed(range(len(addresses))):
-            probe = pb.Call(list_workers=pb.ListWorkersRequest(page_size=1))
             try:
-                await self.backend.invoke(probe, deadline, patience=0)
+                await self.backend.probe(deadline, patience=0)
                 return
             except DeadlineExceededError:
                 raise UnavailableError(
@@ -372,5 +372,4 @@ class AsyncClient(Control):
             await self.close(timeout=None if patient else _INTERRUPTED_SECONDS)
 
     def _close_at_exit(self) -> None:
-        interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-        block(self.__aexit__(KeyboardInterrupt if interrupted else None))
+        block(self.__aexit__(KeyboardInterrupt if ends_by_ctrl_c() else None))

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, NamedTuple, Protocol, Self, Unpack, cast
+from typing import Generic, Self, Unpack, cast
 
 from towline import _limits as limits
-from towline._backend import Backend, random_id
-from towline._lane import UNNAMED
+from towline._backend import random_id
 from towline._map import several
-from towline._waiting import NEVER, Signal, block, blocking, deadline_after
+from towline._productions import Bounds, Generators, Indices, Production
+from towline._waiting import block, blocking, deadline_after
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import Packet, V, reader
@@ -20,22 +19,13 @@ from towline.errors import (
     ClosedError,
     FailedPreconditionError,
     InvalidArgumentError,
-    NotFoundError,
     TowlineError,
 )
-from towline.futures import AsyncFuture, FutureTracker
-from towline.options import Recipe, SubmitOptions, TaskOptions, check_names, make_recipe
-from towline.queues import AsyncConsumer, AsyncQueue, Item
+from towline.options import SubmitOptions, TaskOptions, check_names, make_recipe
 from towline.results import Result
-from towline.v1 import coordinator_pb2 as pb
-from towline.v1 import queue_pb2, task_pb2
 
 _MAX_WORKERS = 16384
 _MAX_QUEUE_SIZE = 1 << 24
-
-# How long the queue outlives a client that has vanished, on top of the client's patience.
-_QUEUE_KEEP_SECONDS = 60
-_LONGEST_QUEUE_KEEP_SECONDS = 24 * 3600
 
 
 class StartOptions(TaskOptions, total=False):
@@ -50,164 +40,8 @@ class StartOptions(TaskOptions, total=False):
     max_queue_bytes: int  # The producers also pause while this much waits. Default: 64 MiB.
 
 
-class _Bounds(NamedTuple):
-    workers: int | None
-    items: int
-    size: int
-
-
-class _Production(Protocol[V]):
-    """The producers of one start."""
-
-    async def take(self, timeout: float | None) -> Result[V] | None: ...
-
-    async def is_running(self) -> bool: ...
-
-    def cancel(self) -> None: ...
-
-
-class _Generators(Generic[V]):
-    """Generators, and a queue on the coordinator that is theirs alone."""
-
-    def __init__(self, queue: AsyncQueue, backend: Backend, read: Callable[[Packet], V]) -> None:
-        self._queue = queue
-        self._backend = backend
-        self._read = read
-        self._tracker = FutureTracker(backend, None, Signal())
-        self._consumer: AsyncConsumer[bytes] | None = None
-        self._items: collections.deque[Item[bytes]] = collections.deque()
-        self._max_batch = 1
-        self._taken = 0
-        self._ended = False
-        with backend.lock:
-            backend.finalizers[self] = self.cancel
-
-    async def start(self, recipe: Recipe, inputs: list[object], max_batch: int) -> None:
-        self._consumer, self._max_batch = self._queue.consumer(), max_batch
-        payloads = await self._backend.prepare_all(inputs, NEVER)
-        with self._backend.lock:
-            futures = self._tracker.submit(recipe, payloads, UNNAMED, self._read)
-        for future in futures:
-            await future.accepted()
-
-    async def take(self, timeout: float | None) -> Result[V] | None:
-        assert self._consumer is not None
-        if not self._items and not self._ended:
-            try:
-                items = await self._consumer.get_batch(self._max_batch, timeout)
-            except NotFoundError:
-                self._ended = True
-                raise
-            self._items += items
-            self._ended = not items
-            await self._consumer.ack(*items)  # Nobody else could take them over.
-        if not self._items:
-            return None
-        item = self._items.popleft()
-        message = task_pb2.Result(failure=item.failure)
-        self._taken += 1
-        return Result(message, 0, 0, self._taken - 1, self._read, item.packet)
-
-    async def is_running(self) -> bool:
-        assert self._consumer is not None
-        if self._items or self._ended:
-            return bool(self._items)
-        try:
-            await self._consumer.flush()  # So that what was taken counts as gone.
-            info = await self._queue.info()
-        except NotFoundError:
-            return True  # `take` has an error to tell.
-        return not info.closed or info.waiting + info.leased + len(self._items) > 0
-
-    def cancel(self) -> None:
-        with self._backend.lock:
-            self._backend.finalizers.pop(self, None)
-            if self._consumer:
-                self._consumer.cancel()
-            self._tracker.close()
-            request = queue_pb2.DeleteQueueRequest(queue=self._queue.name)
-            self._backend.session.post(pb.Call(delete_queue=request))
-
-
-class _Indices(Generic[V]):
-    """A task for each index. The next starts as soon as one ends, even while nobody takes."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        recipe: Recipe,
-        count: int,
-        bounds: _Bounds,
-        read: Callable[[Packet], V],
-    ) -> None:
-        self._recipe = recipe
-        self._count = count
-        self._workers = bounds.workers or 1
-        self._bounds = bounds
-        self._read = read
-        self._tracker = FutureTracker(backend, None, Signal(), self._on_settled)
-        self._ahead: collections.deque[AsyncFuture[V]] = collections.deque()
-        self._started = self._running = self._size = 0
-        self._broken = False
-
-    async def start(self) -> None:
-        with self._tracker.lock:
-            self._top_up()
-        if self._ahead:
-            await self._ahead[0].accepted()
-
-    async def take(self, timeout: float | None) -> Result[V] | None:
-        if not self._ahead:
-            if self._started < self._count and not self._broken:
-                raise ClosedError("the client was closed")
-            return None
-        try:
-            result = await self._ahead[0].wait(timeout)
-        except TowlineError:
-            if self._ahead and self._ahead[0].done() and self._broken:
-                self._ahead.clear()
-            raise
-        with self._tracker.lock:
-            result.index = self._started - len(self._ahead)
-            self._ahead.popleft()
-            self._size -= result.packet.ByteSize()
-            self._top_up()
-        return result
-
-    async def is_running(self) -> bool:
-        with self._tracker.lock:
-            return bool(self._ahead)
-
-    def cancel(self) -> None:
-        self._tracker.close()
-
-    def _on_settled(self, outcome: Result[Any] | TowlineError) -> None:
-        self._running -= 1
-        if isinstance(outcome, TowlineError):
-            self._broken = True
-        else:
-            self._size += outcome.packet.ByteSize()
-            self._top_up()
-
-    def _top_up(self) -> None:
-        if self._broken or self._tracker.closed or self._tracker.backend.closing:
-            return
-        if self._size >= self._bounds.size:
-            return
-        more = min(
-            self._count - self._started,
-            self._workers - self._running,
-            self._bounds.items + self._workers - len(self._ahead),
-        )
-        if more > 0:
-            indices: list[Any] = [b"%d" % n for n in range(self._started, self._started + more)]
-            self._started += more
-            self._running += more
-            self._ahead += self._tracker.submit(self._recipe, indices, UNNAMED, self._read)
-
-
 @contextlib.contextmanager
-def _undone_on_error(production: _Production[V]) -> Iterator[None]:
+def _undone_on_error(production: Production[V]) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -235,7 +69,7 @@ class AsyncEnqueuer(Generic[V]):
         self._inputs = list(several(inputs))
         self._read: Callable[[Packet], V] = reader(returns or bytes)
         self._started = threading.Lock()  # Held from `start` to `stop`.
-        self._production: _Production[V] | None = None
+        self._production: Production[V] | None = None
 
     async def start(
         self, workers: int | None = None, max_queue_size: int = 16, **options: Unpack[StartOptions]
@@ -243,7 +77,7 @@ class AsyncEnqueuer(Generic[V]):
         """Starts the producers, which pause while `max_queue_size` items wait. `workers`, if given,
         must be the number of inputs. After an error nothing is left of them."""
         check_names(options, StartOptions.__annotations__)
-        bounds = _Bounds(workers, max_queue_size, options.pop("max_queue_bytes", 64 * limits.MIB))
+        bounds = Bounds(workers, max_queue_size, options.pop("max_queue_bytes", 64 * limits.MIB))
         if workers is not None and not 1 <= workers <= _MAX_WORKERS:
             raise InvalidArgumentError(f"workers must be from 1 to {_MAX_WORKERS}")
         if not 1 <= max_queue_size <= _MAX_QUEUE_SIZE or bounds.size < 1:
@@ -299,7 +133,7 @@ class AsyncEnqueuer(Generic[V]):
     async def __aexit__(self, *_: object) -> None:
         await self.stop()
 
-    async def _launch(self, bounds: _Bounds, options: SubmitOptions) -> _Production[V]:
+    async def _launch(self, bounds: Bounds, options: SubmitOptions) -> Production[V]:
         count, backend = len(self._inputs), self._client.backend
         if not 1 <= count <= _MAX_WORKERS:
             raise InvalidArgumentError(f"an enqueuer needs 1 to {_MAX_WORKERS} inputs, not {count}")
@@ -310,7 +144,7 @@ class AsyncEnqueuer(Generic[V]):
             )
         name = options["yield_to"] = f"enqueuer/{random_id()}"
         recipe = await make_recipe(backend, self._handler, options)
-        generators = _Generators(self._client.attach_queue(name), backend, self._read)
+        generators = Generators(self._client.attach_queue(name), backend, self._read)
         with _undone_on_error(generators):
             await self._client.open_queue(
                 name,
@@ -318,18 +152,14 @@ class AsyncEnqueuer(Generic[V]):
                 max_bytes=bounds.size,
                 writers=count,
                 durable=recipe.durable,
-                keep=min(
-                    _QUEUE_KEEP_SECONDS + backend.session.patience, _LONGEST_QUEUE_KEEP_SECONDS
-                ),
+                keep=backend.orphan_seconds,
             )
             await generators.start(recipe, self._inputs, bounds.items)
         return generators
 
     async def _confirm(self, timeout: float | None) -> None:
-        """Calls take effect in order, so the answer to any shows that the earlier ones have."""
         with contextlib.suppress(ClosedError):
-            probe = pb.Call(list_workers=pb.ListWorkersRequest(page_size=1))
-            await self._client.backend.invoke(probe, deadline_after(timeout))
+            await self._client.backend.probe(deadline_after(timeout))
 
 
 class AsyncOrderedEnqueuer(AsyncEnqueuer[V]):
@@ -343,10 +173,10 @@ class AsyncOrderedEnqueuer(AsyncEnqueuer[V]):
         super().__init__(client, handler, returns=returns)
         self._count = count
 
-    async def _launch(self, bounds: _Bounds, options: SubmitOptions) -> _Production[V]:
+    async def _launch(self, bounds: Bounds, options: SubmitOptions) -> Production[V]:
         backend = self._client.backend
         recipe = await make_recipe(backend, self._handler, options)
-        indices = _Indices(backend, recipe, self._count, bounds, self._read)
+        indices = Indices(backend, recipe, self._count, bounds, self._read)
         with _undone_on_error(indices):
             await indices.start()
         return indices

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Self, TypedDict, Unpack
 
 from towline._backend import Backend, random_id
+from towline._failures import valid_text
 from towline._limits import MAX_NAME_BYTES
 from towline._session import Call, Unary
 from towline._waiting import NEVER, Signal, block, blocking, deadline_after
@@ -243,7 +244,7 @@ class AsyncTeam:
         request = team_pb2.LeaveTeamRequest(
             team_id=self.info.id,
             incarnation=self._incarnation,
-            failure=failure[:MAX_NAME_BYTES].encode(errors="replace").decode(),
+            failure=valid_text(failure[:MAX_NAME_BYTES]),
         )
         try:
             await self._backend.invoke(pb.Call(leave_team=request), deadline_after(timeout))

@@ -4,6 +4,7 @@ import random
 import unittest
 
 from towline import Packet, errors
+from towline._failures import make_failure
 from towline._limits import BATCH_BYTES, KIB
 from towline._packs import read_pack
 from towline.executor import wire
@@ -11,7 +12,7 @@ from towline.executor.process import _FrameReader
 from towline.v1 import worker_pb2
 from towline.v1.packet_pb2 import Pack
 from towline.worker.outbox import Outbox
-from towline.worker.tasks import Delivery, make_failure
+from towline.worker.tasks import Delivery
 
 
 def send(outbox):

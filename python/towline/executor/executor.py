@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, Unpack
 
 from towline import _processes
-from towline._interrupts import Uninterrupted
+from towline._interrupts import Uninterrupted, ends_by_ctrl_c
 from towline.executor import child, modules
 from towline.executor.embedded import TOKEN, Embedded
 from towline.executor.options import CallOptions, check_count, merge
@@ -116,20 +116,15 @@ class _Life:
 _started: set[_Life] = set()
 
 
-def _ends_by_ctrl_c() -> bool:
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    return isinstance(error, KeyboardInterrupt)
-
-
 def _finish_all() -> None:
     """As with the standard Executors, a program ends only when its calls have."""
     for life in _started.copy():
-        life.shutdown(wait=True, abort=_ends_by_ctrl_c())
+        life.shutdown(wait=True, abort=ends_by_ctrl_c())
 
 
 def _await_all() -> None:
     """Shuts nothing down, since other threads may go on to make calls."""
-    if _ends_by_ctrl_c():
+    if ends_by_ctrl_c():
         return _finish_all()
     try:
         for life in _started.copy():

@@ -18,6 +18,7 @@ from towline import _limits
 from towline._backend import Backend, Connection
 from towline._channel import Channel
 from towline._endpoint import Endpoint
+from towline._failures import make_failure
 from towline.blobs import Blobs
 from towline.codec import Packet, Payload
 from towline.executor import wire
@@ -26,7 +27,7 @@ from towline.executor.tenants import Tenant, Tenants
 from towline.v1 import task_pb2
 from towline.worker.options import WorkerOptions
 from towline.worker.stream import WorkStream
-from towline.worker.tasks import Outcome, Task, make_failure
+from towline.worker.tasks import Outcome, Task
 
 # An idle slot takes the tasks that have waited this long in another.
 _STEAL_SECONDS = 0.002

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from functools import partial
 
+from towline._publisher import Publisher
 from towline._waiting import block
 from towline.client import Client
 from towline.codec import Packet, from_packet
 from towline.errors import InvalidArgumentError, TowlineError
-from towline.events import Publisher
 from towline.middleware._context import Context
 from towline.middleware._mailbox import NODE_LOST, Event
 from towline.middleware._values import decode, encode

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from towline._failures import valid_text
 from towline._limits import KIB, MAX_METADATA_BYTES
 from towline._waiting import NEVER, Signal, block
 from towline.codec import Packet, Payload, to_packet, to_payload
@@ -19,7 +20,6 @@ from towline.pipeline.join import JoinAny
 from towline.pipeline.options import ModuleOptions, Wiring
 from towline.pipeline.stats import ModuleStats, Warnings
 from towline.pipeline.step import END, Inputs, NoOutput, Step
-from towline.queues.queue import valid_text
 from towline.queues.store import Author, Store, weight_of
 
 T = TypeVar("T")

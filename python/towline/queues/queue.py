@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self, Unpack
 
 from towline._backend import random_id
+from towline._failures import make_failure
 from towline._interrupts import finalize
 from towline._map import several
 from towline._waiting import NEVER, deadline_after
@@ -32,9 +33,6 @@ from towline.queues.store import (
     to_queue_options,
 )
 from towline.v1 import queue_pb2, task_pb2
-
-_CHARACTERS_OF_MESSAGE = 4096
-_CHARACTERS_OF_TRACE = 16384
 
 
 async def _upload(
@@ -126,9 +124,7 @@ class AsyncQueue:
         if failure is not None:
             message = "".join(traceback.format_exception_only(failure)).strip()
             trace = "".join(traceback.format_exception(failure))
-            request.failure.reason = task_pb2.FAILURE_REASON_ERROR
-            request.failure.message = valid_text(message[:_CHARACTERS_OF_MESSAGE])
-            request.failure.stack_trace = valid_text(trace[-_CHARACTERS_OF_TRACE:])
+            request.failure.CopyFrom(make_failure(message, trace))
         await self.store.close(request, deadline_after(timeout))
 
     async def reopen(self, timeout: float | None = None) -> None:
@@ -144,11 +140,6 @@ class AsyncQueue:
     async def dead_letters(self, timeout: float | None = None) -> AsyncQueue:
         """Where items go that keep killing their consumers."""
         return AsyncQueue(await self.store.dead_letters(deadline_after(timeout)))
-
-
-def valid_text(text: str) -> str:
-    """Without the lone surrogates that a file's name can bring, and that protobuf refuses."""
-    return text.encode(errors="replace").decode()
 
 
 class AsyncProducer:

@@ -14,13 +14,14 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from towline import _limits, _waiting
+from towline._failures import make_failure
 from towline._waiting import block
 from towline.codec import Packet, Payload, to_payload
 from towline.errors import InvalidArgumentError, TaskError
 from towline.v1 import task_pb2
 from towline.worker.context import CURRENT, AsyncTaskContext, Services
 from towline.worker.handlers import Handler
-from towline.worker.tasks import Outcome, Task, make_failure
+from towline.worker.tasks import Outcome, Task
 from towline.worker.yielder import Yielder
 
 # The handler that every worker has. Its output is its input.

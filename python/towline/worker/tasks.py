@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 
-from towline import _limits
 from towline._packs import read_pack
 from towline.codec import Packet, Payload
 from towline.v1 import task_pb2, worker_pb2
@@ -60,18 +59,3 @@ class Delivery:
 # Tuples, because there is one of each for every task. Both begin with the attempt's id.
 Task = tuple[int, Delivery, Payload]
 Outcome = tuple[int, Payload, task_pb2.Failure | None, int]  # The last is its nanoseconds.
-
-
-def make_failure(
-    message: str,
-    stack_trace: str = "",
-    reason: task_pb2.FailureReason = task_pb2.FAILURE_REASON_ERROR,
-) -> task_pb2.Failure:
-    """Cuts the texts to size, and makes them UTF-8. The end of a traceback says the most."""
-    head = message.encode(errors="backslashreplace")[: _limits.MAX_FAILURE_MESSAGE_BYTES]
-    tail = stack_trace.encode(errors="backslashreplace")[-_limits.MAX_STACK_TRACE_BYTES :]
-    return task_pb2.Failure(
-        reason=reason,
-        message=head.decode(errors="ignore"),
-        stack_trace=tail.decode(errors="ignore"),
-    )
