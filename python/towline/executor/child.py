@@ -110,22 +110,24 @@ class Runner:
         self._prepared = True
 
     def _run(self, inputs: list[bytes]) -> None:
-        clock = time.perf_counter_ns
+        """A task's time includes the previous one's report, so that the times add up."""
+        clock, read, write_frame = time.perf_counter_ns, os.read, wire.write_frame
+        start = clock()
         for data in inputs:
             try:
-                os.read(self._tokens, 1)
+                read(self._tokens, 1)
             except BlockingIOError:
-                wire.write_frame(self._reports, wire.STOPPED)
+                write_frame(self._reports, wire.STOPPED)
                 return
-            start = clock()
             try:
                 output = self._call(data)
             except BaseException as error:
                 self._interruptible = False
-                self._report_error(wire.RAISED, error, clock() - start)
+                self._report_error(wire.RAISED, error, (end := clock()) - start)
             else:
                 _flush()
-                wire.write_frame(self._reports, wire.RETURNED, output, clock() - start)
+                write_frame(self._reports, wire.RETURNED, output, (end := clock()) - start)
+            start = end
 
     def _call(self, data: bytes) -> bytes:
         context = self._context

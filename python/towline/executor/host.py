@@ -32,8 +32,9 @@ from towline.worker.tasks import Outcome, Task
 # An idle slot takes the tasks that have waited this long in another.
 _STEAL_SECONDS = 0.002
 
-# While a process has many quick tasks ahead, their reports are left to gather for this long.
-_GATHER_SECONDS = 0.001
+# A slot takes more than its share of quick tasks, up to this much work, or the last of a map would
+# go in ever smaller deals.
+_LEAST_DEAL_SECONDS = 0.001
 
 # A host keeps an idle process for each slot, and at least this many, for Executors that alternate.
 _LEAST_IDLE = 4
@@ -215,8 +216,9 @@ class Host:
     def _deal_more(self, slot: _Slot, process: TaskProcess, context: wire.Context) -> list[bytes]:
         """Adds the slot's share of the next tasks like its first, and returns their inputs."""
         backlog, like = self._stream.backlog, slot.tasks[0][1]
+        share = max(len(backlog) // self._options.slots, process.tasks_within(_LEAST_DEAL_SECONDS))
         # To kill a process for one task's time-out must harm no other.
-        count = 0 if context.timeout else min(len(backlog) // self._options.slots, MAX_DEAL - 1)
+        count = 0 if context.timeout else min(share, len(backlog), MAX_DEAL - 1)
         if context.max_tasks:
             count = min(count, context.max_tasks - process.tasks_run - 1)
         # The very next tasks are left to the idle slots, so that all start in order.
@@ -245,7 +247,9 @@ class Host:
         """Reports the slot's tasks as they end. Returns whether the process can run more."""
         deadline = math.inf
         stopped = False
+        ahead = len(slot.tasks)
         while True:
+            process.let_gather(ahead)
             frames, printed = process.read(deadline)
             tenant.forward(printed)
             if frames is None:
@@ -288,8 +292,6 @@ class Host:
                         reason=task_pb2.FAILURE_REASON_TIMED_OUT,
                     )
                     process.kill()
-            if outcomes and ahead > 8 and not printed:
-                time.sleep(min(_GATHER_SECONDS, ahead * outcomes[-1][3] / 1e9))
 
     def _unpack(self, kind: int, output: bytes) -> tuple[Payload, task_pb2.Failure | None]:
         failure = None

@@ -20,6 +20,11 @@ MAX_DEAL = select.PIPE_BUF
 
 _PIPE_BYTES = 256 * 1024
 
+# The reports of this many quick tasks or more are left to gather, for this long at most. Each read
+# becomes a message and a commit, which cost as much as a hundred such tasks.
+_LEAST_GATHERED = 8
+_GATHER_SECONDS = 0.002
+
 # How long a process has for its `atexit` functions and its threads.
 _EXIT_PATIENCE_SECONDS = 3.0
 
@@ -76,6 +81,7 @@ class TaskProcess:
         self.idle_since = 0.0
         self._context: bytes | None = None
         self._reader = _FrameReader()
+        self._pace = (0, 0)  # The nanoseconds and bytes of the last report, unless it printed.
         self._folder = os.path.join(tempfile.gettempdir(), f"towline-modules-{os.urandom(8).hex()}")
         self._poll = select.poll()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -128,6 +134,19 @@ class TaskProcess:
             for offset in range(0, size, _PIPE_BYTES):
                 wire.write_all(self._orders, os.pread(fd, _PIPE_BYTES, offset))
 
+    def tasks_within(self, seconds: float) -> int:
+        """How many tasks like its last it would end, and have room to report. 0 if unknown."""
+        nanos, size = self._pace
+        return nanos and min(
+            int(seconds * 1e9 / nanos), _PIPE_BYTES // 2 // (size + wire.HEADER.size)
+        )
+
+    def let_gather(self, tasks: int) -> None:
+        """Sleeps while the process is likely to run that many."""
+        tasks = min(tasks, self.tasks_within(_GATHER_SECONDS))
+        if tasks >= _LEAST_GATHERED:
+            time.sleep(tasks * self._pace[0] / 1e9)
+
     def read(self, deadline: float) -> tuple[list[Frame] | None, list[Printed]]:
         """Waits for reports, or for a second at most. They are None once the process is dead.
 
@@ -139,8 +158,11 @@ class TaskProcess:
         try:
             data = os.read(self._reports, _PIPE_BYTES)
         except BlockingIOError:
+            self._pace = (0, 0)
             return None if dead else [], self.read_printed()
-        return self._reader.feed(data) if data else None, self.read_printed()
+        frames, printed = self._reader.feed(data) if data else None, self.read_printed()
+        self._pace = (frames[-1][1], len(frames[-1][2])) if frames and not printed else (0, 0)
+        return frames, printed
 
     def read_printed(self) -> list[Printed]:
         printed = []
