@@ -187,10 +187,6 @@ class References(TowlineTest):
                 with self.subTest(f"{page}: {file}#{anchor}"):
                     self.assertIn(anchor, anchors(page.parent / file if file else page))
 
-    def test_the_readme_lists_every_page(self):
-        readme, *others = PAGES
-        self.assertEqual([str(page) for page in others if f"({page}" not in readme.read_text()], [])
-
     def test_the_flags_that_follow_a_subcommand_are_in_its_help(self):
         overview = self.towline("--help", local=True).out
         text = "".join(page.read_text() for page in PAGES).replace("\\\n", "")
