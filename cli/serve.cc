@@ -21,6 +21,7 @@
 #include "common/program.h"
 #include "common/status.h"
 #include "server/rpc/server.h"
+#include "server/web/web_server.h"
 
 namespace towline::cli {
 namespace {
@@ -56,6 +57,8 @@ class Serve final : public Subcommand {
   void Declare(Flags& flags) override {
     flags.Value("--listen", "HOST:PORT", options_.listen,
                 "Or unix:PATH; port 0 picks a free one (127.0.0.1:7420)");
+    flags.Value("--http", "HOST:PORT", http_,
+                "Serve the dashboard, /metrics, /healthz and /readyz");
     flags.Value("--data", "DIR", options_.data_folder, "The state (~/.local/state/towline)");
     flags.Value("--store", "URL", options_.store_url,
                 "Keep the state in PostgreSQL instead ($TOWLINE_STORE)");
@@ -91,9 +94,11 @@ class Serve final : public Subcommand {
     RaiseOpenFileLimit();
     CatchSignals(1);
     TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options_));
+    TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<WebServer> web, StartWeb(*server));
     Note(absl::StrCat("data in ", options_.store_url.empty() ? options_.data_folder : "PostgreSQL",
                       ", ", access_.DescribeTokens()));
     access_.Explain(*server);
+    if (web != nullptr) Note(web->Invitation());
     // A coordinator whose stdout nobody reads is still of use.
     Print(absl::StrCat("listening on ", server->address(), "\n")).IgnoreError();
     Latch stopped;
@@ -102,6 +107,7 @@ class Serve final : public Subcommand {
     stopped.AwaitSignal();
     stopped.Set();
     watcher.join();
+    web.reset();
     server.reset();
     if (stdin_ended) DeleteScratch();
     return kExitOk;
@@ -130,6 +136,13 @@ class Serve final : public Subcommand {
     return absl::OkStatus();
   }
 
+  // Null without --http.
+  absl::StatusOr<std::unique_ptr<WebServer>> StartWeb(Server& server) const {
+    if (http_.empty()) return nullptr;
+    return WebServer::Start({.listen = http_, .plaintext = options_.plaintext}, server.access(),
+                            server.view());
+  }
+
   // Leaves whatever else is in the folder, and then the folder too.
   void DeleteScratch() const {
     std::error_code ignored;
@@ -139,6 +152,7 @@ class Serve final : public Subcommand {
   }
 
   ServerOptions options_;
+  std::string http_;
   std::string scratch_;
   AccessFlags access_{options_};
   std::optional<uint32_t> cache_mib_;

@@ -15,6 +15,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/rpc/engine.h"
+#include "server/rpc/engine_view.h"
 #include "server/rpc/loop.h"
 #include "server/rpc/roles.h"
 #include "server/rpc/services.h"
@@ -118,10 +119,9 @@ class GrpcServer final : public Server {
         CheckListener(options_.listen, options_.plaintext || access_->tls() != nullptr));
     // The folder first: binding a Unix socket would take it from the coordinator that has the
     // folder.
-    TOWLINE_ASSIGN_OR_RETURN(engine_,
-                             Engine::Open(options_, [this](std::function<void()> function) {
-                               loop_->Post(std::move(function));
-                             }));
+    const auto post = [this](std::function<void()> function) { loop_->Post(std::move(function)); };
+    TOWLINE_ASSIGN_OR_RETURN(engine_, Engine::Open(options_, post));
+    view_ = std::make_unique<EngineView>(*engine_, post);
     grpc::ServerBuilder builder;
     Configure(builder);
     AddServices();
@@ -160,6 +160,7 @@ class GrpcServer final : public Server {
   const std::string& address() const override { return address_; }
   const std::string& advertised_address() const override { return advertised_address_; }
   const Access& access() const override { return *access_; }
+  EngineView& view() override { return *view_; }
 
  private:
   void AddServices() {
@@ -236,6 +237,7 @@ class GrpcServer final : public Server {
     loop_->Run([this] { engine_->Tick(); },
                [this] {
                  health_.SetServing(engine_->availability().ok());
+                 view_->Poll();
                  return engine_->Flush();
                });
   }
@@ -247,6 +249,7 @@ class GrpcServer final : public Server {
   std::unique_ptr<Access> access_;
   std::shared_ptr<grpc::ServerCredentials> credentials_;
   std::unique_ptr<Engine> engine_;
+  std::unique_ptr<EngineView> view_;
   Health health_;
   size_t open_calls_ = 0;
   absl::flat_hash_set<Rpc*> admitted_;  // The open calls that needed a token.

@@ -13,6 +13,8 @@
 
 namespace towline {
 
+class EngineView;
+
 struct ServerOptions {
   // "HOST:PORT", where port 0 picks a free one, or "unix:PATH".
   std::string listen = kDefaultAddress;
@@ -70,6 +72,9 @@ class Server {
 
   // Checks tokens and has the certificate, for another listener of this coordinator. Thread-safe.
   virtual const Access& access() const = 0;
+
+  // Reads its state, for metrics and the dashboard. See engine_view.h.
+  virtual EngineView& view() = 0;
 };
 
 }  // namespace towline
