@@ -19,7 +19,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-ITEMS = 2000
+ITEMS = 1000
 ROUNDS = 3
 START_UPS_PER_ROUND = 5
 PR_SET_CHILD_SUBREAPER = 36

@@ -49,7 +49,7 @@ absl::Status CompareVariants(const Settings& settings, const Variant& usual, con
         return RoundTripMicros(client, settings.Scaled(200), /*durable=*/true);
       }));
   TOWLINE_RETURN_IF_ERROR(compare({"_tasks_per_s", "durable Map", "tasks/s"}, [&](Client& client) {
-    return MapRate(client, settings.Scaled(kMapTasks), kSmallBytes, /*durable=*/true);
+    return MapRate(client, settings.Scaled(kMapTasks / 2), kSmallBytes, /*durable=*/true);
   }));
   return compare({"_mib_per_s", large_durable ? "durable 1 MiB items" : "1 MiB items", "MiB/s"},
                  [&](Client& client) {
@@ -121,7 +121,7 @@ absl::Status MeasureTls(const Settings& settings) {
 }
 
 absl::Status MeasureMetrics(const Settings& settings) {
-  constexpr size_t kManyRounds = 9;  // The difference is smaller than that between two rounds.
+  constexpr size_t kManyRounds = 7;  // The difference is smaller than that between two rounds.
   const size_t tasks = settings.Scaled(kMapTasks);
   Cluster plain(settings.folder);
   Cluster polled(settings.folder, {.http = true});

@@ -11,7 +11,7 @@ Python is at both ends, the function returns its argument, and every result is c
     large_mib_per_s     100 items of 1 MiB
     long_map_per_s      200,000 items, each a task: only for Towline, as others would take minutes
 
-Dask and Celery get a sixth of the items that are tasks of their own. The disk is that of --data.
+Dask and Celery get 400 items for the 3,000, and 20 for the 100. The disk is that of --data.
 """
 
 import argparse
@@ -58,14 +58,14 @@ def measure(name: str, size: float) -> dict[str, float | str]:
 
     contender = CONTENDERS[name]
     many = [number.to_bytes(16) for number in range(count(200_000))]
-    few = many[: count(3000 * contender.share)]
-    large = [os.urandom(1 << 20) for _ in range(count(100 * contender.share))]
+    few = many[: count(contender.small_tasks)]
+    large = [os.urandom(1 << 20) for _ in range(count(contender.large_tasks))]
 
     start = time.perf_counter()
     with contender.start() as system:
         seconds_for(system.submit, many[:1])
         figures = {"startup_s": time.perf_counter() - start}
-        warm_up = count(1000 * contender.share)
+        warm_up = count(contender.small_tasks / 3)
         figures["map_per_s"] = figures["submit_per_s"] = rate(system.map, few, warm_up)
         if system.submit is not system.map:
             figures["submit_per_s"] = rate(system.submit, few, warm_up)

@@ -20,11 +20,11 @@ _FIELD = re.compile(r"\{([^}]*)\}")
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
 
-def rounded(value: float) -> str:
-    """Returns three digits: more would be noise."""
+def rounded(value: float, digits: int = 3) -> str:
+    """Returns so many significant digits: more would be noise."""
     if value == 0:
         return "0"
-    decimals = 2 - math.floor(math.log10(value))
+    decimals = digits - 1 - math.floor(math.log10(value))
     return f"{round(value, decimals):,.{max(decimals, 0)}f}"
 
 
@@ -37,7 +37,7 @@ def _estimates(figures: Figures) -> Figures:
     busy = float(figures["cpu_us_per_task"]) + 2 * float(figures["cpu_us_per_message"])
     costs_us = {"busy": busy, "measured": float(figures["cpu_us_per_long_task"])}
     return {
-        f"slots_{model}_{length}": float(f"{1e6 * seconds / cost_us:.2g}")
+        f"slots_{model}_{length}": rounded(1e6 * seconds / cost_us, digits=2)
         for model, cost_us in costs_us.items()
         for length, seconds in ESTIMATED_TASK_SECONDS.items()
     }

@@ -10,10 +10,12 @@ import argparse
 import contextlib
 import json
 import os
+import shutil
 import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -73,15 +75,16 @@ def postgres(parent: str) -> Iterator[str]:
         yield url
 
 
-class Parts:
-    def __init__(self, flags: argparse.Namespace) -> None:
-        self._flags = flags
-        self._towline = os.path.abspath(flags.towline)
-        self._common = ["--data", flags.data, *(["--quick"] if flags.quick else [])]
+def part_names(towline: str) -> list[str]:
+    listed = subprocess.check_output([towline, "bench", "--list"], text=True)
+    return ["python", "commands", *(line.split()[0] for line in listed.splitlines())]
 
-    def names(self) -> list[str]:
-        listed = subprocess.check_output([self._towline, "bench", "--list"], text=True)
-        return ["python", "commands", *(line.split()[0] for line in listed.splitlines())]
+
+class Parts:
+    def __init__(self, flags: argparse.Namespace, towline: str) -> None:
+        self._flags = flags
+        self._towline = towline
+        self._common = ["--data", flags.data, *(["--quick"] if flags.quick else [])]
 
     def measure(self, name: str) -> Figures:
         if name == "python":
@@ -139,38 +142,53 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def measure_all(flags: argparse.Namespace, names: list[str], figures: Figures) -> bool:
+    """Adds to `figures`, and returns whether every part succeeded."""
+    succeeded = True
+    with tempfile.TemporaryDirectory() as folder:
+        # A copy, so that a build meanwhile does not change what is measured.
+        parts = Parts(flags, shutil.copy(flags.towline, f"{folder}/towline"))
+        for name in names:
+            print(f"{name:<16}", end="", file=sys.stderr, flush=True)
+            start = time.monotonic()
+            try:
+                figures |= parts.measure(name)
+                print(f"{time.monotonic() - start:4.0f} s", file=sys.stderr)
+            except (PartError, OSError, subprocess.TimeoutExpired) as error:
+                print(f"failed: {error}", file=sys.stderr)
+                succeeded = False
+            if flags.figures:
+                flags.figures.write_text(json.dumps(figures, indent=1))
+    return succeeded
+
+
 def main() -> int:
     parser = make_parser()
     flags = parser.parse_intermixed_args()
     if not os.access(flags.towline, os.X_OK):
         parser.error(f"there is no program {flags.towline}: run `make`, or give --towline")
-    parts = Parts(flags)
-    for given, known in (flags.parts, parts.names()), (flags.systems, list(CONTENDERS)):
+    names = part_names(os.path.abspath(flags.towline))
+    for given, known in (flags.parts, names), (flags.systems, list(CONTENDERS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"`{unknown[0]}` is not one of {', '.join(known)}")
-    isolate()
-
     figures: Figures = {}
     if flags.figures and flags.figures.exists():
-        figures = json.loads(flags.figures.read_text())
-    status = 0
-    for name in flags.parts or parts.names():
-        print(f"{name:<16}", end="", file=sys.stderr, flush=True)
-        start = time.monotonic()
         try:
-            figures |= parts.measure(name)
-            print(f"{time.monotonic() - start:4.0f} s", file=sys.stderr)
-        except (PartError, OSError, subprocess.TimeoutExpired) as error:
-            print(f"failed: {error}", file=sys.stderr)
-            status = 1
-        if flags.figures:
-            flags.figures.write_text(json.dumps(figures, indent=1))
+            figures = dict(json.loads(flags.figures.read_bytes()))
+        except (OSError, TypeError, ValueError) as error:
+            parser.error(f"{flags.figures} does not have the figures of an earlier run: {error}")
+    isolate()
+
+    succeeded = measure_all(flags, flags.parts or names, figures)
     print(report.markdown(figures))
     if flags.chart and not flags.quick and chart.can_draw(figures):
         flags.chart.write_text(chart.svg(figures))
         print(f"The chart is in {flags.chart}.", file=sys.stderr)
-    return status
+    return 0 if succeeded else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

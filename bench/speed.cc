@@ -106,7 +106,7 @@ absl::Status MeasureLargeItems(const Settings& settings) {
         TrialOf({"floor_mib_per_s", "floor, 1 MiB items", "MiB/s"},
                 [&] { return Rate(items, [&] { return floor.Exchange(items, 1, kMiB); }); }),
         TrialOf({"large_durable_mib_per_s", "1 MiB items, durable", "MiB/s"},
-                [&] { return MapRate(cluster.client(), items, kMiB, /*durable=*/true); }),
+                [&] { return MapRate(cluster.client(), items / 2, kMiB, /*durable=*/true); }),
         TrialOf({"large_mib_per_s", "1 MiB items, not durable", "MiB/s"},
                 [&] { return MapRate(cluster.client(), items, kMiB, /*durable=*/false); })};
   });

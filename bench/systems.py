@@ -42,8 +42,9 @@ class System:
 class Contender:
     title: str
     start: Callable[[], contextlib.AbstractContextManager[System]]
-    # The share of the items that it gets one by one, where all of them would take many seconds.
-    share: float = 1
+    # Those that take seconds for the usual numbers get fewer, at much the same rate.
+    small_tasks: int = 3000
+    large_tasks: int = 100
 
 
 def identity(item: bytes) -> bytes:
@@ -197,7 +198,7 @@ def _celery() -> Iterator[System]:
 CONTENDERS = {
     "towline": Contender("Towline", _towline),
     "ray": Contender("Ray", _ray),
-    "dask": Contender("Dask", _dask, share=1 / 6),
-    "celery": Contender("Celery", _celery, share=1 / 6),
+    "dask": Contender("Dask", _dask, small_tasks=400, large_tasks=20),
+    "celery": Contender("Celery", _celery, small_tasks=400, large_tasks=20),
     "pool": Contender("ProcessPoolExecutor", _process_pool),
 }

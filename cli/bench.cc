@@ -66,7 +66,7 @@ class Bench final : public Subcommand {
     flags.Switch("--scale", scale_, "Measure large backlogs, many workers and restarts instead");
     flags.Value("--only", "NAME,...", only_, "Run these workloads instead");
     flags.Switch("--list", list_, "Print the workloads");
-    flags.Value("--rounds", "N", settings_.rounds, "Take the median of N samples (3 to 9)");
+    flags.Value("--rounds", "N", settings_.rounds, "Take the median of N samples (3 to 7)");
     flags.Switch("--quick", quick_, "Use a hundredth of the tasks: a check, not a measurement");
     flags.Value("--data", "DIR", parent_folder_, "A folder on the disk to measure (/var/tmp)");
     flags.Value("--postgres", "URL", settings_.postgres_url,
