@@ -2,7 +2,7 @@ PREFIX ?= /usr/local
 TOWLINE := bazel-bin/cli/towline
 PYTHON := /usr/bin/python3
 
-.PHONY: build demo test test-interop test-dist test-conda install dist deps lint bench
+.PHONY: build demo test test-interop test-dist test-conda test-web test-deploy image install dist deps lint bench
 
 build: deps
 	bazel build //cli:towline
@@ -25,12 +25,27 @@ test-interop:
 test-dist: dist
 	@tools/suites.sh $(PYTHON) $(wildcard tests/dist/*_test.py)
 
+# The dashboard in Chromium, and the metrics in promtool.
+test-web: build
+	@folder=$$(tools/deps.sh web) && \
+		PROMTOOL="$$folder/promtool" tools/suites.sh $(PYTHON) tests/e2e/dashboard_test.py
+
 # The Python package's tests on conda-forge's current grpcio and protobuf, but for the one that
 # waits a minute.
 test-conda: deps
 	bazel build //tests/python:all
 	@folder=$$(tools/deps.sh python) && tools/suites.sh "$$folder/python" \
 		$(filter-out %/gil_test.py,$(wildcard tests/python/*_test.py))
+
+# The images, Compose, Kubernetes, systemd and Slurm. It needs root or sudo.
+test-deploy: build
+	@folder=$$(tools/deps.sh deploy) && tests/deploy/run.sh "$$folder"
+
+# make image BASE=YOUR_IMAGE also builds that image with a worker in it.
+IMAGE ?= towline
+image: build
+	@tools/deps.sh image
+	deploy/image/build.sh $(TOWLINE) $(IMAGE) $(BASE)
 
 dist: build
 	@tools/deps.sh dist

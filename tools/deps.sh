@@ -6,6 +6,9 @@
 #   tools/deps.sh lint      those and the linters; prints the folder of the ones from conda-forge
 #   tools/deps.sh interop   those, and what the examples in Go and Node.js need
 #   tools/deps.sh dist      those, and what builds and installs the packages
+#   tools/deps.sh image     those, and what lays out the container image
+#   tools/deps.sh deploy    those, and what deploy/ is tested with; prints the folder of `kubectl`
+#   tools/deps.sh web       those, Chromium and promtool; prints the folder of `promtool`
 #   tools/deps.sh bench     those, and the peers to compare with; prints the folder of their `python`
 #   tools/deps.sh python    conda-forge's Python, grpcio and protobuf; prints the folder of `python`
 #   tools/deps.sh list      installs nothing, and prints Debian's packages for building
@@ -26,8 +29,14 @@ go_packages=(
   protoc-gen-go protoc-gen-go-grpc
 )
 dist_packages=(cmake dpkg-dev git python3-hatchling python3-pip python3-venv)
+image_packages=(patchelf)
+deploy_packages=(
+  aardvark-dns busybox-static curl iproute2 iptables netavark podman runc socat systemd
+)
+conda_deploy_packages=(docker-compose=5.5 etcd=3.4 kubernetes-client=1.34 kubernetes-server=1.34)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
 conda_python_packages=(python=3.11 cloudpickle=3.1 grpcio=1.83 protobuf=7.35 pip)
+web_packages=(chromium)
 bench_packages=(parallel postgresql)
 # With Towline's own dependencies, so that all are measured on one interpreter.
 conda_peer_packages=(
@@ -100,6 +109,20 @@ install_node() (
   [[ node_modules/.package-lock.json -nt package-lock.json ]] || npm ci --ignore-scripts
 )
 
+# Only unpacked: installing Debian's `prometheus` would start a service, and conda-forge's has no
+# promtool.
+install_promtool() (
+  [[ ! -x $cache/prometheus/usr/bin/promtool ]] || return 0
+  mkdir -p "$cache/prometheus"
+  cd "$cache/prometheus"
+  if command -v promtool > /dev/null; then
+    mkdir -p usr/bin
+    ln -sf "$(command -v promtool)" usr/bin/
+    return
+  fi
+  apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb . && rm prometheus_*.deb
+)
+
 case ${1:-} in
   "") install_debian "${build_packages[@]}" >&2 ;;
   test) install_debian "${build_packages[@]}" "${test_packages[@]}" >&2 ;;
@@ -113,6 +136,18 @@ case ${1:-} in
     install_node >&2
     ;;
   dist) install_debian "${build_packages[@]}" "${dist_packages[@]}" >&2 ;;
+  image) install_debian "${build_packages[@]}" "${image_packages[@]}" >&2 ;;
+  deploy)
+    install_debian "${build_packages[@]}" "${test_packages[@]}" "${image_packages[@]}" \
+      "${deploy_packages[@]}" >&2
+    install_conda "$cache/deploy" "${conda_deploy_packages[@]}" >&2
+    echo "$cache/deploy/bin"
+    ;;
+  web)
+    install_debian "${build_packages[@]}" "${web_packages[@]}" >&2
+    install_promtool >&2
+    echo "$cache/prometheus/usr/bin"
+    ;;
   bench)
     install_debian "${build_packages[@]}" "${bench_packages[@]}" >&2
     install_conda "$cache/peers" "${conda_peer_packages[@]}" >&2
@@ -124,7 +159,7 @@ case ${1:-} in
     ;;
   list) printf '%s\n' "${build_packages[@]}" ;;
   *)
-    echo "usage: $0 [test | lint | interop | dist | bench | python | list]" >&2
+    echo "usage: $0 [test | lint | interop | dist | image | deploy | web | bench | python | list]" >&2
     exit 2
     ;;
 esac

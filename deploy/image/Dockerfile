@@ -8,7 +8,7 @@ COPY root /
 # A new volume takes its owner from the folder that it covers.
 COPY --chown=65532:65532 owned /
 
-ENV PATH=/opt/towline/bin HOME=/var/lib/towline
+ENV PATH=/opt/towline/bin HOME=/var/lib/towline XDG_STATE_HOME=/var/lib
 USER 65532:65532
 WORKDIR /var/lib/towline
 EXPOSE 7420 7421

@@ -1,14 +1,16 @@
 #!/bin/bash
 # Builds the image from a binary and this machine's libraries. It downloads nothing.
 #
-#   deploy/image/build.sh PATH_OF_TOWLINE [TAG]
+#   deploy/image/build.sh PATH_OF_TOWLINE [NAME[:TAG] [BASE]]
 #
+# With BASE, which the engine may have to pull, it also builds NAME-worker[:TAG] from that image.
 # $ENGINE is docker or podman. The default is the first of them that is installed.
 set -euo pipefail
 umask 022
 
-towline=${1:?usage: $0 PATH_OF_TOWLINE [TAG]}
+towline=${1:?usage: $0 PATH_OF_TOWLINE [NAME[:TAG] [BASE]]}
 tag=${2:-towline}
+base=${3:-}
 here=$(dirname "$(readlink -f "$0")")
 context=$(mktemp -d)
 trap 'rm -rf "$context"' EXIT
@@ -56,14 +58,21 @@ loader=$(patchelf --print-interpreter "$binary")
 patchelf --set-interpreter "$prefix/lib/${loader##*/}" --force-rpath --set-rpath "$prefix/lib" "$binary"
 install -D -m 644 "$here/../../LICENSE" "$root$prefix/licenses/towline"
 [[ ! -f /etc/debian_version ]] ||
-  "$here/../../tools/package/notices.sh" > "$root$prefix/licenses/THIRD_PARTY_NOTICES"
+  (cd "$here/../.." && tools/package/notices.sh) > "$root$prefix/licenses/THIRD_PARTY_NOTICES"
+"$here/../../tools/package/notices.sh" > "$root$prefix/licenses/THIRD_PARTY_NOTICES"
 add_libraries "$prefix/lib" "$prefix/licenses" "${own[@]}"
 add_libraries /usr/lib /usr/share/licenses "${postgresql[@]}"
 
 install -d -m 1777 "$root/tmp" "$root/var/tmp"
-install -d "$root/etc" "$root/var/lib" "$context/owned/var/lib/towline"
+install -d "$root/etc" "$root/var/lib" "$context"/owned/{etc,var/lib}/towline
 echo 'towline:x:65532:65532::/var/lib/towline:' > "$root/etc/passwd"
 echo 'towline:x:65532:' > "$root/etc/group"
 echo 'hosts: files dns' > "$root/etc/nsswitch.conf"
 
 "$engine" build --file "$here/Dockerfile" --tag "$tag" "$context"
+if [[ -n $base ]]; then
+  # A colon before the last slash is a registry's port.
+  [[ $tag =~ ^((.*/)?[^:]*)(.*)$ ]]
+  "$engine" build --file "$here/worker.Dockerfile" --build-arg "BASE=$base" \
+    --build-arg "TOWLINE=$tag" --tag "${BASH_REMATCH[1]}-worker${BASH_REMATCH[3]}" "$here"
+fi
