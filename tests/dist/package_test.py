@@ -39,6 +39,8 @@ class Packages(TowlineTest):
         self.finish(self.spawn(["protoc", "-I", prefix / "include", "-o", "all.pb", *protos]))
         completion = f". {prefix}/share/bash-completion/completions/towline && complete -p towline"
         self.finish(self.spawn(["bash", "-c", completion], env=path))
+        for unit in ("towline-coordinator.service", "towline-worker.service"):
+            self.assertTrue((prefix / "lib/systemd/system" / unit).exists(), unit)
         self.check_notices((prefix / "share/doc/towline/THIRD_PARTY_NOTICES").read_text())
 
     def check_notices(self, notices):
@@ -67,6 +69,7 @@ class Packages(TowlineTest):
         self.assertEqual(self.finish(self.spawn([*dpkg, "--verify", "towline"])).out, "")
         self.check_installation(root / "usr")
         self.assertTrue((root / "usr/share/zsh/vendor-completions/_towline").exists())
+        self.assertEqual(list(root.rglob("*.wants")), [], "a unit is enabled")
 
         self.finish(self.spawn([*dpkg, "--purge", "towline"]))
         self.assertEqual([path.name for path in root.iterdir()], ["var"])

@@ -19,6 +19,8 @@ export SOURCE_DATE_EPOCH
 name=towline-$version-linux-$(uname -m)
 prefix=$scratch/$name
 tools/install.sh "$towline" "$prefix" > /dev/null
+units=(deploy/systemd/*.service)
+install -D -m 644 -t "$prefix/lib/systemd/system" "${units[@]}"
 install -D -m 644 -t "$prefix/share/doc/towline" LICENSE README.md
 tools/package/notices.sh > "$prefix/share/doc/towline/THIRD_PARTY_NOTICES"
 tar --create --gzip --file "$out/$name.tar.gz" --directory "$scratch" --sort=name \
@@ -30,6 +32,10 @@ mkdir -p "$root/DEBIAN"
 mv "$prefix" "$root/usr"
 mv "$root"/usr/share/zsh/{site-functions,vendor-completions}
 mv "$root"/usr/share/doc/towline/{LICENSE,copyright}
+for script in postinst prerm postrm; do
+  sed "s/@UNITS@/${units[*]##*/}/" tools/package/debian/units.sh |
+    install /dev/stdin "$root/DEBIAN/$script"
+done
 
 architecture=$(dpkg --print-architecture)
 touch "$scratch/debian/control" # dpkg-shlibdeps insists on one.
