@@ -59,7 +59,6 @@ patchelf --set-interpreter "$prefix/lib/${loader##*/}" --force-rpath --set-rpath
 install -D -m 644 "$here/../../LICENSE" "$root$prefix/licenses/towline"
 [[ ! -f /etc/debian_version ]] ||
   (cd "$here/../.." && tools/package/notices.sh) > "$root$prefix/licenses/THIRD_PARTY_NOTICES"
-"$here/../../tools/package/notices.sh" > "$root$prefix/licenses/THIRD_PARTY_NOTICES"
 add_libraries "$prefix/lib" "$prefix/licenses" "${own[@]}"
 add_libraries /usr/lib /usr/share/licenses "${postgresql[@]}"
 
