@@ -29,14 +29,15 @@ build() (
   local sources libraries
   if [[ $target == core ]]; then
     bazel build //proto:messages //server/core:records
-    sources=(server/core/*.cc common/{status,text}.cc tests/fuzz/{core_fuzzer,input}.cc
+    sources=(server/core/*.cc common/{pack,status,text}.cc tests/fuzz/{core_fuzzer,input}.cc
+      tests/support/packing.cc
       tests/simulation/memory_store.cc)
     libraries=(bazel-bin/server/core/librecords.a)
   else
-    bazel build //proto:messages //cli:shell //client:codec //common:{base,endpoint,file,sha256}
+    bazel build //proto:messages //cli:shell //client:codec //common:{base,endpoint,file,pack,sha256}
     sources=(cli/{items,records*}.cc worker/command_{encoding,line,script}.cc
       tests/unit/commands/input_fuzzer.cc)
-    libraries=(bazel-bin/{cli/libshell,client/libcodec,common/lib{endpoint,file,sha256,base}}.a
+    libraries=(bazel-bin/{cli/libshell,client/libcodec,common/lib{endpoint,file,pack,sha256,base}}.a
       -lcsv -lcrypto)
   fi
   mkdir -p "$out/corpus"

@@ -132,12 +132,13 @@ class Driver {
     for (const auto& send : effects.to_workers) {
       Write(send);
       for (const v1::Batch& batch : send.message->batches())
-        progress_.dispatched += batch.tasks_size();
+        progress_.dispatched += batch.tasks_size() + batch.packed_tasks().inputs().sizes_size();
     }
     for (const auto& send : effects.to_sessions) {
       Write(send);
       for (const v1::Reply& reply : send.message->replies()) {
-        progress_.results += reply.wait_all().results_size();
+        progress_.results +=
+            reply.wait_all().results_size() + reply.wait_all().packed_results().indices_size();
         progress_.event_batches += reply.subscribe().batches_size();
         progress_.item_batches += reply.get().batches_size();
         progress_.barriers += reply.has_barrier() ? 1 : 0;

@@ -9,6 +9,7 @@
 #include "google/protobuf/stubs/logging.h"
 #include "tests/simulation/claim.h"
 #include "tests/simulation/memory_store.h"
+#include "tests/support/packing.h"
 
 namespace towline::fuzz {
 namespace {
@@ -122,6 +123,7 @@ void Input::FillSubmit(v1::SubmitRequest& submit) {
   if (OneIn(5)) FillDuration(*submit.mutable_group_options()->mutable_keep());
   submit.set_handler(Name("handler"));
   for (int i = OneOf({1, 2, 3, 6, 0}); i > 0; --i) *submit.add_inputs() = Packet();
+  if (OneIn(2)) testing::Pack(submit);
   if (OneIn(5)) *submit.mutable_shared() = Packet();
   if (OneIn(2)) *submit.mutable_options() = TaskOptions();
   for (int i = OneOf({0, 0, 0, 1, 2}); i > 0; --i) *submit.add_dependencies() = TaskRef();
@@ -157,6 +159,7 @@ void Input::FillWait(v1::WaitAllRequest& wait) {
   wait.set_only_failed(OneIn(6));
   wait.set_only_finished(OneIn(6));
   wait.set_with_execution(OneIn(3));
+  wait.set_accept_packed(OneIn(2));
   if (!OneIn(4)) return;
   v1::Cursor& cursor = *wait.mutable_cursor() = Recent(waits_).wait_all().cursor();
   if (OneIn(2)) wait.mutable_group()->set_id(cursor.group_id());
@@ -378,6 +381,7 @@ void Input::FillHello(v1::Hello& hello) {
   capabilities.set_prefetch(OneIn(2));
   capabilities.set_blobs(!OneIn(4));
   capabilities.set_shared_cache(OneIn(2));
+  capabilities.set_packed_tasks(OneIn(2));
   if (OneIn(2)) FillDuration(*capabilities.mutable_adoption_grace());
   hello.set_incarnation(OneOf({1, 1, 1, 1, 1, 2, 2, 0}));
   for (uint32_t i = Below(4); i > 0 && !claims_.empty(); --i) {
@@ -401,6 +405,7 @@ v1::WorkRequest Input::WorkRequest(bool first) {
     if (OneIn(3)) outcome.mutable_failure()->set_reason(static_cast<v1::FailureReason>(Number(9)));
     if (OneIn(2)) FillDuration(*outcome.mutable_run_time());
   }
+  if (OneIn(2)) testing::Pack(request);
   if (OneIn(6)) request.add_returned(Recent(claims_).attempt_id());
   request.set_draining(OneIn(32));
   request.set_goodbye(OneIn(32));
@@ -424,7 +429,8 @@ void Input::Mutate(google::protobuf::Message& message) {
 }
 
 void Input::Learn(const v1::WorkResponse& response) {
-  for (const v1::Batch& batch : response.batches()) {
+  for (v1::Batch batch : response.batches()) {
+    testing::Unpack(batch);
     for (const v1::Assignment& task : batch.tasks()) {
       Remember(claims_, simulation::ClaimOf(batch, task));
     }

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "common/limits.h"
+#include "tests/simulation/packer.h"
 #include "tests/simulation/workload.h"
 
 namespace towline::simulation {
@@ -98,12 +99,12 @@ void Coordinator::Read(core::PeerId id) {
       const auto& request = static_cast<const v1::WorkRequest&>(*message);
       for (Observer* observer : ObserversOf(peer))
         observer->OnWorkRequest(id, peer.name_space, request);
-      Input().OnWorkRequest(id, request);
+      Input().OnWorkRequest(id, world_.mix().packed ? ForCore(world_, request) : request);
       continue;
     }
     for (const v1::Call& call : static_cast<const v1::SessionRequest&>(*message).calls()) {
       for (Observer* observer : ObserversOf(peer)) observer->OnCall(id, call);
-      Input().OnCall(id, call);
+      Input().OnCall(id, world_.mix().packed ? ForCore(world_, call) : call);
     }
   }
 }
@@ -156,7 +157,7 @@ template <typename Message>
 void Coordinator::Write(core::Send<Message>& send) {
   const core::PeerId id = send.peer;
   const auto box = std::make_shared<Boxed<Message>>(std::move(send.message));
-  const Message& message = **box;
+  Message& message = **box;
   world_.TraceMessage(absl::StrCat("core -> ", id), message);
   if (!world_.Audit(peers_.contains(id), "only open streams are written to", "stream ", id)) return;
   Peer& peer = peers_.at(id);
@@ -164,6 +165,7 @@ void Coordinator::Write(core::Send<Message>& send) {
   const size_t bytes = message.ByteSizeLong();
   world_.Audit(bytes <= kMaxResponseBytes, "no message is over 4 MiB", bytes, " bytes");
   world_.Reach(Situation::kLargeMessage, bytes > kBatchBytes);
+  if (world_.mix().packed) FromCore(world_, message);
 
   for (Observer* observer : ObserversOf(peer)) {
     if constexpr (std::is_same_v<Message, v1::WorkResponse>) {

@@ -25,6 +25,7 @@ Mix Mix::Draw(Random& random) {
   mix.nodes = random.OneOf({0, 0, 0, 1, 2, 3});
   mix.stages = random.OneOf({0, 0, 0, 1, 1, 2});
   mix.instances = random.OneOf({0, 0, 0, 1, 3});
+  mix.packed = random.Chance(0.5);
 
   mix.latency = millis({1, 5, 30});
   mix.disk_time = millis({1, 10, 50});

@@ -24,6 +24,7 @@ struct Mix {
   int nodes = 0;   // Of the team.
   int stages = 0;  // That compete in the pipeline.
   int instances = 0;
+  bool packed = false;  // See packer.h.
 
   // Upper bounds, when nothing stalls.
   absl::Duration latency;

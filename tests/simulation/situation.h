@@ -26,6 +26,9 @@
   X(GroupGone) \
   X(WaitExplained) \
   X(Prefetched) \
+  X(TasksPacked) \
+  X(OutcomesPacked) \
+  X(ResultsPacked) \
   X(Retracted) \
   X(SharedCached) \
   X(Parked) \

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/time.h"
+#include "tests/support/packing.h"
 
 namespace towline::testing {
 
@@ -42,7 +43,8 @@ bool CoreRig::Apply(core::Effects effects) {
   }
   for (const auto& [peer, message] : effects.to_workers) {
     FakeWorker& worker = WorkerOf(peer);
-    for (const v1::Batch& batch : message->batches()) {
+    for (v1::Batch& batch : *message->mutable_batches()) {
+      Unpack(batch);
       v1::Batch common = batch;
       common.clear_tasks();
       for (const v1::Assignment& task : batch.tasks()) worker.held.push_back({common, task});
@@ -112,7 +114,9 @@ v1::GroupInfo CoreRig::Info(const std::string& group) {
 std::vector<v1::Result> CoreRig::ResultsOf(uint64_t call) {
   std::vector<v1::Result> results;
   for (const v1::Reply& reply : replies_[call]) {
-    std::ranges::copy(reply.wait_all().results(), std::back_inserter(results));
+    v1::WaitAllResponse response = reply.wait_all();
+    Unpack(response);
+    std::ranges::copy(response.results(), std::back_inserter(results));
   }
   return results;
 }

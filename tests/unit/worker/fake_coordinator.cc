@@ -17,6 +17,7 @@
 #include "absl/time/clock.h"
 #include "common/limits.h"
 #include "common/stream.h"
+#include "tests/support/packing.h"
 #include "towline/v1/worker.grpc.pb.h"
 
 namespace towline::testing {
@@ -45,7 +46,9 @@ class FakeCoordinator::Service : public v1::WorkerService::CallbackService {
 
     void Send(const v1::WorkResponse& response) {
       if (ending_.has_value()) return;
-      queue_.push_back(response);
+      for (v1::Batch& batch : *queue_.emplace_back(response).mutable_batches()) {
+        if (batch.tasks_size() % 2 == 1) Pack(batch);  // So that tests meet both forms.
+      }
       if (queue_.size() == 1) StartWrite(&queue_.front());
     }
 
@@ -65,8 +68,9 @@ class FakeCoordinator::Service : public v1::WorkerService::CallbackService {
         service_.heard.Clear();
         Send({});
       }
-      service_.heard.MergeFrom(request_);
       service_.largest_bytes = std::max(service_.largest_bytes, request_.ByteSizeLong());
+      Unpack(request_);
+      service_.heard.MergeFrom(request_);
       service_.Acknowledge();
       if (request_.goodbye()) return End(absl::OkStatus());
       StartRead(&request_);

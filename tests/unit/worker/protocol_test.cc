@@ -95,7 +95,7 @@ TEST_F(ProtocolTest, HelloOptsIntoEverything) {
   EXPECT_EQ(hello.slots(), 1);
   EXPECT_NE(hello.incarnation(), 0);
   const v1::Capabilities& can = hello.capabilities();
-  EXPECT_TRUE(can.prefetch() && can.blobs() && can.shared_cache());
+  EXPECT_TRUE(can.prefetch() && can.blobs() && can.shared_cache() && can.packed_tasks());
   EXPECT_EQ(FromProto(can.adoption_grace()), absl::Seconds(10));
   EXPECT_OK(worker_.WaitUntilConnected(kPatience));
 }
