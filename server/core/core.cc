@@ -19,6 +19,10 @@ namespace {
 constexpr size_t kUncommittedBytesBeforePause = 16 * kMiB;
 constexpr size_t kUnreadBytesBeforePause = 4 * kMiB;
 
+// Nor is a session that has put this much into the next transaction. Everybody waits for that, and
+// a larger one would be no more efficient.
+constexpr size_t kShareOfCommitBytes = 128 * kKiB;
+
 // Calls `handle` for all that is in `items` now, and returns whether there was anything.
 template <typename Items, typename Handler>
 bool WorkOff(Items& items, Handler handle) {
@@ -99,7 +103,12 @@ void Core::OpenSession(PeerId peer, std::string name_space, bool acknowledges) {
   parts_->sessions.Open(peer, std::move(name_space), acknowledges);
 }
 
-void Core::OnCall(PeerId peer, const v1::Call& call) { HandleCall(*parts_, peer, call); }
+void Core::OnCall(PeerId peer, const v1::Call& call) {
+  const Journal& journal = parts_->context.journal;
+  const size_t before = journal.open_bytes();
+  HandleCall(*parts_, peer, call);
+  if (journal.open_bytes() > before) parts_->open_bytes[peer] += journal.open_bytes() - before;
+}
 
 void Core::Refuse(PeerId peer, uint64_t call, const absl::Status& status) {
   if (parts_->sessions.NamespaceOf(peer) != nullptr) parts_->sessions.Refuse(peer, call, status);
@@ -131,6 +140,10 @@ void Core::OnClosed(PeerId peer) {
 }
 
 bool Core::WantsInput(PeerId peer) const {
+  const auto open_bytes = parts_->open_bytes.find(peer);
+  if (open_bytes != parts_->open_bytes.end() && open_bytes->second >= kShareOfCommitBytes) {
+    return false;
+  }
   return parts_->context.journal.pending_bytes() < kUncommittedBytesBeforePause &&
          parts_->sessions.backlog_bytes(peer) < kUnreadBytesBeforePause;
 }
@@ -178,6 +191,7 @@ Effects Core::Flush() {
 
   Effects effects = std::exchange(context.effects, {});
   effects.transaction = context.journal.Cut();
+  if (effects.transaction.has_value()) parts_->open_bytes.clear();
   effects.loads = context.pages.TakeLoads();
   effects.unused_blobs = context.blobs.TakeUnused();
   effects.wake_time = context.timers.next_time();

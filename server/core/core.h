@@ -76,7 +76,7 @@ class Core {
   void OnClosed(PeerId peer);
 
   // Whether to read more from `peer`. False while the store, or the peer itself, lags too far
-  // behind; ask again after each Flush.
+  // behind, or the peer has had its share of the next commit; ask again after each Flush.
   bool WantsInput(PeerId peer) const;
 
   // The transaction of Effects is durable.

@@ -60,6 +60,9 @@ class Journal {
   // How much has been put but is not yet durable.
   size_t pending_bytes() const { return open_bytes_ + committing_bytes_; }
 
+  // How much of that is in the transaction that is still gathering.
+  size_t open_bytes() const { return open_bytes_; }
+
   // Has RunOne call `function` once `commit` is durable.
   void After(Commit commit, std::function<void()> function);
 

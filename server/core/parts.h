@@ -1,6 +1,9 @@
 #ifndef TOWLINE_SERVER_CORE_PARTS_H_
 #define TOWLINE_SERVER_CORE_PARTS_H_
 
+#include <cstddef>
+
+#include "absl/container/flat_hash_map.h"
 #include "absl/time/time.h"
 #include "server/core/attempts.h"
 #include "server/core/batch_maker.h"
@@ -68,6 +71,7 @@ struct Parts {
   Inspector inspector{context, scheduler, roster, topic_table, queues};
   Waits waits{context, retention};
   Sessions sessions{context};
+  absl::flat_hash_map<PeerId, size_t> open_bytes;  // Each session's part of Journal::open_bytes.
 };
 
 }  // namespace towline::core
