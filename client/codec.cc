@@ -57,10 +57,10 @@ absl::Status CheckInline(const Packet& packet) {
       "the packet's bytes are in a blob; take it as a Packet and read the blob");
 }
 
-absl::Status NotAnInteger(const Packet& packet) {
+absl::Status NotA(absl::string_view expected, const Packet& packet) {
   constexpr size_t kShownBytes = 40;
   return absl::InvalidArgumentError(
-      absl::StrCat("expected a decimal integer in range, but the packet holds \"",
+      absl::StrCat("expected ", expected, ", but the packet holds \"",
                    absl::CHexEscape(packet.data().substr(0, kShownBytes)), "\""));
 }
 

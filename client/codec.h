@@ -3,13 +3,17 @@
 #ifndef TOWLINE_CLIENT_CODEC_H_
 #define TOWLINE_CLIENT_CODEC_H_
 
+#include <array>
+#include <charconv>
 #include <concepts>
 #include <cstddef>
 #include <memory>
 #include <string>
+#include <system_error>
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -24,8 +28,9 @@ namespace towline {
 
 using Packet = v1::Packet;
 
-// How a T travels. It is defined for Packet, std::string (the bytes, with no type), integers
-// (decimal text) and protobuf messages (with their type URL). Specialise it for a type of yours:
+// How a T travels. It is defined for Packet, std::string (the bytes, with no type), numbers
+// and bool (as text), protobuf messages (with their type URL), and vectors and tuples of these.
+// Specialise it for a type of yours:
 //
 //   static void Write(T value, Packet& out);         // `out` is empty.
 //   static absl::StatusOr<T> Read(Packet& packet);   // May take the packet's contents.
@@ -41,7 +46,7 @@ namespace codec_internal {
 void WriteMessage(const google::protobuf::MessageLite& message, Packet& out);
 absl::Status ReadMessage(const Packet& packet, google::protobuf::MessageLite& message);
 absl::Status CheckInline(const Packet& packet);
-absl::Status NotAnInteger(const Packet& packet);
+absl::Status NotA(absl::string_view expected, const Packet& packet);
 absl::Status CheckCount(const v1::Arguments& arguments, size_t expected);
 
 template <typename T>
@@ -81,8 +86,36 @@ struct Codec<T> {
   static void Write(T value, Packet& out) { out.set_data(absl::StrCat(value)); }
   static absl::StatusOr<T> Read(Packet& packet) {
     T value = 0;
-    if (!absl::SimpleAtoi(packet.data(), &value)) return codec_internal::NotAnInteger(packet);
-    return value;
+    if (absl::SimpleAtoi(packet.data(), &value)) return value;
+    return codec_internal::NotA("a decimal integer in range", packet);
+  }
+};
+
+template <std::floating_point T>
+struct Codec<T> {
+  static void Write(T value, Packet& out) {
+    std::array<char, 32> text;
+    const double wide = value;  // A float's own shortest text would read as another double.
+    const char* end = std::to_chars(text.data(), text.data() + text.size(), wide).ptr;
+    out.mutable_data()->assign(text.data(), end - text.data());
+  }
+
+  static absl::StatusOr<T> Read(Packet& packet) {
+    const char* end = packet.data().data() + packet.data().size();
+    double value = 0;
+    const std::from_chars_result read = std::from_chars(packet.data().data(), end, value);
+    if (read.ec == std::errc() && read.ptr == end) return static_cast<T>(value);
+    return codec_internal::NotA("a real number", packet);
+  }
+};
+
+template <>
+struct Codec<bool> {
+  static void Write(bool value, Packet& out) { out.set_data(value ? "true" : "false"); }
+
+  static absl::StatusOr<bool> Read(Packet& packet) {
+    if (packet.data() == "true" || packet.data() == "false") return packet.data() == "true";
+    return codec_internal::NotA("true or false", packet);
   }
 };
 
@@ -130,6 +163,29 @@ absl::StatusOr<T> FromPacket(const Packet& packet) {
     return FromPacket<T>(Packet(packet));
   }
 }
+
+// A list costs a packet for each item. A message with a repeated field suits a long one better.
+template <Encodable T>
+struct Codec<std::vector<T>> {
+  static void Write(const std::vector<T>& values, Packet& out) {
+    v1::Arguments list;
+    for (const T& value : values) ToPacket(value, *list.add_positional());
+    codec_internal::WriteMessage(list, out);
+  }
+
+  static absl::StatusOr<std::vector<T>> Read(Packet& packet) {
+    if (packet.type().empty()) return codec_internal::NotA("a list", packet);
+    v1::Arguments list;
+    TOWLINE_RETURN_IF_ERROR(codec_internal::ReadMessage(packet, list));
+    std::vector<T> values;
+    values.reserve(list.positional_size());
+    for (Packet& item : *list.mutable_positional()) {
+      TOWLINE_ASSIGN_OR_RETURN(T value, Codec<T>::Read(item));
+      values.push_back(std::move(value));
+    }
+    return values;
+  }
+};
 
 // Several arguments are a tuple, which travels as the positional packets of one `Arguments`.
 template <typename... Ts>

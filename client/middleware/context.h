@@ -16,7 +16,6 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "client/codec.h"
-#include "client/middleware/values.h"
 #include "common/status.h"
 #include "towline/v1/middleware.pb.h"
 
