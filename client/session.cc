@@ -291,9 +291,10 @@ absl::Status Session::Route(v1::Reply& reply, const Envelope& envelope) {
 bool Session::OnDisconnect(const absl::Status& status) {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = absl::Now();
+  const absl::Duration lasted =
+      connection_.has_value() ? now - connection_->first_heard : -absl::InfiniteDuration();
   const bool healthy =
-      connection_.has_value() && (connection_->progressed ||  //
-                                  now - connection_->first_heard >= kSteadyConnection);
+      connection_.has_value() && (connection_->progressed || lasted >= kSteadyConnection);
   connection_.reset();
   outage_ = status.ok() ? absl::UnavailableError("the coordinator ended the session") : status;
   quiet_.SignalAll();
@@ -301,7 +302,9 @@ bool Session::OnDisconnect(const absl::Status& status) {
   // Each call has its own clock, so a connection that serves others but never this one, as when the
   // coordinator's disk is full, does not keep it waiting for ever.
   for (const auto& [id, call] : calls_) {
-    const bool served = healthy && call->state_ != Call::State::kSent;
+    // A call that waits by design is unanswered too, and must not add up outages far apart.
+    const bool served =
+        healthy && (call->state_ != Call::State::kSent || lasted >= call->patience_);
     call->troubled_since_ = served ? now : std::min(call->troubled_since_, now);
     call->state_ = Call::State::kQueued;
   }
