@@ -37,7 +37,7 @@ class EngineView {
   template <typename T>
   absl::StatusOr<T> Get(absl::FunctionRef<absl::StatusOr<T>(const core::Monitor&)> get) {
     absl::StatusOr<T> value;
-    const absl::Status status = Await([&](const core::Monitor& monitor) {
+    absl::Status status = Await([&](const core::Monitor& monitor) {
       value = get(monitor);
       return true;
     });

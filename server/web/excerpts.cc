@@ -132,7 +132,8 @@ absl::StatusOr<Json> Excerpts::Command(const v1::Packet& packet) const {
   for (const Field& field : *fields) {
     if (field.number != v1::Command::kArgvFieldNumber) continue;
     argv.push_back(field.bytes);
-    if ((bytes += field.bytes.size()) < max_bytes_) continue;
+    bytes += field.bytes.size();
+    if (bytes < max_bytes_) continue;
     argv.emplace_back("...");
     break;
   }

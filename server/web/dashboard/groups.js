@@ -55,7 +55,10 @@ function timing(group) {
     const millis = Date.parse(group.finish_time) - Date.parse(group.create_time);
     return `took ${millis < 1 ? "under 1 ms" : duration(millis / 1000)}`;
   }
-  return group.rate > 0 ? `${span(group.left / group.rate)} left` : null;
+  if (group.rate > 0) return `${span(group.left / group.rate)} left`;
+  // Long tasks end too seldom to have a recent rate.
+  if (group.done === 0 || group.running === 0) return null;
+  return `about ${span((group.left * secondsSince(group.create_time)) / group.done)} left`;
 }
 
 export function groupTable(groups) {

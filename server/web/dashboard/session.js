@@ -46,7 +46,8 @@ export function setClock(millis) {
 }
 export const secondsSince = (time) => (Date.now() + skewMillis - Date.parse(time)) / 1000;
 
-const RATE_WINDOW_MILLIS = 15_000;
+const RATE_WINDOW_MILLIS = 30_000;
+const MIN_EVENTS_FOR_RATE = 10;
 const samplesByKey = new Map();
 
 // Notes the value of a counter, and returns how fast it has grown lately, or null if that is unknown.
@@ -59,5 +60,6 @@ export function rateOf(key, value) {
   const samples = samplesByKey.get(key)?.filter((sample) => sample.value <= value) ?? [];
   samplesByKey.set(key, [...samples, { time: now, value }]);
   const seconds = (now - samples[0]?.time) / 1000;
-  return seconds >= 1 ? (value - samples[0].value) / seconds : null;
+  const events = value - samples[0]?.value;
+  return seconds >= 1 && events >= MIN_EVENTS_FOR_RATE ? events / seconds : null;
 }
