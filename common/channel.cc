@@ -40,6 +40,9 @@ std::shared_ptr<grpc::Channel> Connect(const Route& route, absl::string_view add
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Despite its name, this is how long an attempt to connect may take.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kConnectTimeoutMs);
+  // Otherwise a lookup that gets no answer, as of a container that is being replaced, lasts two
+  // minutes. This leaves time to turn to a second name server, which takes 5 s.
+  arguments.SetInt(GRPC_ARG_DNS_ARES_QUERY_TIMEOUT_MS, 6'000);
   // Otherwise a new channel would inherit the failed connection of an old one, and its backoff.
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // Otherwise $http_proxy applies even to loopback.

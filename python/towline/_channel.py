@@ -47,6 +47,8 @@ _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
     # Despite its name, this is how long an attempt to connect may take.
     ("grpc.min_reconnect_backoff_ms", _CONNECT_SECONDS * 1000),
+    # Otherwise a lookup that gets no answer lasts two minutes. A second name server takes 5 s.
+    ("grpc.dns_ares_query_timeout", 6_000),
     # Otherwise a new channel would inherit the failed connection of an old one, and its backoff.
     ("grpc.use_local_subchannel_pool", 1),
     # Otherwise $http_proxy applies even to loopback.
