@@ -56,12 +56,17 @@ class ComposeTest(ContainerTest):
         # The page's settings are for the machine that it runs on, and the test is both.
         up = block("production.md", "standby.yaml").replace("docker compose", "docker-compose")
         up = "\n".join(line for line in up.splitlines() if "TOWLINE_STORE=" not in line)
+        up = up.replace("sudo ", "")
         for number in (1, 2):
             self.project(f"head{number}")
+            # Unlike two machines, the networks that Compose makes cannot reach each other.
+            labels = {"project": f"head{number}", "network": "default"}
+            flags = [f"--label=com.docker.compose.{key}={value}" for key, value in labels.items()]
+            self.podman("network", "create", *flags, f"head{number}_default")
             script = up.replace("10.200.0.1", f"10.200.0.{number}").replace("worker=10", "worker=1")
             self.shell(script, cwd=self.folder, env={"COMPOSE_PROJECT_NAME": f"head{number}"})
             self.until(lambda: self.get("10.200.0.1", "/readyz")[0] == 200)
-        self.use(self.folder / "secrets/client.join", "10.200.0.1:7420,10.200.0.2:7420")
+        self.use(self.folder / "client.join", "10.200.0.1:7420,10.200.0.2:7420")
 
         lost, kept = self.containers("head1", "worker"), self.containers("head2", "worker")
         job = self.hold(lost + kept, 50)

@@ -169,6 +169,7 @@ class KubernetesTest(ContainerTest):
         self.use(self.home / "secrets/client.join", address)
 
         job = self.hold([worker], 10)
+        # Its name goes with it, and the name server then gives no answer at all.
         self.podman("kill", active)
         self.release([worker])
         self.assertEqual(self.finish(job).out, lines(range(10)))
