@@ -61,7 +61,7 @@ class ContainerTest(TowlineTest):
         self.address = address
 
     def get(self, host, path, join=None):
-        """Returns the status and body of a page, or no status. Like a kubelet, it trusts anybody."""
+        """Returns the status, or None, and the body. Like a kubelet, it trusts anybody."""
         context = ssl.create_default_context()
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE

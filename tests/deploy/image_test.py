@@ -1,9 +1,12 @@
 """The images under podman."""
 
+import os
+import pty
 import signal
+from pathlib import Path
 
 from containers import USER, ContainerTest
-from fixture import lines
+from fixture import HOLD, TOWLINE, lines
 
 IDLE_WORKER = ["towline-worker", "worker", "--exec", "--probe-socket=/tmp/probe"]
 
@@ -60,6 +63,28 @@ class ImageTest(ContainerTest):
         self.until(lambda: "waiting" in self.stderr(waiter))
         self.podman("kill", "--signal=TERM", waiter)
         self.assertEqual(self.podman("wait", waiter), str(128 + signal.SIGTERM))
+
+    def test_process_one_does_not_double_a_ctrl_c(self):
+        keyboard, terminal = pty.openpty()
+        self.addCleanup(os.close, keyboard)
+        self.addCleanup(os.close, terminal)
+        self.serve()
+        init = ["unshare", "--pid", "--mount-proc", "--kill-child", "setsid", "--ctty"]
+        work = [TOWLINE, "worker", "--exec", "--address", self.address]
+        worker = self.spawn([*init, *work], stdin=terminal)
+        job = self.start("map", "--", "sh", "-c", HOLD, stdin="a\n")
+        self.await_started(1)
+        # Held back, a copy from process 1 would come late enough to count as a second signal.
+        one = int(Path(f"/proc/{worker.pid}/task/{worker.pid}/children").read_text())
+        os.kill(one, signal.SIGSTOP)
+        os.write(keyboard, b"\x03")
+        self.until(lambda: "draining" in worker.err, worker)
+        self.workers()
+        os.kill(one, signal.SIGCONT)
+        self.workers()
+        self.go()
+        self.finish(job)
+        self.assertNotIn("stopping", self.finish(worker).err)
 
     def test_process_one_has_the_status_and_streams_of_the_subcommand(self):
         run = ["run", "--rm", "--interactive", "--network=none", "towline-worker", "map"]

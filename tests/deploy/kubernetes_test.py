@@ -150,8 +150,9 @@ class KubernetesTest(ContainerTest):
         def backlog():
             page = self.get(self.ip(coordinator), "/metrics", self.home / "secrets/read-only.join")
             found = dict(re.findall(r'^(\w+)\{.*handler="towline.exec"\} (\d+)', page[1], re.M))
-            if all(name in found for _, name in terms):
-                return sum(int(found[name]) * (-1 if sign == "-" else 1) for sign, name in terms)
+            if not all(name in found for _, name in terms):
+                return None
+            return sum(int(found[name]) * (-1 if sign == "-" else 1) for sign, name in terms)
 
         self.until(lambda: backlog() == 10)
         self.release([worker])
