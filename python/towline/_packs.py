@@ -16,7 +16,9 @@ _MAX_PACKED_BYTES = 4 * KIB
 
 
 def count_packable(payloads: Sequence[Payload | None]) -> int:
-    """How many, from the first, belong in a pack."""
+    """How many, from the first, belong in a pack. For one alone it saves nothing."""
+    if len(payloads) == 1:
+        return 0
     for count, payload in enumerate(payloads):
         if type(payload) is not bytes or len(payload) > _MAX_PACKED_BYTES:
             return count

@@ -258,7 +258,7 @@ class TasksTest(ClientTest):
         stuck = stream.push(block(make_recipe(backend, "missing", {})), [b""])
         stream.push(block(make_recipe(backend, "echo", {})), [b"x"])
         delivery = block(stream.take())
-        self.assertEqual((delivery.places, delivery.results), ([1], [b"x"]))
+        self.assertEqual((delivery.places, delivery.indices), ([1], [1]))
         self.assertEqual(block(stream.cancel(stuck, only_unstarted=True)), 1)
         self.assertEqual(block(stream.take()).places, [0])
         stream.close()

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import io
-import pickle
 import time
 from concurrent.futures._base import CANCELLED, PENDING
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from towline.errors import TowlineError
 from towline.executor.failures import load_result
@@ -20,16 +18,6 @@ if TYPE_CHECKING:
 # A task that a worker has prefetched soon starts or is given back. This bounds the wait for that.
 RETRACTION_SECONDS = 2.0
 RETRACTION_POLL_SECONDS = 0.01
-
-# A larger result is not unpickled on the connection's thread.
-_MAX_QUICK_BYTES = 4096
-
-
-class _DataUnpickler(pickle.Unpickler):
-    """For numbers, text and containers of those, which need nobody's code."""
-
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -88,18 +76,7 @@ class Future(concurrent.futures.Future[Any]):
             self.set_exception(result)
 
     def try_settle(self, indices: list[int], outputs: list[bytes]) -> bool:
-        if len(outputs[0]) > _MAX_QUICK_BYTES or not self._condition.acquire(blocking=False):
-            return False
-        try:
-            if self._done_callbacks or self._waiters:  # type: ignore[attr-defined]
-                return False
-            self.set_result(_DataUnpickler(io.BytesIO(outputs[0])).load())
-        except Exception:  # It is no plain data, and `settle` finds out what else.
-            return False
-        finally:
-            self._condition.release()
-        self._keeps = None
-        return True
+        return False  # Unpickling and callbacks are the user's code.
 
     def _mark_cancelled(self) -> None:
         with self._condition:
