@@ -62,7 +62,8 @@ bool AwaitsChildren(Context& context, TaskKey task) {
 
 void AddRoundTrip(Worker& worker, absl::Duration sample) {
   sample = std::clamp(sample, absl::ZeroDuration(), kLongestRoundTrip);
-  worker.round_trip += (sample - worker.round_trip) / 8;
+  const bool first = worker.succeeded + worker.failed == 0;
+  worker.round_trip += (sample - worker.round_trip) / (first ? 1 : 8);
 }
 
 }  // namespace
@@ -75,7 +76,7 @@ Commit Attempts::Begin(Worker& worker, AttemptId id, const TaskHandle& first, We
                          .weight = static_cast<int32_t>(weight),
                          .line = &scheduler_.LineOf(first),
                          .send_time = context_.now,
-                         .went_to_idle_slot = worker.active() + count <= worker.slots};
+                         .went_to_idle_slot = worker.has_idle_slot()};
   scheduler_.AddAttempts(worker, attempts);
   if (const v1::TaskOptions& options = first.spec().options; options.has_timeout()) {
     SetTimeout(worker, id, context_.now + FromProto(options.timeout()) + kTimeoutSlack);
@@ -218,8 +219,7 @@ void Attempts::OnOutcome(Worker& worker, const Outcome& outcome) {
 
 absl::Status Attempts::Check(const v1::Packet& output) const {
   TOWLINE_RETURN_IF_ERROR(Validate(output, "the output", kMaxPacketBytes));
-  if (!output.has_blob() || context_.blobs.Contains(output.blob())) return absl::OkStatus();
-  return absl::NotFoundError("the output names a blob that the coordinator does not have");
+  return context_.blobs.CheckPresent(output);
 }
 
 // Pauses a worker that fails everything at once, as one with a missing library or a dead disk does.

@@ -132,14 +132,15 @@ uint64_t BatchMaker::Pack(Worker& worker, const TaskHandle& first, const Page& p
   for (uint64_t i = 0; i < most && !group.histories.empty(); ++i) {
     if (group.histories.contains(first.index + i)) most = i;
   }
-  if (most == 0 || !page.SuitsPack(first.offset())) return 0;
+  const size_t offset = first.input().offset;
+  if (most == 0 || !page.SuitsPack(offset)) return 0;
 
   v1::PackedTasks& tasks = *batch.mutable_packed_tasks();
   // The message has room for the first in any case, and the last may go past the bound.
   const size_t max_bytes = std::max(room_bytes, kLargestPacked + 1) - kLargestPacked;
   size_t bytes = 0;
   const auto count = static_cast<uint32_t>(
-      page.ReadIntoPack(first.offset(), most, max_bytes, bytes, *tasks.mutable_inputs()));
+      page.ReadIntoPack(offset, most, max_bytes, bytes, *tasks.mutable_inputs()));
   tasks.set_first_attempt_id(context_.journal.NewIds(count));
   tasks.set_first_index(first.index);
   attempts_.Begin(worker, tasks.first_attempt_id(), first, each, count);

@@ -37,6 +37,9 @@ std::optional<Weight> PrefetchWeight(const Worker& worker, const Line& line) {
   return weight <= kHeaviestPrefetch ? std::optional(weight) : std::nullopt;
 }
 
+// Within a round trip prefetched tasks may well have run, and moving them would gain nothing.
+absl::Duration Patience(const Worker& worker) { return absl::Milliseconds(1) + worker.round_trip; }
+
 Weight SpareWeight(const Worker& worker) {
   return static_cast<Weight>(worker.slots) * kSlotWeight - worker.load;
 }
@@ -154,7 +157,16 @@ bool Dispatcher::OfferNext(Worker& worker, Phase phase, size_t workers_left) {
                           (candidates_.size() > 1 || line.lane->turns.size() > 1 ||
                            !needs.resources.empty() || needs.isolation == Isolation::kAlone);
   // The workers still to be asked in this round get their part.
-  const uint64_t part = one_by_one ? 1 : (line.queued + workers_left - 1) / workers_left;
+  uint64_t part = one_by_one ? 1 : (line.queued + workers_left - 1) / workers_left;
+  // But tasks that together take under half a round trip go to one worker, even if others are idle:
+  // a message for each would cost more than they do.
+  if (!one_by_one && weight && CanPrefetch(worker) && context_.now >= line.spread_until) {
+    const BatchMaker::Portion most = PortionFor(worker, /*idle_slots=*/false, weight);
+    const uint64_t bundle =
+        std::min<uint64_t>(most.tasks, worker.round_trip / absl::Nanoseconds(2 * line.run_nanos));
+    if (bundle > portion.tasks) portion = {bundle, most.weight, most.weight_per_task};
+    part = std::max(part, bundle);
+  }
   portion.tasks = Scheduler::RunLength(line, choice->task, std::min(portion.tasks, part));
   const uint64_t taken = batches_.Send(worker, choice->task, portion, line.gathered);
   if (taken > 0) scheduler_.Dequeue(line, choice->task, taken);
@@ -220,17 +232,22 @@ void Dispatcher::WatchSurplus(Worker& worker) {
     return worker.retraction_timer.Cancel();
   }
   if (worker.retraction_timer.pending()) return;
-  // Within a round trip the tasks may well have run, and moving them would gain nothing.
-  const absl::Duration patience = absl::Milliseconds(1) + worker.round_trip;
   worker.retraction_timer =
-      context_.timers.At(context_.now + patience, [this, &worker] { Retract(worker); });
+      context_.timers.At(context_.now + Patience(worker), [this, &worker] { Retract(worker); });
 }
 
 void Dispatcher::Retract(Worker& worker) {
   if (worker.active() <= worker.slots) return;
   const size_t surplus = worker.active() - worker.slots;
-  const absl::Duration wait = context_.now - worker.attempts.FindBefore(UINT64_MAX)->send_time;
+  const Attempt& newest = *worker.attempts.FindBefore(UINT64_MAX);
+  const absl::Duration wait = context_.now - newest.send_time;
+  if (wait < Patience(worker)) {
+    worker.retraction_timer = context_.timers.At(newest.send_time + Patience(worker),
+                                                 [this, &worker] { Retract(worker); });
+    return;
+  }
   const bool overdue = wait > kHorizonsUntilOverdue * worker.horizon();
+  if (newest.retracted && !overdue) return WatchSurplus(worker);  // The answer is on its way.
   const auto has_thief = [](const Lane* lane) { return lane->idle_workers > 0; };
 
   // Attempts start in order, so the newest are those that wait. As in work stealing, take half.
@@ -249,6 +266,7 @@ void Dispatcher::Retract(Worker& worker) {
     if (std::exchange(attempt.retracted, true)) continue;
     worker.connection->outbox.Retract(id);
     worker.backed_up = true;
+    attempt.line->spread_until = context_.now + worker.horizon();
     context_.agenda.stirred.insert(worker.number);
   }
   if (!overdue) WatchSurplus(worker);

@@ -44,7 +44,7 @@ struct Worker {
   }
 
   // How long a slot should be able to go on without hearing from the coordinator.
-  absl::Duration horizon() const { return absl::Milliseconds(5) + 2 * round_trip; }
+  absl::Duration horizon() const { return absl::Milliseconds(8) + 2 * round_trip; }
 
   WorkerNumber number = 0;
   std::string name_space;
