@@ -19,8 +19,8 @@ namespace {
 constexpr size_t kUncommittedBytesBeforePause = 16 * kMiB;
 constexpr size_t kUnreadBytesBeforePause = 4 * kMiB;
 
-// Nor is a session that has put this much into the next transaction. Everybody waits for that, and
-// a larger one would be no more efficient.
+// Nor is a session whose calls have put this much into the next transaction. Everybody waits for
+// that, and a larger one would be little more efficient. Events and items count by whole pages.
 constexpr size_t kShareOfCommitBytes = 128 * kKiB;
 
 // Calls `handle` for all that is in `items` now, and returns whether there was anything.

@@ -94,12 +94,6 @@ absl::StatusOr<std::unique_ptr<core::Core>> Engine::Recover(bool drop_damaged) {
     LOG_IF(WARNING, rows > 0) << "Deleted " << rows << " damaged row(s), with their groups";
   }
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::BlobRef> blobs, storage_->blobs().List());
-  const core::Options limits{.max_tasks = options_.max_tasks,
-                             .max_groups = options_.max_groups,
-                             .max_topics = options_.max_topics,
-                             .max_queues = options_.max_queues,
-                             .cache_bytes = options_.cache_bytes,
-                             .blob_grace = options_.blob_grace};
   const auto scan = [&store](core::Core::RowVisitor visit) {
     return store->Scan([visit](const core::Row& row) {
       if (row.id != kUnfinishedCopyRow) return visit(row);
@@ -109,7 +103,7 @@ absl::StatusOr<std::unique_ptr<core::Core>> Engine::Recover(bool drop_damaged) {
     });
   };
   TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<core::Core> core,
-                           core::Core::Recover(limits, Now(), scan, blobs));
+                           core::Core::Recover(options_.limits, Now(), scan, blobs));
 
   // With no peers there are no messages.
   core::Effects effects = core->Flush();
@@ -200,7 +194,8 @@ void Engine::Commit(core::Transaction transaction) {
       committing_ = false;
       core_->OnCommitted();
     });
-    if (!transaction.erases.empty()) ShrinkWhenIdle(kQuietBeforeShrinking);
+    if (Check(store_->KeepUp()).ok() && !transaction.erases.empty())
+      ShrinkWhenIdle(kQuietBeforeShrinking);
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "common/limits.h"
 #include "common/status.h"
 #include "server/store/checked_store.h"
 
@@ -29,6 +30,11 @@ constexpr char kSchema[] = R"(
 
 // Shrink frees this many pages at a time, and only while at least as many are free.
 constexpr int kShrinkStepPages = 256;
+
+// No commit can pass a checkpoint, so it comes after this much, which takes a few milliseconds.
+// Small commits mostly rewrite the same pages, which a checkpoint copies once.
+constexpr size_t kCheckpointBytes = 1 * kMiB;
+constexpr size_t kCommitOverheadBytes = 4 * kKiB;
 
 struct Closer {
   void operator()(sqlite3* database) const { sqlite3_close(database); }
@@ -66,7 +72,7 @@ class SqliteStore final : public CheckedStore {
     TOWLINE_RETURN_IF_ERROR(Execute(R"(
         PRAGMA journal_mode = WAL;
         PRAGMA secure_delete = OFF;
-        PRAGMA wal_autocheckpoint = 512;
+        PRAGMA wal_autocheckpoint = 1024;
         PRAGMA journal_size_limit = 16777216;
         PRAGMA wal_checkpoint(TRUNCATE);)"));
     return PrepareAll();
@@ -90,12 +96,20 @@ class SqliteStore final : public CheckedStore {
       BindBlob(put_, 5, row.record);
       BindBlob(put_, 6, PageOf(row));
       TOWLINE_RETURN_IF_ERROR(Run(put_));
+      logged_bytes_ += row.record.size() + PageOf(row).size();
     }
     for (const core::RowId row : transaction.erases) {
       BindId(erase_, 1, row);
       TOWLINE_RETURN_IF_ERROR(Run(erase_));
     }
+    logged_bytes_ += kCommitOverheadBytes;
     return Run(commit_);
+  }
+
+  absl::Status KeepUp() override {
+    if (logged_bytes_ < kCheckpointBytes) return absl::OkStatus();
+    logged_bytes_ = 0;
+    return Execute("PRAGMA wal_checkpoint(PASSIVE)");
   }
 
   absl::StatusOr<std::string> ReadPage(core::RowId id) override {
@@ -231,6 +245,7 @@ class SqliteStore final : public CheckedStore {
   Statement put_;
   Statement erase_;
   Statement read_;
+  size_t logged_bytes_ = 0;  // Since KeepUp's last checkpoint.
 };
 
 }  // namespace

@@ -27,6 +27,10 @@ class Store {
   // OK means durable. After an error the transaction may or may not have been applied.
   virtual absl::Status Commit(const core::Transaction& transaction) = 0;
 
+  // Does upkeep that is due, and that a later Commit would otherwise wait for. Call it once the
+  // news of a commit is out.
+  virtual absl::Status KeepUp() { return absl::OkStatus(); }
+
   // NOT_FOUND if there is no such row.
   virtual absl::StatusOr<std::string> ReadPage(core::RowId row) = 0;
 
