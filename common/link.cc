@@ -21,11 +21,21 @@ namespace {
 constexpr absl::Duration kShortestPause = absl::Milliseconds(10);
 constexpr absl::Duration kLongestPause = absl::Seconds(1);
 
-// The longest that a visit lasts, and that the time between two may be.
+// How long a visit waits, and the time between two may be. gRPC rounds the former up.
 constexpr std::chrono::milliseconds kLongestVisit(2);
 
 // The longest that nobody reads.
 constexpr std::chrono::milliseconds kLongestAbsence(1);
+
+// For std::condition_variable_any.
+struct Lockable {
+  // NOLINTBEGIN(readability-identifier-naming)
+  void lock() ABSL_NO_THREAD_SAFETY_ANALYSIS { mutex.Lock(); }
+  void unlock() ABSL_NO_THREAD_SAFETY_ANALYSIS { mutex.Unlock(); }
+  // NOLINTEND(readability-identifier-naming)
+
+  absl::Mutex& mutex;
+};
 
 }  // namespace
 
@@ -147,7 +157,8 @@ void Link::MakeWayForVisitors() {
     const Clock::duration pause =
         vacant ? last_visit_ + kLongestAbsence - Clock::now() : Clock::duration(kLongestAbsence);
     if (vacant && (recalled_ || pause <= Clock::duration::zero())) break;
-    turn_returned_.WaitWithTimeout(&mutex_, absl::FromChrono(pause));
+    Lockable lockable{mutex_};
+    turn_returned_.wait_for(lockable, pause);
   }
   reader_ = Reader::kLinkThread;
   recalled_ = false;
@@ -161,7 +172,7 @@ void Link::ResumeReading() {
 void Link::RecallLinkThread() {
   if (reader_ == Reader::kLinkThread) return;
   recalled_ = true;
-  if (reader_ == Reader::kNobody) turn_returned_.Signal();
+  if (reader_ == Reader::kNobody) turn_returned_.notify_one();
 }
 
 void Link::OnWritten(bool ok) {

@@ -2,6 +2,7 @@
 #define TOWLINE_COMMON_LINK_H_
 
 #include <chrono>
+#include <condition_variable>
 #include <memory>
 #include <string>
 #include <thread>
@@ -106,7 +107,7 @@ class Link {
   bool recalled_ ABSL_GUARDED_BY(mutex_) = false;     // The link's thread is to read when it can.
   Clock::time_point last_visit_ ABSL_GUARDED_BY(mutex_);
   absl::CondVar turn_given_;
-  absl::CondVar turn_returned_;
+  std::condition_variable_any turn_returned_;  // Setting the date would delay an absl::CondVar.
 };
 
 }  // namespace towline

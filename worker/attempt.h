@@ -14,6 +14,7 @@
 #include "absl/time/time.h"
 #include "client/client.h"
 #include "worker/backlog.h"
+#include "worker/monotonic.h"
 #include "worker/outbox.h"
 #include "worker/shared_cache.h"
 #include "worker/spool.h"
@@ -21,11 +22,6 @@
 #include "worker/yielder.h"
 
 namespace towline::internal {
-
-// The time since some fixed moment. Setting the system's clock does not change it.
-inline absl::Duration MonotonicNow() {
-  return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
-}
 
 // What the attempts of one worker use together. Thread-safe.
 struct Services {

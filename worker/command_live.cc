@@ -1,7 +1,6 @@
 #include "worker/command_live.h"
 
 #include <algorithm>
-#include <chrono>
 #include <limits>
 #include <system_error>
 
@@ -9,6 +8,7 @@
 #include "absl/time/clock.h"
 #include "common/channel.h"
 #include "common/limits.h"
+#include "worker/monotonic.h"
 
 namespace towline::internal {
 namespace {
@@ -29,10 +29,6 @@ constexpr uint64_t kTopicBytes = 8 * kMiB;
 // Past this, as in an outage, the last output of a task is only in its result.
 constexpr size_t kMaxEndedFeeds = 4096;
 
-absl::Duration Now() {
-  return absl::FromChrono(std::chrono::steady_clock::now().time_since_epoch());
-}
-
 void GiveRunId(v1::OutputChunk& label) {
   if (label.run_id() != 0) return;
   label.set_run_id(
@@ -48,7 +44,7 @@ void LiveOutput::Pending::KeepLast(size_t bytes) {
 }
 
 LiveOutput::Run::Run(LiveOutput& owner, const TaskContext& context)
-    : owner_(owner), context_(context), start_(Now()) {}
+    : owner_(owner), context_(context), start_(MonotonicNow()) {}
 
 void LiveOutput::Run::Append(v1::OutputStream stream, absl::string_view piece) {
   const absl::MutexLock lock(&owner_.mutex_);
@@ -105,7 +101,7 @@ LiveOutput::Run::~Run() {
     pending.data.shrink_to_fit();
   }
   feed.state = obsolete ? Feed::State::kObsolete : Feed::State::kEnded;
-  feed.due = obsolete ? Now() + kDeleteAfter : absl::ZeroDuration();
+  feed.due = obsolete ? MonotonicNow() + kDeleteAfter : absl::ZeroDuration();
   ++owner_.ended_feeds_;
   owner_.has_work_ = true;
 }
@@ -138,7 +134,7 @@ void LiveOutput::Pump() {
     }
     for (Publisher& publisher : publishers) publisher.Flush().IgnoreError();
 
-    for (const absl::Duration end = Now() + kPeriod; Now() < end;) {
+    for (const absl::Duration end = MonotonicNow() + kPeriod; MonotonicNow() < end;) {
       const std::optional<std::string> topic = TakeObsoleteTopic();
       Client* client = topic.has_value() ? Connect() : nullptr;
       if (client == nullptr) break;
@@ -162,7 +158,7 @@ bool LiveOutput::AwaitRound() {
 
 std::vector<LiveOutput::Delivery> LiveOutput::TakeChunks() {
   std::vector<Delivery> deliveries;
-  const absl::Duration now = Now();
+  const absl::Duration now = MonotonicNow();
   const absl::MutexLock lock(&mutex_);
   for (auto feed = feeds_.begin(); feed != feeds_.end();) {
     bool more = feed->state == Feed::State::kObsolete;
@@ -190,7 +186,7 @@ std::vector<LiveOutput::Delivery> LiveOutput::TakeChunks() {
 }
 
 std::optional<std::string> LiveOutput::TakeObsoleteTopic() {
-  const absl::Duration now = Now();
+  const absl::Duration now = MonotonicNow();
   const absl::MutexLock lock(&mutex_);
   const auto feed = std::ranges::find_if(feeds_, [now](const Feed& each) {
     return each.state == Feed::State::kObsolete && now >= each.due;

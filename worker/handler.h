@@ -25,7 +25,7 @@ struct HandlerOptions {
 
   // While prefetched tasks keep every slot busy, let an outcome wait up to 10 ms for others to
   // share its message and its commit. It suits tasks of about a millisecond that cannot crash the
-  // worker.
+  // worker. Outcomes of tasks under half a millisecond wait up to 4 ms in any case.
   bool gather_outcomes = false;
 };
 

@@ -40,6 +40,8 @@ struct Concurrency {
 //   Runners take tasks from it, run them, and send the outcomes.         (scheduler_runners.cc)
 //   The thread that calls Run watches time-outs and leads the way out.   (scheduler.cc)
 //
+// Between brief tasks a runner does the link's reading itself.
+//
 // An attempt holds a slot until it ends, and one of the Concurrency's threads until its handler
 // returns, but neither while it is parked. Runners are made as needed: one for each thread in use,
 // and one for each parked attempt. The scheduler lives until its runners and attempts have ended,
@@ -183,7 +185,6 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   // Condition variables, not absl::Conditions, which every unlock would evaluate.
   absl::Mutex mutex_;
   absl::CondVar work_waits_;  // For idle runners.
-  absl::CondVar rest_;        // Never signalled.
   absl::CondVar slot_freed_;  // For attempts that resume.
   absl::CondVar changed_;     // For Run and WaitUntilConnected.
 
@@ -200,7 +201,7 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   size_t free_threads_ ABSL_GUARDED_BY(mutex_);
   size_t idle_runners_ ABSL_GUARDED_BY(mutex_) = 0;
   size_t resuming_ ABSL_GUARDED_BY(mutex_) = 0;  // Attempts that wait for a slot.
-  bool waking_ ABSL_GUARDED_BY(mutex_) = false;  // A runner is about to look at the backlog.
+  bool waking_ ABSL_GUARDED_BY(mutex_) = false;  // A runner is waking, or reads the link.
   bool resting_ ABSL_GUARDED_BY(mutex_) = false;
   const Runner* last_runner_ ABSL_GUARDED_BY(mutex_) = nullptr;  // To begin a task.
 
@@ -209,6 +210,8 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   uint64_t hellos_said_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status last_disconnection_ ABSL_GUARDED_BY(mutex_);
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // Why the worker must not connect again.
+
+  absl::Duration gathering_ ABSL_GUARDED_BY(mutex_);  // The least limit that `next_flush_` keeps.
 
   // By MonotonicNow.
   absl::Duration next_timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();

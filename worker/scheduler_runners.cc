@@ -8,6 +8,7 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "worker/scheduler.h"
 
 namespace towline::internal {
@@ -20,8 +21,8 @@ constexpr absl::Duration kSurplusRunnerLife = absl::Seconds(10);
 // After a task as short as this, its runner expects another, and reads the stream itself.
 constexpr std::chrono::microseconds kBriefTask(20);
 
-// Runners whose tasks are shorter than this only fight over the lock. After so many such tasks in a
-// row, each begun after another runner's, a runner rests.
+// Runners whose tasks are shorter than this only fight over the lock. One rests when, in a row of
+// such tasks, it has so often begun one right after another runner did.
 constexpr std::chrono::microseconds kTrivialTask(1);
 constexpr int kJostlesBeforeRest = 4;
 constexpr absl::Duration kRest = absl::Milliseconds(1);
@@ -31,7 +32,7 @@ constexpr absl::Duration kLongestGathering = absl::Milliseconds(10);
 
 // A message costs about as much as a short task, so the outcomes of a batch of them share one.
 constexpr std::chrono::microseconds kShortTask(500);
-constexpr absl::Duration kShortGathering = absl::Milliseconds(2);
+constexpr absl::Duration kShortGathering = absl::Milliseconds(4);
 
 }  // namespace
 
@@ -85,7 +86,10 @@ void Scheduler::RunTasks(Runner& runner) {
 // One runner rests at a time, and stands in for all that are idle: it looks at the backlog soon.
 void Scheduler::Rest() {
   if (std::exchange(resting_, true)) return;
-  rest_.WaitWithTimeout(&mutex_, kRest);
+  {
+    const Unlocked unlocked(mutex_);
+    absl::SleepFor(kRest);
+  }
   resting_ = false;
 }
 
@@ -109,8 +113,9 @@ bool Scheduler::Gather(absl::Duration limit) {
       !backlog_.HasMoreThan(hello_.slots())) {
     return false;
   }
-  if (next_flush_ == absl::InfiniteDuration()) {
-    next_flush_ = MonotonicNow() + limit;
+  if (next_flush_ == absl::InfiniteDuration() || limit < gathering_) {
+    gathering_ = limit;
+    next_flush_ = std::min(next_flush_, MonotonicNow() + limit);
     changed_.SignalAll();
   }
   return true;

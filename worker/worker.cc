@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
@@ -28,10 +29,13 @@ namespace {
 constexpr absl::Duration kMaxAdoptionGrace = absl::Hours(1);
 
 absl::Status ValidateName(absl::string_view kind, absl::string_view name) {
-  if (!name.empty() && name.size() <= kMaxNameBytes && IsUtf8(name)) return absl::OkStatus();
+  if (!name.empty() && name.size() <= kMaxNameBytes && IsUtf8(name) &&
+      std::ranges::none_of(name, absl::ascii_iscntrl)) {
+    return absl::OkStatus();
+  }
   return absl::InvalidArgumentError(absl::StrCat(kind, " `", ToUtf8(name, kMaxNameBytes),
                                                  "` must be UTF-8 of 1 to ", kMaxNameBytes,
-                                                 " bytes"));
+                                                 " bytes, without control characters"));
 }
 
 // Containers on the host's network share its name, and their processes have the same numbers. So
