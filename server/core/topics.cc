@@ -122,10 +122,7 @@ absl::Status Topics::Admit(const Topic* topic, const v1::PublishRequest& request
                      "publishers of the last ten minutes");
   }
   for (int i = first; i < request.events_size(); ++i) {
-    if (request.events(i).has_blob() && !context_.blobs.Contains(request.events(i).blob())) {
-      return absl::FailedPreconditionError(
-          "an event names a blob that the coordinator does not have; write it first");
-    }
+    TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(request.events(i)));
   }
   return absl::OkStatus();
 }
@@ -185,7 +182,7 @@ void Topics::Append(Topic& topic, const Packets& events, int first, const std::s
                 .offset = static_cast<uint32_t>(topic.open_page.size()),
                 .row = topic.open_row,
                 .bytes = kKeptBatchBytes,
-                .time = context_.now,
+                .time = absl::FromUnixMicros(absl::ToUnixMicros(context_.now)),  // As stored.
                 .publisher = publisher,
                 .blob = event->blob().sha256()};
     if (!batch.blob.empty()) context_.blobs.AddUser(batch.blob);
