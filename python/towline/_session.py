@@ -241,7 +241,8 @@ class Session:
 
     def on_disconnect(self, error: TowlineError) -> bool:
         now = time.monotonic()
-        healthy = self._progressed or now - self._first_heard >= _STEADY_SECONDS
+        lasted = now - self._first_heard
+        healthy = self._progressed or lasted >= _STEADY_SECONDS
         self._queue.clear()
         self._notes.clear()
         self._unanswered_batches, self._first_heard, self._progressed = 0, NEVER, False
@@ -250,7 +251,8 @@ class Session:
         # Each call has its own clock, so a connection that serves others but never this one, as
         # when the coordinator's disk is full, does not keep it waiting for ever.
         for call in self._calls.values():
-            served = healthy and call._state is not _State.SENT
+            # One that waits by design is unanswered too, and must not add up outages far apart.
+            served = healthy and (call._state is not _State.SENT or lasted >= call._patience)
             call._troubled_since = now if served else min(call._troubled_since, now)
             call._state = _State.QUEUED
         final = not isinstance(error, UnavailableError)
