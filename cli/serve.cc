@@ -69,25 +69,26 @@ class Serve final : public Subcommand {
                  false);
     flags.Switch("--drop-damaged", options_.drop_damaged,
                  "Delete groups with a damaged record, instead of refusing to start");
-    flags.Value("--max-tasks", "N", options_.max_tasks,
-                absl::StrCat("Refuse more unreleased tasks (", options_.max_tasks, ")"));
-    flags.Value("--max-groups", "N", options_.max_groups,
-                absl::StrCat("Refuse more groups (", options_.max_groups, ")"));
-    flags.Value("--max-topics", "N", options_.max_topics,
-                absl::StrCat("Refuse more topics (", options_.max_topics, ")"));
-    flags.Value("--max-queues", "N", options_.max_queues,
-                absl::StrCat("Refuse more queues (", options_.max_queues, ")"));
+    core::Options& limits = options_.limits;
+    flags.Value("--max-tasks", "N", limits.max_tasks,
+                absl::StrCat("Refuse more unreleased tasks (", limits.max_tasks, ")"));
+    flags.Value("--max-groups", "N", limits.max_groups,
+                absl::StrCat("Refuse more groups (", limits.max_groups, ")"));
+    flags.Value("--max-topics", "N", limits.max_topics,
+                absl::StrCat("Refuse more topics (", limits.max_topics, ")"));
+    flags.Value("--max-queues", "N", limits.max_queues,
+                absl::StrCat("Refuse more queues (", limits.max_queues, ")"));
     flags.Value("--max-streams", "N", options_.max_streams,
                 absl::StrCat("Refuse more open calls and workers (", options_.max_streams, ")"));
     flags.Value("--cache-mib", "N", cache_mib_,
-                absl::StrCat("Memory for inputs and results (", options_.cache_bytes / kMiB, ")"));
-    flags.Value("--blob-grace", "TIME", options_.blob_grace,
+                absl::StrCat("Memory for inputs and results (", limits.cache_bytes / kMiB, ")"));
+    flags.Value("--blob-grace", "TIME", limits.blob_grace,
                 absl::StrCat("Keep a blob that no task names this long (",
-                             absl::FormatDuration(options_.blob_grace), ")"));
+                             absl::FormatDuration(limits.blob_grace), ")"));
   }
 
   absl::StatusOr<int> Run() override {
-    if (cache_mib_.has_value()) options_.cache_bytes = *cache_mib_ * kMiB;
+    if (cache_mib_.has_value()) options_.limits.cache_bytes = *cache_mib_ * kMiB;
     TOWLINE_RETURN_IF_ERROR(ChooseStorage());
     TOWLINE_RETURN_IF_ERROR(access_.Complete());
     LimitHandshakeLogs(/*of_server=*/true);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/core/journal.h"
 #include "server/core/timers.h"
@@ -21,6 +22,13 @@ class BlobTable {
   BlobTable(Journal& journal, Timers& timers) : journal_(journal), timers_(timers) {}
 
   bool Contains(const v1::BlobRef& blob) const;
+
+  // Fails with FAILED_PRECONDITION if the packet names a blob that is not there.
+  absl::Status CheckPresent(const v1::Packet& packet) const {
+    if (!packet.has_blob() || Contains(packet.blob())) return absl::OkStatus();
+    return absl::FailedPreconditionError(
+        "a packet names a blob that the coordinator does not have; write it first");
+  }
 
   // Notes that the blob exists, and keeps it until `time` even if nothing names it.
   void Keep(const v1::BlobRef& blob, absl::Time time);

@@ -5,9 +5,9 @@
 #include <string>
 #include <utility>
 
-#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
+#include "common/status.h"
 #include "server/core/hash.h"
 
 namespace towline::core {
@@ -38,12 +38,9 @@ absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targe
                        " is pinned, and cannot be corrected; submit a new one"));
     }
   }
-  const auto lacks_blob = [this](const v1::Packet& packet) {
-    return packet.has_blob() && !context_.blobs.Contains(packet.blob());
-  };
-  if (lacks_blob(request.shared()) || absl::c_any_of(request.inputs(), lacks_blob)) {
-    return absl::FailedPreconditionError(
-        "a packet names a blob that the coordinator does not have; write it first");
+  TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(request.shared()));
+  for (const v1::Packet& input : request.inputs()) {
+    TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(input));
   }
 
   records::Record record;

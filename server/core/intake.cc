@@ -3,7 +3,6 @@
 #include <numeric>
 #include <utility>
 
-#include "absl/algorithm/container.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
@@ -208,15 +207,10 @@ absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& pl
   for (const v1::TaskRef& dependency : plan.request.dependencies()) {
     TOWLINE_RETURN_IF_ERROR(dependencies_.Check(name_space, dependency));
   }
-  const auto lacks_blob = [this](const v1::Packet& packet) {
-    return packet.has_blob() && !context_.blobs.Contains(packet.blob());
-  };
-  const auto input_lacks_blob = [&](int i) { return lacks_blob(plan.inputs.packet(i)); };
-  if (lacks_blob(plan.request.shared()) || absl::c_any_of(plan.new_inputs, input_lacks_blob)) {
-    return absl::FailedPreconditionError(
-        "a packet names a blob that the coordinator does not have; write it first");
+  for (const int i : plan.new_inputs) {
+    TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(plan.inputs.packet(i)));
   }
-  return absl::OkStatus();
+  return context_.blobs.CheckPresent(plan.request.shared());
 }
 
 absl::Status Intake::FindWorkers(const std::string& name_space, Plan& plan) const {

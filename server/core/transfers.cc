@@ -185,10 +185,7 @@ absl::StatusOr<Transfers::Plan> Transfers::MakePlan(const std::string& name_spac
     TOWLINE_RETURN_IF_ERROR(CheckProducer(*put.queue, *put.request));
     for (int i = put.repeats; i < put.request->items_size(); ++i) {
       const v1::Packet& item = put.request->items(i);
-      if (item.has_blob() && !context_.blobs.Contains(item.blob())) {
-        return absl::FailedPreconditionError(
-            "an item names a blob that the coordinator does not have; write it first");
-      }
+      TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(item));
       put.bytes += ItemBytes(item);
     }
     TOWLINE_RETURN_IF_ERROR(CheckSize(*put.queue, put.count(), put.bytes));

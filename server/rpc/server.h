@@ -2,14 +2,13 @@
 #define TOWLINE_SERVER_RPC_SERVER_H_
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/time/time.h"
 #include "common/endpoint.h"
 #include "server/access/access.h"
+#include "server/core/options.h"
 
 namespace towline {
 
@@ -40,18 +39,10 @@ struct ServerOptions {
   std::string token;
   AccessOptions access;
 
-  // Limits, past which a call gets RESOURCE_EXHAUSTED. Tasks count until they are released.
-  uint64_t max_tasks = 50'000'000;
-  uint64_t max_groups = 1'000'000;
-  uint64_t max_topics = 100'000;
-  uint64_t max_queues = 100'000;
+  core::Options limits;
+
+  // Open calls and workers, past which a call gets RESOURCE_EXHAUSTED.
   size_t max_streams = 20'000;
-
-  // How much memory inputs and results may take. The rest is read from the store when needed.
-  size_t cache_bytes = size_t{256} << 20;
-
-  // How long a blob is kept though no task names it.
-  absl::Duration blob_grace = absl::Minutes(5);
 };
 
 // A running coordinator. Destroying it stops it: open calls end with UNAVAILABLE.

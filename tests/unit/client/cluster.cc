@@ -137,7 +137,7 @@ void Cluster::StartServer(absl::Duration blob_grace) {
                            .data_folder = folder() + "/data",
                            .sync = false,
                            .token = endpoint_.token,
-                           .blob_grace = blob_grace})
+                           .limits = {.blob_grace = blob_grace}})
                 .value();
 }
 

@@ -88,9 +88,9 @@ class Cluster {
  public:
   Cluster();
 
-  void StartServer(absl::Duration blob_grace = ServerOptions().blob_grace);
+  void StartServer(absl::Duration blob_grace = core::Options().blob_grace);
   void StopServer() { server_.reset(); }
-  void RestartServer(absl::Duration blob_grace = ServerOptions().blob_grace);
+  void RestartServer(absl::Duration blob_grace = core::Options().blob_grace);
   void StartWorker(Handlers& handlers, WorkerOptions options = {.slots = 4});
 
   Client Connect(ClientOptions options = {}) const;
