@@ -77,7 +77,8 @@ std::string AsBearer(absl::string_view authorization) {
 bool NeedsToken(const Access& access) { return !access.Authenticate("").ok(); }
 
 bool IsOnlyLocal(absl::string_view address) {
-  return CheckListener(address, /*may_be_remote=*/false).ok();
+  // A host can be called "unix".
+  return !IsUnixSocket(address) && CheckListener(address, /*may_be_remote=*/false).ok();
 }
 
 class Routes {

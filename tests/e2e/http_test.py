@@ -60,7 +60,8 @@ class Door(WebTest):
     def test_without_tokens_only_local_names_get_in(self):
         self.serve("--no-auth")
         self.assertEqual(self.fetch("/metrics", {"Host": "localhost:1"}).status, 200)
-        self.assertEqual(self.fetch("/metrics", {"Host": "site.example"}).status, 403)
+        for host in ["site.example", "unix", "unix:7421"]:
+            self.assertEqual(self.fetch("/metrics", {"Host": host}).status, 403, host)
 
     def test_bad_listeners_are_refused(self):
         self.serve()
