@@ -17,6 +17,9 @@ namespace {
 constexpr int kMaxReasons = 16;
 constexpr size_t kMaxReasonBytes = 1 * kKiB;
 
+// How long a parked parent may take to say that a child's result has woken it.
+constexpr absl::Duration kWakingTime = absl::Seconds(1);
+
 // Says when a page of a listing is full.
 class PageBudget {
  public:
@@ -101,19 +104,61 @@ void Inspector::Describe(const Group& group, v1::GroupInfo& info) {
       add_reason(group.histories.empty() ? "being stored" : "backing off before a retry");
     }
   }
-  bool stalled = counts.waiting() > 0 && counts.running() == 0 && group.count(kDelayed) == 0;
   if (group.has_pins && group.count(kReady) > 0) {
     add_reason("calls wait for their turn on the worker that they are pinned to");
-    stalled = false;
   }
+  bool stalled = OnlyWaits(group);
   // The lines of a share also have its nested tasks, which a running parent may be waiting for.
   if (group.count(kReady) > 0 || !group.children.empty()) {
     for (const Line* line : scheduler_.WaitingLines(group)) {
       add_reason(WhyWaiting(*line->lane));
-      stalled = stalled && line->lane->workers.empty();
+      stalled = stalled && absl::c_all_of(line->lane->workers, [&](const Worker* worker) {
+                  return ParentsKeepOut(*line, *worker);
+                });
     }
   }
-  info.set_stalled(stalled && (group.count(kBlocked) == 0 || GatesStayShut(group)));
+  if (stalled && counts.running() > 0) add_reason("tasks wait for their children");
+  info.set_stalled(stalled);
+}
+
+// Whether there are unfinished tasks, and each waits in a line, for a dependency, or for children
+// of which the same is true.
+bool Inspector::OnlyWaits(const Group& group) const {
+  using enum Task::State;
+  uint64_t running = group.count(kRunning);
+  if (group.unfinished() == 0 || group.count(kDelayed) > 0 || running > group.children.size() ||
+      (group.has_pins && group.count(kReady) > 0)) {
+    return false;
+  }
+  for (auto entry = group.children.begin(); running > 0; ++entry) {
+    if (entry == group.children.end()) return false;
+    const TaskHandle parent = context_.groups.Find({group.id, entry->first});
+    if (!parent || parent->state != kRunning) continue;
+    const Group& children = *context_.groups.Find(entry->second);
+    if (!context_.workers.Find(parent->worker)->attempts.Find(parent->attempt)->parked ||
+        children.published_results < children.results ||
+        children.last_result_time + kWakingTime > context_.now || !OnlyWaits(children)) {
+      return false;
+    }
+    --running;
+  }
+  return group.count(kBlocked) == 0 || GatesStayShut(group);
+}
+
+// Whether a worker has only parked tasks, and takes none of the line until one of them ends.
+bool Inspector::ParentsKeepOut(const Line& line, const Worker& worker) const {
+  if (worker.active() > 0 || worker.parked_depths.empty()) return false;
+  const auto is_taken = [&worker](const auto& need) {
+    const auto in_use = worker.resources_in_use.find(need.first);
+    return in_use != worker.resources_in_use.end() &&
+           in_use->second + need.second > worker.resources.at(need.first);
+  };
+  const auto is_deeper = [&worker](const auto& run) {
+    return -run.first.negated_depth > *worker.parked_depths.rbegin();
+  };
+  return absl::c_any_of(line.lane->needs->resources, is_taken) ||
+         (worker.parked_depths.size() >= context_.options.max_parked &&
+          absl::c_none_of(line.runs, is_deeper));
 }
 
 // Whether every blocked task waits for one that has yet to end, not merely to be stored.

@@ -38,6 +38,8 @@ class Inspector {
                   v1::ListQueuesResponse& response) const;
 
  private:
+  bool OnlyWaits(const Group& group) const;
+  bool ParentsKeepOut(const Line& line, const Worker& worker) const;
   bool GatesStayShut(const Group& group) const;
   std::string WhyWaiting(const Lane& lane) const;
   std::string WhyNoWorker(const Needs& needs) const;

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <thread>
 
+#include "common/status.h"
 #include "server/embedded/embedded.h"
 #include "tests/unit/client/cluster.h"
 #include "worker/cpus.h"
@@ -252,6 +253,20 @@ TEST(EmbeddedTest, CloseDoesNotWaitForEver) {
   pool = StartEmbedded(handlers);
   pool->client().Submit("g", "gated", 0);
   EXPECT_THAT(pool->Close(Soon()), FailsWith(Code::kDeadlineExceeded, "deadline"));
+}
+
+TEST(EmbeddedTest, CloseDoesNotWaitForAParentWhoseChildCannotRun) {
+  const auto setup = [](Worker& worker) {
+    return worker.Handle<int64_t, int64_t>(
+        "parent", [](int64_t n, TaskContext& task) -> absl::StatusOr<int64_t> {
+          TOWLINE_RETURN_IF_ERROR(task.Launch<int64_t>("sqaure", n).status());
+          return n;
+        });
+  };
+  ASSERT_OK_AND_ASSIGN(const std::unique_ptr<Embedded> pool, Embedded::Start({.setup = setup}));
+  pool->client().Submit("g", "parent", 1);
+  EXPECT_THAT(pool->Close(absl::Now() + absl::Minutes(1)),
+              FailsWith(Code::kFailedPrecondition, "sqaure"));
 }
 
 TEST(EmbeddedTest, ADataFolderCarriesTasksToTheNextRun) {

@@ -26,12 +26,12 @@ class Scheduling : public CoreRig {
 
   v1::WorkerInfo FirstWorker() { return Call("list_workers {}").value().list_workers().workers(0); }
 
-  // Parks the worker's newest attempt, after giving it children.
-  void ParkWithChildren(FakeWorker& worker, int children) {
+  // Parks the worker's newest attempt, after giving it children. `fields` are as for Submit.
+  void ParkWithChildren(FakeWorker& worker, int children, const std::string& fields = "") {
     const Held parent = worker.held.back();
     Submit("child", children,
            absl::StrCat("group { parent { group_id: ", parent.batch.group_id(),
-                        " index: ", parent.task.index(), " } }"));
+                        " index: ", parent.task.index(), " } } ", fields));
     Report(worker, Parse<v1::WorkRequest>(absl::StrCat("parked: ", parent.task.attempt_id())));
   }
 };
@@ -235,6 +235,49 @@ TEST_F(Scheduling, AtTheBoundOfParkedParentsOnlyDeeperTasksStart) {
   ParkWithChildren(worker, 1);
   ASSERT_THAT(worker.held, SizeIs(2));
   EXPECT_EQ(worker.held.back().task.input().data(), "child0");
+}
+
+TEST_F(Scheduling, ParentsAreStalledWhenAllTheirDescendantsAre) {
+  Submit("parent", 1);
+  FakeWorker& worker = Join();
+  ParkWithChildren(worker, 1);
+  EXPECT_FALSE(Info("parent").stalled());
+  ParkWithChildren(worker, 2, "handler: 'rare'");
+  EXPECT_TRUE(Info("parent").stalled());
+  EXPECT_THAT(Info("parent").waiting_reasons(),
+              ElementsAre("no worker has handler `rare`", "tasks wait for their children"));
+
+  Report(worker,
+         Parse<v1::WorkRequest>(absl::StrCat("resumed: ", worker.held.back().task.attempt_id())));
+  EXPECT_FALSE(Info("parent").stalled());
+}
+
+TEST_F(Scheduling, AParentIsNotStalledWhileAChildsResultMayWakeIt) {
+  Submit("parent", 1);
+  FakeWorker& worker = Join();
+  ParkWithChildren(worker, 1, "handler: 'rare'");
+  ParkWithChildren(worker, 1);
+  worker.held.pop_front();
+  Succeed(worker);
+  EXPECT_FALSE(Info("parent").stalled());
+  Advance(absl::Seconds(2));
+  EXPECT_TRUE(Info("parent").stalled());
+}
+
+TEST_F(Scheduling, TasksBehindTheBoundOfStalledParentsAreStalledToo) {
+  options_.max_parked = 1;
+  Restart();
+  Submit("parent", 2);
+  ParkWithChildren(Join(), 1, "handler: 'rare'");
+  EXPECT_EQ(Info("parent").counts().waiting(), 1);
+  EXPECT_TRUE(Info("parent").stalled());
+}
+
+TEST_F(Scheduling, AParentIsStalledByAChildThatNeedsItsResources) {
+  const std::string gpu = "resources { key: 'gpu' value: 1 }";
+  Submit("parent", 1, "options { " + gpu + " }");
+  ParkWithChildren(Join(gpu), 1, "options { " + gpu + " }");
+  EXPECT_TRUE(Info("parent").stalled());
 }
 
 TEST_F(Scheduling, AParentThatKillsItsWorkerAsItResumesIsBlamed) {
