@@ -162,15 +162,20 @@ class CertificateTest(BothTest):
 
     def test_a_silent_address_is_given_up_without_a_second_handshake(self):
         self.serve(*flags_of(self.own))
-        silent = self.enterContext(socket.create_server(("127.0.0.1", 0)))
-        both = {"address": f"127.0.0.1:{silent.getsockname()[1]},{self.address}", "tls_ca": self.ca}
-        command = self.launch("workers", *flags_of(both))
-        towline.Client(**both).close()
+        silent = [self.enterContext(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+        for_command, for_python = (
+            {"address": f"127.0.0.1:{each.getsockname()[1]},{self.address}", "tls_ca": self.ca}
+            for each in silent
+        )
+        command = self.launch("workers", *flags_of(for_command))
+        # Connections cannot be counted here, since newer gRPC makes a second one by itself.
+        with mock.patch("towline._handshake.explain") as explain:
+            towline.Client(**for_python).close()
+        explain.assert_not_called()
         self.finish(command)
-        silent.setblocking(False)
-        for _ in "C++", "Python":
-            silent.accept()[0].close()
-        self.assertRaises(BlockingIOError, silent.accept)
+        silent[0].setblocking(False)
+        silent[0].accept()[0].close()
+        self.assertRaises(BlockingIOError, silent[0].accept)
 
     def test_an_expired_authority_is_named(self):
         old = self.authority("old", days=-1)
