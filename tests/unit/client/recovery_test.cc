@@ -58,6 +58,26 @@ TEST_F(RecoveryTest, AMapRidesThroughRestartsWithNoGapAndNoRepeat) {
   EXPECT_EQ(client_.GetGroup("g").value().counts().total(), kCount);
 }
 
+// Such callers take turns with the link's thread at reading the stream.
+TEST_F(RecoveryTest, CallersOfQuickTasksRideThroughRestarts) {
+  for (const int callers : {1, 3}) {
+    std::atomic<int> launched = 0;
+    std::vector<std::jthread> threads;
+    while (std::ssize(threads) < callers) {
+      threads.emplace_back([&](const std::stop_token& stop) {
+        for (int64_t n = 0; !stop.stop_requested(); ++n, ++launched) {
+          ASSERT_EQ(Value(client_.Launch<int64_t>("square", n)), n * n);
+        }
+      });
+    }
+    for (int round = 1; round <= 3; ++round) {
+      const int goal = launched + 200;
+      ASSERT_TRUE(Eventually([&] { return launched >= goal; }));
+      cluster_.RestartServer();
+    }
+  }
+}
+
 TEST_F(RecoveryTest, AWaitAllResumesFromItsCursor) {
   ASSERT_OK(client_.Enqueue("g", "gated", Numbers(1000)));
   auto stream = client_.Results<int64_t>("g", {.order = Order::kCompletion});

@@ -136,6 +136,40 @@ TEST_F(Packs, WhatIsMalformedOrTooLargeIsRefused) {
               FailsWith(kInvalidArgument, "5 `run_nanos` for 4 `outputs`"));
 }
 
+TEST_F(Packs, TrivialTasksGoToOneIdleWorkerUntilTheyProveSlow) {
+  const std::string hello = "capabilities { prefetch: true packed_tasks: true }";
+  FakeWorker* first = &Join(hello);
+  FakeWorker* second = &Join(hello);
+  ASSERT_OK(Call(Submission(200)));
+  while (!first->held.empty() || !second->held.empty()) {
+    Advance(absl::Microseconds(500));
+    Echo(*first);
+    Echo(*second);
+  }
+  ASSERT_OK(Call(Submission(240)));
+  if (first->held.empty()) std::swap(first, second);
+  ASSERT_EQ(first->held.size(), 40);
+  EXPECT_TRUE(second->held.empty());
+
+  Advance(absl::Milliseconds(2));
+  Obey(*first);
+  EXPECT_EQ(first->held.size(), 20);
+  EXPECT_EQ(second->held.size(), 20);
+}
+
+TEST_F(Packs, ASessionThatHasHadItsShareOfACommitIsNotRead) {
+  FakeWorker& worker = Join();
+  StallStore();
+  Send(Submission(1));
+  Send(Submission(2));
+  EXPECT_TRUE(core_->WantsInput(kClient));
+  Send(Submission(10'000));
+  EXPECT_FALSE(core_->WantsInput(kClient));
+  EXPECT_TRUE(core_->WantsInput(worker.peer));
+  ResumeStore();
+  EXPECT_TRUE(core_->WantsInput(kClient));
+}
+
 TEST(AttemptTable, AgreesWithAMapOfSingleAttempts) {
   simulation::Random random(1);
   core::AttemptTable table;

@@ -87,9 +87,9 @@ class CoreRig : public ::testing::Test {
   std::map<uint64_t, std::vector<v1::Reply>> replies_;  // By call id.
   size_t loads_ = 0;
 
- private:
   static constexpr core::PeerId kClient = 1;
 
+ private:
   void Settle();
   bool Apply(core::Effects effects);
   FakeWorker& WorkerOf(core::PeerId peer);

@@ -296,6 +296,31 @@ TEST(WorkerTest, FillsEverySlotAndNoMore) {
   EXPECT_THAT(slots, UnorderedElementsAre("0", "1", "2"));
 }
 
+// After trivial tasks a runner rests, or reads the stream itself, and outcomes wait for others.
+TEST(WorkerTest, ALongTaskAmongTrivialOnesHoldsUpNeitherTasksNorOutcomes) {
+  FakeCoordinator coordinator;
+  coordinator.AcknowledgeAll();
+  absl::Notification release;
+  Worker worker(coordinator.Options(2));
+  ASSERT_OK(worker.HandleRaw("mixed", [&](TaskContext& context) {
+    if (context.input().data() == "long") release.WaitForNotificationWithTimeout(2 * kPatience);
+    return absl::OkStatus();
+  }));
+  ASSERT_OK(worker.Start());
+  constexpr int kLone = 50;
+  for (int id = 1; id <= kLone; ++id) {
+    coordinator.Send(Tasks("mixed", id, {""}));
+    coordinator.AwaitOutcome(id);
+  }
+  std::vector<std::string> inputs(5001);
+  inputs[2500] = "long";
+  coordinator.Send(Tasks("mixed", kLone + 1, inputs));
+  coordinator.Await(Outcomes(kLone + 5000));
+  coordinator.Send(Tasks("mixed", 9000, {""}));
+  EXPECT_EQ(coordinator.Await(Outcomes(kLone + 5001)).outcomes_size(), kLone + 5001);
+  release.Notify();
+}
+
 TEST(WorkerTest, LeavesAHandlerBehindThatIgnoresCancellation) {
   struct Latches {
     absl::Notification running;
