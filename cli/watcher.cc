@@ -114,11 +114,12 @@ void Watcher::Observe(const v1::GroupInfo& group, absl::Time now) {
     first_done_ = done;
     first_time_ = now;
   }
-  if (std::exchange(done_, done) != done || counts.running() > 0 || counts.waiting() == 0) {
+  const bool all_wait = group.stalled() || (counts.running() == 0 && counts.waiting() > 0);
+  if (std::exchange(done_, done) != done || !all_wait) {
     last_movement_ = now;
     explanation_.clear();
   } else if (!group.waiting_reasons().empty()) {
-    Explain(absl::StrCat(Count(counts.waiting(), "task"),
+    Explain(absl::StrCat(Count(counts.waiting() + counts.running(), "task"),
                          " waiting: ", absl::StrJoin(group.waiting_reasons(), "; ")),
             now);
   }

@@ -199,6 +199,15 @@ class HandlerTest(WorkerCase):
         self.work(fibonacci, both, slots=1)
         self.assertEqual(self.launch("both", 6, returns=int), 21)
 
+    def test_wait_says_why_a_parent_waits(self):
+        def parent(task: TaskContext):
+            return task.launch("resize", "x")
+
+        self.work(parent)
+        self.client.submit("g", "parent", "x")
+        wait = self.start("wait", "g")
+        self.until(lambda: "1 task waiting: no worker has handler `resize`" in wait.err, wait)
+
     def test_a_retried_parent_finds_its_children(self):
         def parent(task: TaskContext):
             value = task.submit("child", "x").result()
