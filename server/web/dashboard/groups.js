@@ -64,7 +64,7 @@ function timing(group) {
 export function groupTable(groups) {
   const title = (group) => [
     h("a", { href: link("group", { id: group.id }) }, name(titleOf(group))),
-    group.running === 0 &&
+    (group.running === 0 || group.stalled) &&
       group.waiting_reasons.length > 0 &&
       h(`div.note.${group.stalled ? "warn" : "quiet"}`, message(group.waiting_reasons[0])),
   ];
