@@ -28,7 +28,7 @@ void DropOutcomes(int count, v1::WorkRequest& request) {
 }  // namespace
 
 v1::WorkRequest& Outbox::Open(size_t bytes) {
-  if (sent_chunks_ == chunks_.size() || chunks_.back().bytes + bytes > kBatchBytes) {
+  if (unsent_bytes_ == 0 || chunks_.back().bytes + bytes > kBatchBytes) {
     chunks_.push_back({.message = std::make_shared<Boxed<v1::WorkRequest>>()});
   }
   return **chunks_.back().message;
@@ -39,6 +39,7 @@ void Outbox::Keep(const Claim& claim, size_t bytes) {
   chunk.claims.push_back(claim);
   chunk.bytes += bytes;
   kept_bytes_ += bytes;
+  unsent_bytes_ += bytes;
   ++kept_outcomes_;
 }
 
@@ -68,8 +69,14 @@ void Outbox::SetParked(uint64_t attempt_id, bool parked) {
 }
 
 Outbox::Message Outbox::Next() {
-  Message message = sent_chunks_ < chunks_.size() ? chunks_[sent_chunks_++].message
-                                                  : std::make_shared<Boxed<v1::WorkRequest>>();
+  Message message;
+  if (unsent_bytes_ == 0) {
+    message = std::make_shared<Boxed<v1::WorkRequest>>();
+  } else {
+    const Chunk& chunk = chunks_[sent_chunks_++];
+    message = chunk.message;
+    unsent_bytes_ -= chunk.bytes;
+  }
   v1::WorkRequest& request = **message;
   for (const auto& [attempt_id, parked] : parking_) {
     (parked ? request.mutable_parked() : request.mutable_resumed())->Add(attempt_id);
@@ -110,6 +117,7 @@ void Outbox::Rewind() {
     request.clear_returned();
   }
   sent_chunks_ = 0;
+  unsent_bytes_ = kept_bytes_;
   acknowledged_ = 0;
   forgotten_ = 0;
   returned_.clear();

@@ -42,16 +42,14 @@ class Outbox {
   bool full() const { return kept_outcomes_ >= kMaxKeptOutcomes || kept_bytes_ >= kMaxKeptBytes; }
 
   bool all_acknowledged() const { return chunks_.empty(); }
-  bool has_news() const {
-    return sent_chunks_ < chunks_.size() || !returned_.empty() || !parking_.empty();
+  bool has_news(bool with_outcomes) const {
+    return (with_outcomes && unsent_bytes_ > 0) || !returned_.empty() || !parking_.empty();
   }
 
   // Whether waiting for more outcomes would save next to nothing.
-  bool has_enough_to_send() const {
-    return sent_chunks_ < chunks_.size() && chunks_[sent_chunks_].bytes >= kBatchBytes / 2;
-  }
+  bool has_enough_to_send() const { return unsent_bytes_ >= kBatchBytes / 2; }
 
-  // Returns the next message of the stream. Needs has_news().
+  // Returns the next message of the stream. Needs has_news.
   Message Next();
 
   // See WorkResponse.acknowledged. Returns the messages that are no longer needed, so that the
@@ -80,6 +78,7 @@ class Outbox {
 
   // Of this stream.
   size_t sent_chunks_ = 0;     // How many at the front of `chunks_`.
+  size_t unsent_bytes_ = 0;    // Of the others.
   uint64_t acknowledged_ = 0;  // Outcomes.
   uint64_t forgotten_ = 0;     // Outcomes, of the chunks that were acknowledged whole.
 

@@ -203,6 +203,7 @@ void Scheduler::Interrupt(Interruption cause, absl::FunctionRef<bool(const Job&)
 }
 
 void Scheduler::Flush() {
+  gathering_ = absl::InfiniteDuration();
   if (!std::exchange(stream_.idle, false)) return;
   const Unlocked unlocked(mutex_);
   link_.Flush();

@@ -211,7 +211,8 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   absl::Status last_disconnection_ ABSL_GUARDED_BY(mutex_);
   absl::Status refusal_ ABSL_GUARDED_BY(mutex_);  // Why the worker must not connect again.
 
-  absl::Duration gathering_ ABSL_GUARDED_BY(mutex_);  // The least limit that `next_flush_` keeps.
+  // While outcomes wait for others, and so for `next_flush_`: the least of their limits.
+  absl::Duration gathering_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
 
   // By MonotonicNow.
   absl::Duration next_timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();

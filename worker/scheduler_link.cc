@@ -101,7 +101,8 @@ const google::protobuf::MessageLite* Scheduler::NextMessage() {
     request.set_draining(stream_.said_draining);
   } else if (phase_ != Phase::kWorking && !std::exchange(stream_.said_draining, true)) {
     blank().set_draining(true);
-  } else if (may_report && outbox_.has_news()) {
+  } else if (may_report &&
+             outbox_.has_news(/*with_outcomes=*/gathering_ == absl::InfiniteDuration())) {
     in_flight_ = outbox_.Next();
   } else if (may_report && may_leave) {
     blank().set_goodbye(true);

@@ -63,10 +63,10 @@ void Scheduler::RunTasks(Runner& runner) {
     WakeResumer();
 
     // Before the next task, which may take hours.
-    const bool sends = ended && stream_.idle &&
-                       !Gather(gathers                                ? kLongestGathering
-                               : has_company && run_time < kShortTask ? kShortGathering
-                                                                      : absl::ZeroDuration());
+    const bool sends =
+        ended && !Gather(gathers                                ? kLongestGathering
+                         : has_company && run_time < kShortTask ? kShortGathering
+                                                                : absl::ZeroDuration());
     if (sends) Flush();
     now.reset();
     jostles = run_time > kTrivialTask ? 0 : jostles + (jostled ? 1 : 0);
@@ -113,10 +113,13 @@ bool Scheduler::Gather(absl::Duration limit) {
       !backlog_.HasMoreThan(hello_.slots())) {
     return false;
   }
-  if (next_flush_ == absl::InfiniteDuration() || limit < gathering_) {
+  if (limit < gathering_) {
     gathering_ = limit;
-    next_flush_ = std::min(next_flush_, MonotonicNow() + limit);
-    changed_.SignalAll();
+    // A flush that is due already is soon enough, and needs no wake-up.
+    if (const absl::Duration due = MonotonicNow() + limit; due < next_flush_) {
+      next_flush_ = due;
+      changed_.SignalAll();
+    }
   }
   return true;
 }
