@@ -14,7 +14,7 @@ namespace towline::core {
 // How much of a worker an attempt takes up. A long task weighs a whole slot, and a short one its
 // share of the work that a slot should have at hand.
 using Weight = int64_t;
-inline constexpr Weight kSlotWeight = 4096;
+inline constexpr Weight kSlotWeight = 8192;
 
 // One attempt, or `count` that are alike: their ids are consecutive, and so are their tasks, which
 // are of one chunk.

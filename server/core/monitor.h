@@ -56,8 +56,8 @@ struct TaskView {
 };
 
 // Reads a core for metrics and the dashboard. Unlike a client's calls, none of these counts as use
-// of a group, and none takes longer with more tasks or groups. Counts may be one commit ahead of
-// the store; results are not. It is valid for as long as its core, and no more thread-safe.
+// of a group, and none visits every task or group. Counts may be one commit ahead of the store;
+// results are not. It is valid for as long as its core, and no more thread-safe.
 class Monitor {
  public:
   explicit Monitor(Parts& parts) : parts_(parts) {}
