@@ -15,8 +15,9 @@ namespace towline {
 // Larger data gets a message of its own, into which it can be moved instead of copied.
 inline constexpr size_t kMaxPackedBytes = 1 * kKiB;
 
-// What a packed task or result counts towards kBatchBytes, beside its data.
-inline constexpr size_t kPackedItemBytes = 128;
+// What a packed task or result counts towards kBatchBytes, beside its data. A full
+// message of them takes the coordinator under a millisecond.
+inline constexpr size_t kPackedItemBytes = 256;
 
 // Whether the packet is nothing but its data.
 inline bool IsPlain(const v1::Packet& packet) {
