@@ -55,6 +55,13 @@ struct Link::Connection {
     return *result;
   }
 
+  // Asks for the next message if the last has come, and returns whether one can. Asking sends a
+  // window update, so it is put off until the answer to the last has left.
+  bool KeepReading() {
+    if (std::exchange(wants_message, false)) stream->Read();
+    return stream->reading();
+  }
+
   grpc::CompletionQueue queue;
   grpc::ClientContext context;
 
@@ -65,6 +72,7 @@ struct Link::Connection {
 
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
   std::optional<Stream<grpc::GenericClientAsyncReaderWriter>> stream;
+  bool wants_message = true;  // For whoever has the turn to read.
 };
 
 Link::Link(std::shared_ptr<Channel> channel, std::string method, Peer& peer)
@@ -118,12 +126,12 @@ void Link::Visit(absl::FunctionRef<bool()> done) {
   bool satisfied = done();
   void* tag = nullptr;
   bool ok = false;
-  while (!satisfied && connection.stream->reading() && Clock::now() - now < 2 * kLongestVisit &&
+  while (!satisfied && connection.KeepReading() && Clock::now() - now < 2 * kLongestVisit &&
          connection.queue.AsyncNext(&tag, &ok, deadline) == grpc::CompletionQueue::GOT_EVENT) {
     (*static_cast<Completion*>(tag))(ok);
     satisfied = done();
   }
-  const bool may_pause = satisfied && connection.stream->reading();
+  const bool may_pause = satisfied && (connection.wants_message || connection.stream->reading());
 
   const absl::MutexLock leaving(&mutex_);
   has_visitor_ = false;
@@ -225,7 +233,7 @@ absl::Status Link::RunConnection(bool& heard) {
     rejection = peer_.OnMessage(
         [bytes](google::protobuf::MessageLite& message) { return Decode(*bytes, message); });
     if (!rejection.ok()) return connection.context.TryCancel();
-    connection.stream->Read();
+    connection.wants_message = true;
     Flush();
   };
   connection.stream.emplace(*connection.call, on_read, [this](bool ok) { OnWritten(ok); });
@@ -235,9 +243,8 @@ absl::Status Link::RunConnection(bool& heard) {
     mutex_.Lock();
     may_write_ = true;
     mutex_.Unlock();
-    connection.stream->Read();
     Flush();
-    while (connection.stream->reading()) {
+    while (connection.KeepReading()) {
       CompleteNext(connection.queue);
       MakeWayForVisitors();
     }

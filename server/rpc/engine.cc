@@ -129,18 +129,20 @@ void Engine::Detach(core::PeerId id) {
 }
 
 bool Engine::PauseUntilWanted(core::PeerId id) {
-  if (core_->WantsInput(id)) return false;
+  if (!defers_reads_ && core_->WantsInput(id)) return false;
   paused_.insert(id);
   return true;
 }
 
-void Engine::Tick() {
+void Engine::Tick(bool slept) {
+  defers_reads_ = slept;
   CheckTenure();
   if (core_ != nullptr) core_->SetTime(Now());
 }
 
 absl::Duration Engine::Flush() {
   absl::Duration sleep = absl::InfiniteDuration();
+  defers_reads_ = false;
   CheckTenure();
   if (core_ != nullptr) {
     has_input_ = false;

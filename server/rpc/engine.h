@@ -80,7 +80,7 @@ class Engine {
 
   // One turn of the loop is Tick, any number of inputs, and Flush, which returns how long the loop
   // may sleep.
-  void Tick();
+  void Tick(bool slept);
   absl::Duration Flush();
 
   // BlobService. These need availability, and call `done` later, on the loop. The request must stay
@@ -132,6 +132,10 @@ class Engine {
   core::PeerId last_peer_ = 0;
   absl::flat_hash_map<core::PeerId, Peer*> peers_;
   absl::btree_set<core::PeerId> paused_;
+
+  // Asking a stream for its next message sends a window update. In a turn that began with a sleep
+  // there is hardly another message, so the answers leave first.
+  bool defers_reads_ = false;
 
   size_t blob_jobs_ = 0;
   absl::btree_multiset<std::string> digests_being_written_;

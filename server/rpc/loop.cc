@@ -2,6 +2,7 @@
 
 #include <grpc/support/time.h>
 
+#include <chrono>
 #include <utility>
 
 namespace towline {
@@ -9,6 +10,9 @@ namespace {
 
 // Ends a turn even if the queue never runs dry, so that nobody's answer is put off for long.
 constexpr int kMaxCompletionsPerTurn = 256;
+
+// A completion that was there already takes less.
+constexpr std::chrono::microseconds kShortestSleep(10);
 
 gpr_timespec DeadlineAfter(absl::Duration sleep) {
   if (sleep <= absl::ZeroDuration()) return gpr_inf_past(GPR_CLOCK_MONOTONIC);
@@ -43,13 +47,15 @@ void Loop::Shutdown() {
   queue_->Shutdown();
 }
 
-void Loop::Run(absl::FunctionRef<void()> begin_turn, absl::FunctionRef<absl::Duration()> end_turn) {
+void Loop::Run(absl::FunctionRef<void(bool slept)> begin_turn,
+               absl::FunctionRef<absl::Duration()> end_turn) {
   using Queue = grpc::CompletionQueue;
   void* tag = nullptr;
   bool ok = false;
   for (absl::Duration sleep;; sleep = end_turn()) {
+    const auto start = std::chrono::steady_clock::now();
     Queue::NextStatus next = queue_->AsyncNext(&tag, &ok, DeadlineAfter(sleep));
-    begin_turn();
+    begin_turn(/*slept=*/std::chrono::steady_clock::now() - start > kShortestSleep);
     for (int completions = 1; next == Queue::GOT_EVENT; ++completions) {
       (*static_cast<Completion*>(tag))(ok);
       if (completions == kMaxCompletionsPerTurn) break;

@@ -31,7 +31,8 @@ class Loop {
 
   // Each turn calls `begin_turn`, completes whatever has happened, and calls `end_turn`, which
   // returns how long the loop may sleep. The busier it is, the more a turn takes in at once.
-  void Run(absl::FunctionRef<void()> begin_turn, absl::FunctionRef<absl::Duration()> end_turn);
+  void Run(absl::FunctionRef<void(bool slept)> begin_turn,
+           absl::FunctionRef<absl::Duration()> end_turn);
 
  private:
   void RunPosted();

@@ -234,7 +234,7 @@ class GrpcServer final : public Server {
       for (RawService& service : services_) service.Listen(loop_->queue());
     }
     engine_->Start();
-    loop_->Run([this] { engine_->Tick(); },
+    loop_->Run([this](bool slept) { engine_->Tick(slept); },
                [this] {
                  health_.SetServing(engine_->availability().ok());
                  view_->Poll();
