@@ -19,10 +19,6 @@ namespace {
 constexpr size_t kUncommittedBytesBeforePause = 16 * kMiB;
 constexpr size_t kUnreadBytesBeforePause = 4 * kMiB;
 
-// Nor is a session whose calls have put this much into the next transaction. Everybody waits for
-// that, and a larger one would be little more efficient. Events and items count by whole pages.
-constexpr size_t kShareOfCommitBytes = 128 * kKiB;
-
 // Calls `handle` for all that is in `items` now, and returns whether there was anything.
 template <typename Items, typename Handler>
 bool WorkOff(Items& items, Handler handle) {
@@ -107,7 +103,9 @@ void Core::OnCall(PeerId peer, const v1::Call& call) {
   const Journal& journal = parts_->context.journal;
   const size_t before = journal.open_bytes();
   HandleCall(*parts_, peer, call);
-  if (journal.open_bytes() > before) parts_->open_bytes[peer] += journal.open_bytes() - before;
+  if (const size_t bytes = journal.open_bytes() - before; bytes > 0) {
+    parts_->commit_shares.OnPut(peer, bytes, parts_->context.now);
+  }
 }
 
 void Core::Refuse(PeerId peer, uint64_t call, const absl::Status& status) {
@@ -140,10 +138,7 @@ void Core::OnClosed(PeerId peer) {
 }
 
 bool Core::WantsInput(PeerId peer) const {
-  const auto open_bytes = parts_->open_bytes.find(peer);
-  if (open_bytes != parts_->open_bytes.end() && open_bytes->second >= kShareOfCommitBytes) {
-    return false;
-  }
+  if (parts_->commit_shares.IsUsedUp(peer, parts_->context.now)) return false;
   return parts_->context.journal.pending_bytes() < kUncommittedBytesBeforePause &&
          parts_->sessions.backlog_bytes(peer) < kUnreadBytesBeforePause;
 }
@@ -191,7 +186,7 @@ Effects Core::Flush() {
 
   Effects effects = std::exchange(context.effects, {});
   effects.transaction = context.journal.Cut();
-  if (effects.transaction.has_value()) parts_->open_bytes.clear();
+  if (effects.transaction.has_value()) parts_->commit_shares.OnCut();
   effects.loads = context.pages.TakeLoads();
   effects.unused_blobs = context.blobs.TakeUnused();
   effects.wake_time = context.timers.next_time();

@@ -1,12 +1,10 @@
 #ifndef TOWLINE_SERVER_CORE_PARTS_H_
 #define TOWLINE_SERVER_CORE_PARTS_H_
 
-#include <cstddef>
-
-#include "absl/container/flat_hash_map.h"
 #include "absl/time/time.h"
 #include "server/core/attempts.h"
 #include "server/core/batch_maker.h"
+#include "server/core/commit_shares.h"
 #include "server/core/context.h"
 #include "server/core/corrections.h"
 #include "server/core/dependencies.h"
@@ -71,7 +69,7 @@ struct Parts {
   Inspector inspector{context, scheduler, roster, topic_table, queues};
   Waits waits{context, retention};
   Sessions sessions{context};
-  absl::flat_hash_map<PeerId, size_t> open_bytes;  // Each session's part of Journal::open_bytes.
+  CommitShares commit_shares;
 };
 
 }  // namespace towline::core

@@ -2,6 +2,7 @@
 
 #include <sqlite3.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <system_error>
 #include <utility>
@@ -31,10 +32,12 @@ constexpr char kSchema[] = R"(
 // Shrink frees this many pages at a time, and only while at least as many are free.
 constexpr int kShrinkStepPages = 256;
 
-// No commit can pass a checkpoint, so it comes after this much, which takes a few milliseconds.
-// Small commits mostly rewrite the same pages, which a checkpoint copies once.
-constexpr size_t kCheckpointBytes = 1 * kMiB;
-constexpr size_t kCommitOverheadBytes = 4 * kKiB;
+// No commit can pass a checkpoint, so one comes after a few commits' worth of bytes, within these
+// bounds. Small commits mostly rewrite the same pages, which a checkpoint copies once.
+constexpr size_t kCommitsPerCheckpoint = 3;
+constexpr size_t kLeastCheckpointBytes = 512 * kKiB;
+constexpr size_t kMostCheckpointBytes = 4 * kMiB;
+constexpr size_t kCommitOverheadBytes = 2 * kKiB;
 
 struct Closer {
   void operator()(sqlite3* database) const { sqlite3_close(database); }
@@ -88,6 +91,7 @@ class SqliteStore final : public CheckedStore {
 
   absl::Status Commit(const core::Transaction& transaction) override {
     TOWLINE_RETURN_IF_ERROR(Run(begin_));
+    commit_bytes_ = kCommitOverheadBytes;
     for (const core::Row& row : transaction.puts) {
       BindId(put_, 1, row.id);
       BindId(put_, 2, row.owner);
@@ -96,18 +100,20 @@ class SqliteStore final : public CheckedStore {
       BindBlob(put_, 5, row.record);
       BindBlob(put_, 6, PageOf(row));
       TOWLINE_RETURN_IF_ERROR(Run(put_));
-      logged_bytes_ += row.record.size() + PageOf(row).size();
+      commit_bytes_ += row.record.size() + PageOf(row).size();
     }
     for (const core::RowId row : transaction.erases) {
       BindId(erase_, 1, row);
       TOWLINE_RETURN_IF_ERROR(Run(erase_));
     }
-    logged_bytes_ += kCommitOverheadBytes;
+    logged_bytes_ += commit_bytes_;
     return Run(commit_);
   }
 
   absl::Status KeepUp() override {
-    if (logged_bytes_ < kCheckpointBytes) return absl::OkStatus();
+    const size_t due_bytes = std::clamp(kCommitsPerCheckpoint * commit_bytes_,
+                                        kLeastCheckpointBytes, kMostCheckpointBytes);
+    if (logged_bytes_ < due_bytes) return absl::OkStatus();
     logged_bytes_ = 0;
     return Execute("PRAGMA wal_checkpoint(PASSIVE)");
   }
@@ -245,6 +251,7 @@ class SqliteStore final : public CheckedStore {
   Statement put_;
   Statement erase_;
   Statement read_;
+  size_t commit_bytes_ = 0;  // Of the last commit.
   size_t logged_bytes_ = 0;  // Since KeepUp's last checkpoint.
 };
 

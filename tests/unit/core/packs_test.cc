@@ -163,7 +163,7 @@ TEST_F(Packs, ASessionThatHasHadItsShareOfACommitIsNotRead) {
   Send(Submission(1));
   Send(Submission(2));
   EXPECT_TRUE(core_->WantsInput(kClient));
-  Send(Submission(10'000));
+  Send(Submission(20'000));
   EXPECT_FALSE(core_->WantsInput(kClient));
   EXPECT_TRUE(core_->WantsInput(worker.peer));
   ResumeStore();
