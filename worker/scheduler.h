@@ -72,6 +72,9 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
     uint32_t Unpark() override { return scheduler.Unpark(*this); }
     void OnResolved() override { scheduler.OnResolved(*this); }
 
+    // How long its outcome may wait for others. It must have ended.
+    absl::Duration LongestWaitOfOutcome() const;
+
     Scheduler& scheduler;
     std::list<Job>::iterator place;  // In `jobs_` or `spare_jobs_`.
     bool parked = false;             // It waits for other tasks, or for room in a queue.

@@ -36,47 +36,48 @@ constexpr absl::Duration kShortGathering = absl::Milliseconds(4);
 
 }  // namespace
 
+absl::Duration Scheduler::Job::LongestWaitOfOutcome() const {
+  if (gathers) return kLongestGathering;
+  return has_company && run_time() < kShortTask ? kShortGathering : absl::ZeroDuration();
+}
+
 void Scheduler::RunTasks(Runner& runner) {
   using Clock = Attempt::Clock;
   const absl::MutexLock lock(&mutex_);
   waking_ = false;
   int jostles = 0;
   // Reading the clock takes as long as a trivial task, so the next begins when that has ended.
-  std::optional<Clock::time_point> now;
+  std::optional<Clock::time_point> next_start;
   while (CanBegin() || AwaitWork()) {
     const bool jostled = std::exchange(last_runner_, &runner) != &runner;
     Job& job = Begin();
     runner.busy = true;
-    const bool gathers = job.gathers;
-    const bool has_company = job.has_company;
     Clock::time_point start;
     bool ended = false;
     {
       const Unlocked unlocked(mutex_);
-      start = now.has_value() ? *now : Clock::now();
+      start = next_start.has_value() ? *next_start : Clock::now();
       ended = job.Run(start);
     }
     runner.busy = false;
     ++free_threads_;
-    const auto run_time = ended ? job.run_time() : std::chrono::nanoseconds::max();
+    next_start.reset();
     if (ended) Finish(job);
     WakeResumer();
+    if (!ended) continue;
 
-    // Before the next task, which may take hours.
-    const bool sends =
-        ended && !Gather(gathers                                ? kLongestGathering
-                         : has_company && run_time < kShortTask ? kShortGathering
-                                                                : absl::ZeroDuration());
-    if (sends) Flush();
-    now.reset();
+    const std::chrono::nanoseconds run_time = job.run_time();
+    const bool gathered = Gather(job.LongestWaitOfOutcome());
+    if (!gathered) Flush();  // Before the next task, which may take hours.
+
     jostles = run_time > kTrivialTask ? 0 : jostles + (jostled ? 1 : 0);
     if (jostles >= kJostlesBeforeRest && free_threads_ < concurrency_.threads) {
       jostles = 0;
       Rest();
     } else if (run_time < kBriefTask && backlog_.empty() && jobs_.empty()) {
       ReadForWork();
-    } else if (run_time <= kTrivialTask && !sends && CanBegin()) {
-      now = start + run_time;
+    } else if (run_time <= kTrivialTask && gathered) {
+      next_start = start + run_time;
     }
   }
   if (jobs_.empty()) for_last_jobs_ = nullptr;
