@@ -129,8 +129,8 @@ Progress Runner::Spin(Mode mode) {
 }
 
 absl::Status Runner::Begin() {
-  if (!initialized_ && context_.options.initialize) {
-    TOWLINE_RETURN_IF_ERROR(WithContext(Guarded(context_.options.initialize), "initialising"));
+  if (!initialized_ && context_.options.initializer) {
+    TOWLINE_RETURN_IF_ERROR(WithContext(Guarded(context_.options.initializer), "initialising"));
   }
   initialized_ = true;
   engine_.emplace(context_);

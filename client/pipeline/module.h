@@ -59,7 +59,7 @@ struct ModuleOptions {
 
   // Called once, by the first Spin. An error or exception ends the module, and after Restart it is
   // tried again.
-  std::function<absl::Status()> initialize;
+  std::function<absl::Status()> initializer;
 
   // If set, it gets the input packets of each failed pass, with the error under kErrorKey. The
   // module never closes it.

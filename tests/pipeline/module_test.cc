@@ -35,7 +35,7 @@ struct Gate {
 TEST_P(Modules, InitialisesLazilyOnceAndWhereItRuns) {
   std::vector<std::thread::id> threads;
   ModuleOptions options = Between();
-  options.initialize = [&] {
+  options.initializer = [&] {
     threads.push_back(std::this_thread::get_id());
     if (threads.size() == 1) throw std::runtime_error("no camera");
     return absl::OkStatus();
@@ -195,7 +195,7 @@ TEST_F(RemoteModules, ALargeOutputOutlastsAnyWaitForRoom) {
   pipeline.Add({.name = "b", .inputs = {other}, .outputs = {near, wide}}, Forward);
   pipeline.Add({.name = "late",
                 .inputs = {narrow, near},
-                .initialize = [] { return OutwaitBlobGrace(), absl::OkStatus(); }},
+                .initializer = [] { return OutwaitBlobGrace(), absl::OkStatus(); }},
                Forward);
   ASSERT_OK(pipeline.Shutdown());
   EXPECT_OK(pipeline.Run());
@@ -395,7 +395,7 @@ TEST_P(Modules, ItWaitsForInputAndForRoomWithoutPolling) {
   Module module({.name = "m",
                  .inputs = {in_},
                  .outputs = {narrow},
-                 .initialize = [&thread] { return thread = gettid(), absl::OkStatus(); }},
+                 .initializer = [&thread] { return thread = gettid(), absl::OkStatus(); }},
                 Forward);
   const Spinning spinning(module);
   ASSERT_TRUE(Eventually([&] { return module.stats().blocked_on_input > absl::ZeroDuration(); }));

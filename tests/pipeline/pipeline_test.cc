@@ -101,7 +101,7 @@ TEST_P(Pipelines, AModuleThatEndsWithAnErrorStopsTheOthers) {
     pipeline.Add({.name = "waits", .inputs = {idle}, .outputs = {link}}, Forward);
     pipeline.Add({.name = "broken",
                   .inputs = {link},
-                  .initialize = [] { return absl::NotFoundError("no model"); }},
+                  .initializer = [] { return absl::NotFoundError("no model"); }},
                  Forward);
     EXPECT_THAT(pipeline.Run(mode), FailsWith(Code::kNotFound, "`broken`: initialising: no model"));
     EXPECT_FALSE(InfoOf(link).closed());

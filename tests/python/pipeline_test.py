@@ -110,7 +110,7 @@ class ModuleTest(PythonTest):
         threads = []
         queue = filled("in", ["a", "b"], close=False)
         module = self.module(
-            identity, queue, initialize=lambda: threads.append(threading.get_ident())
+            identity, queue, initializer=lambda: threads.append(threading.get_ident())
         )
         self.assertEqual(threads, [])
         self.assertTrue(self.in_thread(lambda: module.spin(sequential=True)).result())
@@ -125,7 +125,7 @@ class ModuleTest(PythonTest):
 
     def test_a_failed_initialiser_is_tried_again_after_a_restart(self):
         divisors = [1, 0]
-        module = self.module(source("a"), initialize=lambda: 1 / divisors.pop())
+        module = self.module(source("a"), initializer=lambda: 1 / divisors.pop())
         self.assertRaises(ZeroDivisionError, module.spin)
         self.assertFalse(module.spin())
         module.restart()
@@ -326,7 +326,7 @@ class PipelineTest(PythonTest):
     def test_an_error_stops_the_others(self):
         for sequential in (True, False):
             pipeline, _ = self.endless()
-            pipeline.add("broken", identity, initialize=lambda: 1 / 0)
+            pipeline.add("broken", identity, initializer=lambda: 1 / 0)
             self.assertRaises(ZeroDivisionError, pipeline.run, sequential=sequential)
 
     def test_a_stage_that_takes_the_first_items_ends_those_before_it_cleanly(self):
@@ -341,7 +341,7 @@ class PipelineTest(PythonTest):
             from towline.pipeline import Pipeline
             pipeline = Pipeline()
             ready = lambda: print("ready", flush=True)
-            pipeline.add("idle", print, inputs=[Queue.in_memory()], initialize=ready)
+            pipeline.add("idle", print, inputs=[Queue.in_memory()], initializer=ready)
             pipeline.run()
         """)
         self.until(lambda: script.out, script)

@@ -57,7 +57,7 @@ class Module:
         self.name = name
         self._engine = Engine(name, step, options, self._drain)
         self.wiring = self._engine.wiring
-        self._initialize = options.get("initialize")
+        self._initializer = options.get("initializer")
         self._spinning = threading.Lock()
         self._order = _Order.RUN
         self._ended = self._was_shut_down = False
@@ -164,9 +164,9 @@ class Module:
     def signals(self) -> list[Signal]:
         """What is notified when a turn may get further."""
         if self._since is None and not self._ended:
-            if self._initialize and self._order < _Order.STOP:
-                self._initialize()
-                self._initialize = None
+            if self._initializer and self._order < _Order.STOP:
+                self._initializer()
+                self._initializer = None
             self._since = time.monotonic()
         return [] if self._ended else self._engine.open()
 

@@ -27,7 +27,7 @@ class ModuleOptions(TypedDict, total=False):
     join: JoinPolicy  # Default: JoinAny().
 
     # Called once, by the first spin. If it raises, the module ends, and a restart tries again.
-    initialize: Callable[[], object]
+    initializer: Callable[[], object]
 
     # Gets the input packets of each failed pass, with the error in the metadata "towline.error".
     failed_inputs: Queue

@@ -69,7 +69,7 @@ class _Facts:
         return self.aio._delivery.origins.claim(self.aio._attempt_id)
 
     @property
-    def ref(self) -> task_pb2.TaskRef:
+    def task(self) -> task_pb2.TaskRef:
         """The same in every attempt, so it suits making side effects repeatable."""
         return task_pb2.TaskRef(group_id=self.aio._delivery.group_id, index=self.index)
 
@@ -151,7 +151,7 @@ class AsyncTaskContext(_Facts):
         """A client for this attempt. Its waits raise ClosedError once the task is `cancelled`."""
         with self._services.lock:
             if self._client is None:
-                self._client = self._services.client.for_task(self.ref, self._on_block)
+                self._client = self._services.client.for_task(self.task, self._on_block)
                 if self._stopped or self._closed:
                     self._client.interrupt()
             return self._client

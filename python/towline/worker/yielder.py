@@ -32,7 +32,7 @@ class Yielder:
     def __init__(self, context: AsyncTaskContext, queue: str) -> None:
         self._context = context
         self._store = RemoteStore(context.client.backend, queue)
-        self._writer = self._store.new_writer([self._store], Author(task=context.ref))
+        self._writer = self._store.new_writer([self._store], Author(task=context.task))
         self._turn_end = time.monotonic() + _TURN_SECONDS
 
     async def put(self, item: Payload) -> None:
