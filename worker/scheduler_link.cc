@@ -48,7 +48,7 @@ absl::StatusOr<std::shared_ptr<const Delivery>> Scheduler::Unpack(
   if (!SizesAddUp(batch.packed_tasks().inputs())) {
     return absl::InternalError("the coordinator sent a malformed batch");
   }
-  const auto made = std::make_shared<Delivery>(message, batch);
+  auto made = std::make_shared<Delivery>(message, batch);
   Delivery& delivery = *made;
   if (const auto found = registry_.find(batch.handler()); found != registry_.end()) {
     delivery.handler = &found->second;
