@@ -15,6 +15,8 @@ from towline import Queue, TaskError, errors, to_packet
 from towline._limits import MIB
 from towline.blobs import AsyncBlobs
 from towline.pipeline import END, JoinByTimestamp, JoinZip, Module, Pipeline, format_profile
+from towline.pipeline._intake import Intake
+from towline.queues.store import Supply
 
 SENSORS = TOWLINE.parents[1] / "examples/sensors"
 
@@ -286,6 +288,18 @@ class ModuleTest(PythonTest):
             pipeline.add(name, identity, outputs=[self.out])
         self.assertRaisesRegex(ValueError, "two modules are called", pipeline.add, "a", identity)
         self.assertRaisesRegex(ValueError, "make it with writers=2", pipeline.run)
+
+
+class IntakeTest(PythonTest):
+    def test_a_late_answer_that_the_queue_is_closed_is_not_the_last_word(self):
+        for is_settled in True, False:
+            store = mock.Mock()
+            store.new_reader().poll.side_effect = [Supply.CLOSED, Supply.ENDED]
+            intake = Intake("m", {"in": store}, JoinZip())
+            intake.is_settled = is_settled
+            self.assertIsNone(intake.next_pass(1))
+            # Otherwise the answer to its acknowledgements wakes the module.
+            self.assertEqual(intake.has_ended, is_settled)
 
 
 class PipelineTest(PythonTest):

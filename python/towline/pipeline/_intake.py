@@ -54,6 +54,9 @@ class _Input:
         if self.supply is Supply.ENDED or (self.supply and not self._intake.is_settled):
             return
         found = self.reader.poll(max_items, NEVER)
+        if found is Supply.CLOSED and self._intake.is_settled:
+            # That answer is older than the acknowledgements, and nothing else will wake the module.
+            found = self.reader.poll(max_items, NEVER)
         if isinstance(found, list):
             if self.reader.store.home:
                 block(self.reader.download(found))
