@@ -60,7 +60,9 @@ bool Backlog::HasMoreThan(size_t count) const {
 
 void Backlog::Add(std::shared_ptr<const Delivery> delivery) {
   const int count = delivery->size();
-  if (count > 0) entries_.push_back({std::move(delivery), 0, count});
+  if (count == 0) return;
+  const auto place = delivery->batch.overtakes() ? entries_.begin() : entries_.end();
+  entries_.insert(place, {std::move(delivery), 0, count});
 }
 
 Task Backlog::Take() {

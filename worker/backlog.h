@@ -67,7 +67,7 @@ struct Task {
   int place = 0;
 };
 
-// The attempts that have not started, in the order received. Not thread-safe.
+// The attempts that have not started, in the order in which they will. Not thread-safe.
 class Backlog {
  public:
   bool empty() const { return entries_.empty(); }

@@ -83,6 +83,7 @@ uint64_t BatchMaker::Send(Worker& worker, const TaskHandle& first, Portion porti
 
   v1::Batch& batch = *outbox.Open(bytes + first_bytes).add_batches();
   Describe(first, batch);
+  batch.set_overtakes(portion.overtakes);
   outbox.Charge(batch.ByteSizeLong() + bytes + kBatchItemBytes);
   batch.set_same_shared(same_shared);
   if (shared && !same_shared) *batch.mutable_shared() = std::move(shared_packet);
@@ -114,6 +115,7 @@ uint64_t BatchMaker::Send(Worker& worker, const TaskHandle& first, Portion porti
     assignment.set_earlier_attempts(history.attempts());
     page.ReadInput(offset, *assignment.mutable_input());
     commit = attempts_.Begin(worker, assignment.attempt_id(), task, weight);
+    if (portion.overtakes) worker.overtaker = assignment.attempt_id();
   }
   outbox.Charge(bytes);
   outbox.HoldUntil(commit);
@@ -125,7 +127,9 @@ uint64_t BatchMaker::Pack(Worker& worker, const TaskHandle& first, const Page& p
                           Portion portion, size_t room_bytes, v1::Batch& batch) {
   const Group& group = *first.group;
   const v1::TaskOptions& options = first.spec().options;
-  if (!worker.reads_packs || options.has_timeout() || options.at_most_once()) return 0;
+  if (!worker.reads_packs || portion.overtakes || options.has_timeout() || options.at_most_once()) {
+    return 0;
+  }
 
   const Weight each = portion.weight_per_task;
   uint64_t most = std::min<uint64_t>(portion.tasks, (portion.weight + each - 1) / each);

@@ -20,6 +20,7 @@ class BatchMaker {
     uint64_t tasks;
     Weight weight;
     Weight weight_per_task;  // A large input weighs more.
+    bool overtakes = false;  // See v1::Batch. Only for one task.
   };
 
   BatchMaker(Context& context, Ledger& ledger, Attempts& attempts)

@@ -22,13 +22,13 @@ constexpr size_t kMaxPrefetched = 32768;
 // A worker that fails this often in a row may be broken, and should not have thousands at hand.
 constexpr uint32_t kFailuresBeforeDoubt = 3;
 
-// Prefetched tasks that have waited for this many horizons are retracted even if no slot is idle,
-// so that they keep no task of a higher priority or another group waiting.
-constexpr int kHorizonsUntilOverdue = 8;
+bool MayWaitOnWorker(const Line& line) {
+  return line.lane->needs->isolation == Isolation::kNone && !line.parks;
+}
 
 // Returns the weight of a task of `line`, or nothing if it must not be prefetched.
 std::optional<Weight> PrefetchWeight(const Worker& worker, const Line& line) {
-  if (line.lane->needs->isolation != Isolation::kNone || line.parks) return std::nullopt;
+  if (!MayWaitOnWorker(line)) return std::nullopt;
   const auto run = static_cast<double>(line.run_nanos);
   const double share = run / (run + absl::ToDoubleNanoseconds(worker.horizon()));
   // The estimate is trusted only as far as it has been borne out.
@@ -36,9 +36,6 @@ std::optional<Weight> PrefetchWeight(const Worker& worker, const Line& line) {
       std::max(1 + static_cast<Weight>(kSlotWeight * share), kSlotWeight / (1 + 4 * line.samples));
   return weight <= kHeaviestPrefetch ? std::optional(weight) : std::nullopt;
 }
-
-// Within a round trip prefetched tasks may well have run, and moving them would gain nothing.
-absl::Duration Patience(const Worker& worker) { return absl::Milliseconds(1) + worker.round_trip; }
 
 Weight SpareWeight(const Worker& worker) {
   return static_cast<Weight>(worker.slots) * kSlotWeight - worker.load;
@@ -56,9 +53,13 @@ BatchMaker::Portion PortionFor(const Worker& worker, bool idle_slots,
   return {static_cast<uint64_t>((spare + each - 1) / each), spare, each};
 }
 
-bool CanPrefetch(const Worker& worker) {
+bool KeepsUp(const Worker& worker) {
   return worker.prefetches && !worker.backed_up && worker.succeeded > 0 &&
-         worker.quick_failures < kFailuresBeforeDoubt && SpareWeight(worker) >= kSmallestTopUp &&
+         worker.quick_failures < kFailuresBeforeDoubt;
+}
+
+bool CanPrefetch(const Worker& worker) {
+  return KeepsUp(worker) && SpareWeight(worker) >= kSmallestTopUp &&
          worker.attempts.size() < kMaxPrefetched;
 }
 
@@ -86,19 +87,32 @@ bool Dispatcher::Run() {
   for (const WorkerNumber number : stirred) list(context_.workers.Find(number));
 
   const bool filled = RunPhase(workers, Phase::kIdleSlots);
+  const bool overtook = RunPhase(workers, Phase::kOvertaking);
   const bool topped_up = RunPhase(workers, Phase::kPrefetch);
   for (Worker* worker : workers) {
     Scheduler::CountIdle(*worker);
-    WatchSurplus(*worker);
+    retractor_.Watch(*worker);
   }
-  return filled || topped_up;
+  return filled || overtook || topped_up;
+}
+
+bool Dispatcher::HasRoom(const Worker& worker, Phase phase) {
+  switch (phase) {
+    case Phase::kIdleSlots:
+      return worker.has_idle_slot();
+    case Phase::kOvertaking:
+      // One at a time, so that a stream of new groups cannot starve the queue.
+      return worker.has_queue() && KeepsUp(worker) &&
+             worker.attempts.Find(worker.overtaker) == nullptr;
+    case Phase::kPrefetch:
+      return CanPrefetch(worker);
+  }
+  return false;
 }
 
 // Goes round the workers, one batch each, until none takes any more.
 bool Dispatcher::RunPhase(std::vector<Worker*> workers, Phase phase) {
-  std::erase_if(workers, [phase](const Worker* worker) {
-    return phase == Phase::kIdleSlots ? !worker->has_idle_slot() : !CanPrefetch(*worker);
-  });
+  std::erase_if(workers, [phase](const Worker* worker) { return !HasRoom(*worker, phase); });
   bool any = false;
   while (!workers.empty()) {
     size_t takers = 0;
@@ -112,12 +126,12 @@ bool Dispatcher::RunPhase(std::vector<Worker*> workers, Phase phase) {
 }
 
 bool Dispatcher::Offer(Worker& worker, Phase phase, size_t workers_left) {
-  const bool has_room = phase == Phase::kIdleSlots ? worker.has_idle_slot() : CanPrefetch(worker);
-  if (!has_room || !worker.available() || worker.running_alone > 0 ||
+  if (!HasRoom(worker, phase) || !worker.available() || worker.running_alone > 0 ||
       !worker.connection->outbox.has_room()) {
     return false;
   }
   PinLine* pins = context_.pins.empty() ? nullptr : context_.pins.Find(worker.pin_key);
+  if (pins != nullptr && phase == Phase::kOvertaking) return false;
   const TaskHandle head = pins == nullptr ? TaskHandle() : pins_.Head(*pins);
   const bool pinned =
       head && head->state == Task::State::kReady && head.group->record.depth() >= MinDepth(worker);
@@ -146,6 +160,7 @@ bool Dispatcher::OfferPinned(Worker& worker, Phase phase, PinLine& pins, const T
 bool Dispatcher::OfferNext(Worker& worker, Phase phase, size_t workers_left) {
   const Candidate* choice = Choose(worker);
   if (choice == nullptr) return false;
+  if (phase == Phase::kOvertaking) return OfferOvertaker(worker, *choice);
   Line& line = *choice->line;
   const std::optional<Weight> weight = PrefetchWeight(worker, line);
   // If the task whose turn it is needs an idle slot, prefetching others would keep it from one.
@@ -168,8 +183,28 @@ bool Dispatcher::OfferNext(Worker& worker, Phase phase, size_t workers_left) {
     part = std::max(part, bundle);
   }
   portion.tasks = Scheduler::RunLength(line, choice->task, std::min(portion.tasks, part));
-  const uint64_t taken = batches_.Send(worker, choice->task, portion, line.gathered);
-  if (taken > 0) scheduler_.Dequeue(line, choice->task, taken);
+  const int64_t priority = choice->task.priority();
+  worker.top_priority = worker.has_queue() ? std::max(worker.top_priority, priority) : priority;
+  return Send(worker, *choice, portion);
+}
+
+// A group that has nothing under way does not wait behind the thousands of another, unless its
+// tasks are known to take longer than those do together.
+bool Dispatcher::OfferOvertaker(Worker& worker, const Candidate& choice) {
+  const Line& line = *choice.line;
+  if (line.share->attempts > 0 || !MayWaitOnWorker(line) ||
+      absl::Nanoseconds(line.run_nanos) > worker.horizon() ||
+      choice.task.priority() < worker.top_priority) {
+    return false;
+  }
+  const Weight weight = PrefetchWeight(worker, line).value_or(kSlotWeight);
+  return Send(worker, choice,
+              {.tasks = 1, .weight = weight, .weight_per_task = weight, .overtakes = true});
+}
+
+bool Dispatcher::Send(Worker& worker, const Candidate& choice, BatchMaker::Portion portion) {
+  const uint64_t taken = batches_.Send(worker, choice.task, portion, choice.line->gathered);
+  if (taken > 0) scheduler_.Dequeue(*choice.line, choice.task, taken);
   return taken > 0;
 }
 
@@ -225,51 +260,6 @@ const Dispatcher::Candidate* Dispatcher::Choose(Worker& worker) {
     if (lane.reserved == &worker) return nullptr;
   }
   return nullptr;
-}
-
-void Dispatcher::WatchSurplus(Worker& worker) {
-  if (!worker.connection.has_value() || !worker.prefetches || worker.active() <= worker.slots) {
-    return worker.retraction_timer.Cancel();
-  }
-  if (worker.retraction_timer.pending()) return;
-  worker.retraction_timer =
-      context_.timers.At(context_.now + Patience(worker), [this, &worker] { Retract(worker); });
-}
-
-void Dispatcher::Retract(Worker& worker) {
-  if (worker.active() <= worker.slots) return;
-  const size_t surplus = worker.active() - worker.slots;
-  const Attempt& newest = *worker.attempts.FindBefore(UINT64_MAX);
-  const absl::Duration wait = context_.now - newest.send_time;
-  if (wait < Patience(worker)) {
-    worker.retraction_timer = context_.timers.At(newest.send_time + Patience(worker),
-                                                 [this, &worker] { Retract(worker); });
-    return;
-  }
-  const bool overdue = wait > kHorizonsUntilOverdue * worker.horizon();
-  if (newest.retracted && !overdue) return WatchSurplus(worker);  // The answer is on its way.
-  const auto has_thief = [](const Lane* lane) { return lane->idle_workers > 0; };
-
-  // Attempts start in order, so the newest are those that wait. As in work stealing, take half.
-  size_t wanted = overdue                                   ? surplus
-                  : absl::c_any_of(worker.lanes, has_thief) ? (surplus + 1) / 2
-                                                            : 0;
-  size_t unseen = surplus;
-  for (AttemptId id = UINT64_MAX; wanted > 0 && unseen > 0;) {
-    id = worker.attempts.FindBefore(id)->end_id() - 1;
-    Attempt& attempt = *worker.attempts.SingleOut(id);
-    if (attempt.parked) continue;
-    --unseen;
-    if (attempt.abandoned || attempt.line->lane->needs->pinned) continue;
-    if (!overdue && !has_thief(attempt.line->lane)) continue;
-    --wanted;
-    if (std::exchange(attempt.retracted, true)) continue;
-    worker.connection->outbox.Retract(id);
-    worker.backed_up = true;
-    attempt.line->spread_until = context_.now + worker.horizon();
-    context_.agenda.stirred.insert(worker.number);
-  }
-  if (!overdue) WatchSurplus(worker);
 }
 
 }  // namespace towline::core

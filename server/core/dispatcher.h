@@ -9,6 +9,7 @@
 #include "server/core/batch_maker.h"
 #include "server/core/context.h"
 #include "server/core/pins.h"
+#include "server/core/retractor.h"
 #include "server/core/scheduler.h"
 #include "server/core/worker.h"
 
@@ -16,40 +17,43 @@ namespace towline::core {
 
 // Decides which worker gets which tasks, and how many.
 //
-// Idle slots are filled first, across all workers. Then workers that prefetch are topped up to one
+// Idle slots are filled first, across all workers. Then a group that has nothing under way may send
+// one task to the front of a worker's queue. Then workers that prefetch are topped up to one
 // Worker::horizon of work per slot, by the measured run time of each line: thousands of microsecond
 // tasks, and none of the long ones. Where that estimate was wrong, the tasks are retracted.
 class Dispatcher {
  public:
   Dispatcher(Context& context, Scheduler& scheduler, Pins& pins, BatchMaker& batches)
-      : context_(context), scheduler_(scheduler), pins_(pins), batches_(batches) {}
+      : context_(context), scheduler_(scheduler), pins_(pins), batches_(batches), retractor_(context) {}
 
   // Makes offers to all workers for which something has changed, and leaves them stirred. Returns
   // whether any tasks were taken.
   bool Run();
 
  private:
-  enum class Phase : uint8_t { kIdleSlots, kPrefetch };
+  enum class Phase : uint8_t { kIdleSlots, kOvertaking, kPrefetch };
 
   struct Candidate {
     Line* line;
     TaskHandle task;
   };
 
+  static bool HasRoom(const Worker& worker, Phase phase);
   bool RunPhase(std::vector<Worker*> workers, Phase phase);
   bool Offer(Worker& worker, Phase phase, size_t workers_left);
   bool OfferPinned(Worker& worker, Phase phase, PinLine& pins, const TaskHandle& head);
   bool OfferNext(Worker& worker, Phase phase, size_t workers_left);
+  bool OfferOvertaker(Worker& worker, const Candidate& choice);
+  bool Send(Worker& worker, const Candidate& choice, BatchMaker::Portion portion);
   uint32_t MinDepth(const Worker& worker) const;
   void FindCandidates(const Worker& worker);
   const Candidate* Choose(Worker& worker);
-  void WatchSurplus(Worker& worker);
-  void Retract(Worker& worker);
 
   Context& context_;
   Scheduler& scheduler_;
   Pins& pins_;
   BatchMaker& batches_;
+  Retractor retractor_;
   uint64_t runs_ = 0;
 
   // For the worker at hand, the next line of each of its lanes, in the order of their turns.

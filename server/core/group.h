@@ -196,9 +196,10 @@ struct TaskHandle {
   // This task and those after it, which must be in its chunk.
   absl::Span<Task> Span(size_t count) const { return {&chunk->tasks[offset()], count}; }
 
-  // Null for all but a few tasks. The three below take it into account.
+  // Null for all but a few tasks. Those below take it into account.
   const Correction* correction() const;
   Spec& spec() const;
+  int64_t priority() const;  // Its ancestors' included.
   PageEntry input() const;
   std::optional<SharedPacket> shared() const;
 
@@ -325,6 +326,10 @@ inline const Correction* TaskHandle::correction() const {
 inline Spec& TaskHandle::spec() const {
   const Correction* corrected = correction();
   return corrected == nullptr ? *chunk->spec : *corrected->spec;
+}
+
+inline int64_t TaskHandle::priority() const {
+  return group->record.base_priority() + spec().options.priority();
 }
 
 // Adds `amount` to the one of `succeeded`, `failed` and `cancelled` that `reason` stands for.

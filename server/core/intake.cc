@@ -192,7 +192,7 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
   }
   record.set_root_id(parent.group->root_id());
   record.set_depth(above.depth() + 1);
-  record.set_base_priority(above.base_priority() + parent.spec().options.priority());
+  record.set_base_priority(parent.priority());
   durable = parent.group->durable;
   return record;
 }

@@ -22,9 +22,8 @@ Isolation IsolationOf(const TaskHandle& task) {
 }
 
 RunKey KeyOf(const TaskHandle& task, uint64_t end_index) {
-  const records::Group& record = task.group->record;
-  return {.negated_priority = -(record.base_priority() + task.spec().options.priority()),
-          .negated_depth = -int64_t{record.depth()},
+  return {.negated_priority = -task.priority(),
+          .negated_depth = -int64_t{task.group->record.depth()},
           .group = task.group->id,
           .end_index = end_index};
 }

@@ -37,6 +37,7 @@ struct Worker {
   // Attempts that have a slot or queue for one.
   size_t active() const { return attempts.size() - parked_depths.size(); }
   bool has_idle_slot() const { return active() < slots; }
+  bool has_queue() const { return active() > slots; }
 
   // Whether it can be given tasks at all.
   bool available() const {
@@ -87,6 +88,9 @@ struct Worker {
   absl::Duration round_trip;
   Timers::Handle retraction_timer;
   bool backed_up = false;  // Tasks were retracted from it: prefetch none until its next outcome.
+
+  AttemptId overtaker = 0;   // The last attempt that went to the front of its queue.
+  int64_t top_priority = 0;  // No task in that queue has a higher one.
 
   uint64_t succeeded = 0;
   uint64_t failed = 0;

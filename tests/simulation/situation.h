@@ -30,6 +30,7 @@
   X(OutcomesPacked) \
   X(ResultsPacked) \
   X(Retracted) \
+  X(Overtook) \
   X(SharedCached) \
   X(Parked) \
   X(ChildrenFoundAgain) \

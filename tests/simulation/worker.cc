@@ -103,7 +103,10 @@ void Worker::Receive(const v1::WorkResponse& response) {
       held.handler = batch.handler();
       held.tag = task.input().type();
       held.timeout = batch.has_timeout() ? FromProto(batch.timeout()) : absl::InfiniteDuration();
-      process_->queue.push_back(task.attempt_id());
+      std::deque<uint64_t>& queue = process_->queue;
+      const bool overtakes = batch.overtakes() && world_.random().Chance(0.8);  // It need not.
+      world_.Reach(Situation::kOvertook, overtakes && !queue.empty());
+      queue.insert(overtakes ? queue.begin() : queue.end(), task.attempt_id());
     }
   }
   if (process_->draining) ReturnQueued();

@@ -265,7 +265,10 @@ class WorkStream:
         delivery = Delivery(batch, self._shared if shares else None)
         tasks = delivery.unpack()
         self._claims.update(dict.fromkeys([task[0] for task in tasks], delivery.origins))
-        self.backlog += tasks
+        if batch.overtakes:
+            self.backlog.extendleft(tasks)
+        else:
+            self.backlog += tasks
 
     def _acknowledge(self, count: int) -> None:
         for attempt_id in self._outbox.acknowledge(count):

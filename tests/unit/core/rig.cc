@@ -166,6 +166,7 @@ void CoreRig::Fail(FakeWorker& worker, absl::Duration run_time) {
 
 void CoreRig::Obey(FakeWorker& worker) {
   v1::WorkRequest request;
+  if (!worker.held.empty()) std::erase(worker.retracted, worker.held.front().task.attempt_id());
   std::ranges::sort(worker.retracted);
   request.mutable_returned()->Add(worker.retracted.begin(), worker.retracted.end());
   std::erase_if(worker.held, [&worker](const Held& held) {

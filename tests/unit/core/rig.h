@@ -76,7 +76,7 @@ class CoreRig : public ::testing::Test {
   void Succeed(FakeWorker& worker, size_t count = 1, absl::Duration run_time = absl::Seconds(1));
   void Fail(FakeWorker& worker, absl::Duration run_time = absl::Milliseconds(1));
 
-  // Gives back what was retracted.
+  // Gives back what was retracted, but for the oldest attempt, which has started.
   void Obey(FakeWorker& worker);
 
   static size_t CountHeld(const FakeWorker& worker, uint64_t group_id);

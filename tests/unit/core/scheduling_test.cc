@@ -1,5 +1,6 @@
 // Which task goes to which worker, and when.
 
+#include <algorithm>
 #include <map>
 #include <string>
 
@@ -22,6 +23,12 @@ class Scheduling : public CoreRig {
   void WarmUp(FakeWorker& worker) {
     for (int round = 0; round < 8; ++round)
       Succeed(worker, worker.held.size(), absl::Microseconds(1));
+  }
+
+  // Moves the worker's newest attempt to the front.
+  static void StartOvertaker(FakeWorker& worker) {
+    std::ranges::rotate(worker.held, worker.held.end() - 1);
+    EXPECT_TRUE(worker.held.front().batch.overtakes());
   }
 
   v1::WorkerInfo FirstWorker() { return Call("list_workers {}").value().list_workers().workers(0); }
@@ -157,12 +164,70 @@ TEST_F(Scheduling, TasksThatTurnOutLongDoNotHoldBackAHigherPriority) {
   Submit("bulk", 50'000);
   FakeWorker& worker = Join(kPrefetches);
   WarmUp(worker);
-  const uint64_t urgent = Submit("urgent", 1, "options { priority: 1 }");
+  const uint64_t urgent = Submit("urgent", 1, "options { priority: 1 at_most_once: true }");
   Advance(absl::Milliseconds(100));
   Obey(worker);
   ASSERT_THAT(worker.held, SizeIs(1));
   Succeed(worker);
   EXPECT_EQ(worker.held.at(0).batch.group_id(), urgent);
+}
+
+TEST_F(Scheduling, OneTaskOfAGroupWithNothingUnderWayOvertakesAtATime) {
+  Submit("bulk", 50'000);
+  FakeWorker& worker = Join(kPrefetches);
+  WarmUp(worker);
+  const uint64_t first = Submit("first", 5);
+  const uint64_t second = Submit("second", 1);
+  EXPECT_EQ(CountHeld(worker, first), 1);
+  EXPECT_EQ(CountHeld(worker, second), 0);
+  EXPECT_EQ(worker.held.back().batch.group_id(), first);
+  EXPECT_TRUE(worker.held.back().batch.overtakes());
+
+  StartOvertaker(worker);
+  Succeed(worker, 1, absl::Microseconds(1));
+  EXPECT_EQ(worker.held.back().batch.group_id(), second);
+  EXPECT_TRUE(worker.held.back().batch.overtakes());
+}
+
+TEST_F(Scheduling, NoTaskOvertakesAHigherPriorityOrIfItNeedsASlotOfItsOwn) {
+  Submit("bulk", 5000, "options { priority: 1 }");
+  FakeWorker& worker = Join(kPrefetches);
+  while (Info("bulk").counts().waiting() > 0)
+    Succeed(worker, worker.held.size(), absl::Microseconds(1));
+  ASSERT_GT(worker.held.size(), 1);
+  EXPECT_EQ(CountHeld(worker, Submit("low", 1)), 0);
+  EXPECT_EQ(CountHeld(worker, Submit("once", 1, "options { priority: 2 at_most_once: true }")), 0);
+  EXPECT_EQ(CountHeld(worker, Submit("high", 1, "options { priority: 3 }")), 1);
+}
+
+TEST_F(Scheduling, ALongOvertakerKeepsNoTaskFromAnIdleWorker) {
+  Submit("bulk", 10'000);
+  FakeWorker& busy = Join(kPrefetches);
+  while (Info("bulk").counts().waiting() > 0)
+    Succeed(busy, busy.held.size(), absl::Microseconds(1));
+  const uint64_t lone = Submit("lone", 1);
+  StartOvertaker(busy);
+  FakeWorker& idle = Join(kPrefetches);
+  // Less time in all than it takes tasks to be overdue.
+  for (int round = 0; round < 25; ++round) {
+    Advance(absl::Milliseconds(2));
+    Obey(busy);
+    Succeed(idle, idle.held.size(), absl::Microseconds(1));
+  }
+  EXPECT_EQ(Info("bulk").counts().succeeded(), 10'000);
+  EXPECT_EQ(CountHeld(busy, lone), 1);
+}
+
+TEST_F(Scheduling, AnOvertakerThatCannotStartMovesToAnIdleWorker) {
+  Submit("bulk", 50'000, "handler: 'other'");
+  FakeWorker& busy = Join(absl::StrCat("handlers: 'other'", kPrefetches));
+  WarmUp(busy);
+  const uint64_t lone = Submit("lone", 1);
+  ASSERT_EQ(CountHeld(busy, lone), 1);
+  FakeWorker& idle = Join();
+  Advance(absl::Milliseconds(2));
+  Obey(busy);
+  EXPECT_EQ(CountHeld(idle, lone), 1);
 }
 
 TEST_F(Scheduling, PausesAWorkerThatFailsEverythingWhileAnotherSucceeds) {

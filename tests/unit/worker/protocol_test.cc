@@ -120,6 +120,17 @@ TEST_F(ProtocolTest, RetractsAndCancelsOnlyWhatHasNotStarted) {
   EXPECT_FALSE(coordinator_.AwaitOutcome(1).has_failure());
 }
 
+TEST_F(ProtocolTest, AnOvertakerStartsFirst) {
+  Occupy("hold");
+  coordinator_.Send(Tasks("echo", 2, {"a", "b"}));
+  v1::WorkResponse overtaker = Tasks("echo", 4, {"c"});
+  overtaker.mutable_batches(0)->set_overtakes(true);
+  coordinator_.Send(overtaker);
+  Sync();
+  release_.Notify();
+  EXPECT_THAT(Ids(coordinator_.Await(Outcomes(4)).outcomes()), ElementsAre(1, 4, 2, 3));
+}
+
 TEST_F(ProtocolTest, CancelReachesHandlerButNotTheNextOne) {
   Occupy("wait");
   coordinator_.Send(Tasks("echo", 2, {"next"}));

@@ -1,0 +1,29 @@
+#ifndef TOWLINE_SERVER_CORE_RETRACTOR_H_
+#define TOWLINE_SERVER_CORE_RETRACTOR_H_
+
+#include "server/core/context.h"
+#include "server/core/worker.h"
+
+namespace towline::core {
+
+// Asks prefetched tasks back: some when a slot elsewhere is idle, and all when they have waited far
+// longer than was planned. A task moves only once its holder has returned it.
+class Retractor {
+ public:
+  explicit Retractor(Context& context) : context_(context) {}
+
+  // Keeps an eye on the worker for as long as it holds more attempts than it has slots.
+  void Watch(Worker& worker);
+
+ private:
+  void Review(Worker& worker);
+  void AskForNewest(Worker& worker);
+  void AskForAll(Worker& worker);
+  void AskFor(Worker& worker, Attempt& attempt);
+
+  Context& context_;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_RETRACTOR_H_
