@@ -132,14 +132,15 @@ double Cluster::DiskBytes() const {
   return static_cast<double>(total);
 }
 
-void Cluster::Settle() const {
-  constexpr absl::Duration kWatch = absl::Milliseconds(20);
-  constexpr int kMaxWatches = 100;
-  for (int watch = 0; watch < kMaxWatches; ++watch) {
+void Cluster::Settle(const Settings& settings) const {
+  // A coordinator begins to give disk back only after 250 ms with nothing to store.
+  const absl::Duration watch = absl::Milliseconds(300) * settings.size;
+  constexpr int kMaxWatches = 20;
+  for (int watches = 0; watches < kMaxWatches; ++watches) {
     const absl::StatusOr<absl::Duration> before = CpuTime();
-    absl::SleepFor(kWatch);
+    absl::SleepFor(watch);
     const absl::StatusOr<absl::Duration> after = CpuTime();
-    if (!before.ok() || !after.ok() || *after - *before < kWatch / 20) return;
+    if (!before.ok() || !after.ok() || *after - *before < watch / 100) return;
   }
 }
 

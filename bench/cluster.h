@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "bench/measure.h"
 #include "bench/process.h"
 #include "client/client.h"
 
@@ -60,8 +61,8 @@ class Cluster {
   absl::StatusOr<absl::Duration> CpuTime() const;
   double DiskBytes() const;
 
-  // Waits until they have stopped working, but for no more than two seconds.
-  void Settle() const;
+  // Waits until they have stopped working, but for no more than some seconds.
+  void Settle(const Settings& settings) const;
 
   // Runs a Map, whose results must be `outputs`.
   absl::Status Map(absl::string_view handler, const std::vector<std::string>& inputs,

@@ -37,8 +37,8 @@ absl::Status CompareVariants(const Settings& settings, const Variant& usual, con
     const auto trial = [&](const Variant& variant, Cluster& cluster) {
       return TrialOf({variant.key + figure.key, figure.label + ", " + variant.label, figure.unit},
                      [&] {
-                       first.Settle();
-                       second.Settle();
+                       first.Settle(settings);
+                       second.Settle(settings);
                        return sample(cluster.client());
                      });
     };
@@ -58,11 +58,11 @@ absl::Status CompareVariants(const Settings& settings, const Variant& usual, con
 }
 
 // Returns the CPU time that the coordinator takes for each of `count`, clearing away included.
-absl::StatusOr<double> CpuMicrosEach(Cluster& cluster, size_t count,
+absl::StatusOr<double> CpuMicrosEach(const Settings& settings, Cluster& cluster, size_t count,
                                      absl::FunctionRef<absl::Status()> run) {
   TOWLINE_ASSIGN_OR_RETURN(const absl::Duration before, cluster.coordinator().CpuTime());
   TOWLINE_RETURN_IF_ERROR(run());
-  cluster.Settle();
+  cluster.Settle(settings);
   TOWLINE_ASSIGN_OR_RETURN(const absl::Duration after, cluster.coordinator().CpuTime());
   return absl::ToDoubleMicroseconds(after - before) / static_cast<double>(count);
 }
@@ -88,10 +88,11 @@ absl::Status PollUntil(const absl::Notification& done, const Cluster& cluster) {
 }
 
 // Returns a durable Map's rate, and the coordinator's CPU time for each task.
-absl::StatusOr<Sample> SampleMap(Cluster& cluster, size_t tasks, bool polled) {
+absl::StatusOr<Sample> SampleMap(const Settings& settings, Cluster& cluster, size_t tasks,
+                                 bool polled) {
   double rate = 0;
   TOWLINE_ASSIGN_OR_RETURN(const double micros,
-                           CpuMicrosEach(cluster, tasks, [&]() -> absl::Status {
+                           CpuMicrosEach(settings, cluster, tasks, [&]() -> absl::Status {
                              absl::Notification done;
                              absl::Status polls;
                              std::thread poller([&] {
@@ -134,9 +135,9 @@ absl::Status MeasureMetrics(const Settings& settings) {
   };
   return Compare(settings, kManyRounds,
                  {{figures("unpolled", "no --http"),
-                   [&] { return SampleMap(plain, tasks, /*polled=*/false); }},
+                   [&] { return SampleMap(settings, plain, tasks, /*polled=*/false); }},
                   {figures("polled", "metrics and dashboard"),
-                   [&] { return SampleMap(polled, tasks, /*polled=*/true); }}});
+                   [&] { return SampleMap(settings, polled, tasks, /*polled=*/true); }}});
 }
 
 absl::Status MeasureCoordinatorCpu(const Settings& settings) {
@@ -160,14 +161,15 @@ absl::Status MeasureCoordinatorCpu(const Settings& settings) {
   const auto sample = [&]() -> absl::StatusOr<Sample> {
     Sample micros;
     TOWLINE_ASSIGN_OR_RETURN(
-        micros.emplace_back(), CpuMicrosEach(small, tasks, [&] {
+        micros.emplace_back(), CpuMicrosEach(settings, small, tasks, [&] {
           return MapRate(small.client(), tasks, kSmallBytes, /*durable=*/true).status();
         }));
     TOWLINE_ASSIGN_OR_RETURN(
-        micros.emplace_back(), CpuMicrosEach(small, trips * kMessagesPerTrip, [&] {
+        micros.emplace_back(), CpuMicrosEach(settings, small, trips * kMessagesPerTrip, [&] {
           return RoundTripMicros(small.client(), trips, /*durable=*/false).status();
         }));
-    TOWLINE_ASSIGN_OR_RETURN(micros.emplace_back(), CpuMicrosEach(large, inputs.size(), [&] {
+    TOWLINE_ASSIGN_OR_RETURN(micros.emplace_back(),
+                             CpuMicrosEach(settings, large, inputs.size(), [&] {
                                return large.Map(kSleepHandler, inputs, inputs);
                              }));
     return micros;

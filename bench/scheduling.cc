@@ -54,7 +54,7 @@ absl::Status CompareIdleWithBusy(const Settings& settings, Cluster& cluster, boo
   std::vector<double> busy;
   std::vector<double> rates;
   while (rates.size() < settings.rounds.value_or(kRounds)) {
-    cluster.Settle();
+    cluster.Settle(settings);
     for (size_t trips = settings.Scaled(500); trips > 0; --trips) {
       TOWLINE_RETURN_IF_ERROR(TimeLaunch(cluster.client(), durable, idle));
     }
@@ -125,7 +125,7 @@ absl::Status MeasureShortTasks(const Settings& settings) {
       SpinInputs(settings.Scaled(10'000), absl::Microseconds(100));
   const std::vector<std::string> outputs = RunOnThreads(kSlots, Spin, inputs);
   const auto on_threads = [&] {
-    cluster.Settle();
+    cluster.Settle(settings);
     return Rate(inputs.size(), [&] {
       return RunOnThreads(kSlots, Spin, inputs) == outputs
                  ? absl::OkStatus()

@@ -38,8 +38,8 @@ absl::Status CompareWithFloor(
   std::vector<Trial> trials = make(*floor, cluster);
   for (Trial& trial : trials) {
     // What the coordinator has left to clear away must not slow the floor.
-    trial.sample = [&cluster, sample = std::move(trial.sample)] {
-      cluster.Settle();
+    trial.sample = [&settings, &cluster, sample = std::move(trial.sample)] {
+      cluster.Settle(settings);
       return sample();
     };
   }

@@ -24,7 +24,11 @@ namespace towline::core {
 class Dispatcher {
  public:
   Dispatcher(Context& context, Scheduler& scheduler, Pins& pins, BatchMaker& batches)
-      : context_(context), scheduler_(scheduler), pins_(pins), batches_(batches), retractor_(context) {}
+      : context_(context),
+        scheduler_(scheduler),
+        pins_(pins),
+        batches_(batches),
+        retractor_(context) {}
 
   // Makes offers to all workers for which something has changed, and leaves them stirred. Returns
   // whether any tasks were taken.

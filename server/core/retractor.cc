@@ -45,7 +45,7 @@ void Retractor::Review(Worker& worker) {
   if (Attempt* overtaker = worker.attempts.SingleOut(worker.overtaker);
       overtaker != nullptr && CanMove(*overtaker) && HasThief(overtaker->line->lane) &&
       context_.now - overtaker->send_time >= Patience(worker)) {
-    AskFor(worker, *overtaker);
+    AskFor(worker, *overtaker, /*spread=*/false);
   }
 
   const Attempt* newest = worker.attempts.FindBefore(UINT64_MAX);
@@ -64,6 +64,9 @@ void Retractor::Review(Worker& worker) {
 
 // Attempts start in order, so the newest are those that wait. As in work stealing, take half.
 void Retractor::AskForNewest(Worker& worker) {
+  // The first time, the worker may only have been slow to answer. Spreading trivial tasks over a
+  // large pool would then cost a message for each, and so make further answers late.
+  const bool is_stuck = worker.backed_up;
   size_t unseen = worker.active() - worker.slots;
   size_t wanted = (unseen + 1) / 2;
   for (AttemptId id = UINT64_MAX; wanted > 0 && unseen > 0;) {
@@ -73,7 +76,7 @@ void Retractor::AskForNewest(Worker& worker) {
     --unseen;
     if (!CanMove(attempt) || !HasThief(attempt.line->lane)) continue;
     --wanted;
-    AskFor(worker, attempt);
+    AskFor(worker, attempt, is_stuck);
   }
 }
 
@@ -83,15 +86,15 @@ void Retractor::AskForAll(Worker& worker) {
   for (size_t unseen = worker.attempts.size(); unseen > 0; --unseen) {
     Attempt& attempt = SingleOutBefore(worker, id);
     id = attempt.id;
-    if (CanMove(attempt)) AskFor(worker, attempt);
+    if (CanMove(attempt)) AskFor(worker, attempt, /*spread=*/true);
   }
 }
 
-void Retractor::AskFor(Worker& worker, Attempt& attempt) {
+void Retractor::AskFor(Worker& worker, Attempt& attempt, bool spread) {
   if (std::exchange(attempt.retracted, true)) return;
   worker.connection->outbox.Retract(attempt.id);
   worker.backed_up = true;
-  attempt.line->spread_until = context_.now + worker.horizon();
+  if (spread) attempt.line->spread_until = context_.now + worker.horizon();
   context_.agenda.stirred.insert(worker.number);
 }
 

@@ -19,7 +19,7 @@ class Retractor {
   void Review(Worker& worker);
   void AskForNewest(Worker& worker);
   void AskForAll(Worker& worker);
-  void AskFor(Worker& worker, Attempt& attempt);
+  void AskFor(Worker& worker, Attempt& attempt, bool spread);
 
   Context& context_;
 };

@@ -91,7 +91,7 @@ struct Line {
   int64_t run_nanos = 0;
   int64_t samples = 0;
 
-  // Tasks that were asked back may be longer than that, and are not bundled again.
+  // Tasks that were stuck on a worker may be longer than that, and are not bundled again.
   absl::Time spread_until = absl::InfinitePast();
 
   // One of its tasks has waited for others. Prefetched, they would only be returned.

@@ -73,7 +73,7 @@ class WorkerRpc final : public PeerRpc {
  public:
   using PeerRpc::PeerRpc;
 
-  void Deliver(const v1::WorkResponse& message) override { Write(message); }
+  void Deliver(Boxed<v1::WorkResponse> message) override { Write(std::move(message)); }
 
  private:
   void OnBegin(std::string name_space) override {
@@ -96,7 +96,7 @@ class SessionRpc final : public PeerRpc {
  public:
   using PeerRpc::PeerRpc;
 
-  void Deliver(const v1::SessionResponse& message) override { Write(message); }
+  void Deliver(Boxed<v1::SessionResponse> message) override { Write(std::move(message)); }
 
  private:
   void OnBegin(std::string name_space) override {
@@ -120,9 +120,9 @@ class PlainRpc : public PeerRpc {
  public:
   using PeerRpc::PeerRpc;
 
-  void Deliver(const v1::SessionResponse& message) final {
-    CHECK_EQ(message.replies_size(), 1);
-    const v1::Reply& reply = message.replies(0);
+  void Deliver(Boxed<v1::SessionResponse> message) final {
+    CHECK_EQ(message->replies_size(), 1);
+    const v1::Reply& reply = message->replies(0);
     if (reply.has_refusal()) return End(StatusOf(reply.refusal()));
     OnReply(reply);
     if (!over() && !writing()) OnWritten();

@@ -150,10 +150,10 @@ absl::Duration Engine::Flush() {
     // The disk and the workers first: they are what everybody else waits for.
     if (effects.transaction.has_value()) Commit(*std::move(effects.transaction));
     for (const core::RowId row : effects.loads) Load(row);
-    const auto deliver = [this](const auto& sends) {
-      for (const auto& [id, message] : sends) {
+    const auto deliver = [this](auto& sends) {
+      for (auto& [id, message] : sends) {
         if (const auto peer = peers_.find(id); peer != peers_.end())
-          peer->second->Deliver(*message);
+          peer->second->Deliver(std::move(message));
       }
     };
     deliver(effects.to_workers);

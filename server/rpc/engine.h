@@ -13,6 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "common/boxed.h"
 #include "server/core/core.h"
 #include "server/core/figures.h"
 #include "server/rpc/job_thread.h"
@@ -38,8 +39,8 @@ class Engine {
     virtual ~Peer() = default;
 
     // A peer gets only the kind of message that it was opened for.
-    virtual void Deliver(const v1::WorkResponse& /*message*/) {}
-    virtual void Deliver(const v1::SessionResponse& /*message*/) {}
+    virtual void Deliver(Boxed<v1::WorkResponse> /*message*/) {}
+    virtual void Deliver(Boxed<v1::SessionResponse> /*message*/) {}
 
     // The engine has forgotten the peer.
     virtual void Close(const absl::Status& status) = 0;

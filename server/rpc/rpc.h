@@ -11,9 +11,11 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "common/boxed.h"
 #include "common/stream.h"
 #include "google/protobuf/message_lite.h"
 #include "server/access/access.h"
+#include "server/rpc/lending.h"
 
 namespace towline {
 
@@ -61,6 +63,13 @@ class Rpc {
   // Each needs the last of its kind to have ended, and does nothing once the call is over.
   void Read();
   void Write(const google::protobuf::MessageLite& message);
+
+  // As Write, but large packets are not copied.
+  template <typename Message>
+  void Write(Boxed<Message> message) {
+    const auto box = std::make_shared<const Boxed<Message>>(std::move(message));
+    if (!over()) stream_.Write(EncodeLending({box, &**box}));
+  }
 
   // Decodes a message, or else finishes the call and returns false.
   bool Parse(grpc::ByteBuffer& bytes, google::protobuf::MessageLite& message);

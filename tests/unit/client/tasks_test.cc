@@ -1,6 +1,8 @@
 // Values, streams, the options of tasks, and large data.
 
+#include <algorithm>
 #include <fstream>
+#include <random>
 #include <thread>
 
 #include "common/limits.h"
@@ -277,6 +279,22 @@ TEST_F(TaskTest, MoreResultsThanOneWindowArriveAndAnUnreadStreamStallsNothing) {
   EXPECT_TRUE(futures.back().Wait().ToStatusOr().value() == inputs.back());
   EXPECT_EQ(client_.Map("echo", inputs).value().size(), inputs.size());
   EXPECT_EQ(unread.Collect().value().size(), inputs.size());
+}
+
+// The coordinator copies small packets into a message, and lends large ones to gRPC.
+TEST_F(TaskTest, PacketsOfMixedSizesComeBackIntact) {
+  std::mt19937 random(1);
+  std::vector<std::string> inputs(400);
+  for (std::string& input : inputs) {
+    input.resize(random() % (size_t{2} << random() % 16));
+    std::ranges::generate(input, [&random] { return static_cast<char>(random()); });
+  }
+  ASSERT_OK_AND_ASSIGN(const auto results, client_.Map<std::string>("echo", inputs));
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    ASSERT_OK(results[i].status());
+    EXPECT_TRUE(*results[i] == inputs[i])
+        << "input " << i << " of " << inputs[i].size() << " bytes";
+  }
 }
 
 TEST_F(TaskTest, LargePacketsTravelUnnoticed) {

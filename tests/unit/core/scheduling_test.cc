@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "tests/unit/core/rig.h"
@@ -158,6 +159,28 @@ TEST_F(Scheduling, APrefetchedTaskMovesToAnIdleWorkerOnlyOnceItIsReturned) {
   }
   EXPECT_THAT(busy.held, SizeIs(1));
   EXPECT_EQ(Info("g").counts().succeeded(), 10'009);
+}
+
+TEST_F(Scheduling, TrivialTasksAreSpreadOnlyOnceTheirWorkerIsKnownToBeStuck) {
+  std::vector<FakeWorker*> workers(8);
+  for (FakeWorker*& worker : workers) worker = &Join(kPrefetches);
+  const auto count_busy = [&workers] {
+    return std::ranges::count_if(workers, [](const FakeWorker* w) { return !w->held.empty(); });
+  };
+  // A round trip is 500 us, and a task 1 us.
+  for (Submit("g", 200); count_busy() > 0;) {
+    Advance(absl::Microseconds(500));
+    for (FakeWorker* worker : workers) Succeed(*worker, worker->held.size(), absl::Microseconds(1));
+  }
+  Submit("g", 64);
+  ASSERT_EQ(count_busy(), 1);
+  FakeWorker& holder = **std::ranges::max_element(
+      workers, {}, [](const FakeWorker* worker) { return worker->held.size(); });
+  for (const int busy : {2, 8}) {
+    Advance(absl::Microseconds(1600));
+    Obey(holder);
+    EXPECT_EQ(count_busy(), busy);
+  }
 }
 
 TEST_F(Scheduling, TasksThatTurnOutLongDoNotHoldBackAHigherPriority) {
