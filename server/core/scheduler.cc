@@ -46,6 +46,18 @@ void Connect(Lane& lane, Worker& worker) {
   worker.lanes.push_back(&lane);
 }
 
+// Quick to rise and slow to fall: too low an estimate makes tasks queue behind long ones. But a
+// trivial task that takes some milliseconds has probably only lost its core.
+int64_t NextEstimate(int64_t estimate, int64_t nanos) {
+  constexpr int64_t kTrivialNanos = 10'000;
+  constexpr int64_t kTimeSliceNanos = 10'000'000;
+  if (estimate == 0) return nanos;
+  const int64_t error = nanos - estimate;
+  if (error <= 0) return estimate + error / 32;
+  const bool preempted = estimate < kTrivialNanos && nanos < kTimeSliceNanos;
+  return estimate + (preempted ? std::min(error / 8, estimate) : error / 8);
+}
+
 // log(e^a + e^b), without overflow.
 double AddLogarithms(double a, double b) {
   const auto [low, high] = std::minmax(a, b);
@@ -264,9 +276,7 @@ void Scheduler::AddRunTimes(Line& line, absl::Span<const uint64_t> run_nanos) {
   int64_t uncounted = line.share->uncounted_nanos;
   for (const uint64_t sample : run_nanos) {
     const int64_t nanos = std::max<int64_t>(1, static_cast<int64_t>(sample));
-    // Quick to rise and slow to fall: too low an estimate makes tasks queue behind long ones.
-    const int64_t error = nanos - estimate;
-    estimate += estimate == 0 ? error : error > 0 ? error / 8 : error / 32;
+    estimate = NextEstimate(estimate, nanos);
     uncounted += std::min(nanos, INT64_MAX - uncounted);
   }
   line.run_nanos = estimate;

@@ -128,6 +128,25 @@ TEST_F(Scheduling, PrefetchesThousandsOfShortTasksAndNoLongOnes) {
   EXPECT_THAT(worker.held, SizeIs(2));
 }
 
+TEST_F(Scheduling, OneSlowTaskAmongTrivialOnesDoesNotShrinkTheBatchesButSeveralDo) {
+  Submit("g", 60'000);
+  FakeWorker& worker = Join(kPrefetches);
+  WarmUp(worker);
+  const auto held_after = [&](int slow_tasks) {
+    v1::WorkRequest report;
+    for (; !worker.held.empty(); worker.held.pop_front()) {
+      v1::Outcome& outcome = *report.add_outcomes();
+      outcome.set_attempt_id(worker.held.front().task.attempt_id());
+      const bool slow = std::ssize(worker.held) <= slow_tasks;
+      outcome.mutable_run_time()->set_nanos(slow ? 3'000'000 : 1000);
+    }
+    Report(worker, report);
+    return worker.held.size();
+  };
+  EXPECT_GT(held_after(1), 1000);
+  EXPECT_LT(held_after(10), 10);
+}
+
 TEST_F(Scheduling, NeverPrefetchesAtMostOnceTasksOrToAPlainWorker) {
   Submit("plain", 100, "handler: 'other'");
   Submit("once", 100, "options { at_most_once: true }");
