@@ -60,8 +60,12 @@ bool AwaitsChildren(Context& context, TaskKey task) {
   return children != nullptr && children->unfinished() > 0;
 }
 
-void AddRoundTrip(Worker& worker, absl::Duration sample) {
+void AddRoundTrip(Worker& worker, Lane& lane, absl::Duration sample, absl::Time now) {
   sample = std::clamp(sample, absl::ZeroDuration(), kLongestRoundTrip);
+  if (sample > worker.horizon() / 2 && (sample >= lane.lag || now >= lane.lag_until)) {
+    lane.lag = sample;
+    lane.lag_until = now + sample;
+  }
   const bool first = worker.succeeded + worker.failed == 0;
   worker.round_trip += (sample - worker.round_trip) / (first ? 1 : 8);
 }
@@ -196,7 +200,8 @@ void Attempts::OnOutcome(Worker& worker, const Outcome& outcome) {
     ending.stack_trace = outcome.failure->stack_trace();
   }
   if (ended.went_to_idle_slot) {
-    AddRoundTrip(worker, context_.now - ended.send_time - ending.run_time);
+    AddRoundTrip(worker, *ended.line->lane, context_.now - ended.send_time - ending.run_time,
+                 context_.now);
   }
   scheduler_.AddRunTime(*ended.line, ending.run_time);
 
@@ -297,6 +302,7 @@ void Attempts::Adopt(Worker& worker, const v1::Claim& claim) {
         history.attempts() == claim.earlier_attempts()) {
       Begin(worker, id, task, kSlotWeight);
       worker.attempts.SingleOut(id)->went_to_idle_slot = false;
+      worker.top_priority = std::max(worker.top_priority, task.priority());
       return;
     }
   }

@@ -102,7 +102,7 @@ bool Dispatcher::HasRoom(const Worker& worker, Phase phase) {
       return worker.has_idle_slot();
     case Phase::kOvertaking:
       // One at a time, so that a stream of new groups cannot starve the queue.
-      return worker.has_queue() && KeepsUp(worker) &&
+      return worker.has_queue() && worker.pinned == 0 && KeepsUp(worker) &&
              worker.attempts.Find(worker.overtaker) == nullptr;
     case Phase::kPrefetch:
       return CanPrefetch(worker);

@@ -45,7 +45,7 @@ void Retractor::Review(Worker& worker) {
   if (Attempt* overtaker = worker.attempts.SingleOut(worker.overtaker);
       overtaker != nullptr && CanMove(*overtaker) && HasThief(overtaker->line->lane) &&
       context_.now - overtaker->send_time >= Patience(worker)) {
-    AskFor(worker, *overtaker, /*spread=*/false);
+    AskFor(worker, *overtaker);
   }
 
   const Attempt* newest = worker.attempts.FindBefore(UINT64_MAX);
@@ -56,6 +56,10 @@ void Retractor::Review(Worker& worker) {
                                                  [this, &worker] { Review(worker); });
     return;
   }
+  const auto explains_wait = [&](const Lane* lane) {
+    return context_.now < lane->lag_until && wait < 2 * lane->lag;
+  };
+  if (absl::c_any_of(worker.lanes, explains_wait)) return Watch(worker);
   if (wait > kHorizonsUntilOverdue * worker.horizon()) return AskForAll(worker);
   // If it has been asked for, the answer is on its way.
   if (!newest->retracted && absl::c_any_of(worker.lanes, HasThief)) AskForNewest(worker);
@@ -76,7 +80,7 @@ void Retractor::AskForNewest(Worker& worker) {
     --unseen;
     if (!CanMove(attempt) || !HasThief(attempt.line->lane)) continue;
     --wanted;
-    AskFor(worker, attempt, is_stuck);
+    if (AskFor(worker, attempt)) NoteBackUp(worker, *attempt.line, /*spread=*/is_stuck);
   }
 }
 
@@ -86,16 +90,23 @@ void Retractor::AskForAll(Worker& worker) {
   for (size_t unseen = worker.attempts.size(); unseen > 0; --unseen) {
     Attempt& attempt = SingleOutBefore(worker, id);
     id = attempt.id;
-    if (CanMove(attempt)) AskFor(worker, attempt, /*spread=*/true);
+    if (CanMove(attempt) && AskFor(worker, attempt)) {
+      NoteBackUp(worker, *attempt.line, /*spread=*/true);
+    }
   }
 }
 
-void Retractor::AskFor(Worker& worker, Attempt& attempt, bool spread) {
-  if (std::exchange(attempt.retracted, true)) return;
+// Returns false if it has been asked for before.
+bool Retractor::AskFor(Worker& worker, Attempt& attempt) {
+  if (std::exchange(attempt.retracted, true)) return false;
   worker.connection->outbox.Retract(attempt.id);
-  worker.backed_up = true;
-  if (spread) attempt.line->spread_until = context_.now + worker.horizon();
   context_.agenda.stirred.insert(worker.number);
+  return true;
+}
+
+void Retractor::NoteBackUp(Worker& worker, Line& line, bool spread) const {
+  worker.backed_up = true;
+  if (spread) line.spread_until = context_.now + worker.horizon();
 }
 
 }  // namespace towline::core

@@ -19,7 +19,8 @@ class Retractor {
   void Review(Worker& worker);
   void AskForNewest(Worker& worker);
   void AskForAll(Worker& worker);
-  void AskFor(Worker& worker, Attempt& attempt, bool spread);
+  bool AskFor(Worker& worker, Attempt& attempt);
+  void NoteBackUp(Worker& worker, Line& line, bool spread) const;
 
   Context& context_;
 };

@@ -230,6 +230,7 @@ void Scheduler::Charge(Worker& worker, const Attempt& attempts, int sign) {
   if (attempts.line == nullptr) return;
   attempts.line->share->load += count * attempts.weight;
   if (attempts.line->lane->needs->isolation == Isolation::kAlone) worker.running_alone += count;
+  if (attempts.line->lane->needs->pinned) worker.pinned += count;
   MarkStale(*attempts.line->share);
 }
 

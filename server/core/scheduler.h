@@ -124,6 +124,11 @@ struct Lane {
   size_t idle_workers = 0;
   size_t rotation = 0;  // Where in `workers` the next round of offers begins.
 
+  // The slowest recent answer of its workers, where that was far slower than usual, and until when
+  // that is remembered. Others will be as late if the coordinator or the network is the cause.
+  absl::Duration lag;
+  absl::Time lag_until = absl::InfinitePast();
+
   // With Isolation::kAlone: the one worker that is being emptied for it.
   Worker* reserved = nullptr;
   bool woken = false;

@@ -79,6 +79,7 @@ struct Worker {
   absl::btree_map<std::string, uint64_t> resources_in_use;
   absl::btree_multiset<uint32_t> parked_depths;
   size_t running_alone = 0;
+  size_t pinned = 0;
 
   // The lanes whose tasks it can run, and whether they count it as idle.
   std::vector<Lane*> lanes;

@@ -2,6 +2,7 @@
 
 import random
 import unittest
+from unittest import mock
 
 from towline import Packet, errors
 from towline._failures import make_failure
@@ -11,7 +12,9 @@ from towline.executor import wire
 from towline.executor.process import _FrameReader
 from towline.v1 import worker_pb2
 from towline.v1.packet_pb2 import Pack
+from towline.worker.options import WorkerOptions
 from towline.worker.outbox import Outbox
+from towline.worker.stream import WorkStream
 from towline.worker.tasks import Delivery
 
 
@@ -52,6 +55,17 @@ class PackTest(unittest.TestCase):
             [(c.attempt_id, c.group_id, c.index, c.generation, c.earlier_attempts) for c in claims],
             [(1 << 63, 7, 10, 0, 0), ((1 << 63) + 1, 7, 11, 0, 0), (5, 7, 3, 1, 2)],
         )
+
+
+class BacklogTest(unittest.TestCase):
+    def test_an_overtaker_goes_to_the_front(self):
+        stream = WorkStream(mock.Mock(), WorkerOptions("w"), ["work"])
+        stream._engine = stream._link = mock.Mock()
+        response = worker_pb2.WorkResponse()
+        for attempt_id in 1, 2, 3:
+            response.batches.add(overtakes=attempt_id == 3).tasks.add(attempt_id=attempt_id)
+        stream.on_message(response.SerializeToString())
+        self.assertEqual([task[0] for task in stream.backlog], [3, 1, 2])
 
 
 class OutboxTest(unittest.TestCase):

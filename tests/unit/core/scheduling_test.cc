@@ -202,6 +202,24 @@ TEST_F(Scheduling, TrivialTasksAreSpreadOnlyOnceTheirWorkerIsKnownToBeStuck) {
   }
 }
 
+TEST_F(Scheduling, AWorkerHasLongerToAnswerWhileOthersAreLateToo) {
+  FakeWorker& busy = Join(kPrefetches);
+  Submit("g", 10'000);
+  while (Info("g").counts().waiting() > 0) Succeed(busy, busy.held.size(), absl::Microseconds(1));
+  Succeed(busy, busy.held.size() - 1, absl::Microseconds(1));
+  FakeWorker& late = Join();
+  Submit("g", 1);
+  Advance(absl::Milliseconds(20));
+  Submit("g", 10);
+  ASSERT_THAT(busy.held, SizeIs(11));
+  Succeed(late, 1, absl::Microseconds(1));
+
+  Advance(absl::Milliseconds(10));
+  EXPECT_THAT(busy.retracted, IsEmpty());
+  Advance(absl::Milliseconds(12));
+  EXPECT_THAT(busy.retracted, SizeIs(5));
+}
+
 TEST_F(Scheduling, TasksThatTurnOutLongDoNotHoldBackAHigherPriority) {
   Submit("bulk", 50'000);
   FakeWorker& worker = Join(kPrefetches);
@@ -240,6 +258,15 @@ TEST_F(Scheduling, NoTaskOvertakesAHigherPriorityOrIfItNeedsASlotOfItsOwn) {
   EXPECT_EQ(CountHeld(worker, Submit("low", 1)), 0);
   EXPECT_EQ(CountHeld(worker, Submit("once", 1, "options { priority: 2 at_most_once: true }")), 0);
   EXPECT_EQ(CountHeld(worker, Submit("high", 1, "options { priority: 3 }")), 1);
+}
+
+TEST_F(Scheduling, NoTaskOvertakesPinnedOnes) {
+  FakeWorker& worker = Join(absl::StrCat("name: 'w'", kPrefetches));
+  Submit("calls", 1000, "workers { name: 'w' }");
+  while (Info("calls").counts().waiting() > 0) Succeed(worker, 1, absl::Microseconds(1));
+  Succeed(worker, 1, absl::Microseconds(1));
+  ASSERT_GT(worker.held.size(), 1);
+  EXPECT_EQ(CountHeld(worker, Submit("lone", 1)), 0);
 }
 
 TEST_F(Scheduling, ALongOvertakerKeepsNoTaskFromAnIdleWorker) {
