@@ -108,10 +108,11 @@ absl::StatusOr<int> Dispatch(std::vector<std::string> words) {
 }
 
 // `main` would be too late: a static constructor of gRPC opens a descriptor.
-[[gnu::used, gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = [] {
+void BeforeLibraries() {
   ReserveStandardStreams();
   ForkIfProcessOne();
-};
+}
+[[gnu::used, gnu::section(".preinit_array")]] void (*const kBeforeLibraries)() = BeforeLibraries;
 
 int Main(std::vector<std::string> words) {
   SurviveFailedWrites();

@@ -197,8 +197,8 @@ class Status final : public Subcommand {
       }
     }
     if (json_) return absl::OkStatus();
-    return Print(rows.size() == 1 ? "No task has failed.\n"
-                                  : TableWithout(std::move(rows), unused));
+    if (rows.size() == 1) return Print("No task has failed.\n");
+    return Print(TableWithout(std::move(rows), unused));
   }
 
   // Prints the failure as JSON, or adds a row for it.

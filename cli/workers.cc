@@ -145,7 +145,7 @@ class Workers final : public Subcommand {
       if (workers.ok()) {
         const auto active =
             std::ranges::count(*workers, v1::WORKER_STATE_ACTIVE, &v1::WorkerInfo::state);
-        if (active >= wanted_) return workers;
+        if (std::cmp_greater_equal(active, wanted_)) return workers;
         state = absl::StrCat(active, " of ", Count(wanted_, "worker"), " active");
       } else if (!MayBeStarting(workers.status()) ||
                  absl::Now() - start >= connection_.client.patience) {

@@ -1,5 +1,7 @@
 #include "client/codec.h"
 
+#include <utility>
+
 #include "absl/strings/escaping.h"
 #include "common/pack.h"
 
@@ -65,7 +67,7 @@ absl::Status NotA(absl::string_view expected, const Packet& packet) {
 }
 
 absl::Status CheckCount(const v1::Arguments& arguments, size_t expected) {
-  if (static_cast<size_t>(arguments.positional_size()) == expected) return absl::OkStatus();
+  if (std::cmp_equal(arguments.positional_size(), expected)) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("expected ", expected, " arguments, but got ", arguments.positional_size()));
 }

@@ -22,7 +22,7 @@ build_packages=(
   libevent-dev python3-cloudpickle python3-grpcio python3-protobuf
 )
 test_packages=(openssl postgresql zsh)
-lint_packages=(clang-format-19 clang-tidy-19 git shellcheck)
+lint_packages=(clang-format-19 clang-tidy-22 git shellcheck)
 # gRPC would otherwise bring version 1.3 of golang-protobuf, which panics on protoc-gen-go's stubs.
 go_packages=(
   golang-github-golang-protobuf-1-5-dev golang-go golang-google-grpc-dev golang-google-protobuf-dev

@@ -5,12 +5,12 @@ set -euo pipefail
 
 flags=(-std=c++20 -I. -Ibazel-bin -Ibazel-bin/proto)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/towline/tidy
-version=$(clang-tidy-19 --version | grep version)
+version=$(clang-tidy-22 --version | grep version)
 unit=$(mktemp --suffix=.cc)
 trap 'rm -f "$unit"' EXIT
 mkdir -p "$cache"
 
-# Nearly all the time goes into the system's headers, so the files are checked as one unit.
+# Most of a file's time goes into its headers, so the files are checked as one unit.
 write_unit() {
   local file
   for file; do
@@ -33,7 +33,7 @@ stamp_of_unit() {
 check() {
   local file findings status=0
   write_unit "$@"
-  findings=$(clang-tidy-19 --quiet --config-file=.clang-tidy "$unit" -- "${flags[@]}" \
+  findings=$(clang-tidy-22 --quiet --config-file=.clang-tidy "$unit" -- "${flags[@]}" \
     -ferror-limit=0 2>&1) && return
   if (($# > 1)) && grep -q 'clang-diagnostic-error' <<< "$findings"; then
     echo "Checking in halves, which is slower: $(grep -m 1 'clang-diagnostic-error' <<< "$findings")"

@@ -84,7 +84,7 @@ class MethodSignature {
       return std::invoke(function, object, std::move(std::get<Places>(*arguments))...,
                          std::forward<decltype(last)>(last)...);
     };
-    using Out = typename OutputOf<std::remove_cvref_t<R>>::type;
+    using Out = OutputOf<std::remove_cvref_t<R>>::type;
     if constexpr (kIsReply<Last>) {
       call(Last(task));
       return absl::OkStatus();

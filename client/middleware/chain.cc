@@ -188,7 +188,7 @@ void Chain::NextStep() {
 }
 
 void Chain::ClearFailure() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (ended_.ok()) context_.ClearFailure();
 }
 
@@ -271,14 +271,14 @@ void Chain::Listen() {
 
 void Chain::End(const absl::Status& reason) {
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     ended_.Update(reason);
   }
   context_.Fail(reason);
 }
 
 absl::Status Chain::ended() const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return ended_;
 }
 

@@ -26,7 +26,7 @@ Context::Context(v1::ChainContext message) {
 }
 
 bool Context::Has(absl::string_view name) const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return Find(name) != nullptr;
 }
 
@@ -37,13 +37,13 @@ void Context::Erase(absl::string_view name) {
 }
 
 void Context::Keep(absl::string_view name) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   fields_[name].kept = true;
 }
 
 v1::ChainContext Context::ToProto() const {
   v1::ChainContext message;
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   message.set_total_step(total_step());
   for (auto& [name, field] : fields_) {
     if (field.value() != nullptr) (*message.mutable_fields())[name] = *field.value();
@@ -55,7 +55,7 @@ v1::ChainContext Context::ToProto() const {
 
 v1::ContextChanges Context::ChangesSince(const v1::ChainContext& before) const {
   v1::ContextChanges changes;
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (auto& [name, field] : fields_) {
     if (field.kept && !std::binary_search(before.kept().begin(), before.kept().end(), name)) {
       changes.add_kept(name);
@@ -74,7 +74,7 @@ v1::ContextChanges Context::ChangesSince(const v1::ChainContext& before) const {
 }
 
 void Context::Apply(v1::ContextChanges changes) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (auto& [name, packet] : *changes.mutable_fields()) MovePacket(packet, Overwrite(name));
   for (const std::string& name : changes.kept()) fields_[name].kept = true;
   for (const std::string& name : changes.erased()) {
@@ -96,17 +96,17 @@ void Context::Fail(const absl::Status& error) {
 
 absl::Status Context::failure() const {
   if (!failed()) return absl::OkStatus();
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return failure_;
 }
 
 std::stop_token Context::stop_token() const {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return stop_.get_token();
 }
 
 void Context::Reset(v1::ChainContext defaults) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   fields_.clear();
   for (auto& [name, packet] : *defaults.mutable_fields()) fields_[name].initial = std::move(packet);
   for (const std::string& name : defaults.kept()) fields_[name].kept = true;
@@ -114,7 +114,7 @@ void Context::Reset(v1::ChainContext defaults) {
 }
 
 void Context::Renew() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (auto next = fields_.begin(); next != fields_.end();) {
     const auto entry = next++;
     Field& field = entry->second;
@@ -131,7 +131,7 @@ void Context::Renew() {
 }
 
 void Context::ClearFailure() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   if (failure_.ok()) return;
   failure_ = absl::OkStatus();
   failed_ = false;

@@ -37,13 +37,13 @@ class Context {
   // NOT_FOUND if there is no such field, and INVALID_ARGUMENT if it does not hold a T.
   template <typename T>
   absl::StatusOr<T> Get(absl::string_view name) const {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     return Read<T>(name, Find(name));
   }
 
   template <Encodable T>
   void Set(absl::string_view name, T&& value) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     ToPacket(std::forward<T>(value), Overwrite(name));
   }
 
@@ -51,7 +51,7 @@ class Context {
   // `change` must not use the context. Fails, and changes nothing, if the field does not hold a T.
   template <typename T, std::invocable<T&> Change>
   absl::Status Update(absl::string_view name, Change change) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     Packet* const packet = Find(name);
     TOWLINE_ASSIGN_OR_RETURN(T value, packet == nullptr ? T() : Read<T>(name, packet));
     change(value);

@@ -28,7 +28,7 @@ class Lock {
     explicit Turn(const std::optional<Lock>& lock) {
       if (!lock.has_value()) return;
       state_ = lock->state_;
-      const std::lock_guard guard(state_->mutex);
+      const std::scoped_lock guard(state_->mutex);
       ticket_ = state_->next_ticket++;
     }
 

@@ -37,13 +37,13 @@ absl::Status ValidateEventName(const std::string& name) {
 
 void Mailbox::Add(std::string glob, Listener listener, bool once) {
   auto shared = std::make_shared<const Listener>(std::move(listener));
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   subscriptions_.push_back({std::move(glob), std::move(shared), once});
 }
 
 size_t Mailbox::Remove(const std::string& glob) {
   std::vector<Subscription> before;  // So that captures are destroyed outside the lock.
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   before = subscriptions_;
   return std::erase_if(subscriptions_, [&](const Subscription& subscription) {
     return MatchesGlob(glob, subscription.glob);
@@ -53,7 +53,7 @@ size_t Mailbox::Remove(const std::string& glob) {
 std::vector<std::shared_ptr<const Mailbox::Listener>> Mailbox::TakeListeners(
     const std::string& name) {
   std::vector<std::shared_ptr<const Listener>> listeners;
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (auto next = subscriptions_.begin(); next != subscriptions_.end();) {
     const bool matches = MatchesGlob(next->glob, name);
     if (matches) listeners.push_back(next->listener);
@@ -70,7 +70,7 @@ void Mailbox::Deliver(Event event) {
     report_(WithContext(status, absl::StrCat("a listener for the event `", shared->name(), "`")));
   }
 
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   int64_t step = std::max(context_.total_step(), shared->total_step());
   for (Waiter& waiter : waiters_) {
     if (waiter.event != nullptr || waiter.name != shared->name()) continue;
@@ -113,14 +113,14 @@ absl::StatusOr<std::shared_ptr<const Event>> Mailbox::Wait(const std::string& na
 }
 
 void Mailbox::EndWaits() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   waits_ended_ = true;
   changed_.notify_all();
 }
 
 void Mailbox::ForgetBefore(int64_t step) {
   if (!keeps_any_.load(std::memory_order_relaxed)) return;
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   for (auto entry = kept_.begin(); entry != kept_.end();) {
     // A name's entries for later steps are skipped in one go: a node far ahead leaves many.
     entry = entry->first.second < step

@@ -98,7 +98,7 @@ class CoordinatorLink final : public TeamLink {
     const absl::Status status =
         team_.Leave(failure.ok() ? "" : failure.ToString(), absl::Now() + kFarewellTimeout);
     LOG_IF(WARNING, !status.ok() && failure.ok()) << "leaving the team: " << status;
-    const std::lock_guard observer_is_idle(telling_);
+    const std::scoped_lock observer_is_idle(telling_);
   }
 
  private:
@@ -109,7 +109,7 @@ class CoordinatorLink final : public TeamLink {
 
   template <typename Function, typename... Arguments>
   void Tell(const Function& function, Arguments&&... arguments) {
-    const std::lock_guard lock(telling_);
+    const std::scoped_lock lock(telling_);
     if (!leaving_.stop_requested()) function(std::forward<Arguments>(arguments)...);
   }
 
@@ -126,7 +126,7 @@ class CoordinatorLink final : public TeamLink {
           Tell(observer_.on_event, *std::move(event));
         }
       }
-      const std::lock_guard lock(mutex_);
+      const std::scoped_lock lock(mutex_);
       position_ = subscription_.cursor().position();
       changed_.notify_all();
     }
@@ -161,7 +161,7 @@ class CoordinatorLink final : public TeamLink {
   void Arrive(absl::Duration timeout) {
     const absl::Status sent = publisher_.Flush();
     absl::StatusOr<v1::BarrierResponse> answer = sent.ok() ? team_.Barrier(timeout) : sent;
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     answer_ = std::move(answer);
     changed_.notify_all();
   }

@@ -26,7 +26,7 @@ class Pool {
 
   template <typename Function>
   void Add(Function function) {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     jobs_.emplace_back(std::move(function));
     ++unfinished_;
     added_.notify_one();

@@ -62,7 +62,7 @@ struct Context {
   void ReportSinkErrors(const absl::Status& status, uint64_t count = 1) {
     LOG_IF(WARNING, sink_warnings.Admits())
         << "module `" << options.name << "`: a sink failed: " << status;
-    const std::lock_guard lock(mutex);
+    const std::scoped_lock lock(mutex);
     last_sink_error = status;
     sink_errors.Add(count);
   }

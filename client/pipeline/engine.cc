@@ -51,7 +51,7 @@ class Mailbox {
   }
 
   std::vector<Letter> TakeAll() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     return std::exchange(letters_, {});
   }
 

@@ -111,7 +111,7 @@ Runner::~Runner() {
 
 Progress Runner::Spin(Mode mode) {
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     if (ended_ || !options_status_.ok()) return Progress::kEnded;
     if (std::exchange(occupied_, true)) {
       LOG(ERROR) << "module `" << context_.options.name << "` is spinning already";
@@ -123,7 +123,7 @@ Progress Runner::Spin(Mode mode) {
   const absl::StatusOr<Progress> progress = Guarded([&] { return Drive(mode); });
   const bool ends = progress.value_or(Progress::kEnded) == Progress::kEnded;
   if (ends) End(progress.status());
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   occupied_ = false;
   return ends ? Progress::kEnded : *progress;
 }
@@ -160,7 +160,7 @@ absl::StatusOr<Progress> Runner::Drive(Mode mode) {
 
 void Runner::NoteWait(Progress progress) {
   const absl::Time now = absl::Now();
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   blocked_on_input_.Stop(now);
   blocked_on_output_.Stop(now);
   if (progress == Progress::kNoInput) blocked_on_input_.Start(now);
@@ -180,7 +180,7 @@ void Runner::End(absl::Status status) {
     }
   }
   NoteWait(Progress::kEnded);
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   elapsed_.Stop(absl::Now());
   status_ = AboutModule(context_, status);
   ended_ = true;
@@ -188,7 +188,7 @@ void Runner::End(absl::Status status) {
 
 void Runner::Intend(Intent intent) {
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     intent_ = std::max(intent_.load(), intent);
   }
   context_.waker->Notify();
@@ -203,13 +203,13 @@ absl::Status Runner::CloseInputs(bool discard, absl::Time deadline) const {
 }
 
 absl::Status Runner::Shutdown(absl::Time deadline) {
-  if (const std::lock_guard lock(mutex_); std::exchange(shut_down_, true)) {
+  if (const std::scoped_lock lock(mutex_); std::exchange(shut_down_, true)) {
     LOG(WARNING) << "module `" << context_.options.name << "` is shut down already";
     return absl::OkStatus();
   }
   Intend(Intent::kDrain);
   absl::Status status = CloseInputs(false, deadline);
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   shut_down_ = status.ok();  // Otherwise it can be tried again.
   return status;
 }
@@ -221,11 +221,11 @@ absl::Status Runner::Abort(absl::Time deadline) {
 
 absl::Status Runner::Restart(absl::Time deadline) {
   TOWLINE_RETURN_IF_ERROR(options_status_);
-  if (const std::lock_guard lock(mutex_); std::exchange(occupied_, true)) {
+  if (const std::scoped_lock lock(mutex_); std::exchange(occupied_, true)) {
     return AboutModule(context_, absl::FailedPreconditionError("it spins; end it first"));
   }
   const absl::Cleanup vacate = [this] {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     occupied_ = false;
   };
   if (engine_.has_value()) End(absl::OkStatus());  // It was spun in sequential mode.
@@ -241,7 +241,7 @@ absl::Status Runner::Restart(absl::Time deadline) {
     TOWLINE_RETURN_IF_ERROR(AboutModule(context_, reopen(output, finished_outputs_)));
   }
   finished_outputs_ = false;
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   intent_ = Intent::kRun;
   shut_down_ = false;
   ended_ = false;
@@ -250,7 +250,7 @@ absl::Status Runner::Restart(absl::Time deadline) {
 }
 
 void Runner::Excuse() {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   status_ = absl::OkStatus();
 }
 
@@ -267,7 +267,7 @@ bool Runner::is_working() const {
 
 absl::Status Runner::status() const {
   TOWLINE_RETURN_IF_ERROR(options_status_);
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   return status_;
 }
 

@@ -29,7 +29,7 @@ class MemoryStore final : public Store {
   template <typename Action>
   auto With(Action action) {
     Aftermath after;
-    const std::lock_guard lock(mutex);
+    const std::scoped_lock lock(mutex);
     return action(queue, after);
   }
 
@@ -63,7 +63,7 @@ class MemoryStore final : public Store {
   }
 
   std::shared_ptr<MemoryStore> dead_letters() {
-    const std::lock_guard lock(mutex);
+    const std::scoped_lock lock(mutex);
     if (dead_letters_ == nullptr) {
       dead_letters_ =
           std::make_shared<MemoryStore>(queue.Info().options().dead_letter_queue(), QueueOptions());
@@ -77,7 +77,7 @@ class MemoryStore final : public Store {
  private:
   absl::Status IfExists(absl::FunctionRef<void(Aftermath&)> action) {
     Aftermath after;
-    const std::lock_guard lock(mutex);
+    const std::scoped_lock lock(mutex);
     TOWLINE_RETURN_IF_ERROR(queue.CheckExists());
     action(after);
     return absl::OkStatus();
@@ -117,7 +117,7 @@ class MemoryReader final : public Reader {
   }
 
   bool holds() const override {
-    const std::lock_guard lock(store_->mutex);
+    const std::scoped_lock lock(store_->mutex);
     return holder_.items > 0;
   }
 
@@ -154,7 +154,7 @@ class MemoryWriter final : public Writer {
 
   ~MemoryWriter() override {
     for (size_t i = 0; i < options_.outputs.size(); ++i) {
-      const std::lock_guard lock(output(i).mutex);
+      const std::scoped_lock lock(output(i).mutex);
       output(i).queue.StopWaking(options_.waker.get());
     }
   }

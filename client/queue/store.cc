@@ -9,7 +9,7 @@ namespace towline::queue_internal {
 
 void Waker::Notify() {
   {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     ++epoch_;
     for (const std::weak_ptr<Waker>& follower : followers_) {
       if (const std::shared_ptr<Waker> waker = follower.lock()) waker->Notify();
@@ -30,7 +30,7 @@ bool Waker::Wait(uint64_t seen, absl::Time deadline) {
 }
 
 void Waker::AddFollower(const std::shared_ptr<Waker>& follower) {
-  const std::lock_guard lock(mutex_);
+  const std::scoped_lock lock(mutex_);
   std::erase_if(followers_, [](const std::weak_ptr<Waker>& other) { return other.expired(); });
   followers_.push_back(follower);
 }

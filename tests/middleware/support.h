@@ -24,7 +24,7 @@ class Gate {
   explicit Gate(int count = 1) : count_(count) {}
 
   void Open() {
-    const std::lock_guard lock(mutex_);
+    const std::scoped_lock lock(mutex_);
     --count_;
     opened_.notify_all();
   }

@@ -197,7 +197,8 @@ void Worker::StartQueued() {
   int64_t running = std::ranges::count_if(process_->held, [](const auto& entry) {
     return entry.second.state == Held::State::kRunning;
   });
-  for (; running < std::max(hello_.slots(), 1U) && !process_->queue.empty(); ++running) {
+  for (; std::cmp_less(running, std::max(hello_.slots(), 1U)) && !process_->queue.empty();
+       ++running) {
     Held& held = process_->held.at(process_->queue.front());
     process_->queue.pop_front();
     Start(held);

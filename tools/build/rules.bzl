@@ -176,7 +176,7 @@ def proto_stubs(name, srcs, imports = [], root = ".", deps = [], **kwargs):
     files = _generate(name, srcs, imports, root, ".grpc.pb", flags, [plugin])
     native.cc_library(
         name = name,
-        copts = ["-std=c++20"] if _EXTERNAL_ROOT else [],
+        copts = ["-std=c++20"] if _EXTERNAL_ROOT else _UNOPTIMISED,  # Here only tests use them.
         deps = deps + ["@system//:grpc"],
         **dict(files, **kwargs)
     )

@@ -17,10 +17,6 @@
 namespace towline::spec {
 namespace {
 
-// With a copy for each of 32 targets, a batch still fits in a call.
-constexpr uint64_t kBatchPackets = 512;
-constexpr uint64_t kBatchPacketBytes = 256 * kKiB;
-
 constexpr size_t kRelayedItems = 64;
 constexpr size_t kMaxQuotedLineBytes = 60;
 
@@ -69,9 +65,7 @@ absl::Status PumpLines(const Item& item, Pump& pump) {
 Pump::Pump(Queue bookmarks, std::vector<Target> targets)
     : bookmarks_(std::move(bookmarks)),
       targets_(std::move(targets)),
-      consumer_(bookmarks_.NewConsumer({.name = "pump"})),
-      max_packets_(kBatchPackets),
-      max_bytes_(kBatchPacketBytes) {}
+      consumer_(bookmarks_.NewConsumer({.name = "pump"})) {}
 
 absl::StatusOr<Pump::Bookmark> Pump::Open() {
   // A batch waits for room for all of it, which should come before a reader runs dry.

@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "client/pipeline/spec/run.h"
 #include "client/queue/queue.h"
+#include "common/limits.h"
 
 namespace towline::spec {
 
@@ -66,9 +67,10 @@ class Pump {
   Consumer consumer_;
   std::optional<Item> held_;
 
-  // What a batch may hold, unless it is one packet.
-  uint64_t max_packets_;
-  uint64_t max_bytes_;
+  // What a batch may hold, unless it is one packet. With a copy for each of 32 targets, it still
+  // fits in a call.
+  uint64_t max_packets_ = 512;
+  uint64_t max_bytes_ = 256 * kKiB;
 
   Exchange batch_;
   bool changed_ = false;

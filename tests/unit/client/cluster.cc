@@ -25,7 +25,7 @@ absl::StatusOr<int64_t> Affine(const Pair& point, TaskContext& task) {
 }
 
 absl::StatusOr<int64_t> Flaky(int64_t good_attempt, TaskContext& task) {
-  if (task.attempt() < good_attempt) return absl::UnavailableError("not yet");
+  if (std::cmp_less(task.attempt(), good_attempt)) return absl::UnavailableError("not yet");
   return task.attempt();
 }
 

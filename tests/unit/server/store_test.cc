@@ -44,6 +44,7 @@ core::Row MakeRow(core::RowId id, uint64_t owner, std::string record, std::strin
 // The URL of a server that ends with this process.
 const std::string& PostgresUrl() {
   static const auto* const kUrl = [] {
+    // NOLINTNEXTLINE(bugprone-command-processor)
     FILE* server = popen("exec /usr/bin/python3 tests/e2e/postgres.py", "re");
     std::array<char, 256> line{};
     CHECK(fgets(line.data(), line.size(), server) != nullptr) << "PostgreSQL did not start";
