@@ -17,7 +17,7 @@ namespace {
 
 using Lender = std::shared_ptr<const google::protobuf::MessageLite>;
 
-// Protobuf lends a string that does not fit in the rest of the block, and copies all else there.
+// Protobuf offers a string that does not fit in the rest of the block, and copies all else there.
 class SliceStream final : public google::protobuf::io::ZeroCopyOutputStream {
  public:
   explicit SliceStream(Lender lender) : lender_(std::move(lender)) {}
@@ -40,8 +40,12 @@ class SliceStream final : public google::protobuf::io::ZeroCopyOutputStream {
 
   bool WriteAliasedRaw(const void* data, int size) override {
     CutBlock();
-    const auto give_back = [](void* lender) { delete static_cast<Lender*>(lender); };
-    slices_.emplace_back(const_cast<void*>(data), size, +give_back, new Lender(lender_));
+    if (std::cmp_less(size, block_.size())) {
+      slices_.emplace_back(data, size);  // A loan would keep the whole message in memory.
+    } else {
+      const auto give_back = [](void* lender) { delete static_cast<Lender*>(lender); };
+      slices_.emplace_back(const_cast<void*>(data), size, +give_back, new Lender(lender_));
+    }
     byte_count_ += size;
     return true;
   }
