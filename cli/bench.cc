@@ -56,7 +56,7 @@ class Bench final : public Subcommand {
             "It starts a coordinator and workers on loopback, checks every result, and compares\n"
             "them with a bare gRPC relay, the floor. Tasks are 16-byte echoes unless it says\n"
             "otherwise. An indented figure has its ratio to the one that heads it, and that\n"
-            "ratio's range over the rounds. It takes about three minutes.\n\n"
+            "ratio's range over the rounds. It takes several minutes.\n\n"
             "Example:\n"
             "  towline bench --only map,round-trip\n"
             "  towline bench --data /mnt/ssd --json\n"};
