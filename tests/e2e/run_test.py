@@ -1,6 +1,7 @@
 """`towline run`, with shell scripts as its nodes."""
 
 import signal
+from pathlib import Path
 
 from fixture import TowlineTest, is_alive
 
@@ -8,6 +9,14 @@ from fixture import TowlineTest, is_alive
 FAMILY = "sleep 1000 & echo $$ $! >> started; wait"
 DEAF = f"trap '' TERM INT; {FAMILY}"
 TELL = "echo $TOWLINE_TEAM $TOWLINE_NODE_ID/$TOWLINE_TEAM_SIZE $TOWLINE_ROLE"
+
+
+def is_asleep(pid):
+    try:
+        stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
+    except (FileNotFoundError, ProcessLookupError):  # A thread has just ended.
+        return False
+    return all(stat.rpartition(") ")[2][0] == "S" for stat in stats)
 
 
 class RunTest(TowlineTest):
@@ -56,6 +65,7 @@ class RunTest(TowlineTest):
     def test_no_node_outlives_a_killed_runner(self):
         runner = self.nodes(DEAF, "--size", 2)
         self.await_started(4)
+        self.until(lambda: is_asleep(runner.pid))  # It ties a node to itself after starting it.
         runner.kill()
         self.await_all_gone()
 
