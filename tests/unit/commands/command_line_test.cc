@@ -74,8 +74,7 @@ v1::Command Script(const std::string& text) {
 // Returns the stdout and stderr of a line of bash.
 std::string Bash(const std::string& line) {
   const std::string quoted = absl::StrReplaceAll(line, {{"'", "'\\''"}});
-  // NOLINTNEXTLINE(cert-env33-c): running a shell is the test.
-  // NOLINTNEXTLINE(bugprone-command-processor)
+  // NOLINTNEXTLINE(bugprone-command-processor): running a shell is the test.
   FILE* pipe = popen(absl::StrCat("exec bash -c '", quoted, "' 2>&1").c_str(), "r");
   std::string output;
   for (int c = 0; (c = fgetc(pipe)) != EOF;) output += static_cast<char>(c);
