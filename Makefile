@@ -2,7 +2,7 @@ PREFIX ?= /usr/local
 TOWLINE := bazel-bin/cli/towline
 PYTHON := /usr/bin/python3
 
-.PHONY: build demo test test-interop test-dist test-conda test-web test-deploy image install dist deps lint bench
+.PHONY: build demo test test-interop test-dist test-conda test-web test-proxies test-deploy image install dist deps lint bench
 
 build: deps
 	bazel build //cli:towline
@@ -29,6 +29,11 @@ test-dist: dist
 test-web: build
 	@folder=$$(tools/deps.sh web) && \
 		PROMTOOL="$$folder/promtool" tools/suites.sh $(PYTHON) tests/e2e/dashboard_test.py
+
+# Clients and workers behind nginx, and the coordinator's store behind PgBouncer.
+test-proxies: build
+	@folder=$$(tools/deps.sh proxies) && \
+		PATH="$$folder:$$PATH" tools/suites.sh $(PYTHON) $(wildcard tests/proxies/*_test.py)
 
 # The Python package's tests on conda-forge's current grpcio and protobuf, but for the one that
 # waits a minute.

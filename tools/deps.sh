@@ -9,6 +9,7 @@
 #   tools/deps.sh image     those, and what lays out the container image
 #   tools/deps.sh deploy    those, and what deploy/ is tested with; prints the folder of `kubectl`
 #   tools/deps.sh web       those, Chromium and promtool; prints the folder of `promtool`
+#   tools/deps.sh proxies   those of `test`, nginx and PgBouncer; prints the folder of these two
 #   tools/deps.sh bench     those, and the peers to compare with; prints the folder of their `python`
 #   tools/deps.sh python    conda-forge's Python, grpcio and protobuf; prints the folder of `python`
 #   tools/deps.sh list      installs nothing, and prints Debian's packages for building
@@ -21,7 +22,7 @@ build_packages=(
   libre2-dev libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
   libevent-dev python3-cloudpickle python3-grpcio python3-protobuf
 )
-test_packages=(openssl postgresql zsh)
+test_packages=(openssl postgresql python3-numpy python3-pandas zsh)
 lint_packages=(clang-format-19 clang-tidy-22 git shellcheck)
 # gRPC would otherwise bring version 1.3 of golang-protobuf, which panics on protoc-gen-go's stubs.
 go_packages=(
@@ -35,7 +36,7 @@ deploy_packages=(
 )
 conda_deploy_packages=(docker-compose=5.5 etcd=3.4 kubernetes-client=1.34 kubernetes-server=1.34)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
-conda_python_packages=(python=3.11 cloudpickle=3.1 grpcio=1.83 protobuf=7.35 pip)
+conda_python_packages=(python=3.11 cloudpickle=3.1 grpcio=1.83 numpy pandas protobuf=7.35 pip)
 web_packages=(chromium)
 bench_packages=(parallel postgresql)
 # With Towline's own dependencies, so that all are measured on one interpreter.
@@ -45,6 +46,7 @@ conda_peer_packages=(
 )
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/towline
+unpacked=$cache/unpacked
 
 is_debian() {
   [[ -f /etc/debian_version ]] && command -v apt-get > /dev/null
@@ -109,18 +111,22 @@ install_node() (
   [[ node_modules/.package-lock.json -nt package-lock.json ]] || npm ci --ignore-scripts
 )
 
-# Only unpacked: installing Debian's `prometheus` would start a service, and conda-forge's has no
-# promtool.
-install_promtool() (
-  [[ ! -x $cache/prometheus/usr/bin/promtool ]] || return 0
-  mkdir -p "$cache/prometheus"
-  cd "$cache/prometheus"
-  if command -v promtool > /dev/null; then
-    mkdir -p usr/bin
-    ln -sf "$(command -v promtool)" usr/bin/
+# unpack_debian PACKAGE PROGRAM: puts PROGRAM into $unpacked. Installing the package would start a
+# service.
+unpack_debian() (
+  local package=$1 program=$2 scratch
+  [[ ! -x $unpacked/$program ]] || return 0
+  mkdir -p "$unpacked"
+  if command -v "$program" > /dev/null; then
+    ln -sf "$(command -v "$program")" "$unpacked/"
     return
   fi
-  apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb . && rm prometheus_*.deb
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  cd "$scratch"
+  apt-get download -qq "$package"
+  dpkg-deb --extract "$package"_*.deb .
+  mv usr/*bin/"$program" "$unpacked/"
 )
 
 case ${1:-} in
@@ -145,8 +151,14 @@ case ${1:-} in
     ;;
   web)
     install_debian "${build_packages[@]}" "${web_packages[@]}" >&2
-    install_promtool >&2
-    echo "$cache/prometheus/usr/bin"
+    unpack_debian prometheus promtool >&2
+    echo "$unpacked"
+    ;;
+  proxies)
+    install_debian "${build_packages[@]}" "${test_packages[@]}" >&2
+    unpack_debian nginx nginx >&2
+    unpack_debian pgbouncer pgbouncer >&2
+    echo "$unpacked"
     ;;
   bench)
     install_debian "${build_packages[@]}" "${bench_packages[@]}" >&2
@@ -159,7 +171,7 @@ case ${1:-} in
     ;;
   list) printf '%s\n' "${build_packages[@]}" ;;
   *)
-    echo "usage: $0 [test | lint | interop | dist | image | deploy | web | bench | python | list]" >&2
+    echo "usage: $0 [test|lint|interop|dist|image|deploy|web|proxies|bench|python|list]" >&2
     exit 2
     ;;
 esac
