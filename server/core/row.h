@@ -24,6 +24,10 @@ struct Row {
 
   // Inputs, results, events or items, or null. Read only when they are needed.
   std::shared_ptr<const std::string> page;
+
+  // Asks that the bytes of `record` leave the store's files with the commit that erases the row.
+  // Such a row has no page and is never replaced. Only a put says so: the store remembers it.
+  bool secret = false;
 };
 
 // Applied wholly or not at all: first `puts`, in order, each replacing the row of its id; then
