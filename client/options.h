@@ -119,6 +119,10 @@ struct SubmitOptions {
   std::map<std::string, std::string> required_labels;
   std::map<std::string, uint32_t> resources;
 
+  // Values for TaskContext::secrets, which no call shows, and which go with their group. At most
+  // 128 KiB.
+  std::map<std::string, std::string> secrets;
+
   // Pins the tasks: all to one worker, or each input to the worker at its place, which is accepted
   // whole or not at all and is not for a streaming Map. client/instance.h builds on it.
   std::vector<WorkerRef> workers;
@@ -140,11 +144,14 @@ struct SubmitOptions {
   // A task that is found by its key counts as the same, whatever its content.
   bool match_keys_only = false;
 
+  // Fail with ALREADY_EXISTS unless these `secrets` came with the group's note.
+  bool match_secrets = false;
+
   // Refuse further tasks in the group. Not for anonymous groups.
   bool seal = false;
 
-  // These count only if the call creates the group. `keep` is for named groups (7 days). The
-  // note, of up to 64 KiB, comes back in GetGroup.
+  // These count only if the call creates the group. `keep` is for named groups (7 days, or no
+  // limit if embedded). The note, of up to 64 KiB, comes back in GetGroup.
   std::optional<bool> durable;
   std::optional<absl::Duration> keep;
   std::string note;
@@ -223,7 +230,7 @@ struct CancelOptions {
 struct RetryOptions {
   std::optional<Packet> shared;
 
-  // Of these, the fields from `retries` to `resources` count.
+  // Of these, the fields from `retries` to `secrets` count. Secrets that it does not name stay.
   std::optional<SubmitOptions> options;
 
   // None, or one for each index.
@@ -231,6 +238,9 @@ struct RetryOptions {
 
   // Replaces the group's note, even if no task is revived.
   std::optional<std::string> note;
+
+  // Also revive the tasks that have succeeded. It needs indices.
+  bool even_if_succeeded = false;
 
   absl::Time deadline = absl::InfiniteFuture();
 };

@@ -61,6 +61,10 @@ void WriteFailurePolicy(const SubmitOptions& options, v1::SubmitRequest& request
 absl::Status WriteTaskOptions(const SubmitOptions& options, v1::SubmitRequest& request) {
   TOWLINE_RETURN_IF_ERROR(WritePlacement(options, request));
   WriteFailurePolicy(options, request);
+  for (const auto& [name, value] : options.secrets) {
+    TOWLINE_RETURN_IF_ERROR(CheckName("a secret's name", name));
+    (*request.mutable_options()->mutable_secrets())[name] = value;
+  }
   if (!options.yield_to.has_value()) return absl::OkStatus();
   TOWLINE_RETURN_IF_ERROR(CheckName("the queue to yield to", options.yield_to->queue));
   v1::YieldTo& yield_to = *request.mutable_options()->mutable_yield_to();
@@ -125,6 +129,7 @@ absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
   TOWLINE_RETURN_IF_ERROR(WriteTaskOptions(options, request));
   TOWLINE_RETURN_IF_ERROR(WritePins(options.workers, request));
   request.set_match_keys_only(options.match_keys_only);
+  request.set_match_secrets(options.match_secrets);
 
   TOWLINE_RETURN_IF_ERROR(
       CheckLimit("dependencies", options.dependencies.size(), kMaxDependencies, "tasks"));
@@ -176,6 +181,7 @@ absl::Status WriteCorrections(Backend& backend, const RetryOptions& options,
     TOWLINE_RETURN_IF_ERROR(WriteTaskOptions(*options.options, request));
     *out.mutable_options() = request.options();
   }
+  out.set_even_if_succeeded(options.even_if_succeeded);
   if (options.note.has_value()) {
     TOWLINE_RETURN_IF_ERROR(CheckLimit("the note", options.note->size(), kMaxNoteBytes, "bytes"));
     out.set_note(*options.note);

@@ -16,6 +16,7 @@ inline constexpr size_t kMiB = 1024 * kKiB;
 // together in the 4 MiB that a stock gRPC client accepts.
 inline constexpr size_t kMaxPacketBytes = 3 * kMiB;
 inline constexpr size_t kMaxSharedBytes = 512 * kKiB;
+inline constexpr size_t kMaxSecretsBytes = 128 * kKiB;
 inline constexpr size_t kMaxMetadataBytes = 64 * kKiB;
 inline constexpr size_t kMaxResponseBytes = 4 * kMiB;
 inline constexpr size_t kMaxRequestBytes = 16 * kMiB;

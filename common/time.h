@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 
 #include "absl/time/time.h"
 #include "google/protobuf/duration.pb.h"
@@ -35,6 +36,11 @@ inline void ToProto(absl::Time time, google::protobuf::Timestamp* out) {
   const timespec parts = absl::ToTimespec(time);
   out->set_seconds(parts.tv_sec);
   out->set_nanos(static_cast<int32_t>(parts.tv_nsec));
+}
+
+// For messages: "2026-03-01 12:30:05 UTC".
+inline std::string FormatUtc(absl::Time time) {
+  return absl::FormatTime("%Y-%m-%d %H:%M:%S UTC", time, absl::UTCTimeZone());
 }
 
 }  // namespace towline

@@ -22,7 +22,7 @@ constexpr size_t kLargestPacked = kMaxPackedBytes + kPackedItemBytes;
 // A slot has at most about this much input at hand.
 constexpr size_t kPrefetchBytesPerSlot = 4 * kMiB;
 
-static_assert(kMaxPacketBytes + kMaxSharedBytes + kBatchOverheadBytes +
+static_assert(kMaxPacketBytes + kMaxSharedBytes + kMaxSecretsBytes + kBatchOverheadBytes +
                   kMaxDependencies * kDependencyOverheadBytes + 2 * kKiB <
               kMaxResponseBytes);
 
@@ -34,6 +34,7 @@ void Describe(const TaskHandle& first, v1::Batch& batch) {
   if (spec.options.has_timeout()) *batch.mutable_timeout() = spec.options.timeout();
   if (!spec.options.resources().empty()) *batch.mutable_resources() = spec.options.resources();
   if (spec.options.has_yield_to()) *batch.mutable_yield_to() = spec.options.yield_to();
+  if (!spec.options.secrets().empty()) *batch.mutable_secrets() = spec.options.secrets();
   batch.set_pinned(spec.pinned());
 }
 
@@ -74,7 +75,7 @@ uint64_t BatchMaker::Send(Worker& worker, const TaskHandle& first, Portion porti
       shared_packet = gathered.shared;
     }
   }
-  size_t bytes = shared_packet.ByteSizeLong();
+  size_t bytes = shared_packet.ByteSizeLong() + SecretsBytes(first.spec().options.secrets());
   if (chunk.gate != nullptr) bytes += chunk.gate->dependencies.size() * kDependencyOverheadBytes;
   const size_t first_bytes = kBatchOverheadBytes + page.EntryBytes(input.offset);
   const bool send_outputs = chunk.gate != nullptr && gathered.bytes <= kMaxGatheredBytes &&

@@ -39,20 +39,40 @@ void ForEachTask(Group& group, const Indices& indices,
   }
 }
 
-// Returns the tasks among `indices` that have failed, each once. The group keeps all of its tasks.
-std::vector<Corrections::Target> FindFailed(Group& group, const Indices& indices) {
-  std::vector<Corrections::Target> failed;
+bool HasSucceeded(const TaskHandle& task) {
+  return task->state == Task::State::kDone &&
+         task.group->ResultFrom(task->position).reason() == v1::FAILURE_REASON_UNSPECIFIED;
+}
+
+// Returns the tasks that the request revives, each once. The group keeps all of its tasks.
+std::vector<Corrections::Target> FindTargets(Group& group, const v1::RetryRequest& request) {
+  const Indices& indices = request.indices();
+  std::vector<Corrections::Target> targets;
   absl::flat_hash_set<uint64_t> seen;
   int visited = 0;
   ForEachTask(group, indices, [&](const TaskHandle& task) {
     const int place = indices.empty() ? 0 : visited++;
-    if (task->state == Task::State::kDone &&
-        group.ResultFrom(task->position).reason() != v1::FAILURE_REASON_UNSPECIFIED &&
+    if (task->state == Task::State::kDone && (request.even_if_succeeded() || !HasSucceeded(task)) &&
         (indices.empty() || seen.insert(task.index).second)) {
-      failed.push_back({task, place});
+      targets.push_back({task, place});
     }
   });
-  return failed;
+  return targets;
+}
+
+absl::Status CheckRevivable(const TaskHandle& task) {
+  if (task.spec().options.has_yield_to()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "task ", task.index, " is a generator whose stream has ended; submit a new one"));
+  }
+  // A gate that has opened for its output does not close again.
+  if (task.chunk->pins > 0 && HasSucceeded(task)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("task ", task.index,
+                     " cannot run again yet: unfinished tasks depend on it, or on "
+                     "one that was submitted with it"));
+  }
+  return absl::OkStatus();
 }
 
 // One call. Each method fills in the reply and returns the commit that it must wait for.
@@ -178,15 +198,12 @@ class Handler {
       if (group.anonymous()) {
         return absl::FailedPreconditionError("the tasks of an anonymous group cannot be retried");
       }
-      const std::vector<Corrections::Target> targets = FindFailed(group, request.indices());
-      for (const auto& [task, place] : targets) {
-        if (!task.spec().options.has_yield_to()) continue;
-        return absl::FailedPreconditionError(absl::StrCat(
-            "task ", task.index, " is a generator whose stream has ended; submit a new one"));
-      }
+      const std::vector<Corrections::Target> targets = FindTargets(group, request);
+      for (const auto& [task, place] : targets) TOWLINE_RETURN_IF_ERROR(CheckRevivable(task));
       TOWLINE_RETURN_IF_ERROR(parts_.corrections.Correct(group, targets, request));
       if (request.has_note()) {
         group.record.set_note(request.note());
+        context_.secrets.GiveToGroup(group, request.options().secrets());
         parts_.ledger.Save(group);
       }
       // All are revived before any gate is looked at, since they may depend on each other.
@@ -214,9 +231,15 @@ class Handler {
       released = &group;
       return uint64_t{0};
     };
-    TOWLINE_RETURN_IF_ERROR(ChangeOnce(call_.release(), {}, 0, note).status());
-    // Only now, since the request is remembered in the group's name.
-    if (released != nullptr) parts_.retention.Release(*released);
+    const absl::Status found = ChangeOnce(call_.release(), {}, 0, note).status();
+    if (released != nullptr) {
+      context_.expired_names.Forget(name_space_, released->record.ref().name());
+      // Only now, since the request is remembered in the group's name.
+      parts_.retention.Release(*released);
+    } else if (!absl::IsNotFound(found) ||
+               !context_.expired_names.Forget(name_space_, call_.release().group().name())) {
+      TOWLINE_RETURN_IF_ERROR(found);
+    }
     reply_.mutable_release();
     return context_.journal.latest();
   }
@@ -292,10 +315,7 @@ class Handler {
     if (earlier != nullptr) return Changed{earlier->answer, context_.journal.latest()};
 
     TOWLINE_ASSIGN_OR_RETURN(Group * group, context_.groups.Resolve(name_space_, request.group()));
-    for (const uint64_t index : indices) {
-      if (index < group->size) continue;
-      return absl::OutOfRangeError(absl::StrCat(group->Describe(), " has no task ", index));
-    }
+    for (const uint64_t index : indices) TOWLINE_RETURN_IF_ERROR(group->CheckIndex(index));
     TOWLINE_ASSIGN_OR_RETURN(const uint64_t count, change(*group));
     parts_.requests.Add(key, *group, count);
     parts_.retention.Touch(*group);

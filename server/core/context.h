@@ -11,6 +11,7 @@
 #include "absl/time/time.h"
 #include "server/core/blob_table.h"
 #include "server/core/effects.h"
+#include "server/core/expired_names.h"
 #include "server/core/group.h"
 #include "server/core/group_table.h"
 #include "server/core/journal.h"
@@ -18,6 +19,7 @@
 #include "server/core/options.h"
 #include "server/core/page_cache.h"
 #include "server/core/pin_table.h"
+#include "server/core/secret_table.h"
 #include "server/core/statistics.h"
 #include "server/core/timers.h"
 #include "server/core/worker_table.h"
@@ -97,7 +99,9 @@ struct Context {
   Journal journal;
   PageCache pages{options.cache_bytes, journal};
   BlobTable blobs{journal, timers};
-  GroupTable groups;
+  SecretTable secrets{journal};
+  ExpiredNames expired_names{options.max_expired_names, journal};
+  GroupTable groups{expired_names};
   WorkerTable workers;
   PinTable pins;
   uint64_t kept_tasks = 0;  // In all chunks.

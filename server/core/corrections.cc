@@ -24,7 +24,7 @@ uint64_t Corrections::Hash(const v1::RetryRequest& request) {
   // As in a repeated Submit, options do not count.
   uint64_t hash = request.has_shared() ? core::Hash(request.shared(), 1) : 0;
   for (const v1::Packet& input : request.inputs()) hash = core::Hash(input, hash);
-  return hash;
+  return request.even_if_succeeded() ? core::Hash(1, hash) : hash;
 }
 
 absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targets,
@@ -32,6 +32,9 @@ absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targe
   const bool has_common_part = request.has_shared() || request.has_options();
   if (targets.empty() || (!has_common_part && request.inputs().empty())) return absl::OkStatus();
   for (const auto& [task, place] : targets) {
+    if (const Secrets& added = request.options().secrets(); !added.empty()) {
+      TOWLINE_RETURN_IF_ERROR(CheckSecretsSize(Overlay(task.spec().options.secrets(), added)));
+    }
     if (task.spec().pinned()) {
       return absl::FailedPreconditionError(
           absl::StrCat("task ", task.index, " of ", group.Describe(),
@@ -49,8 +52,8 @@ absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targe
     records::Revision& common = *record.mutable_revision();
     for (const Target& target : targets) common.add_indices(target.task.index);
     if (request.has_options()) {
-      *common.mutable_options() = request.options();
-      common.mutable_options()->DiscardUnknownFields();
+      *common.mutable_options() = OptionsToStore(request.options());
+      common.set_secrets_row(context_.secrets.Put(group, request.options().secrets()));
     }
     if (request.has_shared()) {
       common.set_shared_hash(core::Hash(request.shared(), 1));
@@ -86,6 +89,7 @@ bool Corrections::Add(Group& group, RowId row, const records::Revision& record) 
   for (const std::string& digest : record.blobs()) {
     context_.blobs.AddUser(revision.blobs.emplace_back(digest));
   }
+  const Secrets& secrets = context_.secrets.AddUser(group, record.secrets_row());
   // Tasks that had one spec get one spec.
   absl::flat_hash_map<std::shared_ptr<Spec>, std::shared_ptr<Spec>> successors;
   const auto size = static_cast<size_t>(record.indices_size());
@@ -105,6 +109,7 @@ bool Corrections::Add(Group& group, RowId row, const records::Revision& record) 
       successor = std::make_shared<Spec>(
           Spec{before.handler, record.has_options() ? record.options() : before.options,
                before.has_blobs || !record.blobs().empty()});
+      *successor->options.mutable_secrets() = Overlay(before.options.secrets(), secrets);
     }
     correction.spec = successor;
   }

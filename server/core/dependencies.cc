@@ -35,13 +35,15 @@ absl::string_view Misfortune(const TaskHandle& task) {
 }  // namespace
 
 absl::Status Dependencies::Check(const std::string& name_space, const v1::TaskRef& dependency) {
-  const TaskHandle task = context_.groups.Find(TaskKey::Of(dependency));
-  if (task && !task.group->record.released() && task.group->record.name_space() == name_space) {
-    return absl::OkStatus();
-  }
-  return absl::NotFoundError(absl::StrCat("the dependency on task ", dependency.index(),
-                                          " of group ", dependency.group_id(),
-                                          " names no task that is kept"));
+  v1::GroupRef ref;
+  ref.set_id(dependency.group_id());
+  const absl::StatusOr<Group*> group = context_.groups.Resolve(name_space, ref);
+  if (group.ok() && (*group)->Find(dependency.index())) return absl::OkStatus();
+  const absl::Status why =
+      group.ok() ? (*group)->CheckNotExpired(dependency.index()) : group.status();
+  return absl::NotFoundError(absl::StrCat(
+      "the dependency on task ", dependency.index(), " of group ", dependency.group_id(),
+      " names no task that is kept", why.ok() ? "" : ": ", why.message()));
 }
 
 void Dependencies::Attach(Group& group, Chunk& chunk) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "server/core/expired_names.h"
 #include "server/core/statistics.h"
 
 namespace towline::core {
@@ -10,6 +11,17 @@ namespace towline::core {
 std::string Group::Describe() const {
   if (record.ref().has_name()) return absl::StrCat("group `", record.ref().name(), "`");
   return absl::StrCat("group ", id);
+}
+
+absl::Status Group::CheckNotExpired(uint64_t index) const {
+  if (index >= record.first_index()) return absl::OkStatus();
+  return ExpiredError(absl::StrCat("task ", index, " of ", Describe()),
+                      record.predecessor_expire_micros());
+}
+
+absl::Status Group::CheckIndex(uint64_t index) const {
+  if (index < size) return CheckNotExpired(index);
+  return absl::OutOfRangeError(absl::StrCat(Describe(), " has no task ", index));
 }
 
 Chunk* Group::ChunkFrom(uint64_t index) {

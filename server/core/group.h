@@ -15,6 +15,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/numeric/int128.h"
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
 #include "server/core/journal.h"
@@ -168,6 +169,7 @@ struct Chunk {
   std::vector<Task> tasks;
   std::unique_ptr<Gate> gate;  // Null without dependencies.
   std::optional<uint64_t> shared_hash;
+  RowId secrets_row = 0;
   std::vector<std::string> blobs;
   std::vector<Update*> updates;
   std::vector<absl::uint128> keys;  // Only in an anonymous group, which forgets them.
@@ -231,6 +233,12 @@ struct Group {
   // For messages: "group `thumbs`".
   std::string Describe() const;
 
+  // NOT_FOUND if the index was that of a task of an earlier group of this name.
+  absl::Status CheckNotExpired(uint64_t index) const;
+
+  // The same, or OUT_OF_RANGE if no task has had the index yet.
+  absl::Status CheckIndex(uint64_t index) const;
+
   // Returns the first chunk that ends after `index`, or null.
   Chunk* ChunkFrom(uint64_t index);
 
@@ -278,7 +286,7 @@ struct Group {
   records::Group record;
   bool durable = true;
 
-  uint64_t size = 0;
+  uint64_t size = 0;                 // The index of the next task.
   std::map<uint64_t, Chunk> chunks;  // By end_index().
   Chunk* recent_chunk = nullptr;
   absl::flat_hash_map<absl::uint128, uint64_t> index_of_key;

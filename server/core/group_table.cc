@@ -1,5 +1,7 @@
 #include "server/core/group_table.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 
 namespace towline::core {
@@ -29,6 +31,7 @@ Group& GroupTable::Add(GroupId id, records::Group record) {
   Group& group = groups_[id];
   group.id = id;
   group.record = std::move(record);
+  group.size = std::max(group.record.first_index(), group.record.min_size());
   if (group.record.released()) return group;
   if (!group.nested()) {
     by_name_or_token_[LookupKey(group.record.name_space(), group.record.ref())] = &group;
@@ -70,10 +73,12 @@ absl::StatusOr<Group*> GroupTable::Resolve(const std::string& name_space, const 
     const auto found = parent->children.find(ref.parent().index());
     if (found != parent->children.end()) group = Find(found->second);
   }
-  if (group == nullptr || group->record.released() || group->record.name_space() != name_space) {
-    return NotFound(ref);
+  if (group != nullptr && !group->record.released() && group->record.name_space() == name_space) {
+    return group;
   }
-  return group;
+  const records::ExpiredName* expired = expired_.Find(name_space, ref);
+  if (expired == nullptr) return NotFound(ref);
+  return ExpiredError(absl::StrCat("group `", expired->name(), "`"), expired->expire_micros());
 }
 
 }  // namespace towline::core

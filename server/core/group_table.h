@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "absl/status/statusor.h"
+#include "server/core/expired_names.h"
 #include "server/core/group.h"
 #include "towline/v1/group.pb.h"
 
@@ -19,6 +20,9 @@ class GroupTable {
  public:
   // Top-level groups that are not released, by namespace and id.
   using Listing = absl::btree_map<std::pair<std::string, GroupId>, Group*>;
+
+  // `expired` must outlive it.
+  explicit GroupTable(const ExpiredNames& expired) : expired_(expired) {}
 
   // A group that is not released can be found by its record's `ref` from now on.
   Group& Add(GroupId id, records::Group record);
@@ -39,6 +43,7 @@ class GroupTable {
   size_t size() const { return groups_.size(); }
 
  private:
+  const ExpiredNames& expired_;
   absl::node_hash_map<GroupId, Group> groups_;
   absl::flat_hash_map<std::string, Group*> by_name_or_token_;
   Listing listing_;

@@ -80,11 +80,16 @@ void Inspector::Describe(const Group& group, v1::GroupInfo& info) {
   info.set_durable(group.durable);
   info.set_sealed(group.record.sealed());
   ToProto(create_time, info.mutable_create_time());
+  info.set_first_index(group.record.first_index());
+  if (group.record.has_predecessor_expire_micros()) {
+    ToProto(absl::FromUnixMicros(group.record.predecessor_expire_micros()),
+            info.mutable_predecessor_expire_time());
+  }
   if (group.unfinished() == 0) {
     ToProto(std::max(create_time, group.last_result_time), info.mutable_finish_time());
   }
   v1::TaskCounts& counts = *info.mutable_counts() = group.ended;
-  counts.set_total(group.size);
+  counts.set_total(group.size - info.first_index());
   counts.set_running(group.count(kRunning));
   counts.set_waiting(group.unfinished() - group.count(kRunning));
 

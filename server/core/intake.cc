@@ -15,13 +15,24 @@
 namespace towline::core {
 namespace {
 
-constexpr absl::Duration kKeepNamed = absl::Hours(7 * 24);
 constexpr absl::Duration kKeepAnonymous = absl::Minutes(10);
 
 absl::Status Conflict(const Group* group, absl::string_view what) {
-  return absl::AlreadyExistsError(absl::StrCat(group == nullptr ? "the request" : group->Describe(),
-                                               " already has ", what,
-                                               " with another handler, input or shared packet"));
+  return absl::AlreadyExistsError(
+      absl::StrCat(group == nullptr ? "the request" : group->Describe(), " already has ", what,
+                   " with another handler, input, shared packet or secret"));
+}
+
+absl::Status CheckFirstIndex(const v1::SubmitRequest& request, const records::Group& group) {
+  if (!request.has_first_index() || request.first_index() >= group.first_index()) {
+    return absl::OkStatus();
+  }
+  const absl::Status expired = ExpiredError(
+      absl::StrCat("task ", request.first_index(), " of group `", group.ref().name(), "`"),
+      group.predecessor_expire_micros());
+  return absl::OutOfRangeError(absl::StrCat(expired.message(), "; go on from `first_index` ",
+                                            group.first_index(),
+                                            ", or release the group to begin at 0"));
 }
 
 }  // namespace
@@ -30,9 +41,18 @@ absl::Status Conflict(const Group* group, absl::string_view what) {
 struct Intake::Plan {
   explicit Plan(const v1::SubmitRequest& request);
 
-  // These sort the inputs into known and new ones, and fill in the response.
-  absl::Status MatchIndices(Group* group, v1::SubmitResponse& response);
-  absl::Status MatchKeys(Group* group, v1::SubmitResponse& response);
+  // These sort the inputs into known and new ones, and fill in the response. `group` is null if it
+  // is yet to be made. Its next task has the index `size`.
+  absl::Status MatchIndices(Group* group, uint64_t size, v1::SubmitResponse& response);
+  absl::Status MatchKeys(Group* group, uint64_t size, v1::SubmitResponse& response);
+
+  // Whether a task was submitted with the content of this input.
+  bool IsSame(const TaskHandle& task, int input) const {
+    // No hash of secrets is kept, since it would let a weak one be guessed.
+    const Secrets& had = task.chunk->spec->options.secrets();
+    const Secrets& given = request.options().secrets();
+    return task->fingerprint == fingerprints[input] && SameSecrets(had, given);
+  }
 
   const v1::SubmitRequest& request;
   const SubmitInputs inputs;
@@ -65,8 +85,7 @@ Intake::Plan::Plan(const v1::SubmitRequest& request)
   }
 }
 
-absl::Status Intake::Plan::MatchIndices(Group* group, v1::SubmitResponse& response) {
-  const uint64_t size = group == nullptr ? 0 : group->size;
+absl::Status Intake::Plan::MatchIndices(Group* group, uint64_t size, v1::SubmitResponse& response) {
   const uint64_t first = request.has_first_index() ? request.first_index() : size;
   if (first > size) {
     return absl::OutOfRangeError(
@@ -75,7 +94,7 @@ absl::Status Intake::Plan::MatchIndices(Group* group, v1::SubmitResponse& respon
   int known = 0;
   for (; known < inputs.size() && first + known < size; ++known) {
     const TaskHandle task = group->Find(first + known);
-    if (task && task->fingerprint != fingerprints[known]) {
+    if (task && !IsSame(task, known)) {
       return Conflict(group, absl::StrCat("a task ", task.index));
     }
   }
@@ -85,23 +104,22 @@ absl::Status Intake::Plan::MatchIndices(Group* group, v1::SubmitResponse& respon
   return absl::OkStatus();
 }
 
-absl::Status Intake::Plan::MatchKeys(Group* group, v1::SubmitResponse& response) {
+absl::Status Intake::Plan::MatchKeys(Group* group, uint64_t size, v1::SubmitResponse& response) {
   constexpr size_t kShownKeyBytes = 80;
-  const uint64_t size = group == nullptr ? 0 : group->size;
   absl::flat_hash_map<absl::uint128, uint64_t> index_of_new_key;
   for (int i = 0; i < inputs.size(); ++i) {
     uint64_t index = 0;
-    uint32_t fingerprint = 0;
+    bool same = false;
     if (group != nullptr && group->index_of_key.contains(keys[i])) {
       index = group->index_of_key.at(keys[i]);
-      fingerprint = group->Find(index)->fingerprint;
+      same = IsSame(group->Find(index), i);
     } else {
       const auto [entry, is_new] = index_of_new_key.emplace(keys[i], size + new_inputs.size());
       if (is_new) new_inputs.push_back(i);
       index = entry->second;
-      fingerprint = fingerprints[new_inputs[index - size]];
+      same = fingerprints[new_inputs[index - size]] == fingerprints[i];
     }
-    if (fingerprint != fingerprints[i] && !request.match_keys_only()) {
+    if (!same && !request.match_keys_only()) {
       const std::string key = absl::CHexEscape(request.keys(i).substr(0, kShownKeyBytes));
       return Conflict(index < size ? group : nullptr, absl::StrCat("the key `", key, "`"));
     }
@@ -122,12 +140,23 @@ absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
   const absl::StatusOr<Group*> found = context_.groups.Resolve(name_space, ref);
   if (!found.ok() && ref.has_id()) return found.status();
   Group* group = found.value_or(nullptr);
+  if (group != nullptr && request.match_secrets() &&
+      !context_.secrets.GroupHas(*group, request.options().secrets())) {
+    return absl::AlreadyExistsError(absl::StrCat(group->Describe(), " has other secrets"));
+  }
+  bool durable = group == nullptr || group->durable;
+  records::Group planned;
+  if (group == nullptr) {
+    TOWLINE_ASSIGN_OR_RETURN(planned, PlanGroup(name_space, request, durable));
+  }
+  TOWLINE_RETURN_IF_ERROR(CheckFirstIndex(request, group == nullptr ? planned : group->record));
 
   if (earlier != nullptr && plan.keys.empty()) {
     response.set_first_index(earlier->answer);
   } else {
-    TOWLINE_RETURN_IF_ERROR(plan.keys.empty() ? plan.MatchIndices(group, response)
-                                              : plan.MatchKeys(group, response));
+    const uint64_t size = group == nullptr ? planned.first_index() : group->size;
+    TOWLINE_RETURN_IF_ERROR(plan.keys.empty() ? plan.MatchIndices(group, size, response)
+                                              : plan.MatchKeys(group, size, response));
   }
   if (!plan.new_inputs.empty()) {
     if (earlier != nullptr) return absl::OutOfRangeError("the group has forgotten these keys");
@@ -138,14 +167,12 @@ absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
     TOWLINE_RETURN_IF_ERROR(FindWorkers(name_space, plan));
   }
 
-  if (group != nullptr) {
-    TOWLINE_RETURN_IF_ERROR(CheckQueue(name_space, plan, group->durable));
-  } else {
-    bool durable = true;
-    TOWLINE_ASSIGN_OR_RETURN(records::Group record, PlanGroup(name_space, request, durable));
-    TOWLINE_RETURN_IF_ERROR(CheckQueue(name_space, plan, durable));
-    group = &context_.groups.Add(context_.journal.NewId(), std::move(record));
+  TOWLINE_RETURN_IF_ERROR(CheckQueue(name_space, plan, durable));
+
+  if (group == nullptr) {
+    group = &context_.groups.Add(context_.journal.NewId(), std::move(planned));
     group->durable = durable;
+    context_.secrets.GiveToGroup(*group, request.options().secrets());
     scheduler_.AddGroup(*group);
     ledger_.Save(*group);
   }
@@ -175,9 +202,15 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
   record.set_create_micros(absl::ToUnixMicros(context_.now));
   record.set_note(options.note());
   if (!request.group().has_parent()) {
-    const absl::Duration keep = request.group().has_name() ? kKeepNamed : kKeepAnonymous;
+    const absl::Duration keep =
+        request.group().has_name() ? context_.options.default_keep : kKeepAnonymous;
     record.set_keep_micros(
         absl::ToInt64Microseconds(options.has_keep() ? FromProto(options.keep()) : keep));
+    record.set_keep_was_asked(options.has_keep());
+    if (const auto* expired = context_.expired_names.Find(name_space, request.group())) {
+      record.set_first_index(expired->end_index());
+      record.set_predecessor_expire_micros(expired->expire_micros());
+    }
     durable = !options.has_durable() || options.durable();
     return record;
   }
@@ -260,8 +293,8 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
     stored.set_first_index(group.size);
     stored.set_handler(request.handler());
     if (request.has_options()) {
-      *stored.mutable_options() = request.options();
-      stored.mutable_options()->DiscardUnknownFields();
+      *stored.mutable_options() = OptionsToStore(request.options());
+      stored.set_secrets_row(context_.secrets.Put(group, request.options().secrets()));
     }
     if (request.options().has_yield_to() && !request.options().yield_to().deterministic()) {
       stored.mutable_options()->set_at_most_once(true);

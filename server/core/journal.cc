@@ -22,8 +22,8 @@ void Journal::ReserveIds() {
 
 Commit Journal::Put(RowId id, uint64_t owner, const records::Record& record,
                     std::shared_ptr<const std::string> page) {
-  const Row& row =
-      open_.puts.emplace_back(Row{id, owner, record.SerializeAsString(), std::move(page)});
+  const Row& row = open_.puts.emplace_back(
+      Row{id, owner, record.SerializeAsString(), std::move(page), record.has_secrets()});
   open_bytes_ += sizeof(Row) + row.record.size() + (row.page == nullptr ? 0 : row.page->size());
   return Touch();
 }

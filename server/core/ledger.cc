@@ -23,22 +23,26 @@ constexpr uint32_t kDefaultLossRetries = 3;
 // Keeps the rows of a mass cancellation or retry to a size that is quick to write and read.
 constexpr int kMaxHistoriesPerUpdate = 16384;
 
-std::shared_ptr<Spec> SpecFor(const Group& group, const records::Chunk& record) {
+std::shared_ptr<Spec> SpecFor(const Group& group, const records::Chunk& record,
+                              const Secrets& secrets) {
+  v1::TaskOptions options = record.options();
+  if (!secrets.empty()) *options.mutable_secrets() = secrets;
   const bool has_blobs = !record.blobs().empty();
   const v1::WorkerRef& pin = record.pin();
   const PinKey pin_key =
       record.has_pin() ? PinKeyOf(group.record.name_space(), pin.name(), pin.incarnation()) : 0;
   if (!group.chunks.empty()) {
     const std::shared_ptr<Spec>& last = group.chunks.rbegin()->second.spec;
-    const bool both_default = record.options().ByteSizeLong() + last->options.ByteSizeLong() == 0;
+    const bool both_default = options.ByteSizeLong() + last->options.ByteSizeLong() == 0;
     if (last->handler == record.handler() && last->has_blobs == has_blobs &&
         last->pin_key == pin_key &&
         (both_default ||
-         google::protobuf::util::MessageDifferencer::Equals(last->options, record.options()))) {
+         google::protobuf::util::MessageDifferencer::Equals(last->options, options))) {
       return last;
     }
   }
-  return std::make_shared<Spec>(Spec{record.handler(), record.options(), has_blobs, pin, pin_key});
+  return std::make_shared<Spec>(
+      Spec{record.handler(), std::move(options), has_blobs, pin, pin_key});
 }
 
 absl::Duration Backoff(const v1::TaskOptions& options, uint32_t failures) {
@@ -82,7 +86,10 @@ void Ledger::RaiseBarrier(Group& group) {
 }
 
 Chunk& Ledger::AddChunk(Group& group, RowId row, const records::Chunk& record) {
-  Chunk chunk{.row = row, .first_index = record.first_index(), .spec = SpecFor(group, record)};
+  Chunk chunk{.row = row,
+              .first_index = record.first_index(),
+              .spec = SpecFor(group, record, context_.secrets.AddUser(group, record.secrets_row())),
+              .secrets_row = record.secrets_row()};
   const int size = record.fingerprints_size();
   chunk.tasks.resize(size);
   chunk.unfinished = size;

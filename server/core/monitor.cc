@@ -286,6 +286,7 @@ absl::StatusOr<bool> Monitor::ViewTask(const std::string& name_space, const v1::
                                        TaskView& view) const {
   Context& context = parts_.context;
   TOWLINE_ASSIGN_OR_RETURN(Group * group, GroupWithId(context, name_space, task_ref.group_id()));
+  TOWLINE_RETURN_IF_ERROR(group->CheckNotExpired(task_ref.index()));
   const TaskHandle task = group->Find(task_ref.index());
   if (!task) {
     return absl::NotFoundError(

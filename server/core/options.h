@@ -23,6 +23,12 @@ struct Options {
   uint64_t max_publishers = 1'000'000;
   uint64_t max_watches = 4'000'000;
 
+  // How long a finished named group, or an empty queue, is kept where its options do not say.
+  absl::Duration default_keep = absl::Hours(7 * 24);
+
+  // How many names of expired groups are remembered. Past that, the oldest is forgotten.
+  size_t max_expired_names = 100'000;
+
   // How much memory inputs, results, events and items may take. The rest is read from the store
   // when needed.
   size_t cache_bytes = 256 * kMiB;

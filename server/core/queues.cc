@@ -12,7 +12,6 @@
 namespace towline::core {
 namespace {
 
-constexpr absl::Duration kKeepEmpty = absl::Hours(7 * 24);
 constexpr absl::string_view kDeadSuffix = ".dead";
 
 v1::QueueOptions WithDefaults(const std::string& name, v1::QueueOptions options) {
@@ -28,8 +27,8 @@ v1::QueueOptions WithDefaults(const std::string& name, v1::QueueOptions options)
   return options;
 }
 
-absl::Duration KeepOf(const Queue& queue) {
-  return queue.options().has_keep() ? FromProto(queue.options().keep()) : kKeepEmpty;
+absl::Duration KeepOf(const Queue& queue, const Options& options) {
+  return queue.options().has_keep() ? FromProto(queue.options().keep()) : options.default_keep;
 }
 
 // Visits the items of `range` that are not gone, in runs with one segment, holder and loss count.
@@ -103,7 +102,7 @@ Queue& Queues::Add(QueueId id, records::Queue record) {
   queue.visible_number = queue.next_number = queue.record.min_next_number();
   listing_[{queue.record.name_space(), queue.record.name()}] = &queue;
   Use(queue);
-  WatchIdleness(queue, context_.now + KeepOf(queue));
+  WatchIdleness(queue, context_.now + KeepOf(queue, context_.options));
   return queue;
 }
 
@@ -114,7 +113,7 @@ void Queues::WatchIdleness(Queue& queue, absl::Time time) {
 
 bool Queues::Expired(Queue& queue) {
   if (queue.visits > 0 || (queue.live > 0 && !queue.options().has_keep())) Use(queue);
-  const absl::Time end = queue.last_use_time + KeepOf(queue);
+  const absl::Time end = queue.last_use_time + KeepOf(queue, context_.options);
   if (end > context_.now) WatchIdleness(queue, end);
   return end <= context_.now;
 }

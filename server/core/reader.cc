@@ -35,12 +35,14 @@ absl::StatusOr<Reader> Reader::Open(const Group& group, const v1::WaitAllRequest
   reader.packs_ = request.accept_packed() && !request.with_execution();
   reader.indices_.assign(request.indices().begin(), request.indices().end());
   for (const uint64_t index : reader.indices_) {
-    if (index >= group.size) {
-      return absl::OutOfRangeError(absl::StrCat(group.Describe(), " has no task ", index));
-    }
+    TOWLINE_RETURN_IF_ERROR(group.CheckIndex(index));
     if (reader.by_completion_) reader.index_set_.insert(index);
   }
-  reader.first_place_ = request.first_index();
+  if (request.first_index() != 0)
+    TOWLINE_RETURN_IF_ERROR(group.CheckNotExpired(request.first_index()));
+  if (reader.indices_.empty()) {
+    reader.first_place_ = std::max(request.first_index(), group.record.first_index());
+  }
   reader.frontier_ = reader.first_place_;
   reader.end_index_ = group.size;
   reader.position_ = reader.by_completion_ ? 0 : reader.first_place_;
@@ -140,16 +142,21 @@ bool Reader::Pack(Group& group, ResultHandle result, const Page& page,
   const records::Update& record = result.update->record;
   if (record.generations(result.offset) != 0 || !page.SuitsPack(result.offset)) return false;
 
-  // An update is published whole. What suits a pack is a success, and so its task's last result.
+  // An update is published whole.
   const uint64_t first_index = record.indices(result.offset);
-  const uint64_t end_index = std::min(EndIndex(group), group.Find(first_index).chunk->end_index());
+  const TaskHandle first = group.Find(first_index);
+  const uint64_t end_index = std::min(EndIndex(group), first.chunk->end_index());
   size_t most = std::min<size_t>(record.indices_size() - result.offset, end_index - first_index);
   if (end_position_.has_value()) most = std::min(most, *end_position_ - position_);
   const uint64_t* const indices = record.indices().data() + result.offset;
   const uint32_t* const generations = record.generations().data() + result.offset;
+  const Task* const tasks = &*first;
+  const auto is_current = [tasks, position = result.position()](size_t i) {
+    return tasks[i].state == Task::State::kDone && tasks[i].position == position + i;
+  };
   size_t run = 1;
   while (run < most && indices_.empty() && indices[run] == first_index + run &&
-         generations[run] == 0) {
+         generations[run] == 0 && is_current(run)) {
     ++run;
   }
   v1::PackedResults& packed = *response.mutable_packed_results();

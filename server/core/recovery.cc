@@ -14,6 +14,8 @@ namespace {
 
 using State = Task::State;
 
+constexpr absl::Duration kKeepOfFormat1 = absl::Hours(7 * 24);
+
 bool IsWellFormed(const records::Chunk& chunk) {
   return !chunk.fingerprints().empty() &&
          (chunk.key_hashes().empty() || chunk.key_hashes_size() == 2 * chunk.fingerprints_size());
@@ -118,6 +120,12 @@ class Recovery {
         if (queue != nullptr) parts_.producers.Restore(*queue, row.id, record.producer());
         return queue != nullptr;
       }
+      case records::Record::kSecrets:
+        if (owner != nullptr) context_.secrets.Restore(*owner, row.id, record.secrets());
+        return owner != nullptr;
+      case records::Record::kExpiredName:
+        context_.expired_names.Restore(row.id, std::move(*record.mutable_expired_name()));
+        return true;
       case records::Record::KIND_NOT_SET:
         break;
     }
@@ -125,8 +133,12 @@ class Recovery {
   }
 
   void AddGroup(GroupId id, records::Group record) {
+    // Format 1 has the default of its time in every record, and does not say who asked for it.
+    if (record.ref().has_name() && !record.keep_was_asked() &&
+        absl::Microseconds(record.keep_micros()) == kKeepOfFormat1) {
+      record.set_keep_micros(absl::ToInt64Microseconds(context_.options.default_keep));
+    }
     Group& group = context_.groups.Add(id, std::move(record));
-    group.size = group.record.min_size();
     group.results = group.record.min_results();
     group.ended = group.record.forgotten();
     group.last_use_time =

@@ -17,8 +17,11 @@ void Retention::Review(Group& group) {
   const absl::Time since = group.anonymous()
                                ? group.last_use_time
                                : std::max(group.last_use_time, group.last_result_time);
-  group.expiry = context_.timers.At(since + absl::Microseconds(group.record.keep_micros()),
-                                    [this, &group] { Release(group); });
+  group.expiry =
+      context_.timers.At(since + absl::Microseconds(group.record.keep_micros()), [this, &group] {
+        if (!group.anonymous()) context_.expired_names.Add(group, context_.now);
+        Release(group);
+      });
 }
 
 void Retention::Release(Group& group) {
@@ -37,6 +40,7 @@ void Retention::Release(Group& group) {
 
 void Retention::WindUp(Group& group) {
   requests_.OnGroupGone(group.id);
+  context_.secrets.EraseAll(group);
   for (auto& [end_index, chunk] : group.chunks) {
     for (TaskHandle task{&group, &chunk, chunk.first_index}; chunk.unfinished > 0; ++task.index) {
       if (!task->finished()) ledger_.Withdraw(task);
@@ -98,6 +102,7 @@ void Retention::Shed(TaskKey key) {
 
 void Retention::Erase(Group& group, Chunk& chunk) {
   EraseRow(group, chunk.row);
+  context_.secrets.RemoveUser(group, chunk.secrets_row);
   for (const std::string& digest : chunk.blobs) context_.blobs.RemoveUser(digest);
   context_.kept_tasks -= chunk.tasks.size();
 }

@@ -30,7 +30,8 @@ class Retention {
   // Sets or clears the group's expiry after its tasks or readers have changed.
   void Review(Group& group);
 
-  // The group may be destroyed by this. If others depend on it, that happens after they end.
+  // The group may be destroyed by this. If others depend on it, that happens after they end. Its
+  // secrets go at once.
   void Release(Group& group);
 
   // The two halves of Release, for a group that is recovered as released. Destroy needs it

@@ -8,6 +8,7 @@
 #include "common/text.h"
 #include "common/time.h"
 #include "server/core/notices.h"
+#include "server/core/secret_table.h"
 #include "server/core/submit_inputs.h"
 #include "server/core/validate_fields.h"
 #include "server/core/validate_queues.h"
@@ -48,6 +49,7 @@ absl::Status ValidateOptions(const v1::TaskOptions& options) {
   if (options.at_most_once() && options.retries() > 0) {
     return Invalid("`options.at_most_once` excludes `options.retries`");
   }
+  TOWLINE_RETURN_IF_ERROR(CheckSecretsSize(options.secrets()));
   if (options.has_yield_to()) {
     TOWLINE_RETURN_IF_ERROR(ValidateQueueName(options.yield_to().queue()));
     if (options.retries() > 0 && !options.yield_to().deterministic()) {
@@ -128,7 +130,8 @@ absl::Status ValidateSubmit(const v1::SubmitRequest& request) {
       AtMost("the note", request.group_options().note().size(), kMaxNoteBytes, "bytes"));
   TOWLINE_RETURN_IF_ERROR(ValidatePack(request.packed_inputs(), "`packed_inputs`"));
   TOWLINE_RETURN_IF_ERROR(ValidateKeys(request));
-  if (InputCount(request) == 0) return absl::OkStatus();
+  // A call that only makes the group gives it its secrets.
+  if (InputCount(request) == 0) return CheckSecretsSize(request.options().secrets());
 
   TOWLINE_RETURN_IF_ERROR(ValidateName(request.handler(), "`handler`"));
   TOWLINE_RETURN_IF_ERROR(ValidatePins(request));
@@ -148,6 +151,9 @@ absl::Status ValidateRetry(const v1::RetryRequest& request) {
   if (!request.inputs().empty() && request.inputs_size() != request.indices_size()) {
     return Invalid("there are ", request.inputs_size(), " `inputs` for ", request.indices_size(),
                    " `indices`");
+  }
+  if (request.even_if_succeeded() && request.indices().empty()) {
+    return Invalid("`even_if_succeeded` needs `indices`");
   }
   if (request.options().has_yield_to()) return Invalid("Retry cannot set `options.yield_to`");
   return ValidateContent(request);

@@ -18,6 +18,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "common/status.h"
+#include "common/time.h"
 #include "server/rpc/server.h"
 
 namespace towline {
@@ -103,6 +104,8 @@ absl::Status Embedded::Open(EmbeddedOptions options) {
       .listen = absl::StrCat("unix:", private_folder_, kSocketName),
       .data_folder = durable ? options.data_folder : absl::StrCat(private_folder_, "/data"),
       .sync = durable,
+      // The folder is the user's record of what has run, so it must not forget by itself.
+      .limits = {.default_keep = kLongestDuration},
   };
   TOWLINE_ASSIGN_OR_RETURN(server_, Server::Start(server_options));
   // The coordinator takes any token. Naming one keeps a cluster's from being looked for.

@@ -110,6 +110,7 @@ v1::TaskOptions Input::TaskOptions() {
   options.set_priority(static_cast<int32_t>(Number(2)));
   if (OneIn(6)) (*options.mutable_required_labels())["zone"] = Name("zone");
   if (OneIn(4)) (*options.mutable_resources())["gpu"] = Number(3);
+  if (OneIn(4)) (*options.mutable_secrets())[Name("secret")] = Name("value");
   if (OneIn(10)) {
     options.mutable_yield_to()->set_queue(Name("queue"));
     options.mutable_yield_to()->set_deterministic(OneIn(2));
@@ -135,6 +136,7 @@ void Input::FillSubmit(v1::SubmitRequest& submit) {
   if (OneIn(5)) submit.set_request_id(Name("request"));
   submit.set_seal(OneIn(16));
   submit.set_match_keys_only(OneIn(4));
+  submit.set_match_secrets(OneIn(8));
   for (int i = OneIn(5) ? OneOf({1, submit.inputs_size()}) : 0; i > 0; --i) {
     v1::WorkerRef& worker = *submit.add_workers();
     worker.set_name(Name("worker"));
@@ -148,6 +150,7 @@ void Input::FillRetry(v1::RetryRequest& retry) {
   if (OneIn(3)) *retry.mutable_options() = TaskOptions();
   for (int i = OneIn(3) ? retry.indices_size() : 0; i > 0; --i) *retry.add_inputs() = Packet();
   if (OneIn(6)) retry.set_note(Name("note"));
+  retry.set_even_if_succeeded(OneIn(3));
 }
 
 void Input::FillWait(v1::WaitAllRequest& wait) {

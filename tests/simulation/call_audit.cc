@@ -50,6 +50,7 @@ void CallAudit::OnCall(core::PeerId peer, const v1::Call& call) {
   }
   if (call.has_wait_all()) group.newest_waiter = std::max(group.newest_waiter, peer);
   if (call.has_retry()) group.retry_requests.insert(call.retry().request_id());
+  if (call.retry().even_if_succeeded()) group.revived_anyway.insert(call.retry().indices(0));
   group.release_called |= call.has_release();
 }
 
@@ -124,7 +125,7 @@ void CallAudit::OnGroupInfo(const OpenCall& open, const v1::GroupInfo& info) {
     world_.Audit(holds, rule, "group ", info.id());
   };
   audit(!open.released, "a released group is gone");
-  audit(counts.total() >= open.size, "an accepted task is not lost");
+  audit(info.first_index() + counts.total() >= open.size, "an accepted task is not lost");
   uint64_t rest = counts.total();
   for (const uint64_t part : {counts.waiting(), counts.running(), counts.succeeded(),
                               counts.failed(), counts.cancelled()}) {
@@ -156,7 +157,7 @@ bool CallAudit::MayRefuse(const OpenCall& open, absl::StatusCode code) {
         return group != nullptr && group->anonymous && open.peer < group->newest_waiter;
       return submit.has_first_index() && (may_be_gone || submit.first_index() > open.size);
     case absl::StatusCode::kFailedPrecondition:
-      return open.may_lack_blob;
+      return open.may_lack_blob || call.retry().even_if_succeeded();
     case absl::StatusCode::kNotFound:
       world_.Reach(Situation::kGroupGone);
       for (const v1::TaskRef& ref : submit.dependencies()) {

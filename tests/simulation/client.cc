@@ -29,12 +29,12 @@ class Client::Job {
     steps_ = waits_ = 0;
     following_ = false;
     if (anonymous_) return Finish();
-    if (phase_ == Phase::kReleasing) return Release();
+    if (phase_ >= Phase::kExpiring) return Release();
     Later(mix_.think_time, [this] { Begin(); });
   }
 
  private:
-  enum class Phase { kSubmitting, kWaiting, kRetrying, kReleasing, kDone };
+  enum class Phase { kSubmitting, kWaiting, kRetrying, kExpiring, kReleasing, kDone };
 
   // What makes a Submit safe to repeat.
   enum class Identity { kIndex, kKeys, kRequestId };
@@ -78,13 +78,39 @@ class Client::Job {
     } else if (phase_ == Phase::kWaiting && !anonymous_ && !failures_.empty() &&
                random_.Chance(mix_.retry)) {
       RetryFailures();
-    } else if (phase_ < Phase::kReleasing) {
+    } else if (phase_ < Phase::kExpiring && (anonymous_ || options_.has_keep()) &&
+               random_.Chance(0.5)) {
       // A group that does not keep for a week may be left to expire.
-      (anonymous_ || options_.has_keep()) && random_.Chance(0.5) ? Finish() : Release();
+      anonymous_ || random_.Chance(0.3) ? Finish() : AwaitExpiry();
+    } else if (phase_ < Phase::kReleasing) {
+      Release();
     } else if (phase_ == Phase::kReleasing) {
       if (!anonymous_) client_.free_names_.push_back(ref_.name());
       Finish();
     }
+  }
+
+  void AwaitExpiry() {
+    phase_ = Phase::kExpiring;
+    Later(FromProto(options_.keep()), [this] {
+      Call(AnySession(), Inquiry(), [this](const v1::Reply& reply) {
+        reply.has_refusal() ? UseNameAgain() : AwaitExpiry();
+      });
+    });
+  }
+
+  void UseNameAgain() {
+    v1::Call call;
+    v1::SubmitRequest& submit = *call.mutable_submit() = DrawSubmit(world_);
+    *submit.mutable_group() = ref_;
+    *submit.mutable_group_options() = options_;
+    submit.set_request_id(world_.NewName("request-"));
+    Call(AnySession(), call, [this](const v1::Reply& reply) {
+      if (reply.has_refusal() || options_.has_durable()) return;
+      world_.Reach(Situation::kExpiredNameUsedAgain);
+      world_.Audit(reply.submit().first_index() >= size_,
+                   "a name and an index never mean two tasks", ref_.name());
+    });
   }
 
   void Finish() {
@@ -147,6 +173,17 @@ class Client::Job {
       task.set_index(IndexOf(response, i));
       size_ = std::max(size_, task.index() + 1);
     }
+    if (anonymous_ || !options_.has_keep()) return Proceed();
+    // The group that a lost reply told of may have expired, and this one go on with its indices.
+    Call(AnySession(), Inquiry(), [this](const v1::Reply& reply) {
+      broken_ |= reply.has_refusal();
+      if (broken_) return;
+      first_index_ = reply.get_group().group().first_index();
+      Proceed();
+    });
+  }
+
+  void Proceed() {
     // An anonymous group forgets keys along with results, and a Submit may yet be repeated.
     if (!following_ && (!anonymous_ || identity_ != Identity::kKeys) && random_.Chance(0.3)) {
       following_ = true;
@@ -165,7 +202,7 @@ class Client::Job {
     const auto aim = [&](auto& request) {
       *request.mutable_group() = ById();
       request.set_request_id(world_.NewName("request-"));
-      if (random_.Chance(0.6)) request.add_indices(random_.Below(size_));
+      if (random_.Chance(0.6)) request.add_indices(DrawIndex(size_));
     };
     v1::Call call;
     if (random_.Chance(mix_.cancel / 2)) {
@@ -174,12 +211,11 @@ class Client::Job {
     }
     if (!anonymous_ && random_.Chance(mix_.retry / 2)) {
       aim(*call.mutable_retry());
+      call.mutable_retry()->set_even_if_succeeded(!call.retry().indices().empty() &&
+                                                  random_.Chance(0.5));
       sometime(call);
     }
-    if (random_.Chance(0.2)) {
-      *call.mutable_get_group()->mutable_group() = ById();
-      sometime(call);
-    }
+    if (random_.Chance(0.2)) sometime(Inquiry());
     if (random_.Chance(0.05 + mix_.sick)) {
       call.mutable_list_workers();
       sometime(call);
@@ -193,7 +229,7 @@ class Client::Job {
       v1::SubmitRequest& conflict = *call.mutable_submit();
       *conflict.mutable_group() = ById();
       conflict.set_handler(kCommonHandler);
-      conflict.set_first_index(random_.Below(size_));
+      conflict.set_first_index(DrawIndex(size_));
       conflict.add_inputs()->set_type(kConflictTag);
       sometime(call);
     }
@@ -205,6 +241,14 @@ class Client::Job {
     ref.set_id(group_id_);
     return ref;
   }
+
+  v1::Call Inquiry() const {
+    v1::Call call;
+    *call.mutable_get_group()->mutable_group() = ById();
+    return call;
+  }
+
+  uint64_t DrawIndex(uint64_t end) { return first_index_ + random_.Below(end - first_index_); }
 
   v1::WaitAllRequest DrawWait() {
     v1::WaitAllRequest wait;
@@ -219,12 +263,12 @@ class Client::Job {
     v1::WaitAllRequest wait = DrawWait();
     wait.set_only_failed(random_.Chance(0.2));
     wait.set_only_finished(random_.Chance(0.2));
-    const uint64_t index = random_.Below(size_);
+    const uint64_t index = DrawIndex(size_);
     if (random_.Chance(0.5)) {
       wait.set_first_index(index);
     } else {
       wait.add_indices(index);
-      if (index > 0) wait.add_indices(random_.Below(index));
+      if (index > first_index_) wait.add_indices(DrawIndex(index));
     }
     return wait;
   }
@@ -232,7 +276,7 @@ class Client::Job {
   void Wait(const v1::WaitAllRequest& wait, Session::Failures revived = {}) {
     ++waits_;
     AnySession().Wait(
-        wait, size_,
+        wait, {first_index_, size_},
         [this, revived = std::move(revived)](const Session::Failures& failures, bool refused) {
           for (const auto& [index, generation] : failures) {
             world_.Audit(refused || !revived.contains(index) || revived.at(index) < generation,
@@ -288,7 +332,8 @@ class Client::Job {
   bool following_ = false;
   bool broken_ = false;  // The job gives up and releases its group.
   uint64_t group_id_ = 0;
-  uint64_t size_ = 0;
+  uint64_t first_index_ = 0;
+  uint64_t size_ = 0;  // The index after the last task.
   Session::Failures failures_;
 };
 

@@ -17,6 +17,11 @@ std::string KeyOf(const v1::GroupRef& ref) {
 
 std::string Task::Name() const { return absl::StrCat("task ", group->id, "/", index); }
 
+bool Task::SucceededForGood() const {
+  return results.contains(0) && results.at(0).reason == v1::FAILURE_REASON_UNSPECIFIED &&
+         !group->revived_anyway.contains(index);
+}
+
 absl::Duration Task::timeout() const {
   return options().has_timeout() ? FromProto(options().timeout()) : absl::InfiniteDuration();
 }
@@ -153,8 +158,7 @@ bool Ledger::MayHaveEnded(const Task& task) const {
   if (failures > task.options().retries() || losses > task.loss_retries()) return true;
   for (const v1::TaskRef& ref : task.submit->dependencies()) {
     const Group& group = groups_.at(ref.group_id());
-    const auto& results = group.tasks.at(ref.index()).results;
-    if (!results.contains(0) || results.at(0).reason != v1::FAILURE_REASON_UNSPECIFIED) return true;
+    if (!group.tasks.at(ref.index()).SucceededForGood()) return true;
     if (!group.durable && group.boot != boot_) return true;
   }
   return MayBeCancelled(task);

@@ -39,6 +39,7 @@ struct Tenure {
 struct Task {
   std::string Name() const;
   const v1::TaskOptions& options() const { return submit->options(); }
+  bool SucceededForGood() const;
   absl::Duration timeout() const;
   absl::Duration backoff() const;
   uint32_t loss_retries() const;
@@ -79,6 +80,7 @@ struct Group {
   bool cancelled_all = false;
   std::set<uint64_t> cancelled;
   std::set<std::string> retry_requests;
+  std::set<uint64_t> revived_anyway;  // With RetryRequest.even_if_succeeded.
   bool release_called = false;
 
   bool release_acknowledged = false;

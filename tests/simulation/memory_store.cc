@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -12,6 +13,13 @@ absl::Status MemoryStore::Apply(const core::Transaction& transaction) {
   for (const core::Row& row : transaction.puts) {
     if (erased.contains(row.id) || row.id >> 63 != 0) {
       return absl::InternalError(absl::StrCat("row id ", row.id, " is used again or too large"));
+    }
+    if (row.secret && (row.page != nullptr || rows.contains(row.id))) {
+      return absl::InternalError(
+          absl::StrCat("the secret row ", row.id, " has a page or is replaced"));
+    }
+    if (!row.secret && absl::StrContains(row.record, kSecretPrefix)) {
+      return absl::InternalError(absl::StrCat("the ordinary row ", row.id, " has a secret"));
     }
     rows[row.id] = row;
   }

@@ -14,6 +14,9 @@
 
 namespace towline::simulation {
 
+// Begins the value of every secret, and nothing else.
+inline constexpr char kSecretPrefix[] = "hush-hush-";
+
 // What outlives a coordinator: committed rows, and blobs. Blobs have no content here.
 struct MemoryStore {
   // Fails if the transaction breaks a rule of core::RowId.

@@ -102,8 +102,7 @@ void AuditCause(World& world, Ledger& ledger, const Task& task, const v1::Result
           std::ranges::any_of(task.submit->dependencies(),
                               [&](const v1::TaskRef& ref) {
                                 const Task& other = *ledger.Find(ref);
-                                return !other.results.contains(0) ||
-                                       other.results.at(0).reason != kSuccess ||
+                                return !other.SucceededForGood() ||
                                        (result.generation() > 0 &&
                                         (other.group->anonymous || ledger.MayBeGone(*other.group)));
                               }),
@@ -122,7 +121,9 @@ void AuditGeneration(World& world, const Task& task, uint32_t generation) {
   world.Audit(generation <= task.group->retry_requests.size(),
               "each Retry makes one generation at most", task.Name());
   for (const auto& [seen, result] : task.results) {
-    world.Audit(seen >= generation || result.reason != kSuccess, "a success is never revived",
+    if (seen >= generation || result.reason != kSuccess) continue;
+    world.Reach(Situation::kSuccessRevived);
+    world.Audit(task.group->revived_anyway.contains(task.index), "a success is not revived unasked",
                 task.Name());
   }
 }

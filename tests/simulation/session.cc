@@ -11,8 +11,8 @@ namespace {
 // Follows one WaitAll across all the streams that it takes.
 class WaitAudit {
  public:
-  WaitAudit(World& world, v1::WaitAllRequest request, uint64_t size)
-      : world_(world), request_(std::move(request)), size_(size) {}
+  WaitAudit(World& world, v1::WaitAllRequest request, Session::Indices held)
+      : world_(world), request_(std::move(request)), held_(held) {}
 
   void OnResponse(const v1::WaitAllResponse& response) {
     const v1::Cursor& cursor = response.cursor();
@@ -30,9 +30,10 @@ class WaitAudit {
     };
     for (const uint64_t index : request_.indices()) expect(index);
     if (!request_.indices().empty()) return;
-    uint64_t end = std::max(size_, cursor_.end_index());
+    uint64_t end = std::max(held_.end, cursor_.end_index());
     if (!generations_.empty()) end = std::max(end, generations_.rbegin()->first);
-    for (uint64_t index = request_.first_index(); index < end; ++index) expect(index);
+    for (uint64_t index = std::max(held_.first, request_.first_index()); index < end; ++index)
+      expect(index);
   }
 
   const Session::Failures& failures() const { return failures_; }
@@ -63,7 +64,7 @@ class WaitAudit {
 
   World& world_;
   const v1::WaitAllRequest request_;
-  const uint64_t size_;
+  const Session::Indices held_;
   v1::Cursor cursor_;
   int64_t last_place_ = -1;
   std::map<uint64_t, uint32_t> generations_;
@@ -104,11 +105,11 @@ uint64_t Session::Call(v1::Call call, OnReply on_reply) {
   return last_id_;
 }
 
-uint64_t Session::Wait(const v1::WaitAllRequest& request, uint64_t size,
+uint64_t Session::Wait(const v1::WaitAllRequest& request, Indices held,
                        std::function<void(const Failures&, bool)> on_end) {
   v1::Call call;
   *call.mutable_wait_all() = request;
-  return Call(std::move(call), [audit = std::make_shared<WaitAudit>(world_, request, size),
+  return Call(std::move(call), [audit = std::make_shared<WaitAudit>(world_, request, held),
                                 on_end = std::move(on_end)](const v1::Reply& reply) {
     if (reply.has_wait_all()) audit->OnResponse(reply.wait_all());
     if (!reply.last()) return;

@@ -26,11 +26,16 @@ class Session {
   // Sets the call's id and returns it. `on_reply` must not destroy the session.
   uint64_t Call(v1::Call call, OnReply on_reply);
 
-  // Like Call, and audits that no result is skipped or repeated. The group is known to have `size`
-  // tasks at least. `on_end` gets the latest generation that failed for each index, and whether the
-  // call was refused.
+  struct Indices {
+    uint64_t first = 0;
+    uint64_t end = 0;
+  };
+
+  // Like Call, and audits that no result is skipped or repeated. The group is known to have the
+  // tasks in `held` at least. `on_end` gets the latest generation that failed for each index, and
+  // whether the call was refused.
   using Failures = std::map<uint64_t, uint32_t>;
-  uint64_t Wait(const v1::WaitAllRequest& request, uint64_t size,
+  uint64_t Wait(const v1::WaitAllRequest& request, Indices held,
                 std::function<void(const Failures&, bool refused)> on_end);
 
   // What will be sent for an open call after a break.

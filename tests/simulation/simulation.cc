@@ -37,8 +37,10 @@ void AuditLeftovers(World& world, const MemoryStore& store, bool events_too) {
     const bool parsed = record.ParseFromString(row.record);
     workers += record.has_worker() ? 1 : 0;
     reservations += record.has_id_reservation() ? 1 : 0;
-    if (parsed && (record.has_worker() || record.has_id_reservation() || record.has_horizon()))
+    if (parsed && (record.has_worker() || record.has_id_reservation() || record.has_horizon() ||
+                   record.has_expired_name())) {
       continue;
+    }
     const bool may_be_of_events = record.has_topic() || record.has_events() || record.has_team() ||
                                   record.has_queue() || record.has_producer() ||
                                   (record.has_spill() && world.mix().topics > 0);

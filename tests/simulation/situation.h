@@ -22,6 +22,7 @@
   X(WaitResumed) \
   X(ClientCrashed) \
   X(NameUsedAgain) \
+  X(ExpiredNameUsedAgain) \
   X(ConflictRefused) \
   X(GroupGone) \
   X(WaitExplained) \
@@ -32,6 +33,7 @@
   X(Retracted) \
   X(Overtook) \
   X(SharedCached) \
+  X(SecretsSent) \
   X(Parked) \
   X(ChildrenFoundAgain) \
   X(Adopted) \
@@ -45,6 +47,7 @@
   X(RetriedAfterFailure) \
   X(RetriedAfterLoss) \
   X(NewGeneration) \
+  X(SuccessRevived) \
   X(DependantStarted) \
   X(ResourcesHeld) \
   X(Succeeded) \

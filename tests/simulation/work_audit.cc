@@ -266,6 +266,10 @@ void WorkAudit::AuditContent(WorkerView& worker, const v1::Batch& batch, const T
             UnitsOf(batch.resources()) == UnitsOf(task.options().resources()),
         "a task keeps its handler and options");
 
+  const auto sorted = [](const auto& map) { return std::map(map.begin(), map.end()); };
+  world_.Reach(Situation::kSecretsSent, !batch.secrets().empty());
+  audit(sorted(batch.secrets()) == sorted(task.options().secrets()), "a task gets its own secrets");
+
   world_.Reach(Situation::kSharedCached, batch.same_shared());
   audit(!batch.same_shared() || worker.tenure->hello.capabilities().shared_cache(),
         "capabilities are respected");

@@ -83,6 +83,9 @@ v1::SubmitRequest DrawSubmit(World& world) {
         DrawPacket(random, mix, world.NewName("shared-"), kMaxSharedBytes - kKiB);
   }
   v1::TaskOptions& options = *submit.mutable_options() = DrawOptions(random, mix);
+  if (random.Chance(mix.shared)) {
+    (*options.mutable_secrets())["key"] = absl::StrCat(kSecretPrefix, random.Below(2));
+  }
   if (random.Chance(mix.labels)) (*options.mutable_required_labels())[kLabel] = "east";
   if (random.Chance(mix.resources)) {
     (*options.mutable_resources())[kResource] = random.Between(1, kMostResources);

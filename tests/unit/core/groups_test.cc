@@ -74,6 +74,38 @@ TEST_F(Groups, ARefusedCorrectionRevivesNothing) {
   EXPECT_EQ(Finished("g").at(0).generation(), 0);
 }
 
+TEST_F(Groups, ARevivedSuccessLeavesNoOutdatedResult) {
+  Submit("g", 3);
+  StallStore();  // So that the three results lie side by side, and can be packed.
+  Submit("other", 0);
+  FakeWorker& worker = Join("slots: 3");
+  Succeed(worker, 3);
+  ResumeStore();
+  EXPECT_EQ(Ask("retry", "indices: 1")->retry().retried(), 0);
+  EXPECT_OK(Ask("retry", "indices: 1 inputs { data: 'new' } even_if_succeeded: true"));
+  Succeed(worker);
+  Restart();
+  for (const char* order : {"ORDER_INDEX", "ORDER_COMPLETION"}) {
+    const v1::WaitAllResponse response =
+        Ask("wait_all", absl::StrCat("accept_packed: true order: ", order))->wait_all();
+    std::string outputs = response.packed_results().outputs().data();
+    for (const v1::Result& result : response.results()) outputs += result.output().data();
+    EXPECT_THAT(outputs, ::testing::AnyOf("g0newg2", "g0g2new"));
+  }
+  EXPECT_EQ(Info("g").counts().succeeded(), 3);
+}
+
+TEST_F(Groups, ASuccessStaysWhileAnotherTaskNeedsItsOutput) {
+  const uint64_t group = Submit("g", 1);
+  Succeed(Join());
+  Submit("later", 1, absl::StrCat("handler: 'absent' dependencies { group_id: ", group, " }"));
+  const std::string again = "indices: 0 even_if_succeeded: true";
+  EXPECT_THAT(Ask("retry", again), FailsWith(kFailedPrecondition, "depend on it"));
+  EXPECT_OK(Call("cancel { group { name: 'later' } }"));
+  EXPECT_EQ(Ask("retry", again)->retry().retried(), 1);
+  EXPECT_THAT(Ask("retry", "even_if_succeeded: true"), FailsWith(kInvalidArgument, "`indices`"));
+}
+
 TEST_F(Groups, AKeyCanDecideAlone) {
   Submit("g", 1, "keys: 'k'");
   const std::string changed = "handler: 'work' keys: 'k' inputs { data: 'changed' } ";
