@@ -12,8 +12,7 @@
 #include "common/limits.h"
 #include "common/sha256.h"
 #include "common/status.h"
-#include "worker/command_encoding.h"
-#include "worker/command_files.h"
+#include "common/time.h"
 #include "worker/command_live.h"
 
 namespace towline::cli {
@@ -213,9 +212,23 @@ absl::StatusOr<Input> CommandTasks::MakeInput(const CommandItem& item, uint64_t 
 }
 
 absl::StatusOr<std::string> CommandTasks::DryRun(const CommandItem& item, uint64_t position) const {
-  TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> sources, Check(item, position));
-  TOWLINE_RETURN_IF_ERROR(Mistake(item, Gather(ToCommandInput(item), sources).status()));
+  TOWLINE_RETURN_IF_ERROR(GatherInput(item, position).status());
   return DescribeCommand(command_, {item, position});
+}
+
+absl::StatusOr<Parcel> CommandTasks::GatherInput(const CommandItem& item, uint64_t position) const {
+  TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> sources, Check(item, position));
+  absl::StatusOr<Parcel> parcel = Gather(ToCommandInput(item), sources);
+  TOWLINE_RETURN_IF_ERROR(Mistake(item, parcel.status()));
+  return parcel;
+}
+
+bool CommandTasks::SendsWith(const CommandItem& item, uint64_t position,
+                             const std::string& path) const {
+  return absl::c_any_of(send_each_, [&](const std::string& pattern) {
+    const std::string target = TargetOf(ExpandWord(pattern, {item, position}).value_or(pattern));
+    return target.empty() || IsAtOrBelow(path, {target}) || IsAtOrBelow(target, {path});
+  });
 }
 
 absl::StatusOr<std::vector<std::string>> CommandTasks::ReturnPaths(const CommandItem& item,
@@ -273,6 +286,10 @@ absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs
   return result;
 }
 
+absl::StatusOr<v1::CommandResult> ReadResultHead(const Packet& output, Blobs& blobs) {
+  return ReadHead<v1::CommandResult>(output, blobs, /*has_streams=*/true);
+}
+
 absl::StatusOr<v1::CommandResult> ReturnedFiles::Write(uint64_t index, const Packet& output,
                                                        Blobs& blobs,
                                                        const std::vector<std::string>* asked,
@@ -311,10 +328,26 @@ absl::StatusOr<v1::CommandResult> ReturnedFiles::Write(uint64_t index, const Pac
       {on_stdout, on_stderr, [&](const v1::FilePiece& piece) { return trouble = receive(piece); }});
   if (!trouble.ok()) return result;
   TOWLINE_RETURN_IF_ERROR(read);
-  if (receiver.has_value()) trouble = receiver->Commit();
+  if (receiver.has_value()) trouble = Commit(result, *receiver);
   if (!trouble.ok()) return result;
   for (const PathDigest& digest : written) owners_[digest] = index;
   return result;
+}
+
+absl::Status ReturnedFiles::Commit(const v1::CommandResult& result, FileReceiver& receiver) {
+  if (!spare_changed_) return receiver.Commit();
+  TOWLINE_ASSIGN_OR_RETURN(const auto spared,
+                           receiver.SpareChangedSince(FromProto(result.request_time())));
+  absl::Status status = receiver.Commit();
+  for (const auto& [path, change_time] : spared) {
+    if (change_time >= FromProto(result.end_time())) {
+      edited_.push_back(path);
+    } else {
+      status.Update(absl::AlreadyExistsError(absl::StrCat(
+          path, " has changed since the task was submitted; move it away, and run this again")));
+    }
+  }
+  return status;
 }
 
 std::string OutputTopic(uint64_t group_id, uint64_t index) {
@@ -324,8 +357,7 @@ std::string OutputTopic(uint64_t group_id, uint64_t index) {
 std::string OutputTopics(uint64_t group_id) { return internal::OutputTopicPrefix(group_id) + "*"; }
 
 absl::StatusOr<uint64_t> ReadRunId(const Packet& output, Blobs& blobs) {
-  TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult head,
-                           ReadHead<v1::CommandResult>(output, blobs, /*has_streams=*/true));
+  TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult head, ReadResultHead(output, blobs));
   return head.run_id();
 }
 

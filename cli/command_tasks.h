@@ -19,6 +19,8 @@
 #include "client/blobs.h"
 #include "client/codec.h"
 #include "towline/v1/command.pb.h"
+#include "worker/command_encoding.h"
+#include "worker/command_files.h"
 #include "worker/command_line.h"
 
 namespace towline::cli {
@@ -51,6 +53,16 @@ class CommandTasks {
   // Makes the same checks, and returns what --dry-run prints, without a newline.
   absl::StatusOr<std::string> DryRun(const CommandItem& item, uint64_t position) const;
 
+  // Whether any file is sent with each item.
+  bool sends_each() const { return !send_each_.empty(); }
+
+  // What MakeInput would send, without reading any file yet.
+  absl::StatusOr<Parcel> GatherInput(const CommandItem& item, uint64_t position) const;
+
+  // Whether `path`, as FilePiece.path has it, is one that goes with the item, or lies above or
+  // below such a one.
+  bool SendsWith(const CommandItem& item, uint64_t position, const std::string& path) const;
+
   // For ReturnedFiles::Write. `index` is that of the item's task.
   absl::StatusOr<std::vector<std::string>> ReturnPaths(const CommandItem& item,
                                                        uint64_t index) const;
@@ -80,6 +92,9 @@ absl::Status ReadData(const Packet& packet, Blobs& blobs, Blobs::Sink sink);
 absl::StatusOr<v1::CommandResult> ReadStreams(const Packet& output, Blobs& blobs,
                                               Blobs::Sink on_stdout, Blobs::Sink on_stderr);
 
+// Returns a CommandResult without its streams and files. Of a blob it fetches only the beginning.
+absl::StatusOr<v1::CommandResult> ReadResultHead(const Packet& output, Blobs& blobs);
+
 // Stands for a returned path, in little memory: the start of its SHA-256.
 using PathDigest = std::array<char, 16>;
 
@@ -87,8 +102,10 @@ using PathDigest = std::array<char, 16>;
 // for each. Not thread-safe.
 class ReturnedFiles {
  public:
-  // The folder is made when the first file comes.
-  explicit ReturnedFiles(std::string folder = ".") : folder_(std::move(folder)) {}
+  // The folder is made when the first file comes. With `spare_changed`, a file that has changed
+  // since its task was asked for is never replaced.
+  explicit ReturnedFiles(std::string folder = ".", bool spare_changed = false)
+      : folder_(std::move(folder)), spare_changed_(spare_changed) {}
 
   // Takes the bytes of a CommandResult's two streams. An error ends the reading.
   using Sink = Blobs::Sink;
@@ -99,13 +116,21 @@ class ReturnedFiles {
   //
   // `trouble` is set, and the task is to be counted as failed, if its files could not be written:
   // a path leads out of the folder or through a symbolic link, another task has returned it, the
-  // disk is full. The streams are complete all the same.
+  // disk is full, a file had to be spared that is older than the result. The streams are complete
+  // all the same.
   absl::StatusOr<v1::CommandResult> Write(uint64_t index, const Packet& output, Blobs& blobs,
                                           const std::vector<std::string>* asked, Sink on_stdout,
                                           Sink on_stderr, absl::Status& trouble);
 
+  // Returns and forgets the spared files that were changed after their task ended.
+  std::vector<std::string> TakeEdited() { return std::exchange(edited_, {}); }
+
  private:
+  absl::Status Commit(const v1::CommandResult& result, FileReceiver& receiver);
+
   std::string folder_;
+  bool spare_changed_;
+  std::vector<std::string> edited_;
   absl::flat_hash_map<PathDigest, uint64_t> owners_;  // The index of the task that returned it.
 };
 

@@ -118,6 +118,7 @@ std::string ToJson(const v1::GroupInfo& group) {
   object["name"] = group.name();
   object["id"] = group.id();
   object["state"] = StateName(group.counts());
+  object["first_index"] = group.first_index();
   object["total"] = group.counts().total();
   object["waiting"] = group.counts().waiting();
   object["running"] = group.counts().running();

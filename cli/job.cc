@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/sha256.h"
@@ -23,6 +24,7 @@ SubmitOptions ToSubmitOptions(const v1::TaskOptions& task) {
       .priority = task.priority(),
       .required_labels = {task.required_labels().begin(), task.required_labels().end()},
       .resources = {task.resources().begin(), task.resources().end()},
+      .secrets = {task.secrets().begin(), task.secrets().end()},
   };
 }
 
@@ -37,14 +39,6 @@ std::string Digest(const JobSpec& spec, const std::optional<Packet>& shared) {
   add(shared.has_value() ? shared->SerializeAsString() : "");
   for (const std::string& path : spec.send()) add(path);
   return hash.Finish();
-}
-
-std::string MakeNote(JobSpec spec) {
-  if (spec.ByteSizeLong() > kMaxNoteBytes) {
-    spec.clear_command();
-    spec.clear_send();
-  }
-  return spec.SerializeAsString();
 }
 
 }  // namespace
@@ -69,13 +63,16 @@ absl::Status Job::Prepare(Blobs& blobs) {
     TOWLINE_ASSIGN_OR_RETURN(options_.shared, command_->MakeShared(blobs));
   }
   spec_.set_digest(Digest(spec_, options_.shared));
-  options_.note = MakeNote(spec_);
   return absl::OkStatus();
 }
 
 absl::StatusOr<Input> Job::MakeInput(const CommandItem& item, uint64_t position, Blobs& blobs) {
-  if (command_.has_value()) return command_->MakeInput(item, position, blobs);
-  return Input(item.text);
+  if (!command_.has_value()) return Input(item.text);
+  const absl::Time now = absl::Now();  // Before any file is read.
+  TOWLINE_ASSIGN_OR_RETURN(Input input, command_->MakeInput(item, position, blobs));
+  // See CommandResult.request_time.
+  if (!spec_.command().returns().empty()) ToProto(now, input.packet().mutable_timestamp());
+  return input;
 }
 
 absl::Status Job::ClaimReturns(const CommandItem& item, uint64_t position) {
@@ -99,6 +96,29 @@ std::optional<std::vector<std::string>> Job::ReturnPaths(const CommandItem* item
   if (!command_.has_value() || spec_.returns_changed()) return std::nullopt;
   if (item == nullptr) return std::vector<std::string>();
   return command_->ReturnPaths(*item, index).value_or(std::vector<std::string>());
+}
+
+std::string MakeNote(JobSpec spec) {
+  spec.mutable_options()->clear_secrets();
+  if (spec.ByteSizeLong() > kMaxNoteBytes) {
+    spec.clear_command();
+    spec.clear_send();
+  }
+  return spec.SerializeAsString();
+}
+
+bool TakeStoredVariables(const JobSpec& stored, JobSpec& spec) {
+  std::map<std::string, std::string> values;
+  for (const std::string& variable : stored.command().environment()) {
+    const size_t equals = variable.find('=');
+    if (equals == std::string::npos) return false;
+    values[variable.substr(0, equals)] = variable.substr(equals + 1);
+  }
+  const auto& secrets = spec.options().secrets();
+  if (values.empty() || values != std::map(secrets.begin(), secrets.end())) return false;
+  *spec.mutable_command()->mutable_environment() = stored.command().environment();
+  spec.mutable_options()->clear_secrets();
+  return true;
 }
 
 std::optional<JobSpec> ReadNote(const v1::GroupInfo& group) {

@@ -31,7 +31,7 @@ class Job {
 
   const JobSpec& spec() const { return spec_; }
 
-  // With the shared packet and the note.
+  // With the shared packet.
   const SubmitOptions& options() const { return options_; }
 
   // Null for a handler.
@@ -59,8 +59,15 @@ class Job {
   absl::flat_hash_map<PathDigest, uint64_t> claims_;  // The position of the item that has it.
 };
 
+// Returns what a group may keep of a prepared job, for all to read. Its `files` must fit.
+std::string MakeNote(JobSpec spec);
+
 // Returns a group's note, if `map` wrote it. `group` must be from GetGroup.
 std::optional<JobSpec> ReadNote(const v1::GroupInfo& group);
+
+// A group from format 1 has the values of --env in its command, and so in its digest. If `spec` has
+// the same values, this gives it that command's, and returns true.
+bool TakeStoredVariables(const JobSpec& stored, JobSpec& spec);
 
 // The command as it was typed, or "--handler NAME".
 std::string DescribeJob(const JobSpec& spec);

@@ -123,7 +123,10 @@ class Map final : public Subcommand {
     TOWLINE_ASSIGN_OR_RETURN(
         connection_, remote_ ? Connection::Open(flags_) : Connection::Embed(flags_, std::nullopt));
     absl::StatusOr<int> outcome = RunJob();
-    if (named_.has_value()) Advise(outcome);
+    if (named_.has_value()) {
+      Summarize();  // Of a list that was not read to its end.
+      Advise(outcome);
+    }
     return outcome;
   }
 
@@ -203,9 +206,11 @@ class Map final : public Subcommand {
       spec.set_returns_changed(
           old->returns_changed() ||
           !std::ranges::equal(old->command().returns(), spec.command().returns()));
+      spec.set_send_changed(old->send_changed() || !std::ranges::equal(old->send(), spec.send()));
     }
-    if (spec.has_command() && group_.empty() && !output_.line_buffer) {
-      spec.mutable_command()->set_no_live_output(true);
+    if (spec.has_command() && group_.empty()) {
+      spec.mutable_command()->set_no_live_output(!output_.line_buffer);
+      spec.mutable_command()->set_no_file_report(true);
     }
     if (!remote_ && !dry_run_) TOWLINE_RETURN_IF_ERROR(MakeLocal(spec));
     TOWLINE_ASSIGN_OR_RETURN(job_, Job::Create(std::move(spec)));
@@ -224,6 +229,18 @@ class Map final : public Subcommand {
     return absl::InvalidArgumentError(
         absl::StrCat("the group `", group_,
                      "` was not made by `map`; use: ", CommandFor("retry", flags_, group_)));
+  }
+
+  absl::Status MatchStoredVariables() {
+    if (group_.empty() || fresh_ || job_->spec().options().secrets().empty())
+      return absl::OkStatus();
+    const absl::StatusOr<v1::GroupInfo> group = client().GetGroup(ParseGroup(group_));
+    if (!group.ok()) return absl::IsNotFound(group.status()) ? absl::OkStatus() : group.status();
+    if (JobSpec spec = job_->spec();
+        TakeStoredVariables(ReadNote(*group).value_or(JobSpec()), spec)) {
+      TOWLINE_ASSIGN_OR_RETURN(job_, Job::Create(std::move(spec)));
+    }
+    return absl::OkStatus();
   }
 
   absl::StatusOr<int> DryRun() {
@@ -267,6 +284,7 @@ class Map final : public Subcommand {
 
   absl::StatusOr<int> RunJob() {
     if (retry_failed_) TOWLINE_RETURN_IF_ERROR(MakeCorrectedJob());
+    TOWLINE_RETURN_IF_ERROR(MatchStoredVariables());
     TOWLINE_ASSIGN_OR_RETURN(const bool has_items, OpenList());
     TOWLINE_RETURN_IF_ERROR(job_->Prepare(client().blobs()));
     options_ = job_->options();
@@ -274,12 +292,12 @@ class Map final : public Subcommand {
     if (!group_.empty()) {
       using enum NamedGroup::Mode;
       const NamedGroup::Mode mode = fresh_ ? kFresh : retry_failed_ ? kRetryFailed : kResume;
-      TOWLINE_ASSIGN_OR_RETURN(NamedGroup group,
-                               NamedGroup::Open(client(), group_, mode, *job_, options_));
+      TOWLINE_ASSIGN_OR_RETURN(NamedGroup group, NamedGroup::Open(client(), group_, mode, *job_,
+                                                                  options_, output_.return_folder));
       named_.emplace(std::move(group));
       options_.match_keys_only = true;
+      output_.spare_changed_files = true;
     }
-    options_.note.clear();
     if (retry_failed_ && !has_items) return RetryWithoutList();
     return detach_ ? Detach() : Stream();
   }
@@ -287,6 +305,7 @@ class Map final : public Subcommand {
   absl::StatusOr<int> RetryWithoutList() {
     TOWLINE_RETURN_IF_ERROR(named_->ReviveAll());
     if (detach_) return Leave(Count(named_->revived(), "task") + " will run again");
+    Summarize();
     return WatchGroup(*connection_, named_->info(), output_,
                       {.fail_fast = fail_fast_, .job = &*job_, .worker = worker_});
   }
@@ -303,10 +322,16 @@ class Map final : public Subcommand {
     return Leave("submitted " + Count(count, "item"));
   }
 
-  absl::StatusOr<int> Leave(absl::string_view done) const {
+  absl::StatusOr<int> Leave(absl::string_view done) {
+    Summarize();
     TOWLINE_RETURN_IF_ERROR(Print(Printable(group_) + "\n"));
     Note(absl::StrCat(done, "; for the results: ", CommandFor("wait", flags_, group_)));
     return kExitOk;
+  }
+
+  // Not while the feeder runs.
+  void Summarize() {
+    if (const std::string summary = named_->TakeSummary(); !summary.empty()) Note(summary);
   }
 
   // Runs on the feeder's thread.
@@ -349,6 +374,7 @@ class Map final : public Subcommand {
         .job = &*job_,
     };
     if (named_.has_value()) {
+      watch.news = [this] { return feeder_->complete() ? named_->TakeSummary() : ""; };
       watch.earlier_failures = named_->info().counts().failed();
       watch.expects = [this](uint64_t /*index*/, const CommandItem* item) {
         return item != nullptr && pending_.Has(*item);

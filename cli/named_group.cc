@@ -1,6 +1,7 @@
 #include "cli/named_group.h"
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -21,9 +22,14 @@ namespace {
 constexpr uint64_t kStatesPerCall = 16384;
 constexpr size_t kRevivalBytes = 8 * kMiB;
 
+constexpr char kOtherVariables[] = "with another --env";
+
 // An input with files can be as large as a packet.
-constexpr size_t kInputsPerCall = 1024;
-constexpr size_t kInputsWithFilesPerCall = 16;
+size_t InputsPerCall(const Job& job) { return job.spec().send().empty() ? 1024 : 16; }
+
+bool HasFailed(const v1::TaskInfo& task) {
+  return task.state() == v1::TASK_STATE_FAILED || task.state() == v1::TASK_STATE_CANCELLED;
+}
 
 bool SameOptions(const v1::TaskOptions& a, const v1::TaskOptions& b) {
   const auto sorted = [](const auto& map) { return std::map(map.begin(), map.end()); };
@@ -41,7 +47,7 @@ std::string Difference(const JobSpec& old, const JobSpec& now) {
   if (was.folder() != is.folder() || was.strict_folder() != is.strict_folder()) {
     return absl::StrCat("to run in ", was.folder(), was.strict_folder() ? " by --workdir" : "");
   }
-  if (!std::ranges::equal(was.environment(), is.environment())) return "with another --env";
+  if (!std::ranges::equal(was.environment(), is.environment())) return kOtherVariables;
   if (!std::ranges::equal(was.returns(), is.returns())) return "with another --return";
   if (!std::ranges::equal(old.send(), now.send())) return "with another --send";
   if (old.has_fields() != now.has_fields()) return old.has_fields() ? "of records" : "of lines";
@@ -57,99 +63,209 @@ absl::Status Refuse(const v1::GroupInfo& group, absl::string_view how, bool corr
 
 }  // namespace
 
-NamedGroup::NamedGroup(Client& client, Job& job, v1::GroupInfo info)
-    : client_(client), job_(job), info_(std::move(info)) {}
+NamedGroup::NamedGroup(Client& client, Job& job, Mode mode, v1::GroupInfo info, JobSpec note,
+                       std::string return_folder)
+    : client_(client),
+      job_(job),
+      mode_(mode),
+      info_(std::move(info)),
+      note_(std::move(note)),
+      changes_(client, job, info_.id(), std::move(return_folder)),
+      position_(info_.first_index()) {}
 
 absl::StatusOr<NamedGroup> NamedGroup::Open(Client& client, const std::string& name, Mode mode,
-                                            Job& job, const SubmitOptions& options) {
+                                            Job& job, SubmitOptions options,
+                                            std::string return_folder) {
   const GroupRef named = ParseGroup(name);
   if (mode == Mode::kFresh) {
     const absl::Status released = client.Release(named);
     if (!absl::IsNotFound(released)) TOWLINE_RETURN_IF_ERROR(released);
   }
-  TOWLINE_RETURN_IF_ERROR(
-      client.Enqueue(named, job.spec().handler(), std::vector<std::string>(), options).status());
+  JobSpec note = job.spec();
+  ListFilesOfCommand(note);
+  note.set_first_watched_index(0);
+  options.note = MakeNote(note);
+  options.match_secrets = true;
+  const absl::Status opened =
+      client.Enqueue(named, job.spec().handler(), std::vector<std::string>(), options).status();
+  if (!absl::IsAlreadyExists(opened)) TOWLINE_RETURN_IF_ERROR(opened);
   TOWLINE_ASSIGN_OR_RETURN(v1::GroupInfo info, client.GetGroup(named));
-  NamedGroup group(client, job, std::move(info));
-  TOWLINE_RETURN_IF_ERROR(group.Adopt(mode));
+  NamedGroup group(client, job, mode, std::move(info), std::move(note), std::move(return_folder));
+  TOWLINE_RETURN_IF_ERROR(group.Adopt(/*same_secrets=*/opened.ok()));
   return group;
 }
 
-absl::Status NamedGroup::Adopt(Mode mode) {
-  const std::string& note = job_.options().note;
+absl::Status NamedGroup::Adopt(bool same_secrets) {
   if (info_.counts().total() == 0) {
-    if (info_.note() == note) return absl::OkStatus();
-    return client_.Retry(ref(), {}, RetryOptions{.note = note}).status();
+    if (info_.has_predecessor_expire_time()) {
+      Note(absl::StrCat("the group `", info_.name(), "` expired at ",
+                        FormatUtc(FromProto(info_.predecessor_expire_time())),
+                        ", so every item runs anew, from index ", info_.first_index()));
+    }
+    return same_secrets && info_.note() == MakeNote(note_) ? absl::OkStatus() : SaveNote();
   }
   const std::optional<JobSpec> old = ReadNote(info_);
   if (!old.has_value()) return Refuse(info_, "by something other than `map`", false);
-  const bool same_handler = old->handler() == job_.spec().handler();
-  if (mode == Mode::kRetryFailed && same_handler) return CorrectUnfinished(*old);
+  const bool was_watched = old->has_first_watched_index();
+  note_.set_first_watched_index(was_watched ? old->first_watched_index() : end_index());
+  if (old->send_changed()) note_.set_send_changed(true);
+
+  std::string difference;
   if (old->digest() != job_.spec().digest()) {
-    return Refuse(info_, Difference(*old, job_.spec()), same_handler);
+    difference = Difference(*old, job_.spec());
+  } else if (!same_secrets) {
+    difference = kOtherVariables;
+  } else {
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<std::string> file, changes_.FindInCommand(*old));
+    if (file.has_value()) difference = absl::StrCat("before ", *file, " was changed");
   }
+  const bool same_handler = old->handler() == job_.spec().handler();
+  const bool corrects = mode_ == Mode::kRetryFailed && same_handler;
+  if (!corrects && !difference.empty()) return Refuse(info_, difference, same_handler);
+
+  if (corrects || !was_watched || !info_.has_finish_time()) TOWLINE_RETURN_IF_ERROR(Survey());
+  if (corrects) return CorrectUnfinished(*old, /*new_work=*/!difference.empty());
   if (!SameOptions(old->options(), job_.spec().options())) {
     Note("only new items get the changed options; for the others, add --retry-failed");
+  }
+  if (was_watched) return absl::OkStatus();
+  *note_.mutable_options() = old->options();
+  note_.set_jobs(old->jobs());
+  note_.set_returns_changed(old->returns_changed());
+  return SaveNote();
+}
+
+absl::Status NamedGroup::ForEachPage(
+    bool with_input, absl::FunctionRef<absl::Status(const std::vector<v1::TaskInfo>&)> visit) {
+  const uint64_t step = with_input ? InputsPerCall(job_) : kStatesPerCall;
+  for (uint64_t first = info_.first_index(); first < end_index(); first += step) {
+    TOWLINE_RETURN_IF_ERROR(CheckSignal());
+    TaskQuery query = {.with_input = with_input, .leave_blobs = true};
+    query.indices.resize(std::min(step, end_index() - first));
+    std::iota(query.indices.begin(), query.indices.end(), first);
+    TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::TaskInfo> tasks, client_.GetTasks(ref(), query));
+    TOWLINE_RETURN_IF_ERROR(visit(tasks));
   }
   return absl::OkStatus();
 }
 
-absl::Status NamedGroup::CorrectUnfinished(const JobSpec& old) {
-  const bool new_work = old.digest() != job_.spec().digest();
+// Notes how the tasks are before this run has changed anything.
+absl::Status NamedGroup::Survey() {
+  return ForEachPage(/*with_input=*/false, [this](const std::vector<v1::TaskInfo>& tasks) {
+    for (const v1::TaskInfo& task : tasks) {
+      was_unfinished_.push_back(IsUnfinished(task));
+      if (!HasFailed(task)) {
+        not_failed_ = task.index();
+      } else if (mode_ == Mode::kRetryFailed) {
+        failed_.insert(task.index());
+      }
+    }
+    return absl::OkStatus();
+  });
+}
+
+// Retry is the call for that, and with no index it would revive every failure. So if all tasks have
+// failed, the note stays until Send revives one.
+absl::Status NamedGroup::SaveNote() {
+  std::vector<uint64_t> indices;
+  if (not_failed_.has_value()) indices.push_back(*not_failed_);
+  if (indices.empty() && info_.counts().total() > 0) return absl::OkStatus();
+  const SubmitOptions& options = job_.options();
+  return client_.Retry(ref(), indices, {options.shared, options, {}, MakeNote(note_)}).status();
+}
+
+absl::Status NamedGroup::CorrectUnfinished(const JobSpec& old, bool new_work) {
   const bool new_options = !SameOptions(old.options(), job_.spec().options());
   // A task that runs is not ended for the sake of its options: it may be hours into good work.
   const auto outdated = [&](const v1::TaskInfo& task) {
     return new_work || (new_options && task.state() == v1::TASK_STATE_WAITING);
   };
   same_send_ = std::ranges::equal(old.send(), job_.spec().send());
-  const bool any_may_change = new_work || new_options || !job_.spec().send().empty();
 
   if (new_work && job_.command() != nullptr) {
     // A mistyped field must not become the group's command.
     TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> first,
-                             ItemFinder(client_, info_.id()).Find(0));
+                             ItemFinder(client_, info_.id()).Find(info_.first_index()));
     TOWLINE_RETURN_IF_ERROR(
         DescribeCommand(job_.spec().command(), {first.value_or(CommandItem())}).status());
   }
 
-  std::optional<uint64_t> not_failed;
-  Revival revival = {.unfinished = true};
-  for (uint64_t first = 0; first < info_.counts().total(); first += kStatesPerCall) {
-    TaskQuery query;
-    query.indices.resize(std::min(kStatesPerCall, info_.counts().total() - first));
-    std::iota(query.indices.begin(), query.indices.end(), first);
-    TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::TaskInfo> tasks, client_.GetTasks(ref(), query));
+  const auto correct = [&](const std::vector<v1::TaskInfo>& tasks) {
     std::vector<uint64_t> unfinished;
     for (const v1::TaskInfo& task : tasks) {
-      if (task.state() == v1::TASK_STATE_FAILED || task.state() == v1::TASK_STATE_CANCELLED) {
-        failed_.insert(task.index());
-        continue;
-      }
-      not_failed = task.index();
       // To restart a task that runs would be to start it twice.
       const bool must_stay = old.options().at_most_once() && task.state() == v1::TASK_STATE_RUNNING;
-      if (IsUnfinished(task) && any_may_change && !must_stay) unfinished.push_back(task.index());
+      if (IsUnfinished(task) && !must_stay) unfinished.push_back(task.index());
     }
-    TOWLINE_RETURN_IF_ERROR(Rework(unfinished, revival, outdated));
+    return Rework(unfinished, Revival::Of::kUnfinished, outdated);
+  };
+  if (!info_.has_finish_time() && (new_work || new_options || !job_.spec().send().empty())) {
+    TOWLINE_RETURN_IF_ERROR(ForEachPage(/*with_input=*/false, correct));
   }
   if (corrected_ > 0) Note("corrected " + Count(corrected_, "unfinished task"));
 
-  // The note changes last, so that after a crash the next run corrects the rest. Retry is the call
-  // for that, and with no index it would revive every failure. If all have failed, Send does it.
-  if (!not_failed.has_value()) return absl::OkStatus();
-  const SubmitOptions& options = job_.options();
-  return client_.Retry(ref(), {*not_failed}, {options.shared, options, {}, options.note}).status();
+  // The note changes last, so that after a crash the next run corrects the rest.
+  return SaveNote();
 }
 
 absl::Status NamedGroup::ReviveAll() {
-  Revival revival;
-  return Rework({failed_.begin(), failed_.end()}, revival, [](const auto&) { return true; });
+  return ForEachPage(
+      /*with_input=*/true, [this](const std::vector<v1::TaskInfo>& tasks) -> absl::Status {
+        std::deque<CommandItem> items;
+        std::vector<KnownTask> known;
+        for (const v1::TaskInfo& task : tasks) {
+          if (task.input().type() == kSubmittedCommandType)
+            continue;  // It has a command of its own.
+          TOWLINE_ASSIGN_OR_RETURN(items.emplace_back(), ReadItem(task.input(), client_.blobs()));
+          known.push_back({task, items.back()});
+        }
+        return Review(known);
+      });
+}
+
+// Decides for each task whether it runs again, and has it do so.
+absl::Status NamedGroup::Review(std::vector<KnownTask>& tasks) {
+  TOWLINE_RETURN_IF_ERROR(changes_.Find(tasks, note_));
+  const bool at_most_once = job_.spec().options().at_most_once();
+  std::vector<uint64_t> failed;
+  std::vector<uint64_t> outdated;
+  for (const KnownTask& task : tasks) {
+    const uint64_t index = task.info.index();
+    const uint64_t place = index - info_.first_index();
+    const bool changed = task.change == FileChange::kChanged;
+    if (failed_.erase(index) > 0) {
+      failed.push_back(index);
+      tally_.AddRetried();
+    } else if (changed && at_most_once && mode_ != Mode::kRetryFailed) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(task.path, " has changed, but ", NameTask(index, &task.item),
+                       " may run --at-most-once; give --retry-failed to run it again"));
+    } else if (changed && !(at_most_once && task.info.state() == v1::TASK_STATE_RUNNING)) {
+      outdated.push_back(index);
+      tally_.AddChanged(task.path);
+    } else if (IsUnfinished(task.info) ||
+               (place < was_unfinished_.size() && was_unfinished_[place])) {
+      tally_.AddUnfinished();
+    } else {
+      tally_.AddReused(HasFailed(task.info));
+      if (task.change == FileChange::kUnknown) tally_.AddUnchecked(task.path);
+    }
+  }
+  const auto always = [](const v1::TaskInfo& /*task*/) { return true; };
+  TOWLINE_RETURN_IF_ERROR(Rework(failed, Revival::Of::kFailed, always));
+  return Rework(outdated, Revival::Of::kOutdated, always);
+}
+
+std::string NamedGroup::TakeSummary() {
+  if (info_.counts().total() == 0 || std::exchange(summarized_, true)) return "";
+  return tally_.Describe();
 }
 
 absl::Status NamedGroup::Rework(
-    const std::vector<uint64_t>& indices, Revival& revival,
+    const std::vector<uint64_t>& indices, Revival::Of of,
     absl::FunctionRef<bool(const v1::TaskInfo&)> even_if_input_is_same) {
-  const size_t step = job_.spec().send().empty() ? kInputsPerCall : kInputsWithFilesPerCall;
+  Revival revival = {of};
+  const size_t step = InputsPerCall(job_);
   for (size_t first = 0; first < indices.size(); first += step) {
     TOWLINE_RETURN_IF_ERROR(CheckSignal());
     const auto part = absl::MakeConstSpan(indices).subspan(first, step);
@@ -173,7 +289,19 @@ absl::StatusOr<Packet> NamedGroup::RemakeInput(const v1::TaskInfo& task) {
   if (job_.command() == nullptr) return task.input();
   TOWLINE_ASSIGN_OR_RETURN(const CommandItem item, ReadItem(task.input(), client_.blobs()));
   absl::StatusOr<Input> input = job_.MakeInput(item, task.index(), client_.blobs());
-  if (input.ok()) return std::move(input->packet());
+  if (input.ok()) {
+    // A new time lets the task replace what is there now. ChangeFinder has seen to that for a
+    // success. Of other tasks, only one that is sent the files that it returns may.
+    const auto is_sent = [&](const std::string& path) {
+      return job_.command()->SendsWith(item, task.index(), path);
+    };
+    const auto returns = job_.command()->ReturnPaths(item, task.index());
+    if (task.state() != v1::TASK_STATE_SUCCEEDED && task.input().has_timestamp() && returns.ok() &&
+        std::ranges::none_of(*returns, is_sent)) {
+      *input->packet().mutable_timestamp() = task.input().timestamp();
+    }
+    return std::move(input->packet());
+  }
   // If the command suits the item, one of its files is gone, and the task keeps its copies.
   const bool file_is_gone = same_send_ && !job_.spec().send().empty() &&
                             absl::IsInvalidArgument(input.status()) &&
@@ -192,17 +320,24 @@ absl::Status NamedGroup::Add(Revival& revival, uint64_t index, Packet input) {
 }
 
 absl::Status NamedGroup::Send(Revival& revival) {
-  Revival sent = std::exchange(revival, {.unfinished = revival.unfinished});
+  using enum Revival::Of;
+  Revival sent = std::exchange(revival, {revival.of});
   if (sent.indices.empty()) return absl::OkStatus();
-  RetryOptions corrections = {job_.options().shared, job_.options(), std::move(sent.inputs)};
-  if (sent.unfinished) {
-    TOWLINE_RETURN_IF_ERROR(client_.Cancel(ref(), sent.indices).status());
+  RetryOptions corrections = {.shared = job_.options().shared,
+                              .options = job_.options(),
+                              .inputs = std::move(sent.inputs),
+                              .even_if_succeeded = sent.of == kOutdated};
+  if (sent.of == kFailed) {
+    corrections.note = MakeNote(note_);
   } else {
-    corrections.note = job_.options().note;
+    TOWLINE_RETURN_IF_ERROR(client_.Cancel(ref(), sent.indices).status());
   }
   TOWLINE_ASSIGN_OR_RETURN(const uint64_t count, client_.Retry(ref(), sent.indices, corrections));
-  (sent.unfinished ? corrected_ : revived_) += count;
-  return absl::OkStatus();
+  if (sent.of == kUnfinished) corrected_ += count;
+  if (sent.of != kOutdated || count == sent.indices.size()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "files have changed, but the coordinator did not run their tasks again; upgrade it, or give "
+      "--fresh");
 }
 
 absl::Status NamedGroup::Admit(std::vector<CommandItem>& batch, Sink sink) {
@@ -210,21 +345,18 @@ absl::Status NamedGroup::Admit(std::vector<CommandItem>& batch, Sink sink) {
   for (const CommandItem& item : batch) query.keys.push_back(keys_.Next(ItemIdentity(item)));
   const uint64_t first_position = std::exchange(position_, position_ + batch.size());
 
-  // Looking first saves reading and sending the files of tasks that exist.
   std::vector<v1::TaskInfo> tasks;
-  if (!failed_.empty() || (info_.counts().total() > 0 && !job_.spec().send().empty())) {
+  if (info_.counts().total() > 0) {
     TOWLINE_ASSIGN_OR_RETURN(tasks, client_.GetTasks(ref(), query));
   }
   const auto exists = [&tasks](size_t i) {
     return i < tasks.size() && tasks[i].state() != v1::TASK_STATE_UNSPECIFIED;
   };
-
-  std::vector<uint64_t> failed;
+  std::vector<KnownTask> known;
   for (size_t i = 0; i < tasks.size(); ++i) {
-    if (exists(i) && failed_.erase(tasks[i].index()) > 0) failed.push_back(tasks[i].index());
+    if (exists(i)) known.push_back({tasks[i], batch[i]});
   }
-  Revival revival;
-  TOWLINE_RETURN_IF_ERROR(Rework(failed, revival, [](const auto&) { return true; }));
+  TOWLINE_RETURN_IF_ERROR(Review(known));
 
   for (size_t i = 0; i < batch.size(); ++i) {
     TOWLINE_RETURN_IF_ERROR(job_.ClaimReturns(batch[i], first_position + i));
@@ -232,6 +364,7 @@ absl::Status NamedGroup::Admit(std::vector<CommandItem>& batch, Sink sink) {
         Input input, exists(i) ? absl::StatusOr<Input>(batch[i].text)
                                : job_.MakeInput(batch[i], first_position + i, client_.blobs()));
     TOWLINE_RETURN_IF_ERROR(sink(batch[i], std::move(input), query.keys[i]));
+    if (!exists(i)) tally_.AddNew();
   }
   return absl::OkStatus();
 }

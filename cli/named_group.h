@@ -1,4 +1,5 @@
-// Resuming: how `map` finds its items in a group that earlier runs have used, and corrects them.
+// Resuming: how `map` finds its items in a group that earlier runs have used, and which of them it
+// runs again.
 
 #ifndef TOWLINE_CLI_NAMED_GROUP_H_
 #define TOWLINE_CLI_NAMED_GROUP_H_
@@ -13,8 +14,10 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "cli/change_finder.h"
 #include "cli/items.h"
 #include "cli/job.h"
+#include "cli/resume_tally.h"
 #include "client/client.h"
 
 namespace towline::cli {
@@ -35,36 +38,52 @@ class NamedGroup {
 
   // Finds the group, or creates it with `options`. It tells the user what becomes of changes.
   static absl::StatusOr<NamedGroup> Open(Client& client, const std::string& name, Mode mode,
-                                         Job& job, const SubmitOptions& options);
+                                         Job& job, SubmitOptions options,
+                                         std::string return_folder);
 
   // As it was found.
   const v1::GroupInfo& info() const { return info_; }
   GroupRef ref() const { return GroupRef::Id(info_.id()); }
 
-  // Passes the next items of the list to `sink`. With kRetryFailed it first revives those that had
-  // failed when the group was opened.
+  // Passes the next items of the list to `sink`. It first revives those whose files have changed,
+  // and with kRetryFailed those that had failed when the group was opened.
   absl::Status Admit(std::vector<CommandItem>& batch, Sink sink);
 
-  // With kRetryFailed, instead of a list: revives all that had failed.
+  // With kRetryFailed, instead of a list: does the same for all of the group's items.
   absl::Status ReviveAll();
 
-  // How many failed tasks have been revived.
-  uint64_t revived() const { return revived_; }
+  // How many tasks have been revived.
+  uint64_t revived() const { return tally_.revived(); }
+
+  // Tells once what is reused and what runs. Empty for a group that had no tasks.
+  std::string TakeSummary();
 
  private:
   // Tasks that are about to be retried.
   struct Revival {
-    bool unfinished = false;
+    enum class Of : uint8_t { kFailed, kUnfinished, kOutdated };
+
+    Of of;
     std::vector<uint64_t> indices;
     std::vector<Packet> inputs;
     size_t bytes = 0;
   };
 
-  NamedGroup(Client& client, Job& job, v1::GroupInfo info);
+  NamedGroup(Client& client, Job& job, Mode mode, v1::GroupInfo info, JobSpec note,
+             std::string return_folder);
 
-  absl::Status Adopt(Mode mode);
-  absl::Status CorrectUnfinished(const JobSpec& old);
-  absl::Status Rework(const std::vector<uint64_t>& indices, Revival& revival,
+  uint64_t end_index() const { return info_.first_index() + info_.counts().total(); }
+
+  // Visits the tasks that the group had when it was opened, some at a time.
+  absl::Status ForEachPage(bool with_input,
+                           absl::FunctionRef<absl::Status(const std::vector<v1::TaskInfo>&)> visit);
+
+  absl::Status Adopt(bool same_secrets);
+  absl::Status Survey();
+  absl::Status SaveNote();
+  absl::Status CorrectUnfinished(const JobSpec& old, bool new_work);
+  absl::Status Review(std::vector<KnownTask>& tasks);
+  absl::Status Rework(const std::vector<uint64_t>& indices, Revival::Of of,
                       absl::FunctionRef<bool(const v1::TaskInfo&)> even_if_input_is_same);
   absl::StatusOr<Packet> RemakeInput(const v1::TaskInfo& task);
   absl::Status Add(Revival& revival, uint64_t index, Packet input);
@@ -72,13 +91,22 @@ class NamedGroup {
 
   Client& client_;
   Job& job_;
+  Mode mode_;
   v1::GroupInfo info_;
+  JobSpec note_;  // What the group's note is to be.
+  ChangeFinder changes_;
   ItemKeys keys_;
-  uint64_t position_ = 0;
+  uint64_t position_;
+
+  // From Survey. The first has an entry for each task, and the second only with kRetryFailed.
+  std::vector<bool> was_unfinished_;
   absl::btree_set<uint64_t> failed_;
+  std::optional<uint64_t> not_failed_;
+
   bool same_send_ = true;
   uint64_t corrected_ = 0;
-  uint64_t revived_ = 0;
+  ResumeTally tally_;
+  bool summarized_ = false;
 };
 
 }  // namespace towline::cli

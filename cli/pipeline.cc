@@ -181,7 +181,7 @@ class RunAction final : public Subcommand {
     flags.Switch("--retry-failed", options_.retry_failed, "Put its failed items back");
     flags.Switch("--new-input", options_.new_input, "Add stdin to it: these are other lines");
     flags.Switch("--fresh", options_.fresh, "Forget it, and start over");
-    flags.Value("--keep", "TIME", keep_, "Keep a new run until it is unused for this long (7d)");
+    flags.Value("--keep", "TIME", keep_, "Forget a new run once it is unused for this long");
     flags.Switch("-0,--null", console_.output.nul, "NUL, not newline, ends items in and out");
     flags.Switch("--no-progress", console_.output.progress, "Show no progress, even on a terminal",
                  false);

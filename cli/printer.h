@@ -41,6 +41,9 @@ struct OutputFlags {
 
   // No flag, but set by `logs`: a tag has the task's index, and returned files are not written.
   bool as_log = false;
+
+  // No flag, but set for a named group, whose results can be older than the user's files.
+  bool spare_changed_files = false;
 };
 
 // A command's streams, as indices.
@@ -66,7 +69,7 @@ class Printer {
  public:
   // `blobs` must outlive it.
   Printer(const OutputFlags& flags, Blobs& blobs)
-      : flags_(flags), blobs_(blobs), files_(flags.return_folder) {}
+      : flags_(flags), blobs_(blobs), files_(flags.return_folder, flags.spare_changed_files) {}
 
   absl::Status Add(const Result<>& result, const About& about);
 

@@ -35,7 +35,7 @@ absl::Status AddDependencies(Client& client, const std::string& text,
   v1::TaskRef task;
   task.set_group_id(group.id());
   for (uint64_t i = 0; i < count; ++i) {
-    task.set_index(one ? first : i);
+    task.set_index(one ? first : group.first_index() + i);
     dependencies.emplace_back(task);
   }
   return absl::OkStatus();
@@ -87,7 +87,6 @@ class Submit final : public Subcommand {
     Client& client = connection->client();
     TOWLINE_RETURN_IF_ERROR(job.Prepare(client.blobs()));
     SubmitOptions options = job.options();
-    options.note.clear();  // The group's other tasks may have other jobs.
     task_.SetGroupOptions(options);
     for (const std::string& after : after_) {
       TOWLINE_RETURN_IF_ERROR(WithContext(AddDependencies(client, after, options.dependencies),

@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -21,16 +22,27 @@ std::filesystem::path Here() {
   return std::filesystem::current_path(error);
 }
 
-// Returns "NAME=VALUE" for a value of --env.
-absl::StatusOr<std::string> ResolveVariable(const std::string& variable) {
-  if (absl::StrContains(variable, '=')) {
-    TOWLINE_RETURN_IF_ERROR(WithContext(SplitAssignment(variable).status(), "--env"));
-    return variable;
+// Takes a value of --env. The command gets only the name, and the value travels as a secret.
+absl::Status SetVariable(const std::string& variable, JobSpec& spec) {
+  const size_t equals = variable.find('=');
+  const std::string name = variable.substr(0, equals);
+  if (name.empty() || !IsUtf8(name)) {
+    return absl::InvalidArgumentError("--env needs NAME or NAME=VALUE, with a name in UTF-8");
   }
-  const char* value = std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe): none is set.
-  if (value != nullptr) return absl::StrCat(variable, "=", value);
-  return absl::InvalidArgumentError(
-      absl::StrCat("--env ", variable, ": it is not set here; export it, or give NAME=VALUE"));
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): none is set.
+  const char* value = equals == variable.npos ? std::getenv(name.c_str()) : &variable[equals + 1];
+  if (value == nullptr) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--env ", name, ": it is not set here; export it, or give NAME=VALUE"));
+  }
+  (*spec.mutable_options()->mutable_secrets())[name] = value;
+
+  auto& names = *spec.mutable_command()->mutable_environment();
+  std::set<std::string> sorted(names.begin(), names.end());
+  std::erase_if(sorted, [&name](const std::string& old) { return old.starts_with(name + "="); });
+  sorted.insert(name);
+  names.Assign(sorted.begin(), sorted.end());
+  return absl::OkStatus();
 }
 
 // With a slash or a placeholder before the space, it could be a path on a worker.
@@ -56,7 +68,8 @@ void TaskFlags::Declare(Flags& flags) {
   flags.Value("--priority", "N", priority_, "Higher starts first (0)");
   flags.Value("--require", "LABEL=VALUE", labels_, "Only on workers with this label; repeatable");
   flags.Value("--resource", "NAME=N", resources_, "Hold N units of a resource, such as gpu=1");
-  flags.Value("--keep", "TIME", keep_, "Keep a new named group this long once done (7d)");
+  flags.Value("--keep", "TIME", keep_,
+              "Forget a new group this long after it is done (cluster: 7d)");
   flags.Switch("--no-durable", durable_, "Do not store a new group: a restart loses it", false);
 }
 
@@ -120,7 +133,7 @@ absl::Status TaskFlags::AmendCommand(JobSpec& spec) const {
     command.set_strict_folder(true);
   }
   for (const std::string& variable : environment_) {
-    TOWLINE_ASSIGN_OR_RETURN(*command.add_environment(), ResolveVariable(variable));
+    TOWLINE_RETURN_IF_ERROR(SetVariable(variable, spec));
   }
   if (!returns_.empty()) command.mutable_returns()->Assign(returns_.begin(), returns_.end());
   if (!send_.empty()) {

@@ -41,6 +41,7 @@ class Wait final : public Subcommand {
           "-j and --gpus need --data; a cluster's workers have their own");
     }
     TOWLINE_RETURN_IF_ERROR(output_.Check());
+    output_.spare_changed_files = true;
     CatchSignals(1);
     TOWLINE_ASSIGN_OR_RETURN(const std::unique_ptr<Connection> connection,
                              Connection::Open(connection_));

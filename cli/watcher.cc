@@ -48,12 +48,13 @@ absl::Status Watcher::PrintAll(ResultStream<>& results) {
     if (!results.ready()) TOWLINE_RETURN_IF_ERROR(printer_.Flush());
     const absl::StatusOr<std::optional<Result<>>> next = results.Next(next_tick);
     if (next.ok()) {
-      if (!next->has_value()) return absl::OkStatus();
+      if (!next->has_value()) return PrintNews();
       TOWLINE_RETURN_IF_ERROR(PrintResult(**next));
     } else if (!absl::IsDeadlineExceeded(next.status())) {
       return next.status();
     }
     if (const absl::Time now = absl::Now(); now >= next_tick) {
+      TOWLINE_RETURN_IF_ERROR(PrintNews());
       TOWLINE_RETURN_IF_ERROR(PrintLive());
       TOWLINE_RETURN_IF_ERROR(printer_.Flush());
       if (!next.ok()) TOWLINE_RETURN_IF_ERROR(CheckReader());
@@ -76,6 +77,11 @@ absl::Status Watcher::PrintResult(const Result<>& result) {
   TOWLINE_RETURN_IF_ERROR(printer_.Add(result, about));
   if (printer_.any_failed()) Halt();
   return absl::OkStatus();
+}
+
+absl::Status Watcher::PrintNews() {
+  const std::string news = options_.news();
+  return news.empty() ? absl::OkStatus() : printer_.AddNote(news);
 }
 
 absl::Status Watcher::PrintLive() {
@@ -194,7 +200,7 @@ absl::StatusOr<int> WatchGroup(Connection& connection, const v1::GroupInfo& grou
       },
       .expects =
           [&](uint64_t index, const CommandItem* /*item*/) {
-            return watch.indices.empty() ? index < group.counts().total()
+            return watch.indices.empty() ? index < group.first_index() + group.counts().total()
                                          : std::ranges::count(watch.indices, index) > 0;
           },
       .job = watch.job,

@@ -32,6 +32,9 @@ struct WatchOptions {
   // Whether the group has all its tasks, so that the time left can be told.
   std::function<bool()> complete = [] { return true; };
 
+  // Asked at every tick and after the last result: something to tell the user, or "".
+  std::function<std::string()> news = [] { return ""; };
+
   // If set, the first failure calls it, and the group's unfinished tasks are cancelled.
   std::function<void()> fail_fast;
 
@@ -59,6 +62,7 @@ class Watcher {
   absl::Status PrintAll(ResultStream<>& results);
   absl::Status PrintResult(const Result<>& result);
   absl::Status PrintLive();
+  absl::Status PrintNews();
   void Tick(absl::Time now);
   void Observe(const v1::GroupInfo& group, absl::Time now);
   void Explain(const std::string& message, absl::Time now);

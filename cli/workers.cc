@@ -82,10 +82,11 @@ std::string HeldTasks(Client& client, const v1::WorkerInfo& worker) {
     const v1::TaskCounts& counts = group.counts();
     if (counts.running() == 0) continue;
     if (found >= std::min(worker.held(), kMaxLines) || ++searched > kMaxGroups) break;
-    const uint64_t front = counts.total() - counts.waiting();
+    const uint64_t end = group.first_index() + counts.total();
+    const uint64_t front = end - counts.waiting();
     TaskQuery query;
-    for (uint64_t index = front - std::min(front, kReach);
-         index < std::min(counts.total(), front + kReach); ++index) {
+    for (uint64_t index = front - std::min(front, kReach); index < std::min(end, front + kReach);
+         ++index) {
       query.indices.push_back(index);
     }
     // The group may have gone meanwhile.

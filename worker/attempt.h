@@ -69,6 +69,9 @@ class Attempt : public TaskContext {
   const google::protobuf::Map<std::string, uint32_t>& resources() const final {
     return batch().resources();
   }
+  const google::protobuf::Map<std::string, std::string>& secrets() const final {
+    return batch().secrets();
+  }
   Packet& input() final { return *input_; }
   const Packet& shared() const final { return *shared_; }
   absl::Status ReadInput(Blobs::Sink sink) final;

@@ -16,13 +16,16 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "common/time.h"
 #include "worker/command_encoding.h"
 #include "worker/command_files.h"
 #include "worker/command_folder.h"
 #include "worker/command_live.h"
 #include "worker/command_output.h"
+#include "worker/command_watch.h"
 #include "worker/guardian.h"
 
 namespace towline {
@@ -43,6 +46,22 @@ constexpr int kCannotRun = 126;
 constexpr int kNotFound = 127;
 constexpr int kSignalBase = 128;
 
+// Gives each variable that has only a name the value of that secret.
+absl::Status FillInSecrets(const TaskContext& context, v1::Command& command) {
+  for (std::string& variable : *command.mutable_environment()) {
+    if (absl::StrContains(variable, '=')) continue;
+    const auto secret = context.secrets().find(variable);
+    if (secret == context.secrets().end()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the command's variable `", variable,
+                       "` is not NAME=VALUE, and the task has no such secret (an older coordinator "
+                       "passes none on)"));
+    }
+    absl::StrAppend(&variable, "=", secret->second);
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Validate(const v1::Command& command) {
   if (command.argv().empty()) {
     return absl::InvalidArgumentError(
@@ -53,11 +72,9 @@ absl::Status Validate(const v1::Command& command) {
       has_nul(command.folder())) {
     return absl::InvalidArgumentError("a command's words, folder and environment cannot hold NUL");
   }
-  for (const std::string& variable : command.environment()) {
-    if (const size_t equals = variable.find('='); equals == 0 || equals == std::string::npos) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("the command's variable `", variable, "` is not NAME=VALUE"));
-    }
+  const auto lacks_name = [](const std::string& variable) { return variable.starts_with('='); };
+  if (absl::c_any_of(command.environment(), lacks_name)) {
+    return absl::InvalidArgumentError("a variable of the command has no name");
   }
   return absl::OkStatus();
 }
@@ -155,6 +172,7 @@ absl::Status CommandRunner::Run(TaskContext& context) {
   v1::Command command;
   TOWLINE_RETURN_IF_ERROR(ReadParcel([&](Blobs::Sink sink) { return cache_.Read(context, sink); },
                                      command, folder.sinks()));
+  TOWLINE_RETURN_IF_ERROR(FillInSecrets(context, command));
   TOWLINE_RETURN_IF_ERROR(Validate(command));
   TOWLINE_ASSIGN_OR_RETURN(const CommandItem item,
                            command.literal() ? CommandItem() : ReadInput(context, folder));
@@ -167,6 +185,9 @@ absl::Status CommandRunner::Run(TaskContext& context) {
   TOWLINE_ASSIGN_OR_RETURN(program.folder, folder.Open(command, returns));
   if (folder.is_scratch()) program.scratch_folder = folder.path();
 
+  const FileWatch watch(command, bindings, returns, folder.is_scratch() ? "" : folder.path());
+  const absl::Time request_time =
+      context.input().has_timestamp() ? FromProto(context.input().timestamp()) : absl::Now();
   CommandOutput output;
   LiveOutput::Run live(live_, context);
   TOWLINE_ASSIGN_OR_RETURN(const ProgramEnd end,
@@ -174,6 +195,11 @@ absl::Status CommandRunner::Run(TaskContext& context) {
                                       command.no_live_output() ? nullptr : &live));
   v1::CommandResult result;
   result.set_run_id(live.End());
+  watch.Report(result);
+  if (!returns.empty()) {
+    ToProto(request_time, result.mutable_request_time());
+    ToProto(absl::Now(), result.mutable_end_time());
+  }
   std::string trouble = Interpret(end, command, program.argv[0], result);
   Parcel parcel = output.MakeParcel(result);
   for (const std::string& path : returns) {

@@ -95,6 +95,18 @@ mode_t TypeOf(const FileDescriptor& folder, const std::string& name) {
   return found ? file.st_mode & S_IFMT : 0;
 }
 
+// Of two files in one folder. False if either cannot be read.
+bool SameContent(const FileDescriptor& folder, const std::string& a, const std::string& b) {
+  constexpr int kFlags = O_RDONLY | O_NONBLOCK | O_CLOEXEC;
+  const FileDescriptor first(openat(folder.get(), a.c_str(), kFlags));
+  const FileDescriptor second(openat(folder.get(), b.c_str(), kFlags));
+  for (uint64_t offset = 0;; offset += kFilePieceBytes) {
+    const absl::StatusOr<std::string> piece = ReadAt(first.get(), offset, kFilePieceBytes);
+    if (!piece.ok() || piece != ReadAt(second.get(), offset, kFilePieceBytes)) return false;
+    if (piece->size() < kFilePieceBytes) return true;
+  }
+}
+
 // Opens a folder in `parent`, and makes it if it is missing. `path` is for messages.
 absl::StatusOr<FileDescriptor> Descend(const FileDescriptor& parent, const std::string& name,
                                        mode_t mode, absl::string_view path) {
@@ -189,9 +201,27 @@ absl::Status FileReceiver::EndFile() {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::map<std::string, absl::Time>> FileReceiver::SpareChangedSince(absl::Time time) {
+  TOWLINE_RETURN_IF_ERROR(EndFile());
+  std::map<std::string, absl::Time> different;
+  for (Staged& file : staged_) {
+    TOWLINE_ASSIGN_OR_RETURN(const FileDescriptor parent, OpenParent(file.path));
+    const std::string name = LastPart(file.path);
+    struct stat there = {};
+    if (fstatat(parent.get(), name.c_str(), &there, AT_SYMLINK_NOFOLLOW) != 0) continue;
+    // Unlike its time of modification, nothing can set this back.
+    const absl::Time changed = absl::TimeFromTimespec(there.st_ctim);
+    if (changed < time) continue;
+    if (!SameContent(parent, name, file.hidden_name)) different[file.path] = changed;
+    unlinkat(parent.get(), std::exchange(file.hidden_name, "").c_str(), 0);
+  }
+  return different;
+}
+
 absl::Status FileReceiver::Commit() {
   TOWLINE_RETURN_IF_ERROR(EndFile());
   for (Staged& file : staged_) {
+    if (file.hidden_name.empty()) continue;
     TOWLINE_ASSIGN_OR_RETURN(const FileDescriptor parent, OpenParent(file.path));
     // This replaces a symbolic link, and does not follow it.
     if (renameat(parent.get(), file.hidden_name.c_str(), parent.get(),

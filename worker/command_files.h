@@ -3,6 +3,7 @@
 #ifndef TOWLINE_WORKER_COMMAND_FILES_H_
 #define TOWLINE_WORKER_COMMAND_FILES_H_
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/time.h"
 #include "common/file.h"
 #include "towline/v1/command.pb.h"
 #include "worker/command_encoding.h"
@@ -44,13 +46,17 @@ class FileReceiver {
   absl::Status Add(const v1::FilePiece& piece);
   absl::Status Commit();
 
+  // Before Commit: withdraws each file that would replace one which has changed since `time`.
+  // Returns those of the latter that have other content, each with the time of its change.
+  absl::StatusOr<std::map<std::string, absl::Time>> SpareChangedSince(absl::Time time);
+
   // Makes the folders that an InnerPath lies in.
   absl::Status MakeParents(const std::string& path) const;
 
  private:
   struct Staged {
     std::string path;
-    std::string hidden_name;  // In the same folder. Empty once it is committed.
+    std::string hidden_name;  // In the same folder. Empty once it is committed or withdrawn.
   };
 
   absl::StatusOr<FileDescriptor> OpenParent(absl::string_view path) const;

@@ -49,6 +49,9 @@ class TaskContext {
   // The units of the worker's resources that this task holds.
   virtual const google::protobuf::Map<std::string, uint32_t>& resources() const = 0;
 
+  // SubmitOptions::secrets.
+  virtual const google::protobuf::Map<std::string, std::string>& secrets() const = 0;
+
   // The handler may take its contents. One that has an `In` has had them taken already.
   virtual Packet& input() = 0;
 

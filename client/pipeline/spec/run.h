@@ -22,10 +22,11 @@
 namespace towline::spec {
 
 struct RunOptions {
-  // A run with a name keeps its queues, and its failed items, until nobody has used them for
-  // `keep`. Running it again resumes it, and takes it over from a runner that is still alive.
+  // A run with a name keeps its queues, and its failed items, until it is released or nobody has
+  // used them for `keep`. Running it again resumes it, and takes it over from a runner that is
+  // still alive.
   std::string name;
-  absl::Duration keep = absl::Hours(7 * 24);
+  absl::Duration keep = absl::InfiniteDuration();
 
   // The coordinator is in this process. So tasks need not be stored, and without a name the queues
   // can be in memory.

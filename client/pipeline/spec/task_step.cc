@@ -42,9 +42,14 @@ SubmitOptions TaskOptionsOf(const Stage& stage, const RunOptions& run, const std
       command.add_argv(spec.shell());
       command.set_shell(true);
     }
-    *command.mutable_environment() = spec.environment();
+    for (const std::string& variable : spec.environment()) {
+      const size_t equals = variable.find('=');
+      command.add_environment(variable.substr(0, equals));
+      options.secrets[variable.substr(0, equals)] = variable.substr(equals + 1);
+    }
     command.set_folder(run.folder);
     command.set_no_live_output(true);
+    command.set_no_file_report(true);
     options.shared = ToPacket(command);
   }
   return options;

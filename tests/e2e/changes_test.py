@@ -1,0 +1,258 @@
+"""A resumed `map` notices what has changed since, and harms none of it."""
+
+import os
+import shutil
+import signal
+
+from fixture import HOLD, TowlineTest
+
+# Shell text for tasks: note the run of item $0 where a scratch folder does not hide it.
+NOTE = 'echo "$0" >> "$HOME/ran"; '
+LARGE = 5 << 20
+
+
+class Changes(TowlineTest):
+    def write(self, name, text):
+        path = self.home / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+        return path
+
+    def read(self, name):
+        return (self.home / name).read_text()
+
+    def setUp(self):
+        super().setUp()
+        self.write("a", "A")
+        self.write("b", "B")
+
+    def map(self, *arguments, stdin="a\nb\n", **options):
+        return self.towline(
+            "map", "--data", "state", *arguments, local=True, stdin=stdin, **options
+        )
+
+    def ran(self):
+        """The items that have run since the last call."""
+        items = "".join(sorted(self.words("ran")))
+        self.write("ran", "")
+        return items
+
+
+class Inputs(Changes):
+    CAT = ("sh", "-c", NOTE + 'cat "$0"')
+
+    def test_an_edited_file_runs_again_and_keeps_its_index(self):
+        self.assertEqual((self.map(*self.CAT).err, self.ran()), ("", "ab"))
+        self.write("b", "C")
+        self.write("c", "D")
+        says = "reusing 1 result; running 2 items: 1 new, 1 with a changed file (b)"
+        self.assertEqual(self.map(*self.CAT, stdin="a\nb\nc\n", says=says).out, "ACD")
+        self.assertEqual(self.map(*self.CAT, says="reusing 2 results; running 0 items").out, "AC")
+        self.assertEqual(self.ran(), "bc")
+        self.assertEqual(self.towline("wait", "--data", "state", "default", local=True).out, "ACD")
+
+    def test_content_counts_and_times_do_not(self):
+        self.map(*self.CAT)
+        before = (self.home / "a").stat()
+        os.utime(self.write("a", "X"), ns=(before.st_atime_ns, before.st_mtime_ns))
+        os.utime(self.home / "b", (1, 1))
+        self.assertEqual((self.map(*self.CAT).out, self.ran()), ("XB", "aab"))
+
+    def test_a_large_file_is_known_by_its_times(self):
+        job = ["sh", "-c", NOTE + 'tail -c 1 "$0"']
+        first, second = (self.write(name, "x" * LARGE) for name in "ab")
+        self.map(*job)
+        before = first.stat()
+        os.utime(self.write("a", "x" * (LARGE - 1) + "y"), ns=(0, before.st_mtime_ns))
+        shutil.copy2(second, self.home / "copy")
+        (self.home / "copy").replace(second)
+        self.assertEqual((self.map(*job).out, self.ran()), ("yx", "aab"))
+
+    def test_a_field_a_folder_and_a_word_name_files_too(self):
+        self.write("tree/deep/leaf", "L")
+        self.write("in/z.txt", "Z")
+        job = ["--csv", "--shell", "echo {id} >> ran; cat in/{id}.txt; grep -r . {path}; true"]
+        rows = "id,path\nx,a\ny,tree\nz,.\n"
+        self.map(*job, stdin=rows)
+        for name, item in [("a", "x"), ("tree/deep/leaf", "y"), ("in/z.txt", "z"), ("b", "")]:
+            self.ran()
+            self.write(name, "new")
+            self.map(*job, stdin=rows)
+            self.assertEqual(self.ran(), item, name)
+
+    def test_what_a_task_does_to_its_input_is_no_change(self):
+        for group, program in [("edit", "sed -i s/$/+/"), ("remove", "gzip -f")]:
+            job = ["--group", group, "sh", "-c", f'{NOTE} {program} "$0"']
+            self.map(*job)
+            self.map(*job, says="reusing 2 results; running 0 items")
+            self.write("a", "new")
+            self.map(*job)
+            self.assertEqual(self.ran(), "aab")
+
+    def test_outputs_and_shared_logs_are_no_inputs(self):
+        self.write("log", "")
+        self.write("common", "")
+        script = "echo {in} | tee -a {log} common >> ran; cp {in} {out}; cp {in} {in}.2"
+        job = ["--csv", "-j1", "--shell", script]
+        rows = "in,out,log\na,a.1,log\nb,b.1,log\n"
+        self.map(*job, stdin=rows)
+        for name in ["a.1", "b.2", "log", "common"]:
+            self.write(name, "mine")
+        self.map(*job, stdin=rows)
+        self.assertEqual((self.ran(), self.read("a.1"), self.read("b.2")), ("ab", "mine", "mine"))
+
+    def test_a_file_that_comes_runs_and_one_that_goes_is_named(self):
+        self.map(*self.CAT, stdin="a\nc\n", status=1)
+        self.map(*self.CAT, stdin="a\nc\n", status=1, says="reusing 2 results: 1 failed;")
+        self.write("c", "C")
+        (self.home / "a").unlink()
+        run = self.map(*self.CAT, stdin="a\nc\n", says="gone or cannot be checked (a)")
+        self.assertEqual(run.out, "AC")
+
+    def test_at_most_once_is_asked_first(self):
+        self.map("--at-most-once", *self.CAT)
+        self.write("a", "new")
+        self.map("--at-most-once", *self.CAT, status=2, says="a has changed")
+        self.assertEqual(self.ran(), "ab")
+        self.assertEqual(self.map("--retry-failed", says="changed file (a)").out, "newB")
+
+    def test_sent_files(self):
+        job = ["--send", "{}", "sh", "-c", NOTE + 'tail -c 1 "$0"']
+        self.write("b", "x" * LARGE)
+        self.map(*job)
+        self.map(*job, says="running 0 items")
+        self.write("a", "1")
+        self.write("b", "x" * (LARGE - 1) + "2")
+        self.assertEqual((self.map(*job).out, self.ran()), ("12", "aabb"))
+
+    def test_an_unfinished_task_gets_the_file_as_it_is_now(self):
+        job = ["-j1", "--send", "{}", "sh", "-c", f'cat "$0"; cd; {HOLD}']
+        process = self.start("map", "--data", "state", *job, local=True, stdin="a\nb\n")
+        self.await_started(1)
+        process.send_signal(signal.SIGINT)
+        self.finish(process, 130)
+        self.write("b", "new")
+        self.go()
+        says = "running 2 items: 1 unfinished, 1 with a changed file (b)"
+        self.assertEqual(self.map(*job, says=says).out, "Anew")
+
+    def test_a_handler_runs_again_for_a_file_that_is_newer_than_its_result(self):
+        self.map("--handler", "echo")
+        finished = self.write("clock", "").stat().st_ctime + 0.1
+        self.until(lambda: self.write("b", "new").stat().st_ctime > finished)
+        self.map("--handler", "echo", says="reusing 1 result; running 1 item: 1 with a changed")
+
+
+class Scripts(Changes):
+    def test_an_edited_script_is_another_command(self):
+        self.env["PATH"] += f":{self.home}/bin"
+        jobs = {
+            "run.sh": ["./run.sh"],
+            "plain": ["sh", "plain"],
+            "piped.sh": ["--shell", "cat {}|./piped.sh"],
+            "bin/tool": ["tool"],
+            "home.sh": ["--shell", "~/home.sh"],
+            "settings": ["grep", "-v", "--file=settings"],
+        }
+        for name, job in jobs.items():
+            with self.subTest(name):
+                self.write(name, "#!/bin/sh\necho old\n").chmod(0o755)
+                self.map("--group", name, *job)
+                os.utime(self.home / name, (1, 1))
+                self.map("--group", name, *job, says="reusing 2")
+                self.write(name, "#!/bin/sh\necho new\n")
+                self.map("--group", name, *job, status=2, says=f"{name} was changed; give --retry")
+
+    def test_a_corrected_script_keeps_what_has_succeeded(self):
+        self.write("run.sh", '[ "$1" = a ] && echo old')
+        self.map("sh", "run.sh", status=1)
+        self.write("run.sh", "echo new")
+        says = "reusing 1 result; running 1 item: 1 failed before"
+        self.assertEqual(self.map("--retry-failed", "sh", "run.sh", says=says).out, "old\nnew\n")
+        self.assertEqual(self.map("sh", "run.sh").out, "old\nnew\n")
+        self.assertEqual(self.map("--fresh", "sh", "run.sh").out, "new\nnew\n")
+
+
+class Returns(Changes):
+    COPY = ("--send", "{}", "--return", "out/{}", "sh", "-c", NOTE + 'cp "$0" out/')
+
+    def test_an_edited_file_is_kept_and_a_missing_one_is_written(self):
+        self.write("out/a", "from long ago")
+        self.map(*self.COPY)
+        self.assertEqual(self.read("out/a"), "A")
+        finished = self.write("clock", "").stat().st_ctime + 0.1
+        self.until(lambda: self.write("out/a", "mine").stat().st_ctime > finished)
+        (self.home / "out/b").unlink()
+        self.map(*self.COPY, says="kept out/a, which has changed since task 0 (a) returned it")
+        self.towline("wait", "--data", "state", "default", local=True, says="kept out/a")
+        self.assertEqual((self.read("out/a"), self.read("out/b"), self.ran()), ("mine", "B", "ab"))
+        self.assertCountEqual(os.listdir(self.home / "out"), "ab")
+
+    def test_a_new_result_replaces_only_the_old_one(self):
+        self.map(*self.COPY)
+        self.write("a", "2")
+        self.map(*self.COPY)
+        self.assertEqual(self.read("out/a"), "2")
+        self.write("a", "3")
+        self.write("out/a", "mine")
+        self.map(*self.COPY, status=2, says="would replace your changes to out/a")
+        self.assertEqual(self.read("out/a"), "mine")
+        (self.home / "out/a").unlink()
+        self.map(*self.COPY)
+        self.assertEqual(self.read("out/a"), "3")
+
+    def test_a_file_made_while_the_task_runs_is_kept(self):
+        job = [*self.COPY[:-1], f'cp "$0" out/; cd; {HOLD}']
+        process = self.start("map", "--data", "state", *job, local=True, stdin="a\n")
+        self.await_started(1)
+        started = (self.home / "started").stat().st_ctime + 0.1
+        self.until(lambda: self.write("out/a", "mine").stat().st_ctime > started)
+        self.go()
+        self.finish(process, 1, says="out/a has changed since the task was submitted")
+        self.assertEqual(self.read("out/a"), "mine")
+
+    def test_a_file_that_goes_there_and_back(self):
+        job = ["--send", "{}", "--return", "{}", "sh", "-c", NOTE + 'sed -i s/$/+/ "$0"']
+        self.map(*job)
+        self.map(*job, says="running 0 items")
+        self.write("b", "new")
+        self.map(*job)
+        self.assertEqual((self.read("a"), self.read("b"), self.ran()), ("A+", "new+", "abb"))
+
+
+class Expiry(TowlineTest):
+    def expire(self, group):
+        expired = f"group `{group}` expired at 20"
+        self.until(lambda: expired in self.start_and_wait("status", group).err)
+
+    def start_and_wait(self, *arguments):
+        process = self.start(*arguments)
+        process.wait()
+        return process
+
+    def setUp(self):
+        super().setUp()
+        self.serve()
+        self.worker("w")
+
+    def test_an_index_is_not_handed_out_again(self):
+        self.towline("submit", "--group", "jobs", "--keep", "1ms", "echo", "first")
+        self.expire("jobs")
+        self.restart()
+        self.assertEqual(self.towline("submit", "--group", "jobs", "echo", "next").out, "jobs:1\n")
+        expired = {"status": 3, "says": "task 0 of group `jobs` expired at 20"}
+        self.towline("wait", "jobs", "--index", 0, **expired)
+        self.towline("submit", "--after", "jobs:0", "true", **expired)
+        self.towline("submit", "--after", "jobs", "true")
+        self.assertEqual(self.towline("wait", "jobs").out, "next\n")
+        self.assertEqual(self.towline("logs", "jobs", "-f").out, "next\n")
+        self.towline("wait", "default")
+
+    def test_map_says_that_its_group_has_expired(self):
+        job = ["--group", "g", "--shell", "echo {#}{}; [ {} = a ]"]
+        self.towline("map", "--detach", "--keep", "1s", *job, stdin="a\nb\n")
+        self.expire("g")
+        run = self.towline("map", *job, stdin="a\nb\n", status=1, says="`g` expired at 20")
+        self.assertEqual(run.out, "3a\n4b\n")
+        self.assertEqual(self.towline("map", "--retry-failed", *job[:2], "echo").out, "3a\nb\n")
+        self.assertEqual(self.towline("map", "--fresh", *job, stdin="a\n").out, "1a\n")
