@@ -17,6 +17,7 @@
 #include "common/file.h"
 #include "common/status.h"
 #include "server/embedded/embedded.h"
+#include "server/store/folder_owner.h"
 #include "worker/command.h"
 
 namespace towline::cli {
@@ -145,7 +146,11 @@ absl::Status Connection::Enter(bool may_be_guest) {
   const absl::Time deadline =
       absl::Now() + (may_be_guest ? flags_.client.patience : kTimeForHostToLeave);
   while (folder_.has_value() && !folder_->TryToHost()) {
-    if (may_be_guest && JoinHost().ok()) return absl::OkStatus();
+    if (may_be_guest) {
+      // The link of a host on another machine leads nowhere.
+      TOWLINE_RETURN_IF_ERROR(AdmitReader(flags_.data_folder).status());
+      if (JoinHost().ok()) return absl::OkStatus();
+    }
     if (absl::Now() >= deadline || CaughtSignal() != 0) {
       return absl::FailedPreconditionError(
           absl::StrCat("another towline is using the data folder ", flags_.data_folder,
@@ -154,7 +159,7 @@ absl::Status Connection::Enter(bool may_be_guest) {
     absl::SleepFor(kHostPollInterval);
   }
   const absl::MutexLock lock(&mutex_);
-  TOWLINE_RETURN_IF_ERROR(Host());
+  TOWLINE_RETURN_IF_ERROR(Host(/*take_over=*/!may_be_guest));
   endpoint_ = embedded_->endpoint();
   client_ = &embedded_->client();
   return absl::OkStatus();
@@ -173,15 +178,17 @@ void Connection::AwaitTurnAsHost() {
   while (!closing_.WaitForNotificationWithTimeout(kHostPollInterval)) {
     if (!folder_->TryToHost()) continue;
     const absl::MutexLock lock(&mutex_);
-    const absl::Status status = Host();
+    const absl::Status status = Host(/*take_over=*/false);
     LOG_IF(ERROR, !status.ok()) << "cannot take over the data folder: " << status.message();
     return;
   }
 }
 
-absl::Status Connection::Host() {
-  EmbeddedOptions options = {
-      .data_folder = flags_.data_folder, .run_worker = false, .client = flags_.client};
+absl::Status Connection::Host(bool take_over) {
+  EmbeddedOptions options = {.data_folder = flags_.data_folder,
+                             .take_over = take_over,
+                             .run_worker = false,
+                             .client = flags_.client};
   options.worker.endpoint.name_space = flags_.endpoint.name_space;
   TOWLINE_ASSIGN_OR_RETURN(embedded_, Embedded::Start(std::move(options)));
   if (folder_.has_value()) folder_->Announce(embedded_->endpoint());

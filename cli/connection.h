@@ -59,7 +59,8 @@ struct LocalWorker {
 class Connection {
  public:
   // Connects, or opens the data folder if the flags name one, which must then exist. If another
-  // command has the folder, this is its guest, and takes over when that one ends.
+  // command has the folder, this is its guest, and takes over when that one ends. It refuses a
+  // folder that another machine has.
   static absl::StatusOr<std::unique_ptr<Connection>> Open(const ConnectionFlags& flags);
 
   // Starts a coordinator in this process, on a temporary folder unless the flags name one. With a
@@ -87,7 +88,7 @@ class Connection {
   absl::Status Enter(bool may_be_guest) ABSL_LOCKS_EXCLUDED(mutex_);
   absl::Status JoinHost();
   void AwaitTurnAsHost() ABSL_LOCKS_EXCLUDED(mutex_);
-  absl::Status Host() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Host(bool take_over) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Status StartWorker() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const ConnectionFlags flags_;

@@ -51,7 +51,7 @@ class Backup final : public Subcommand {
 
   absl::StatusOr<int> Run() override {
     TOWLINE_RETURN_IF_ERROR(CheckSource(folder_));
-    TOWLINE_ASSIGN_OR_RETURN(const auto target, OpenFolderStorage(target_, /*sync=*/true));
+    TOWLINE_ASSIGN_OR_RETURN(const auto target, OpenFolderStorage(target_));
     return Copy(folder_, *target, "to restore: towline serve --data " + Printable(target_));
   }
 
@@ -80,7 +80,7 @@ class Migrate final : public Subcommand {
     if (url_.empty()) url_ = GetEnv("TOWLINE_STORE");
     if (url_.empty()) return absl::InvalidArgumentError("give the database with --store URL");
     // What a running coordinator accepted from now on would be left behind.
-    TOWLINE_ASSIGN_OR_RETURN(const auto lock, OpenFolderStorage(folder_, /*sync=*/true));
+    TOWLINE_ASSIGN_OR_RETURN(const auto lock, OpenFolderStorage(folder_));
     TOWLINE_ASSIGN_OR_RETURN(const auto target, OpenPostgresStorage(url_, "`towline migrate`"));
     return Copy(folder_, *target, "from now on, serve with --store in place of --data");
   }

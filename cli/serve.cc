@@ -21,6 +21,7 @@
 #include "common/program.h"
 #include "common/status.h"
 #include "server/rpc/server.h"
+#include "server/store/storage.h"
 #include "server/web/web_server.h"
 
 namespace towline::cli {
@@ -62,6 +63,9 @@ class Serve final : public Subcommand {
     flags.Value("--data", "DIR", options_.data_folder, "The state (~/.local/state/towline)");
     flags.Value("--store", "URL", options_.store_url,
                 "Keep the state in PostgreSQL instead ($TOWLINE_STORE)");
+    flags.Value("--lease", "TIME", options_.lease,
+                absl::StrCat("Let another take over after this long a silence (",
+                             absl::FormatDuration(kDefaultLease), ")"));
     flags.Value("--scratch", "DIR", scratch_,
                 "Listen on DIR/socket until stdin ends, then delete the state");
     access_.Declare(flags);

@@ -5,6 +5,8 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <filesystem>
+#include <system_error>
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
@@ -12,11 +14,6 @@
 #include "common/status.h"
 
 namespace towline::cli {
-namespace {
-
-constexpr char kLink[] = "socket";
-
-}  // namespace
 
 absl::StatusOr<SharedFolder> SharedFolder::Open(const std::string& path) {
   TOWLINE_ASSIGN_OR_RETURN(FileDescriptor folder, OpenFile(path, O_RDONLY | O_DIRECTORY));
@@ -24,26 +21,32 @@ absl::StatusOr<SharedFolder> SharedFolder::Open(const std::string& path) {
 }
 
 SharedFolder::~SharedFolder() {
-  if (host_ && folder_.is_open()) unlinkat(folder_.get(), kLink, 0);
+  if (socket_.empty() || !folder_.is_open()) return;
+  // A host on another machine may have put its own link there by now.
+  std::error_code ignored;
+  if (std::filesystem::read_symlink(LinkPath(), ignored) == socket_) unlink(LinkPath().c_str());
 }
 
 bool SharedFolder::TryToHost() {
-  // A filesystem that cannot lock a folder leaves it to the store's own lock to keep others out.
-  host_ = flock(folder_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
-  if (host_) unlinkat(folder_.get(), kLink, 0);  // A host that was killed has left its link.
-  return host_;
+  // A filesystem that cannot lock a folder leaves it to the store to keep others out.
+  return flock(folder_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
-void SharedFolder::Announce(const Endpoint& coordinator) const {
-  const std::string socket(absl::StripPrefix(coordinator.address, "unix:"));
+void SharedFolder::Announce(const Endpoint& coordinator) {
+  socket_ = std::string(absl::StripPrefix(coordinator.address, "unix:"));
+  unlink(LinkPath().c_str());  // A host that was killed has left its link.
   // On a filesystem without links the host works all the same, and has no guests.
-  std::ignore = symlinkat(socket.c_str(), folder_.get(), kLink);
+  std::ignore = symlink(socket_.c_str(), LinkPath().c_str());
 }
 
 Endpoint SharedFolder::HostEndpoint() const {
-  // The folder's own path can be too long for a socket. An embedded coordinator takes any token.
-  return {.address = absl::StrCat("unix:/proc/self/fd/", folder_.get(), "/", kLink),
-          .token = "none"};
+  // An embedded coordinator takes any token.
+  return {.address = "unix:" + LinkPath(), .token = "none"};
+}
+
+// The folder's own path can be too long for a socket.
+std::string SharedFolder::LinkPath() const {
+  return absl::StrCat("/proc/self/fd/", folder_.get(), "/socket");
 }
 
 }  // namespace towline::cli

@@ -23,11 +23,13 @@ class SharedFolder {
   // A host gives up its place, so its coordinator must have stopped.
   ~SharedFolder();
 
-  // Returns whether this is now the host, which it stays.
+  // Returns whether this is now the host, which it stays. It changes nothing in the folder, which
+  // may yet turn out to be another machine's.
   bool TryToHost();
 
-  // For the host: points the link to its coordinator, which must listen on a Unix socket.
-  void Announce(const Endpoint& coordinator) const;
+  // For the host: points the link to its coordinator, which must have opened the store and listen
+  // on a Unix socket.
+  void Announce(const Endpoint& coordinator);
 
   // Whoever is the host at the time of a connection. It is good while this object lives.
   Endpoint HostEndpoint() const;
@@ -35,8 +37,10 @@ class SharedFolder {
  private:
   explicit SharedFolder(FileDescriptor folder) : folder_(std::move(folder)) {}
 
+  std::string LinkPath() const;
+
   FileDescriptor folder_;
-  bool host_ = false;
+  std::string socket_;  // What this one has announced.
 };
 
 }  // namespace towline::cli

@@ -26,7 +26,7 @@ struct Row {
   std::shared_ptr<const std::string> page;
 
   // Asks that the bytes of `record` leave the store's files with the commit that erases the row.
-  // Such a row has no page and is never replaced. Only a put says so: the store remembers it.
+  // Such a row has no page and is never replaced. The store remembers which rows are secret.
   bool secret = false;
 };
 

@@ -104,6 +104,7 @@ absl::Status Embedded::Open(EmbeddedOptions options) {
       .listen = absl::StrCat("unix:", private_folder_, kSocketName),
       .data_folder = durable ? options.data_folder : absl::StrCat(private_folder_, "/data"),
       .sync = durable,
+      .take_over = options.take_over,
       // The folder is the user's record of what has run, so it must not forget by itself.
       .limits = {.default_keep = kLongestDuration},
   };

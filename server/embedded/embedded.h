@@ -32,6 +32,10 @@ struct EmbeddedOptions {
   // Where groups are kept, durably, for a later run. If it is empty, nothing outlives the pool.
   std::string data_folder;
 
+  // Whether to take that folder from an owner on another machine that has gone silent. That one may
+  // only be suspended, so a program that just looks should not.
+  bool take_over = true;
+
   // With false there is no worker, so nothing runs: for looking into a data folder.
   bool run_worker = true;
 

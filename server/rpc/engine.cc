@@ -4,8 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <utility>
 
 #include "absl/memory/memory.h"
@@ -15,6 +13,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "server/store/copy.h"
+#include "server/store/folder_owner.h"
 
 namespace towline {
 namespace {
@@ -35,12 +34,20 @@ absl::Status TooManyBlobJobs() {
 }
 
 absl::StatusOr<std::unique_ptr<Storage>> OpenStorage(const ServerOptions& options) {
-  if (options.store_url.empty()) return OpenFolderStorage(options.data_folder, options.sync);
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  gethostname(host.data(), HOST_NAME_MAX);
+  const absl::Duration lease = options.lease.value_or(kDefaultLease);
+  if (lease < kShortestLease || lease > kLongestLease) {
+    return absl::InvalidArgumentError(absl::StrCat("--lease must be from ",
+                                                   absl::FormatDuration(kShortestLease), " to ",
+                                                   absl::FormatDuration(kLongestLease)));
+  }
+  if (options.store_url.empty()) {
+    return OpenFolderStorage(
+        options.data_folder,
+        {.sync = options.sync, .lease = lease, .take_over = options.take_over});
+  }
   return OpenPostgresStorage(
       options.store_url,
-      ToUtf8(absl::StrCat("process ", getpid(), " on ", host.data()), kMaxNameBytes));
+      ToUtf8(absl::StrCat("process ", getpid(), " on ", HostName()), kMaxNameBytes), lease);
 }
 
 // Whether the core is to hear of it. Any other error may pass, so no task must fail for it.
@@ -180,7 +187,7 @@ absl::Duration Engine::Flush() {
 // On the store's thread. Gives the store up after an error, and tells the loop.
 absl::Status Engine::Check(absl::Status status) {
   if (!status.ok()) {
-    store_.reset();
+    failed_store_ = std::move(store_);
     PostToCore([this, status] { Fail(status); });
   }
   return status;
@@ -227,7 +234,7 @@ void Engine::ShrinkWhenIdle(absl::Duration quiet) {
 // A process that was frozen must not serve what it knew before.
 void Engine::CheckTenure() {
   if (core_ != nullptr && storage_->TenureLeft() <= absl::ZeroDuration()) {
-    Fail(absl::AbortedError("its lease has lapsed"));
+    Fail(absl::AbortedError("its lease has lapsed or was lost"));
   }
 }
 
@@ -240,6 +247,7 @@ void Engine::Fail(const absl::Status& cause) {
   CloseAll(Unavailable(cause));
   store_thread_.Post([this, term = term_.load()] {
     store_.reset();
+    failed_store_.reset();
     KeepRecovering(term, kFirstRecoveryPause);
   });
 }
@@ -283,7 +291,7 @@ void Engine::WriteBlob(const v1::WriteBlobRequest& request,
   const auto finish = [this, &request, done = std::move(done)](absl::Status status) {
     --blob_jobs_;
     digests_being_written_.erase(digests_being_written_.find(request.finish().sha256()));
-    status.Update(availability_);
+    if (!availability_.ok()) status = availability_;
     if (status.ok() && request.has_finish()) core_->OnBlobWritten(request.finish());
     done(status);
   };

@@ -141,8 +141,10 @@ class Engine {
   size_t blob_jobs_ = 0;
   absl::btree_multiset<std::string> digests_being_written_;
 
-  // The store's thread has these. The store is null after a failure.
+  // The store's thread has these. The store is null after a failure. Closing it can end the lease,
+  // so that waits until the loop has heard the true cause.
   std::unique_ptr<Store> store_;
+  std::unique_ptr<Store> failed_store_;
   uint64_t store_term_ = 0;
 
   BlobStore blobs_;

@@ -3,9 +3,11 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "common/endpoint.h"
 #include "server/access/access.h"
 #include "server/core/options.h"
@@ -31,6 +33,12 @@ struct ServerOptions {
 
   // With false, commits do not wait for the disk: for a folder that dies with the process.
   bool sync = true;
+
+  // For how long this coordinator can be silent before another may take its place, if not 4 s.
+  std::optional<absl::Duration> lease;
+
+  // Whether to take the data folder from an owner on another machine that has gone silent.
+  bool take_over = true;
 
   // Delete the groups that have a damaged record, instead of refusing to start.
   bool drop_damaged = false;

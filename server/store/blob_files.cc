@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,16 +16,30 @@
 #include "common/limits.h"
 #include "common/sha256.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "server/store/blob_shelf.h"
 
 namespace towline {
 namespace {
 
-constexpr char kUploadsFolder[] = "/uploads";
-
+// A blob comes and goes by a rename out of or into a folder of the writer's own. The next writer
+// removes that folder, after which the filesystem itself refuses both.
 class BlobFiles final : public BlobShelf {
  public:
-  BlobFiles(std::string folder, bool sync) : folder_(std::move(folder)), sync_(sync) {}
+  BlobFiles(std::string folder, bool sync)
+      : folder_(std::move(folder)),
+        own_folder_(absl::StrCat(folder_, "/uploads/", RandomId())),
+        sync_(sync) {}
+
+  absl::Status Take() {
+    const std::string uploads = std::filesystem::path(own_folder_).parent_path();
+    std::error_code error;
+    std::filesystem::remove_all(uploads, error);
+    if (error) return SystemError(error.value(), absl::StrCat("cannot remove ", uploads));
+    TOWLINE_RETURN_IF_ERROR(CreateFolder(uploads));
+    if (mkdir(own_folder_.c_str(), S_IRWXU) == 0) return absl::OkStatus();
+    return SystemError(errno, absl::StrCat("cannot create the folder ", own_folder_));
+  }
 
   absl::StatusOr<std::vector<v1::BlobRef>> List() override {
     std::vector<v1::BlobRef> blobs;
@@ -58,12 +73,15 @@ class BlobFiles final : public BlobShelf {
   }
 
   absl::StatusOr<std::unique_ptr<Draft>> Begin() override {
-    std::string path = absl::StrCat(folder_, kUploadsFolder, "/", ++drafts_begun_);
+    std::string path = absl::StrCat(own_folder_, "/", ++drafts_begun_);
     TOWLINE_ASSIGN_OR_RETURN(FileDescriptor file, OpenFile(path, O_WRONLY | O_CREAT | O_TRUNC));
     return std::make_unique<FileDraft>(*this, std::move(path), std::move(file));
   }
 
-  void Erase(const std::string& digest) override { unlink(PathOf(digest).c_str()); }
+  void Erase(const std::string& digest) override {
+    const std::string erased = own_folder_ + "/erased";
+    if (rename(PathOf(digest).c_str(), erased.c_str()) == 0) unlink(erased.c_str());
+  }
 
  private:
   class FileDraft final : public Draft {
@@ -105,20 +123,21 @@ class BlobFiles final : public BlobShelf {
   }
 
   const std::string folder_;
+  const std::string own_folder_;
   const bool sync_;
   uint64_t drafts_begun_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<BlobShelf> BlobFilesIn(std::string folder, bool sync) {
-  return std::make_unique<BlobFiles>(std::move(folder), sync);
+std::unique_ptr<BlobShelf> BlobFilesIn(std::string folder) {
+  return std::make_unique<BlobFiles>(std::move(folder), /*sync=*/false);
 }
 
-absl::Status PrepareBlobFiles(const std::string& folder) {
-  std::error_code ignored;
-  std::filesystem::remove_all(folder + kUploadsFolder, ignored);
-  return CreateFolder(folder + kUploadsFolder);
+absl::StatusOr<std::unique_ptr<BlobShelf>> TakeBlobFiles(std::string folder, bool sync) {
+  auto blobs = std::make_unique<BlobFiles>(std::move(folder), sync);
+  TOWLINE_RETURN_IF_ERROR(blobs->Take());
+  return blobs;
 }
 
 }  // namespace towline

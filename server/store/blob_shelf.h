@@ -45,11 +45,12 @@ class BlobShelf {
   virtual void Erase(const std::string& digest) = 0;
 };
 
-// Blobs as files in `folder`, each named by its digest. This touches nothing, so it suits a reader.
-std::unique_ptr<BlobShelf> BlobFilesIn(std::string folder, bool sync);
+// Blobs as files in `folder`, each named by its digest. This is for a reader, and touches nothing.
+std::unique_ptr<BlobShelf> BlobFilesIn(std::string folder);
 
-// For the writer: creates the folder if need be, and removes unfinished drafts.
-absl::Status PrepareBlobFiles(const std::string& folder);
+// The same for the writer. It creates the folder if need be, and removes unfinished drafts. No
+// earlier writer can add or erase a blob from now on.
+absl::StatusOr<std::unique_ptr<BlobShelf>> TakeBlobFiles(std::string folder, bool sync);
 
 }  // namespace towline
 

@@ -30,6 +30,11 @@ class CheckedStore : public Store {
     return row.page == nullptr ? absl::string_view() : *row.page;
   }
 
+  // What goes into the table of rows. The record of a secret row is kept apart.
+  static absl::string_view PlainRecordOf(const core::Row& row) {
+    return row.secret ? absl::string_view() : row.record;
+  }
+
   static absl::StatusOr<std::string> CheckPage(core::RowId row, absl::string_view page,
                                                int64_t checksum);
 

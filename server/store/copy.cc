@@ -6,6 +6,7 @@
 
 #include <cerrno>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <system_error>
 #include <utility>
@@ -19,6 +20,7 @@
 #include "common/sha256.h"
 #include "common/status.h"
 #include "server/store/data_folder.h"
+#include "server/store/folder_owner.h"
 #include "server/store/sqlite_store.h"
 
 namespace towline {
@@ -46,15 +48,19 @@ absl::Status Claim(Store& store, BlobShelf& blobs) {
   return absl::OkStatus();
 }
 
-// Gives each blob a second name in `links`, under which it stays if the coordinator deletes it.
-absl::Status LinkBlobs(const std::string& folder, const std::string& links) {
+// Gives each blob a second name in `links`, under which it stays if the coordinator deletes it, and
+// adds it to `linked`, by its digest.
+absl::Status LinkBlobs(const std::string& folder, const std::string& links,
+                       std::map<std::string, v1::BlobRef>& linked) {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::BlobRef> blobs,
-                           BlobFilesIn(BlobsPath(folder), /*sync=*/false)->List());
+                           BlobFilesIn(BlobsPath(folder))->List());
   for (const v1::BlobRef& blob : blobs) {
+    if (linked.contains(blob.sha256())) continue;
     const std::string name = "/" + absl::BytesToHexString(blob.sha256());
-    if (link((BlobsPath(folder) + name).c_str(), (links + name).c_str()) != 0 && errno != EEXIST &&
-        errno != ENOENT) {
-      return SystemError(errno, absl::StrCat("cannot make a hard link in ", links));
+    if (link((BlobsPath(folder) + name).c_str(), (links + name).c_str()) == 0) {
+      linked[blob.sha256()] = blob;
+    } else if (const int error = errno; error != ENOENT || !CurrentState(links).ok()) {
+      return SystemError(error, absl::StrCat("cannot make a hard link in ", links));
     }
   }
   return absl::OkStatus();
@@ -106,6 +112,7 @@ absl::Status CheckIsDataFolder(const std::string& folder) {
 
 absl::StatusOr<Copied> CopyFolder(const std::string& folder, Storage& target) {
   TOWLINE_RETURN_IF_ERROR(CheckIsDataFolder(folder));
+  TOWLINE_ASSIGN_OR_RETURN(const FolderCheck check, AdmitReader(folder));
   TOWLINE_ASSIGN_OR_RETURN(const FileDescriptor lock,
                            OpenFile(folder + "/copy.lock", O_RDWR | O_CREAT));
   if (flock(lock.get(), LOCK_EX | LOCK_NB) != 0) {
@@ -124,17 +131,17 @@ absl::StatusOr<Copied> CopyFolder(const std::string& folder, Storage& target) {
   TOWLINE_RETURN_IF_ERROR(CreateFolder(links));
   // A blob that the snapshot names was there before it, or is new, and so within its grace after
   // it.
-  TOWLINE_RETURN_IF_ERROR(LinkBlobs(folder, links));
-  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Store> snapshot,
-                           OpenSqliteSnapshot(DatabasePath(folder)));
-  TOWLINE_RETURN_IF_ERROR(LinkBlobs(folder, links));
+  std::map<std::string, v1::BlobRef> blobs;
+  TOWLINE_RETURN_IF_ERROR(LinkBlobs(folder, links, blobs));
+  TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Store> snapshot, OpenSqliteSnapshot(folder, check));
+  TOWLINE_RETURN_IF_ERROR(LinkBlobs(folder, links, blobs));
 
   Copied copied;
   TOWLINE_RETURN_IF_ERROR(CopyRows(*snapshot, *store, copied));
   snapshot.reset();  // The coordinator's log grows for as long as it is open.
-  const std::unique_ptr<BlobShelf> linked = BlobFilesIn(links, /*sync=*/false);
-  TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::BlobRef> blobs, linked->List());
-  for (const v1::BlobRef& blob : blobs) {
+  TOWLINE_RETURN_IF_ERROR(check());
+  const std::unique_ptr<BlobShelf> linked = BlobFilesIn(links);
+  for (const auto& [digest, blob] : blobs) {
     TOWLINE_RETURN_IF_ERROR(CopyBlob(blob, *linked, target.blobs()));
     ++copied.blobs;
     copied.bytes += blob.size_bytes();

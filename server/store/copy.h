@@ -21,8 +21,8 @@ struct Copied {
 };
 
 // Copies the state of `folder` at one instant into `target`, and checks every checksum and digest
-// on the way. A coordinator may be using the folder meanwhile. The target must be empty, or hold a
-// copy that was interrupted: ALREADY_EXISTS otherwise.
+// on the way. A coordinator of this machine may be using the folder meanwhile. The target must be
+// empty, or hold a copy that was interrupted: ALREADY_EXISTS otherwise.
 absl::StatusOr<Copied> CopyFolder(const std::string& folder, Storage& target);
 
 // NOT_FOUND, naming the folder, unless a coordinator has used it.

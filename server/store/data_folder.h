@@ -9,6 +9,7 @@ namespace towline {
 
 inline std::string DatabasePath(const std::string& folder) { return folder + "/towline.db"; }
 inline std::string BlobsPath(const std::string& folder) { return folder + "/blobs"; }
+inline std::string SecretsPath(const std::string& folder) { return folder + "/secrets"; }
 
 }  // namespace towline
 

@@ -94,7 +94,7 @@ class PostgresShelf final : public BlobShelf {
       : lease_(lease), writer_(lease.NewConnection()), reader_(lease.NewConnection()) {}
 
   absl::StatusOr<std::vector<v1::BlobRef>> List() override {
-    // A connection of its own, since the reader's may be left over from before an outage.
+    // A connection of its own, since the reader's may have gone silent in an outage.
     Connection connection = lease_.NewConnection();
     TOWLINE_ASSIGN_OR_RETURN(const Rows rows,
                              connection.Run("SELECT sha256, size FROM towline_blobs"));

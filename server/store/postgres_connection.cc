@@ -16,6 +16,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/status.h"
 
@@ -34,18 +35,18 @@ constexpr uint32_t kBigintArray = 1016;
 // Where an array's header has its length.
 constexpr size_t kArrayLengthOffset = 12;
 
-// A commit that the server's settings would not wait for is no commit.
-constexpr char kSetUp[] = R"(
-    SELECT set_config('default_transaction_isolation', 'read committed', false),
-           CASE current_setting('synchronous_commit')
-             WHEN 'off' THEN set_config('synchronous_commit', 'on', false) END)";
+// After these errors it is certain that a statement had no effect.
+constexpr absl::string_view kSerializationFailure = "40001";
+constexpr absl::string_view kIdleSessionTimeout = "57P05";
+constexpr int kMostAttempts = 10;
 
 // clang-format off
 #define TOWLINE_LIBPQ(X) \
   X(PQclear) X(PQconnectdbParams) X(PQconninfoFree) X(PQconninfoParse) X(PQconsumeInput) X(PQdb) \
   X(PQerrorMessage) X(PQfinish) X(PQflush) X(PQgetResult) X(PQgetlength) X(PQgetvalue) X(PQhost) \
-  X(PQisBusy) X(PQntuples) X(PQresultErrorMessage) X(PQresultStatus) X(PQsendQueryParams) \
-  X(PQsetNoticeProcessor) X(PQsetnonblocking) X(PQsocket) X(PQstatus)
+  X(PQisBusy) X(PQntuples) X(PQoptions) X(PQresultErrorField) X(PQresultErrorMessage) \
+  X(PQresultStatus) X(PQsendQueryParams) X(PQsetNoticeProcessor) X(PQsetnonblocking) X(PQsocket) \
+  X(PQstatus)
 // clang-format on
 
 struct Library {
@@ -150,18 +151,24 @@ void Connection::Deleter::operator()(pg_conn* connection) const { Pq().PQfinish(
 
 absl::Status Connection::Connect() {
   // libpq's own complaint would quote the URL, password and all.
-  if (!IsWellFormed(url_)) {
+  if (!IsWellFormed(database_.url)) {
     return Failure(
         "the URL is malformed. It should be postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with "
         "other characters than letters and digits in the password percent-encoded");
   }
 
-  // The URL overrides what comes before it.
-  const std::array<const char*, 6> keys = {"connect_timeout",      "tcp_user_timeout",
-                                           "target_session_attrs", "dbname",
-                                           "application_name",     nullptr};
-  const std::array<const char*, 6> values = {
-      "3", "10000", "read-write", url_.c_str(), application_.c_str(), nullptr};
+  // The URL overrides what comes before it. Keepalives stop a firewall from forgetting the
+  // connection while it is idle.
+  const std::array<const char*, 7> keys = {"connect_timeout",
+                                           "tcp_user_timeout",
+                                           "keepalives_idle",
+                                           "target_session_attrs",
+                                           "dbname",
+                                           "application_name",
+                                           nullptr};
+  const std::array<const char*, 7> values = {
+      "3",    "10000", "30", "read-write", database_.url.c_str(), database_.application.c_str(),
+      nullptr};
   connection_.reset(Pq().PQconnectdbParams(keys.data(), values.data(), /*expand_dbname=*/1));
   if (Pq().PQstatus(connection_.get()) != CONNECTION_OK ||
       Pq().PQsetnonblocking(connection_.get(), 1) != 0) {
@@ -169,18 +176,31 @@ absl::Status Connection::Connect() {
   }
   Pq().PQsetNoticeProcessor(
       connection_.get(), [](void* /*unused*/, const char* /*notice*/) {}, nullptr);
-  return Exchange(kSetUp, {}, absl::Seconds(10)).status();
+  return absl::OkStatus();
+}
+
+// Between statements a server has little to say but that it is closing the connection.
+bool Connection::HasHungUp() const {
+  pollfd socket{.fd = Pq().PQsocket(connection_.get()), .events = POLLIN};
+  return poll(&socket, 1, /*timeout=*/0) > 0;
 }
 
 absl::StatusOr<Rows> Connection::Run(const char* sql, std::initializer_list<const Value*> values,
                                      absl::Duration patience) {
-  const absl::Status status = connected() ? absl::OkStatus() : Connect();
-  absl::StatusOr<Rows> rows = status.ok() ? Exchange(sql, values, patience) : status;
-  if (!rows.ok()) connection_.reset();
-  return rows;
+  const std::string qualified =
+      absl::StrReplaceAll(sql, {{"towline_", database_.schema + "towline_"}});
+  for (int attempt = 1;; ++attempt) {
+    const absl::Status status = connected() && !HasHungUp() ? absl::OkStatus() : Connect();
+    absl::StatusOr<Rows> rows = status.ok() ? Exchange(qualified, values, patience) : status;
+    if (rows.ok()) return rows;
+    connection_.reset();
+    if (!absl::IsAborted(rows.status()) || attempt == kMostAttempts) {
+      return absl::FailedPreconditionError(rows.status().message());
+    }
+  }
 }
 
-absl::StatusOr<Rows> Connection::Exchange(const char* sql,
+absl::StatusOr<Rows> Connection::Exchange(const std::string& sql,
                                           std::initializer_list<const Value*> values,
                                           absl::Duration patience) {
   constexpr int kBinary = 1;
@@ -194,7 +214,7 @@ absl::StatusOr<Rows> Connection::Exchange(const char* sql,
   }
   const std::vector<int> formats(values.size(), kBinary);
   pg_conn* connection = connection_.get();
-  if (Pq().PQsendQueryParams(connection, sql, static_cast<int>(values.size()), types.data(),
+  if (Pq().PQsendQueryParams(connection, sql.c_str(), static_cast<int>(values.size()), types.data(),
                              data.data(), sizes.data(), formats.data(), kBinary) == 0) {
     return LastError();
   }
@@ -210,9 +230,12 @@ absl::StatusOr<Rows> Connection::Exchange(const char* sql,
     if (result == nullptr) return rows;
     rows.result_.reset(result);
     const ExecStatusType status = Pq().PQresultStatus(result);
-    if (status != PGRES_COMMAND_OK && status != PGRES_TUPLES_OK) {
-      return Failure(Pq().PQresultErrorMessage(result));
-    }
+    if (status == PGRES_COMMAND_OK || status == PGRES_TUPLES_OK) continue;
+    const absl::Status failure = Failure(Pq().PQresultErrorMessage(result));
+    const absl::string_view code =
+        absl::NullSafeStringView(Pq().PQresultErrorField(result, PG_DIAG_SQLSTATE));
+    const bool had_no_effect = code == kSerializationFailure || code == kIdleSessionTimeout;
+    return had_no_effect ? absl::AbortedError(failure.message()) : failure;
   }
 }
 
@@ -226,6 +249,10 @@ absl::Status Connection::Await(bool writable, absl::Duration patience) {
 
 absl::Status Connection::LastError() const {
   return Failure(Pq().PQerrorMessage(connection_.get()));
+}
+
+absl::string_view Connection::options() const {
+  return absl::NullSafeStringView(Pq().PQoptions(connection_.get()));
 }
 
 std::string Connection::Describe() const {

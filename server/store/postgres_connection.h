@@ -62,13 +62,21 @@ class Rows {
   std::unique_ptr<pg_result, Deleter> result_;
 };
 
-// One session with a server. It connects on first use, and again after an error. Needs LoadLibrary.
-// Not thread-safe.
+struct Database {
+  std::string url;
+  std::string application;  // What pg_stat_activity shows.
+
+  // Quoted, and with its dot. It is put before every name in a statement that begins "towline_".
+  std::string schema;
+};
+
+// A connection to a server, or to a pooler that gives each statement another session. So nothing is
+// kept in the session. It connects on first use, and again after an error or if it was closed while
+// idle. Needs LoadLibrary. Not thread-safe.
 class Connection {
  public:
-  // `application` is what pg_stat_activity shows.
-  Connection(std::string url, std::string application)
-      : url_(std::move(url)), application_(std::move(application)) {}
+  // `database` must outlive it.
+  explicit Connection(const Database& database) : database_(database) {}
 
   // Runs one statement, as a transaction of its own. So no lock is held while this process thinks,
   // or is frozen. Gives up if the server is silent for `patience`. Every error is
@@ -81,19 +89,24 @@ class Connection {
   // For messages: the database and its host. Needs a connection.
   std::string Describe() const;
 
+  // The settings that the URL or $PGOPTIONS has asked for. Needs a connection.
+  absl::string_view options() const;
+
  private:
   struct Deleter {
     void operator()(pg_conn* connection) const;
   };
 
   absl::Status Connect();
-  absl::StatusOr<Rows> Exchange(const char* sql, std::initializer_list<const Value*> values,
+  bool HasHungUp() const;
+
+  // ABORTED if the server says that the statement had no effect, and may be sent again.
+  absl::StatusOr<Rows> Exchange(const std::string& sql, std::initializer_list<const Value*> values,
                                 absl::Duration patience);
   absl::Status Await(bool writable, absl::Duration patience);
   absl::Status LastError() const;
 
-  const std::string url_;
-  const std::string application_;
+  const Database& database_;
   std::unique_ptr<pg_conn, Deleter> connection_;
 };
 

@@ -28,15 +28,31 @@ class Storage {
   virtual BlobShelf& blobs() = 0;
 };
 
-// A data folder: SQLite, and blobs as files. It is created if it is missing, and locked from now
-// on: FAILED_PRECONDITION if another coordinator has it. Without `sync`, what is stored survives
-// the death of the process but not of the machine.
-absl::StatusOr<std::unique_ptr<Storage>> OpenFolderStorage(const std::string& path, bool sync);
+// A lease's length is for how long a coordinator can be silent before another may take its place.
+inline constexpr absl::Duration kDefaultLease = absl::Seconds(4);
+inline constexpr absl::Duration kShortestLease = absl::Seconds(1);
+inline constexpr absl::Duration kLongestLease = absl::Hours(1);
+
+struct FolderOptions {
+  // With false, what is stored survives the death of the process but not of the machine.
+  bool sync = true;
+
+  absl::Duration lease = kDefaultLease;
+
+  // Whether to depose an owner on another machine that has been silent for its lease.
+  bool take_over = false;
+};
+
+// A data folder: SQLite, and blobs as files. It is created if it is missing, and belongs to this
+// process from now on: FAILED_PRECONDITION if another coordinator has it.
+absl::StatusOr<std::unique_ptr<Storage>> OpenFolderStorage(const std::string& path,
+                                                           const FolderOptions& options = {});
 
 // A PostgreSQL database, which holds the blobs too. `url` is a "postgresql://" URL as libpq reads
 // it. `name` tells standbys who is active. It loads libpq, and connects at the first Acquire.
 absl::StatusOr<std::unique_ptr<Storage>> OpenPostgresStorage(const std::string& url,
-                                                             const std::string& name);
+                                                             const std::string& name,
+                                                             absl::Duration lease = kDefaultLease);
 
 }  // namespace towline
 

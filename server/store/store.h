@@ -13,7 +13,7 @@ namespace towline {
 
 // The version of all that is stored: the tables, the records and the pages. A store is stamped with
 // it, and one with a higher version is refused.
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 
 // Keeps the core's rows, each with checksums, and never returns one that has changed: that is
 // DATA_LOSS. After any other error, close the store and open it again. Not thread-safe.

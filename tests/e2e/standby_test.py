@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import time
+from unittest import mock
 
 from fixture import TowlineTest, lines
 from postgres import PASSWORD, Postgres
@@ -24,10 +25,10 @@ class PostgresTest(TowlineTest):
         self.url = self.postgres.new_schema()
         self.schema = self.url.rpartition("%3D")[2]
 
-    def coordinator(self, url=None):
+    def coordinator(self, url=None, *arguments):
         """Starts one on the database, and leaves its address in its `address`."""
         flags = ["--listen", self.reserve_address(), "--store", url or self.url]
-        server = self.start("serve", *flags, local=True)
+        server = self.start("serve", *flags, *arguments, local=True)
         self.until(lambda: server.out.endswith("\n") or server.poll() is not None, server)
         self.assertRegex(server.out, r"^listening on \S+\n$", server.err)
         server.address = server.out.split()[-1]
@@ -105,7 +106,6 @@ class StandbyTest(PostgresTest):
         self.until(lambda: self.postgres.sql(end))
         expires = lease("expires")
         self.until(lambda: lease("expires") != expires, self.active)
-        self.assertIn("Cannot renew the lease", self.active.err)
         self.assertEqual((lease("epoch"), self.ask(self.active)), (epoch, "active"))
 
     def test_a_coordinator_that_loses_sight_of_the_database_gives_way(self):
@@ -127,6 +127,81 @@ class StandbyTest(PostgresTest):
         self.active.terminate()
         self.until(lambda: self.ask(self.standby) == "active", self.standby)
         self.assertEqual(self.towline("wait", "g").out, expected)
+
+
+class SessionTest(PostgresTest):
+    """What the server does to sessions, and what it sets for them."""
+
+    def serve_with(self, setting, *flags):
+        self.server = self.coordinator(f"{self.url}%20-c{setting.replace('=', '%3D')}", *flags)
+        self.address = self.server.address
+        self.towline("submit", "--group", "fleeting", "--no-durable", "true")
+
+    def lease(self, column):
+        return self.postgres.sql(f"SELECT {column} FROM {self.schema}.towline_lease")
+
+    def await_time_outs(self):
+        sessions = "SELECT 1 FROM pg_stat_activity WHERE application_name = '{}'"
+        sessions = sessions.format(self.lease("application"))
+        self.until(lambda: not self.postgres.sql(sessions))
+
+    def test_connections_that_time_out_while_idle_cost_nothing(self):
+        self.serve_with("idle_session_timeout=500ms", "--lease", "1h")
+        self.worker("a")
+        for group in "gh":
+            self.await_time_outs()
+            self.towline("submit", "--group", group, "--", "seq", 1_000_000)
+            self.assertEqual(self.towline("wait", group).out, lines(range(1, 1_000_001)))
+        self.towline("wait", "fleeting")
+        self.assertEqual(self.lease("epoch"), "1")
+
+    def test_a_time_out_that_crosses_a_commit_on_the_wire_costs_nothing(self):
+        link = Proxy(self.postgres.port)
+        self.addCleanup(link.close)
+        self.url = self.url.replace(f"127.0.0.1:{self.postgres.port}", link.address)
+        self.serve_with("idle_session_timeout=2s", "--lease", "1h")
+        link.flowing.clear()
+        self.await_time_outs()
+        with mock.patch.object(link.flowing, "wait", wraps=link.flowing.wait) as held:
+            submit = self.start("submit", "--group", "g", "true")
+            self.until(lambda: held.called, submit)
+        link.flowing.set()
+        self.finish(submit)
+        self.assertEqual(self.lease("epoch"), "1", self.server.err)
+
+    def test_a_stricter_isolation_level_does_no_harm(self):
+        self.serve_with("default_transaction_isolation=serializable")
+        self.worker("a")
+        items = lines(range(500))
+        self.assertEqual(self.towline("map", "--group", "g", "echo", stdin=items).out, items)
+        self.assertEqual(self.lease("epoch"), "1", self.server.err)
+
+    def test_the_log_names_the_cause_of_a_failed_commit(self):
+        self.serve_with("statement_timeout=1min", "--lease", "1m")
+        rows = f"ALTER TABLE {self.schema}.towline_rows"
+        self.postgres.sql(f"{rows} ADD CONSTRAINT no_room CHECK (false) NOT VALID")
+        self.start("submit", "--group", "g", "true")
+        self.until(lambda: "The store failed" in self.server.err, self.server)
+        self.assertRegex(self.server.err, "The store failed.*no_room")
+
+    def test_a_server_that_has_lost_commits_is_read_again(self):
+        """As a replica that was promoted would have."""
+        self.serve_with("statement_timeout=1min", "--lease", "1h")
+        self.towline("submit", "--group", "kept", "true")
+        rows = f"{self.schema}.towline_rows"
+        self.postgres.sql(f"CREATE TABLE {rows}_then AS TABLE {rows}")
+        self.towline("submit", "--group", "lost", "true")
+        self.postgres.sql(f"TRUNCATE {rows}; INSERT INTO {rows} TABLE {rows}_then")
+        self.postgres.stop()
+        self.postgres.start()
+        self.towline("submit", "--group", "kept", "true")
+        self.assertEqual([g["name"] for g in self.towline("status", "--json").objects], ["kept"])
+
+    def test_the_length_of_the_lease_is_a_flag(self):
+        self.coordinator(self.url, "--lease", "1h")
+        self.assertEqual(self.lease("expires > now() + interval '50 min'"), "t")
+        flags = ["--store", self.url, "--lease", "10ms"]
+        self.towline("serve", *flags, local=True, status=2, says="from 1s to 1h")
 
 
 class StoreUrlTest(PostgresTest):

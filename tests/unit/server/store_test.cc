@@ -1,6 +1,8 @@
 #include <glog/logging.h>
 #include <sqlite3.h>
+#include <sys/stat.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -9,16 +11,25 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <sstream>
 #include <string>
+#include <thread>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "common/limits.h"
 #include "common/text.h"
 #include "server/store/blob_store.h"
+#include "server/store/copy.h"
 #include "server/store/data_folder.h"
+#include "server/store/folder_lease.h"
+#include "server/store/folder_owner.h"
 #include "server/store/postgres_connection.h"
+#include "server/store/sqlite_store.h"
 #include "server/store/storage.h"
 #include "tests/support/status_matchers.h"
 
@@ -39,6 +50,20 @@ std::string NameOf(const ::testing::TestParamInfo<std::string>& info) { return i
 
 core::Row MakeRow(core::RowId id, uint64_t owner, std::string record, std::string page = "") {
   return {id, owner, std::move(record), std::make_shared<std::string>(std::move(page))};
+}
+
+core::Row SecretRow(core::RowId id, uint64_t owner, std::string record) {
+  return {.id = id, .owner = owner, .record = std::move(record), .secret = true};
+}
+
+// The bytes of every file in a folder, one after another.
+std::string BytesIn(const std::string& folder) {
+  std::ostringstream bytes;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder)) {
+    if (entry.is_regular_file() && entry.file_size() > 0)
+      bytes << std::ifstream(entry.path()).rdbuf();
+  }
+  return bytes.str();
 }
 
 // The URL of a server that ends with this process.
@@ -71,8 +96,7 @@ class AnyStore : public ::testing::TestWithParam<std::string> {
   }
 
   absl::StatusOr<std::unique_ptr<Storage>> OpenStorage() const {
-    return is_postgres() ? OpenPostgresStorage(place_, "the test")
-                         : OpenFolderStorage(place_, /*sync=*/true);
+    return is_postgres() ? OpenPostgresStorage(place_, "the test") : OpenFolderStorage(place_);
   }
 
   absl::Status Reopen() {
@@ -87,7 +111,8 @@ class AnyStore : public ::testing::TestWithParam<std::string> {
   void Tamper(std::string sql) const {
     absl::StrReplaceAll({{"ROWS", is_postgres() ? "towline_rows" : "rows"}}, &sql);
     if (is_postgres()) {
-      EXPECT_OK(postgres::Connection(place_, "tamperer").Run(sql.c_str()));
+      const postgres::Database database{.url = place_, .application = "tamperer"};
+      EXPECT_OK(postgres::Connection(database).Run(sql.c_str()));
       return;
     }
     sqlite3* database = nullptr;
@@ -104,6 +129,15 @@ class AnyStore : public ::testing::TestWithParam<std::string> {
       return absl::OkStatus();
     }));
     return records;
+  }
+
+  static std::map<core::RowId, std::string> SecretsOf(Store& store) {
+    std::map<core::RowId, std::string> secrets;
+    EXPECT_OK(store.Scan([&secrets](const core::Row& row) {
+      if (row.secret) secrets[row.id] = row.record;
+      return absl::OkStatus();
+    }));
+    return secrets;
   }
 
   std::string place_ = ::testing::TempDir() + RandomId();
@@ -165,6 +199,176 @@ TEST_P(AnyStore, DropsOnlyTheOwnersOfDamagedRows) {
   EXPECT_THAT(Records().value(), ElementsAre(Pair(1, "a"), Pair(5, "e")));
 }
 
+TEST_P(AnyStore, RemembersWhichRowsAreSecret) {
+  const std::string large(300 * kKiB, '\xFF');
+  ASSERT_OK(store_->Commit({.puts = {SecretRow(2, 1, large), MakeRow(3, 1, "plain"),
+                                     SecretRow(4, 1, "brief"), SecretRow(5, 1, "later")},
+                            .erases = {4}}));
+  ASSERT_OK(Reopen());
+  ASSERT_OK(store_->Commit({.erases = {5}}));
+  EXPECT_THAT(SecretsOf(*store_), ElementsAre(Pair(2, large)));
+  EXPECT_THAT(Records().value(), ElementsAre(Pair(2, large), Pair(3, "plain")));
+}
+
+TEST_P(AnyStore, UpgradesVersion1) {
+  ASSERT_OK(store_->Commit({.puts = {MakeRow(2, 0, "old")}}));
+  Tamper(is_postgres() ? "DROP TABLE towline_secrets" : "DROP TABLE secrets");
+  Tamper(is_postgres() ? "UPDATE towline_lease SET format_version = 1" : "PRAGMA user_version = 1");
+  ASSERT_OK(Reopen());
+  ASSERT_OK(store_->Commit({.puts = {SecretRow(3, 0, "new")}}));
+  ASSERT_OK(Reopen());
+  EXPECT_THAT(Records().value(), ElementsAre(Pair(2, "old"), Pair(3, "new")));
+}
+
+TEST_P(AnyStore, ACopyKeepsRowsSecret) {
+  const std::string folder = ::testing::TempDir() + RandomId();
+  ASSERT_OK_AND_ASSIGN(const auto source, OpenFolderStorage(folder));
+  ASSERT_OK(source->Acquire().value()->Commit(
+      {.puts = {SecretRow(2, 1, "hunter2"), MakeRow(3, 1, "plain")}}));
+  store_.reset();
+  ASSERT_OK(CopyFolder(folder, *storage_));
+  ASSERT_OK(Reopen());
+  EXPECT_THAT(SecretsOf(*store_), ElementsAre(Pair(2, "hunter2")));
+}
+
+TEST_P(OnlySqlite, AnErasedSecretIsInNoFileOnceItsCommitReturns) {
+  const auto secret = [](core::RowId id) { return absl::StrCat("<secret ", id, ">"); };
+  constexpr core::RowId kRowsPerRound = 20;
+  constexpr core::RowId kLifetime = 7 * kRowsPerRound;
+  for (core::RowId first = 1; first < 60 * kRowsPerRound; first += kRowsPerRound) {
+    core::Transaction transaction;
+    transaction.puts.push_back(SecretRow(first, 1, secret(first) + std::string(first * 9, 's')));
+    for (core::RowId id = first; id < first + kRowsPerRound; ++id) {
+      if (id != first) transaction.puts.push_back(MakeRow(id, 1, "row", std::string(id, 'p')));
+      if (id > kLifetime && (id == first || id % 3 > 0))
+        transaction.erases.push_back(id - kLifetime);
+    }
+    ASSERT_OK(store_->Commit(transaction));
+    const std::string bytes = BytesIn(place_);
+    EXPECT_TRUE(absl::StrContains(bytes, secret(first))) << first;
+    EXPECT_FALSE(absl::StrContains(bytes, secret(first - kLifetime))) << first;
+    ASSERT_OK(first % 7 == 0 ? Reopen() : store_->KeepUp());
+  }
+}
+
+TEST_P(OnlySqlite, AFailedCommitNeitherKeepsNorErasesASecret) {
+  ASSERT_OK(store_->Commit({.puts = {SecretRow(2, 0, "kept"), MakeRow(3, 0, "")}}));
+  Tamper(
+      "CREATE TRIGGER fault BEFORE DELETE ON ROWS WHEN old.id = 3 "
+      "BEGIN SELECT RAISE(FAIL, 'no room'); END");
+  EXPECT_THAT(store_->Commit({.puts = {SecretRow(4, 0, "hunter2")}, .erases = {2, 3}}),
+              FailsWith(kFailedPrecondition, "no room"));
+  ASSERT_OK(Reopen());
+  EXPECT_THAT(SecretsOf(*store_), ElementsAre(Pair(2, "kept")));
+  EXPECT_FALSE(absl::StrContains(BytesIn(place_), "hunter2"));
+}
+
+TEST_P(OnlySqlite, ASecretThatIsChangedOrMissingIsDamage) {
+  ASSERT_OK(
+      store_->Commit({.puts = {SecretRow(2, 2, "a"), SecretRow(3, 3, "b"), SecretRow(4, 4, "c")}}));
+  std::filesystem::remove(SecretsPath(place_) + "/2");
+  const auto copy = OpenFolderStorage(place_ + "-copy").value();
+  EXPECT_THAT(CopyFolder(place_, *copy), FailsWith(kDataLoss, "row 2"));
+  std::ofstream(SecretsPath(place_) + "/3") << "hunter2";
+  EXPECT_EQ(store_->DropDamaged().value(), 2);
+  EXPECT_THAT(Records().value(), ElementsAre(Pair(4, "c")));
+  EXPECT_FALSE(absl::StrContains(BytesIn(place_), "hunter2"));
+}
+
+TEST_P(OnlySqlite, ACopyIsWholeWhileSecretsComeAndGo) {
+  constexpr core::RowId kLive = 50;
+  for (core::RowId id = 1; id <= kLive; ++id) {
+    ASSERT_OK(store_->Commit({.puts = {SecretRow(id, 1, "s")}}));
+  }
+  const std::jthread writer([this](const std::stop_token& stop) {
+    for (core::RowId id = 1; !stop.stop_requested(); ++id) {
+      EXPECT_OK(store_->Commit({.puts = {SecretRow(id + kLive, 1, "s")}, .erases = {id}}));
+    }
+  });
+  for (int i = 0; i < 10; ++i) {
+    const auto copy = OpenFolderStorage(absl::StrCat(place_, "-", i), {.sync = false}).value();
+    ASSERT_OK(CopyFolder(place_, *copy));
+    EXPECT_THAT(SecretsOf(*copy->Acquire().value()), AllOf(SizeIs(kLive), Each(Pair(_, "s"))));
+  }
+}
+
+TEST_P(OnlySqlite, EverythingIsForItsUserAlone) {
+  const mode_t mask = umask(0);
+  place_ += "-new";
+  ASSERT_OK(Reopen());
+  ASSERT_OK(store_->Commit({.puts = {SecretRow(2, 0, "s")}}));
+  ASSERT_OK_AND_ASSIGN(const auto draft, storage_->blobs().Begin());
+  umask(mask);
+  using std::filesystem::perms;
+  EXPECT_EQ(std::filesystem::status(place_).permissions(), perms::owner_all);
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(place_)) {
+    EXPECT_EQ(entry.status().permissions() & ~perms::owner_all, perms::none) << entry;
+  }
+}
+
+TEST_P(OnlySqlite, ADeposedOwnerChangesNothing) {
+  v1::BlobRef blob;
+  blob.set_sha256(std::string(Sha256::kDigestBytes, 'd'));
+  ASSERT_OK(storage_->blobs().Begin().value()->Install(blob));
+  ASSERT_OK(store_->Commit({.puts = {SecretRow(2, 0, "kept")}}));
+  ASSERT_OK_AND_ASSIGN(const auto draft, storage_->blobs().Begin());
+  std::filesystem::remove(place_ + "/lock");
+  std::filesystem::remove_all(OwnersPath(place_));
+  ASSERT_OK_AND_ASSIGN(const auto successor, OpenStorage());
+  ASSERT_OK_AND_ASSIGN(const auto store, successor->Acquire());
+  ASSERT_OK(store->Commit({.puts = {SecretRow(3, 0, "new")}}));
+
+  EXPECT_THAT(store_->Commit({.puts = {SecretRow(4, 0, "late")}, .erases = {2}}),
+              FailsWith(kAborted, "taken over"));
+  EXPECT_LE(storage_->TenureLeft(), absl::ZeroDuration());
+  storage_->blobs().Erase(blob.sha256());
+  blob.set_sha256(std::string(Sha256::kDigestBytes, 'e'));
+  EXPECT_THAT(draft->Install(blob), FailsWith(kNotFound, "cannot save"));
+  store_.reset();
+  EXPECT_THAT(storage_->Acquire(), FailsWith(kAborted, "taken over"));
+
+  EXPECT_THAT(successor->blobs().List().value(), SizeIs(1));
+  EXPECT_THAT(SecretsOf(*OpenSqliteSnapshot(place_, absl::OkStatus).value()),
+              ElementsAre(Pair(2, "kept"), Pair(3, "new")));
+}
+
+TEST_P(OnlySqlite, ACommitThatWasUnderWayAtATakeoverFailsAndMissesTheSuccessor) {
+  ASSERT_OK(store_->Commit({.puts = {MakeRow(2, 0, "kept")}}));
+  store_.reset();
+  storage_.reset();
+  ASSERT_OK_AND_ASSIGN(const auto lease, FolderLease::Take(place_, kDefaultLease, false));
+  bool freezes = false;
+  const auto check = [&] {
+    absl::Status status = lease->Confirm();
+    if (std::exchange(freezes, false)) {
+      std::filesystem::remove_all(OwnersPath(place_));
+      EXPECT_OK(Reopen());
+    }
+    return status;
+  };
+  ASSERT_OK_AND_ASSIGN(auto deposed, OpenSqliteStore(place_, /*sync=*/true, check));
+  freezes = true;
+  EXPECT_THAT(deposed->Commit({.puts = {MakeRow(3, 0, "late")}, .erases = {2}}),
+              FailsWith(kAborted, "taken over"));
+  ASSERT_OK(store_->Commit({.puts = {MakeRow(4, 0, "new")}}));
+  deposed.reset();
+  ASSERT_OK(Reopen());
+  EXPECT_THAT(Records().value(), ElementsAre(Pair(2, "kept"), Pair(4, "new")));
+}
+
+TEST_P(OnlySqlite, OneOfManyClaimsWinsWithoutTheLock) {
+  store_.reset();
+  storage_.reset();
+  std::array<absl::StatusOr<std::unique_ptr<FolderLease>>, 8> leases;
+  std::vector<std::jthread> claimants;
+  claimants.reserve(leases.size());
+  for (auto& lease : leases) {
+    claimants.emplace_back([&] { lease = FolderLease::Take(place_, kShortestLease, true); });
+  }
+  claimants.clear();
+  EXPECT_EQ(std::ranges::count_if(leases, [](const auto& lease) { return lease.ok(); }), 1);
+}
+
 TEST_P(OnlySqlite, RefusesANewerFormatAndOtherFiles) {
   Tamper(absl::StrCat("PRAGMA user_version = ", kFormatVersion + 1));
   EXPECT_THAT(Reopen(), FailsWith(kFailedPrecondition, "use a newer release"));
@@ -190,6 +394,13 @@ TEST_P(OnlySqlite, ShrinksAfterErasures) {
 TEST_P(OnlyPostgres, RefusesANewerFormat) {
   Tamper(absl::StrCat("UPDATE towline_lease SET format_version = ", kFormatVersion + 1));
   EXPECT_THAT(Reopen(), FailsWith(kFailedPrecondition, "use a newer release"));
+}
+
+TEST_P(OnlyPostgres, ASecretIsOnlyInItsOwnTableAndGoesWithItsRow) {
+  ASSERT_OK(store_->Commit({.puts = {SecretRow(2, 0, "a"), SecretRow(3, 0, "b")}}));
+  ASSERT_OK(store_->Commit({.erases = {2}}));
+  Tamper("ALTER TABLE ROWS ADD CHECK (record = '')");
+  Tamper("ALTER TABLE towline_secrets ADD CHECK (id = 3)");
 }
 
 TEST_P(OnlyPostgres, AStandbyGetsTheLeaseOnceItIsReleased) {
