@@ -1,101 +1,79 @@
+// Cutting the lines of a table into rows and cells.
+
 #ifndef TOWLINE_CLI_CSV_ROWS_H_
 #define TOWLINE_CLI_CSV_ROWS_H_
-
-#include <csv.h>
 
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "absl/algorithm/container.h"
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_cat.h"
-#include "cli/items.h"
+#include "absl/strings/string_view.h"
 #include "cli/record_formats.h"
 
 namespace towline::cli {
 
+struct CsvCell {
+  // Without the spaces and tabs at its ends, unless they were in quotes.
+  absl::string_view trimmed() const;
+
+  bool empty() const { return trimmed().empty(); }
+
+  std::string text;
+
+  // Whether it stood in quotes. Those are gone from `text`, and the doubled ones are single.
+  bool quoted = false;
+
+  // Whether a space came between it and the delimiter before it.
+  bool indented = false;
+};
+
 struct CsvRow {
-  size_t filled() const { return cells.size() - absl::c_count(cells, ""); }
+  // How many cells are not empty.
+  size_t filled() const;
+
+  // How many cells there are up to the last that is not empty.
+  size_t used() const;
+
+  // Whether a cell that stood in no quotes has one, as `27" screen` does.
+  bool has_bare_quote() const;
 
   uint64_t line = 0;  // Where it begins.
-  std::vector<std::string> cells;
+  std::vector<CsvCell> cells;
   std::string problem;  // If it is not empty, there are no cells.
 };
 
-// Turns lines into rows, with libcsv. Spaces around a cell go, unless they are inside its quotes.
+// Reads RFC 4180, with any delimiter. Beyond that, spaces may surround a quoted cell, and quotes
+// are text in a cell that they do not enclose.
 class CsvRows {
  public:
-  explicit CsvRows(char delimiter) : delimiter_(delimiter) { Open(); }
-  CsvRows(const CsvRows&) = delete;
-  CsvRows& operator=(const CsvRows&) = delete;
-  ~CsvRows() { csv_free(&parser_); }
+  // Without `quoting`, all quotes are text.
+  CsvRows(char delimiter, bool quoting);
 
   char delimiter() const { return delimiter_; }
 
   // Returns the row that the line ends, unless all its cells are empty. After one with a problem,
   // the next line begins afresh.
-  std::optional<CsvRow> Add(const std::string& line, uint64_t number) {
-    if (row_.line == 0 && line.empty()) return std::nullopt;
-    if (row_.line == 0) row_.line = number;
-    row_bytes_ += line.size() + 1;
-    if (row_bytes_ > kMaxItemBytes) {
-      return Fail(absl::StrCat("begins a row of over ", kMaxItemBytes / kMiB,
-                               " MiB; is a quote not closed?"));
-    }
-    if (!Parse(line) || !Parse("\n")) {
-      return Fail(row_.line == number
-                      ? "has a stray quote; put that field in quotes, and write its own as \"\""
-                      : absl::StrCat("opens a quote that is not closed properly by line ", number));
-    }
-    if (row_.cells.size() > kMaxFields)
-      return Fail(absl::StrCat("has over ", kMaxFields, " fields"));
-    if (!std::exchange(row_ended_, false)) return std::nullopt;
-    row_bytes_ = 0;
-    CsvRow row = std::exchange(row_, {});
-    return row.filled() == 0 ? std::nullopt : std::optional(std::move(row));
-  }
+  std::optional<CsvRow> Add(const InputLine& line);
 
   // Returns a row with a problem if the input has ended inside one.
-  std::optional<CsvRow> Finish() {
-    if (row_.line == 0) return std::nullopt;
-    return Fail("opens a quote that is never closed");
-  }
+  std::optional<CsvRow> Finish();
 
  private:
-  void Open() {
-    csv_init(&parser_, CSV_STRICT | CSV_REPALL_NL);
-    csv_set_delim(&parser_, delimiter_);
-    csv_set_blk_size(&parser_, 64 * kKiB);
-  }
+  // These take a cell from the front of a line, and leave the delimiter after it. They return false
+  // if its quotes make no sense.
+  bool TakeCell(absl::string_view& rest);
+  bool TakeQuoted(absl::string_view& rest);
 
-  bool Parse(absl::string_view text) {
-    const auto on_cell = [](void* data, size_t size, void* self) {
-      std::vector<std::string>& cells = static_cast<CsvRows*>(self)->row_.cells;
-      if (cells.size() <= kMaxFields) cells.emplace_back(static_cast<const char*>(data), size);
-    };
-    const auto on_end = [](int /*end*/, void* self) {
-      static_cast<CsvRows*>(self)->row_ended_ = true;
-    };
-    return csv_parse(&parser_, text.data(), text.size(), on_cell, on_end, this) == text.size();
-  }
-
-  CsvRow Fail(std::string problem) {
-    csv_free(&parser_);
-    Open();
-    row_bytes_ = 0;
-    row_ended_ = false;
-    return {.line = std::exchange(row_, {}).line, .problem = std::move(problem)};
-  }
+  absl::string_view SkipSpaces(absl::string_view text) const;
+  CsvRow Fail(std::string problem);
 
   const char delimiter_;
-  csv_parser parser_ = {};
+  const bool quoting_;
   CsvRow row_;
   size_t row_bytes_ = 0;
-  bool row_ended_ = false;
+  bool in_quotes_ = false;  // The last cell of `row_` goes on in the next line.
 };
 
 }  // namespace towline::cli

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <string_view>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -20,87 +19,50 @@ constexpr absl::string_view kUtf8Mark = "\xEF\xBB\xBF";
 constexpr absl::string_view kLittleEndianMark = "\xFF\xFE";
 constexpr absl::string_view kBigEndianMark = "\xFE\xFF";
 
-// iconv would load a module at run time, which a machine with only libc's core does not have.
-void AppendUtf8(uint32_t code, std::string& out) {
-  constexpr std::array<uint32_t, 4> kLeads = {0x00, 0xC0, 0xE0, 0xF0};
-  uint32_t more = code < 0x80 ? 0 : code < 0x800 ? 1 : code < 0x10000 ? 2 : 3;
-  out += static_cast<char>(kLeads[more] | code >> (6 * more));
-  while (more-- > 0) out += static_cast<char>(0x80 | ((code >> (6 * more)) & 0x3F));
-}
-
-bool IsHighSurrogate(uint32_t unit) { return (unit & 0xFC00) == 0xD800; }
-bool IsLowSurrogate(uint32_t unit) { return (unit & 0xFC00) == 0xDC00; }
-
 }  // namespace
 
 absl::Status BadLine(uint64_t line, absl::string_view problem) {
   return absl::InvalidArgumentError(absl::StrCat("line ", line, " of the input ", problem));
 }
 
-std::string FromWindows1252(absl::string_view text) {
-  // Where it differs from Latin-1, whose bytes are their own code points.
-  constexpr std::u16string_view kFrom0x80 = u"€\x81‚ƒ„…†‡ˆ‰Š‹Œ\x8DŽ\x8F\x90‘’“”•–—˜™š›œ\x9DžŸ";
-  static_assert(kFrom0x80.size() == 0x20);
-  std::string out;
-  for (const unsigned char byte : text) {
-    AppendUtf8(byte >= 0x80 && byte < 0xA0 ? kFrom0x80[byte - 0x80] : byte, out);
-  }
-  return out;
-}
-
-ItemSplitter::ItemSplitter(Separator separator, Sink sink)
-    : separator_(separator),
-      sink_(std::move(sink)),
-      encoding_(separator == Separator::kNul ? Encoding::kBytes : Encoding::kUnknown) {}
+ItemSplitter::ItemSplitter(Separator separator, Sink sink, std::string encoding)
+    : separator_(separator), sink_(std::move(sink)), encoding_(std::move(encoding)) {}
 
 absl::Status ItemSplitter::Add(absl::string_view piece) {
-  if (encoding_ == Encoding::kBytes) return Split(piece);
-  absl::StrAppend(&undecoded_, piece);
-  if (encoding_ == Encoding::kUnknown) {
-    if (undecoded_.size() < kLittleEndianMark.size()) return absl::OkStatus();
-    if (absl::StartsWith(undecoded_, kLittleEndianMark)) {
-      encoding_ = Encoding::kUtf16Little;
-    } else if (absl::StartsWith(undecoded_, kBigEndianMark)) {
-      encoding_ = Encoding::kUtf16Big;
-    } else {
-      encoding_ = Encoding::kBytes;
-      return Split(std::exchange(undecoded_, ""));
-    }
-  }
-  return DecodeUtf16();
+  if (begun_) return Decode(piece);
+  absl::StrAppend(&head_, piece);
+  const bool may_be_mark = separator_ != Separator::kNul && head_.size() < kLittleEndianMark.size();
+  return may_be_mark ? absl::OkStatus() : Begin();
 }
 
 absl::Status ItemSplitter::Finish() {
-  if (encoding_ == Encoding::kUnknown) {
-    TOWLINE_RETURN_IF_ERROR(Split(undecoded_));
-  } else if (!undecoded_.empty()) {
-    return Error("ends in the middle of a UTF-16 character");
+  if (!begun_) TOWLINE_RETURN_IF_ERROR(Begin());
+  std::string text;
+  if (decoder_.has_value() && !decoder_->Finish(text)) {
+    return Error(absl::StrCat("ends in the middle of a ", encoding_, " character"));
   }
+  TOWLINE_RETURN_IF_ERROR(Split(text));
   return item_.empty() ? absl::OkStatus() : EndItem();
 }
 
-absl::Status ItemSplitter::DecodeUtf16() {
-  const size_t high_byte = encoding_ == Encoding::kUtf16Big ? 0 : 1;
-  const auto unit_at = [&](size_t at) -> uint32_t {
-    return static_cast<uint8_t>(undecoded_[at + high_byte]) << 8U |
-           static_cast<uint8_t>(undecoded_[at + 1 - high_byte]);
-  };
-  std::string text;
-  size_t at = 0;
-  for (; at + 2 <= undecoded_.size(); at += 2) {
-    uint32_t code = unit_at(at);
-    if (IsHighSurrogate(code) && at + 4 > undecoded_.size()) break;
-    if (IsHighSurrogate(code) && IsLowSurrogate(unit_at(at + 2))) {
-      at += 2;
-      code = 0x10000 + ((code & 0x3FF) << 10U) + (unit_at(at) & 0x3FF);
-    } else if (IsHighSurrogate(code) || IsLowSurrogate(code)) {
-      TOWLINE_RETURN_IF_ERROR(Split(text));
-      return Error("is not valid UTF-16");
-    }
-    AppendUtf8(code, text);
+absl::Status ItemSplitter::Begin() {
+  begun_ = true;
+  if (encoding_.empty() && separator_ != Separator::kNul &&
+      (absl::StartsWith(head_, kLittleEndianMark) || absl::StartsWith(head_, kBigEndianMark))) {
+    encoding_ = "UTF-16";
   }
-  undecoded_.erase(0, at);
-  return Split(text);
+  if (!encoding_.empty()) {
+    TOWLINE_ASSIGN_OR_RETURN(decoder_, Decoder::Create(encoding_));
+  }
+  return Decode(std::exchange(head_, ""));
+}
+
+absl::Status ItemSplitter::Decode(absl::string_view piece) {
+  if (!decoder_.has_value()) return Split(piece);
+  std::string text;
+  const bool valid = decoder_->Add(piece, text);
+  TOWLINE_RETURN_IF_ERROR(Split(text));
+  return valid ? absl::OkStatus() : Error(absl::StrCat("is not valid ", encoding_));
 }
 
 absl::Status ItemSplitter::Split(absl::string_view text) {
@@ -121,9 +83,12 @@ absl::Status ItemSplitter::Split(absl::string_view text) {
     if (lines && end == '\0') {
       return Error("has a NUL byte; use -0 if NUL separates the items, or save the file as UTF-8");
     }
-    const bool second_half_of_crlf = after_cr_ && end == '\n' && item_.empty();
-    after_cr_ = end == '\r';
-    if (!second_half_of_crlf) TOWLINE_RETURN_IF_ERROR(EndItem());
+    if (end == '\n' && break_before_ == "\r" && item_.empty()) {
+      break_before_ = "\r\n";
+    } else {
+      TOWLINE_RETURN_IF_ERROR(EndItem());
+      break_before_ = end == '\r' ? "\r" : "\n";
+    }
   }
   return absl::OkStatus();
 }

@@ -7,11 +7,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
+#include "cli/decoder.h"
 #include "cli/signals.h"
 #include "common/limits.h"
 
@@ -21,9 +23,6 @@ inline constexpr size_t kMaxItemBytes = 16 * kMiB;
 
 // INVALID_ARGUMENT: "line 3 of the input PROBLEM".
 absl::Status BadLine(uint64_t line, absl::string_view problem);
-
-// Returns as UTF-8 what Excel calls plain CSV in western countries.
-std::string FromWindows1252(absl::string_view text);
 
 enum class Separator : uint8_t {
   // LF, CRLF or CR. Empty lines and byte-order marks are dropped, and UTF-16 that begins with its
@@ -40,12 +39,14 @@ enum class Separator : uint8_t {
 // Splits a stream, cut anywhere into pieces, into items. Each is handed on as soon as it is whole.
 //
 // Errors are the sink's, or INVALID_ARGUMENT with the number of the line: an item over
-// kMaxItemBytes, NUL in a line, broken UTF-16. After one, make no further call.
+// kMaxItemBytes, NUL in a line, bytes that are not of the encoding. After one, make no further
+// call.
 class ItemSplitter {
  public:
   using Sink = std::function<absl::Status(std::string item)>;
 
-  ItemSplitter(Separator separator, Sink sink);
+  // With an `encoding`, as Decoder names it, the stream is turned into UTF-8 before it is split.
+  ItemSplitter(Separator separator, Sink sink, std::string encoding = "");
 
   absl::Status Add(absl::string_view piece);
 
@@ -55,21 +56,25 @@ class ItemSplitter {
   // For the sink: the number of the line or item that it is given, from 1.
   uint64_t number() const { return number_ - 1; }
 
- private:
-  enum class Encoding : uint8_t { kUnknown, kBytes, kUtf16Little, kUtf16Big };
+  // For the sink: the LF, CRLF or CR before the line that it is given.
+  absl::string_view break_before() const { return break_before_; }
 
-  absl::Status DecodeUtf16();
+ private:
+  absl::Status Begin();
+  absl::Status Decode(absl::string_view piece);
   absl::Status Split(absl::string_view text);
   absl::Status EndItem();
   absl::Status Error(absl::string_view problem) const;
 
   const Separator separator_;
   const Sink sink_;
-  Encoding encoding_;
-  std::string undecoded_;
+  std::string encoding_;
+  std::optional<Decoder> decoder_;
+  bool begun_ = false;
+  std::string head_;  // The first bytes, while they may be a part of a byte-order mark.
   std::string item_;
   uint64_t number_ = 1;  // Of the line or item that is being read.
-  bool after_cr_ = false;
+  absl::string_view break_before_;
 };
 
 // Reads stdin to its end, and hands each piece to `sink`. CANCELLED once `stop` is set.

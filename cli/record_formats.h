@@ -11,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "cli/records.h"
 
 namespace towline::cli {
@@ -18,12 +19,18 @@ namespace towline::cli {
 // As many as a spreadsheet has columns.
 inline constexpr size_t kMaxFields = 16384;
 
+struct InputLine {
+  absl::string_view text;  // Without its end.
+  uint64_t number = 0;
+  absl::string_view break_before;  // How the line before it ended.
+};
+
 class LineFormat {
  public:
   virtual ~LineFormat() = default;
 
-  // Takes every line, without its end.
-  virtual absl::Status Add(std::string line, uint64_t number) = 0;
+  // Takes every line, empty or not.
+  virtual absl::Status Add(const InputLine& line) = 0;
   virtual absl::Status Finish() { return absl::OkStatus(); }
 };
 

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
+#include "cli/decoder.h"
 #include "cli/items.h"
 #include "cli/record_formats.h"
 #include "cli/terminal.h"
@@ -46,8 +47,10 @@ class Parser final : public RecordParser {
       : options_(options),
         sink_(std::move(sink)),
         csv_(options.format == Format::kCsv ? MakeCsvFormat(options, sink_) : nullptr),
-        lines_(options.format == Format::kNul ? Separator::kNul : Separator::kEveryLine,
-               [this](std::string line) { return OnLine(std::move(line), lines_.number()); }) {}
+        lines_(
+            options.format == Format::kNul ? Separator::kNul : Separator::kEveryLine,
+            [this](std::string line) { return OnLine(std::move(line), lines_.number()); },
+            options.encoding) {}
 
   absl::Status Add(absl::string_view piece) override { return lines_.Add(piece); }
 
@@ -61,15 +64,11 @@ class Parser final : public RecordParser {
     if (options_.format == Format::kNul) return sink_({.text = std::move(line)});
     // A line may be a file's name, which is any bytes. Here they would be another encoding.
     if (options_.has_fields() && !IsUtf8(line)) {
-      if (csv_ == nullptr) return BadLine(number, "is not UTF-8, as JSON must be; convert it");
-      if (!std::exchange(doubted_, true)) {
-        options_.on_doubt(BadLine(number,
-                                  "is not UTF-8, and is read as Windows-1252; if that is wrong, "
-                                  "save the file as \"CSV UTF-8\""));
-      }
-      line = FromWindows1252(line);
+      return BadLine(number,
+                     "is not UTF-8; save the file as UTF-8, or name its encoding, as in "
+                     "--encoding CP1252 (western), CP1251 (Cyrillic) or CP932 (Japanese)");
     }
-    if (csv_ != nullptr) return csv_->Add(std::move(line), number);
+    if (csv_ != nullptr) return csv_->Add({line, number, lines_.break_before()});
     if (IsBlank(line)) return absl::OkStatus();
     if (options_.format == Format::kJsonLines) {
       TOWLINE_ASSIGN_OR_RETURN(CommandItem item, ParseJsonLine(std::move(line), number));
@@ -134,6 +133,15 @@ absl::StatusOr<char> ParseDelimiter(const std::string& text) {
       absl::StrCat("--delimiter `", text, "`: expected one ASCII character, or `tab`"));
 }
 
+// For a flag that takes one of two words. Returns nothing if it was not given.
+absl::StatusOr<std::optional<bool>> ParseChoice(absl::string_view flag, const std::string& text,
+                                                absl::string_view yes, absl::string_view no) {
+  if (text.empty()) return std::nullopt;
+  if (text == yes || text == no) return text == yes;
+  return absl::InvalidArgumentError(
+      absl::StrCat(flag, " `", text, "`: expected `", yes, "` or `", no, "`"));
+}
+
 // Items are read on a thread of their own, which must not use Note.
 void WriteDoubt(const absl::Status& doubt) {
   const std::string line = absl::StrCat(CanShowProgress() ? "\r\x1b[K" : "",
@@ -162,23 +170,31 @@ CommandItem MakeRecord(std::vector<CommandItem::Field> fields, uint64_t line) {
 void RecordFlags::Declare(Flags& flags) {
   flags.Switch("--csv", csv_, "Items are the rows of a table: {NAME} or {1} is a field");
   flags.Value("--delimiter", "CHAR", delimiter_, "What separates its fields (found out)");
-  flags.Value("--header-line", "N", header_line_, "The line of its column names (found out)");
+  flags.Value("--header-line", "N", header_line_, "The line of its column names (found by {NAME})");
   flags.Switch("--no-header", header_, "It has no column names", false);
+  flags.Value("--repeated-header", "HOW", repeated_header_, "A row like the header: skip or keep");
+  flags.Value("--quotes", "csv|text", quotes_, "Its quotes enclose values, or are plain text");
+  flags.Value("--spaces", "keep|trim", spaces_, "What becomes of spaces around its values");
   flags.Switch("--jsonl", json_lines_, "Items are JSON objects, one to a line");
   flags.Value("--param", "NAME=A,B", parameters_, "Items are all combinations; repeatable");
+  flags.Value("--encoding", "NAME", encoding_, "That of stdin, such as CP1252 (UTF-8)");
 }
 
 absl::StatusOr<RecordOptions> RecordFlags::MakeOptions(bool nul) const {
   if (absl::c_count(std::vector{csv_, json_lines_, !parameters_.empty()}, true) > 1) {
     return absl::InvalidArgumentError("give only one of --csv, --jsonl and --param");
   }
-  if (!csv_ && (!delimiter_.empty() || header_line_.has_value() || !header_)) {
-    return absl::InvalidArgumentError("--delimiter, --header-line and --no-header need --csv");
+  if (!csv_ && (!delimiter_.empty() || header_line_.has_value() || !header_ ||
+                !repeated_header_.empty() || !quotes_.empty() || !spaces_.empty())) {
+    return absl::InvalidArgumentError(
+        "--delimiter, --header-line, --no-header, --repeated-header, --quotes and --spaces need "
+        "--csv");
   }
   if (header_line_.has_value() && (!header_ || *header_line_ == 0)) {
     return absl::InvalidArgumentError("give --header-line with a number from 1, or --no-header");
   }
   RecordOptions options = {.format = nul ? Format::kNul : Format::kLines,
+                           .encoding = encoding_,
                            .header_line = header_ ? header_line_ : 0,
                            .on_doubt = WriteDoubt};
   if (csv_) options.format = Format::kCsv;
@@ -186,6 +202,11 @@ absl::StatusOr<RecordOptions> RecordFlags::MakeOptions(bool nul) const {
   if (!delimiter_.empty()) {
     TOWLINE_ASSIGN_OR_RETURN(options.delimiter, ParseDelimiter(delimiter_));
   }
+  TOWLINE_ASSIGN_OR_RETURN(options.quoting, ParseChoice("--quotes", quotes_, "csv", "text"));
+  TOWLINE_ASSIGN_OR_RETURN(options.trim, ParseChoice("--spaces", spaces_, "trim", "keep"));
+  TOWLINE_ASSIGN_OR_RETURN(options.skip_repeated_header,
+                           ParseChoice("--repeated-header", repeated_header_, "skip", "keep"));
+  if (!encoding_.empty()) TOWLINE_RETURN_IF_ERROR(Decoder::Create(encoding_).status());
   for (const std::string& text : parameters_) {
     TOWLINE_ASSIGN_OR_RETURN(RecordOptions::Parameter parameter, ParseParameter(text));
     if (absl::c_any_of(options.parameters, [&](auto& old) { return old.name == parameter.name; })) {

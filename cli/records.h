@@ -35,11 +35,17 @@ struct RecordOptions {
 
   Format format = Format::kLines;
 
-  // For kCsv. What is not given is found out. A `header_line` of 0 means that there is no header.
-  std::optional<char> delimiter;
-  std::optional<uint64_t> header_line;
+  // That of stdin, as Decoder names it. Without one, formats with fields must be Unicode.
+  std::string encoding;
 
-  // For kCsv: by these the header is told from a title above it.
+  // For kCsv. What is not given must be plain from the input, which is refused otherwise.
+  std::optional<char> delimiter;
+  std::optional<uint64_t> header_line;  // 0 if there is no header.
+  std::optional<bool> quoting;          // Whether quotes can enclose a value, or are only text.
+  std::optional<bool> trim;             // Whether the spaces around a value go.
+  std::optional<bool> skip_repeated_header;
+
+  // For kCsv without `header_line`: the header is the row that has these.
   FieldNames names;
 
   // For kGrid. The last varies fastest.
@@ -50,7 +56,7 @@ struct RecordOptions {
   std::function<void(const absl::Status& doubt)> on_doubt = [](const absl::Status& /*doubt*/) {};
 };
 
-// --csv, --delimiter, --header-line, --no-header, --jsonl and --param.
+// The flags that say how to read the input.
 class RecordFlags {
  public:
   void Declare(Flags& flags);
@@ -63,7 +69,11 @@ class RecordFlags {
   bool csv_ = false;
   bool json_lines_ = false;
   bool header_ = true;
+  std::string encoding_;
   std::string delimiter_;
+  std::string quotes_;
+  std::string spaces_;
+  std::string repeated_header_;
   std::optional<uint64_t> header_line_;
   std::vector<std::string> parameters_;
 };
@@ -71,7 +81,7 @@ class RecordFlags {
 using RecordSink = std::function<absl::Status(CommandItem item)>;
 
 // Parses a stream, cut anywhere into pieces, and hands each item on as soon as it is whole. Memory
-// is bounded by the size of a record. Only to find a CSV header without `header_line` does it read
+// is bounded by the size of a record. Only to find a table's header and delimiter does it read
 // ahead, by up to 64 rows, and not past a row that has the `names` and no empty cell beside them.
 //
 // Errors are the sink's, or INVALID_ARGUMENT with the cause and the line. After one, make no

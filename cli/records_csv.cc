@@ -1,4 +1,4 @@
-// Tables as spreadsheets save them. Until the header is found, the input is read with every likely
+// Finds a table's delimiter and header. Until they are known, the input is read with every likely
 // delimiter at once.
 
 #include <algorithm>
@@ -12,13 +12,11 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
 #include "cli/csv_rows.h"
+#include "cli/csv_table.h"
 #include "cli/items.h"
 #include "cli/record_formats.h"
 #include "common/status.h"
@@ -29,7 +27,7 @@ namespace {
 
 constexpr absl::string_view kDelimiters = ",;\t|";
 
-// How far it looks for a header with the required names, and how far to guess one without.
+// How far it looks for a header with the required names, and how far for a delimiter without them.
 constexpr size_t kSearchRows = 64;
 constexpr size_t kSampleRows = 16;
 
@@ -38,7 +36,9 @@ constexpr size_t kRowsBelowTitle = 4;
 
 // The beginning of the input, under one delimiter.
 struct Reading {
-  explicit Reading(char delimiter) : parser(delimiter) {}
+  Reading(char delimiter, bool quoting) : parser(delimiter, quoting) {}
+
+  size_t first_width() const { return rows.empty() ? 0 : rows[0].cells.size(); }
 
   CsvRows parser;
   std::vector<CsvRow> rows;
@@ -63,74 +63,67 @@ Shape ShapeOf(const std::vector<CsvRow>& rows) {
   return shape.rows > 1 && 2 * shape.rows >= rows.size() ? shape : Shape();
 }
 
-std::string NameOf(absl::string_view cell) { return std::string(absl::StripAsciiWhitespace(cell)); }
+// What speaks for a delimiter, the strongest first.
+struct Evidence {
+  size_t names = 0;           // How many of the command's names the first row has.
+  bool is_even = false;       // It makes several columns, and all rows fit the first.
+  bool pairs_quotes = false;  // Also, it leaves no quote inside a cell.
 
-// Returns the column with this name, or the number of columns.
-size_t ColumnOf(const CsvRow& header, const std::string& name) {
-  const auto fits = [folded = FoldFieldName(name)](const std::string& cell) {
-    return FoldFieldName(NameOf(cell)) == folded;
-  };
-  return absl::c_find_if(header.cells, fits) - header.cells.begin();
-}
+  auto operator<=>(const Evidence&) const = default;
+};
 
 size_t CountNames(const CsvRow& row, const std::vector<std::string>& names) {
   return absl::c_count_if(
       names, [&row](const std::string& name) { return ColumnOf(row, name) < row.cells.size(); });
 }
 
+// Under a wrong delimiter, a whole line could equal a shell's "{a,b}".
+size_t CountPossibleNames(const CsvRow& row, const FieldNames& names) {
+  return row.cells.size() > 1 ? CountNames(row, names.possible) : 0;
+}
+
 // A table that was saved with its row numbers has no name for them.
 size_t CountHeadings(const CsvRow& row) { return row.filled() + (row.cells[0].empty() ? 1 : 0); }
 
-bool IsNumber(const std::string& cell) {
-  double number = 0;
-  return absl::c_any_of(cell, absl::ascii_isdigit) &&
-         absl::SimpleAtod(absl::StrReplaceAll(cell, {{",", "."}}), &number);
+bool IsTitleAbove(const CsvRow& header, const CsvRow& row) {
+  return row.problem.empty() &&
+         (row.filled() == 1 ? header.filled() > 1 : row.cells.size() < header.used());
 }
 
-std::string ListCells(const std::vector<std::string>& cells) {
-  return ToUtf8(absl::StrJoin(cells, ", "), 300);
+std::string ListCells(const CsvRow& row) {
+  const auto add = [](std::string* out, const CsvCell& cell) { out->append(cell.text); };
+  return ToUtf8(absl::StrJoin(row.cells, ", ", add), 300);
 }
 
-// Returns the place of the first row that is no title, by how full the rows are.
-absl::StatusOr<size_t> GuessHeader(const std::vector<CsvRow>& rows) {
-  const size_t columns = ShapeOf(rows).columns;
-  size_t fullest = 0;
-  for (const CsvRow& row : rows) fullest = std::max(fullest, std::min(row.filled(), columns));
-  for (size_t place = 0; place < rows.size(); ++place) {
-    const CsvRow& row = rows[place];
-    if (!row.problem.empty()) return BadLine(row.line, row.problem);
-    const size_t names = CountHeadings(row);
-    if (names < fullest && (row.cells.size() < columns || 2 * row.filled() <= fullest)) continue;
-    if (names >= fullest && absl::c_none_of(row.cells, IsNumber)) return place;
-    return BadLine(row.line, absl::StrCat("(", ListCells(row.cells),
-                                          ") may or may not be the header; give --header-line N or "
-                                          "--no-header, or use a field by its {name}"));
-  }
-  return 0;
+std::string DelimiterName(const Reading& reading) {
+  const char delimiter = reading.parser.delimiter();
+  return delimiter == '\t' ? "tab" : std::string{'\'', delimiter, '\''};
 }
 
 class CsvFormat final : public LineFormat {
  public:
-  CsvFormat(const RecordOptions& options, RecordSink sink)
-      : options_(options), sink_(std::move(sink)) {
-    for (const char delimiter : kDelimiters) readings_.emplace_back(delimiter);
-    if (options.delimiter.has_value()) UseOnly(*options.delimiter);
+  CsvFormat(RecordOptions options, RecordSink sink)
+      : options_(std::move(options)), sink_(std::move(sink)) {
+    ReadWith(options_.delimiter.has_value() ? absl::string_view(&*options_.delimiter, 1)
+                                            : kDelimiters);
   }
 
-  absl::Status Add(std::string line, uint64_t number) override;
+  absl::Status Add(const InputLine& line) override;
   absl::Status Finish() override;
 
  private:
-  // A row that can be the header.
+  // A row that has the names which the command uses.
   struct Match {
     Reading* reading;
     size_t place;
     std::tuple<size_t, size_t, size_t> fullness;  // Possible names, filled cells, cells.
   };
 
-  void UseOnly(char delimiter) {
+  void ReadWith(absl::string_view delimiters) {
     readings_.clear();
-    readings_.emplace_back(delimiter);
+    for (const char delimiter : delimiters) {
+      readings_.emplace_back(delimiter, options_.quoting.value_or(true));
+    }
   }
 
   bool by_names() const {
@@ -139,11 +132,11 @@ class CsvFormat final : public LineFormat {
   }
 
   void Consider(Reading& reading);
-  absl::Status Search();
+  bool HasSeenEnough() const;
+  Evidence EvidenceFor(const Reading& reading) const;
   absl::Status Settle();
+  absl::Status CheckNames(const CsvRow& header) const;
   absl::Status Begin(Reading& reading, std::optional<size_t> header);
-  absl::Status Emit(CsvRow row);
-  void Doubt(const CsvRow& row);
 
   const RecordOptions options_;
   const RecordSink sink_;
@@ -151,40 +144,34 @@ class CsvFormat final : public LineFormat {
   std::list<Reading> readings_;  // Only one, once the table has begun.
   size_t bytes_ahead_ = 0;
   std::optional<Match> match_;  // The fullest so far.
-  bool begun_ = false;
-
-  std::optional<CsvRow> header_;
-  size_t named_columns_ = 0;
-  std::vector<size_t> required_columns_;
-  bool doubted_total_ = false;
-  bool doubted_gap_ = false;
+  std::optional<CsvTable> table_;
 };
 
-absl::Status CsvFormat::Add(std::string line, uint64_t number) {
-  if (begun_) {
-    std::optional<CsvRow> row = readings_.front().parser.Add(line, number);
-    return row.has_value() ? Emit(*std::move(row)) : absl::OkStatus();
+absl::Status CsvFormat::Add(const InputLine& line) {
+  if (table_.has_value()) {
+    std::optional<CsvRow> row = readings_.front().parser.Add(line);
+    return row.has_value() ? table_->Add(*std::move(row)) : absl::OkStatus();
   }
   // Excel takes this first line for the choice of a delimiter.
-  if (number == 1 && line.size() == 5 && absl::StartsWithIgnoreCase(line, "sep=")) {
-    UseOnly(options_.delimiter.value_or(line.back()));
+  if (line.number == 1 && line.text.size() == 5 && absl::StartsWithIgnoreCase(line.text, "sep=")) {
+    if (!options_.delimiter.has_value()) ReadWith(line.text.substr(4));
     return absl::OkStatus();
   }
-  if (number < options_.header_line.value_or(0)) return absl::OkStatus();
-  bytes_ahead_ += line.size();
+  if (line.number < options_.header_line.value_or(0)) return absl::OkStatus();
+  bytes_ahead_ += line.text.size();
   for (Reading& reading : readings_) {
-    std::optional<CsvRow> row = reading.parser.Add(line, number);
+    std::optional<CsvRow> row = reading.parser.Add(line);
     if (!row.has_value()) continue;
     reading.rows.push_back(*std::move(row));
-    Consider(reading);
+    if (by_names()) Consider(reading);
   }
-  return Search();
+  return HasSeenEnough() ? Settle() : absl::OkStatus();
 }
 
 absl::Status CsvFormat::Finish() {
-  if (begun_) {
+  if (table_.has_value()) {
     std::optional<CsvRow> row = readings_.front().parser.Finish();
-    return row.has_value() ? Emit(*std::move(row)) : absl::OkStatus();
+    return row.has_value() ? table_->Add(*std::move(row)) : absl::OkStatus();
   }
   for (Reading& reading : readings_) {
     if (auto row = reading.parser.Finish()) reading.rows.push_back(*std::move(row));
@@ -196,124 +183,119 @@ absl::Status CsvFormat::Finish() {
 void CsvFormat::Consider(Reading& reading) {
   const CsvRow& row = reading.rows.back();
   const FieldNames& names = options_.names;
-  const bool is_given = options_.header_line.value_or(0) > 0 && reading.rows.size() == 1;
-  if (!is_given && !by_names()) return;
   if (!row.problem.empty() || CountNames(row, names.required) < names.required.size()) return;
-  // Under a wrong delimiter, a whole line could equal a shell's "{a,b}".
-  const size_t possible = row.cells.size() > 1 ? CountNames(row, names.possible) : 0;
-  if (!is_given && names.required.empty() && possible == 0) return;
+  const size_t possible = CountPossibleNames(row, names);
+  if (names.required.empty() && possible == 0) return;
   const Match match = {
       &reading, reading.rows.size() - 1, {possible, row.filled(), row.cells.size()}};
   if (!match_.has_value() || match.fullness > match_->fullness) match_ = match;
 }
 
-// Begins the table if its header is known, or if there has been enough to see.
-absl::Status CsvFormat::Search() {
+bool CsvFormat::HasSeenEnough() const {
   size_t most_rows = 0;
-  for (const Reading& reading : readings_) most_rows = std::max(most_rows, reading.rows.size());
-  bool enough = most_rows > 0 && bytes_ahead_ > kMaxItemBytes;
+  size_t splitters = 0;  // The delimiters that split the first row, or may yet.
+  for (const Reading& reading : readings_) {
+    most_rows = std::max(most_rows, reading.rows.size());
+    if (reading.rows.empty() || reading.first_width() > 1) ++splitters;
+  }
+  if (most_rows == 0) return false;
+  if (bytes_ahead_ > kMaxItemBytes) return true;
   if (match_.has_value()) {
     const std::vector<CsvRow>& rows = match_->reading->rows;
     const CsvRow& row = rows[match_->place];
-    enough |= !by_names() || (row.filled() > 1 && CountHeadings(row) == row.cells.size()) ||
-              rows.size() - match_->place > kRowsBelowTitle;
-  } else {
-    enough |= most_rows >= (by_names() ? kSearchRows : kSampleRows) ||
-              (most_rows > 0 && options_.header_line == 0U && readings_.size() == 1);
+    return (row.filled() > 1 && CountHeadings(row) == row.cells.size()) ||
+           rows.size() - match_->place > kRowsBelowTitle;
   }
-  return enough ? Settle() : absl::OkStatus();
+  if (by_names()) return most_rows >= kSearchRows;
+  return most_rows >= kSampleRows || readings_.size() == 1 ||
+         (options_.header_line != 0U && splitters <= 1);
+}
+
+Evidence CsvFormat::EvidenceFor(const Reading& reading) const {
+  Evidence evidence;
+  if (reading.rows.empty()) return evidence;
+  const CsvRow& first = reading.rows[0];
+  if (options_.header_line.value_or(0) > 0) {
+    evidence.names =
+        CountNames(first, options_.names.required) + CountPossibleNames(first, options_.names);
+  }
+  const auto fits = [&first](const CsvRow& row) { return FitsBelow(first, row); };
+  evidence.is_even = first.cells.size() > 1 && absl::c_all_of(reading.rows, fits);
+  evidence.pairs_quotes =
+      evidence.is_even && std::ranges::none_of(reading.rows, &CsvRow::has_bare_quote);
+  return evidence;
 }
 
 // Decides by the rows that there are.
 absl::Status CsvFormat::Settle() {
   if (match_.has_value()) return Begin(*match_->reading, match_->place);
-  Reading& reading = *std::ranges::max_element(readings_, {}, [](const Reading& each) {
-    return std::pair(ShapeOf(each.rows), each.rows.empty() ? 0 : each.rows[0].cells.size() + 1);
+  const bool has_header = options_.header_line != 0U;
+  Reading& best = *std::ranges::max_element(readings_, {}, [&](const Reading& each) {
+    // A header that a delimiter does not split rules it out, whatever the rows below it hold.
+    const bool ruled_out = options_.header_line.value_or(0) > 0 && each.first_width() <= 1;
+    // No width at all means trouble with quotes, which one wide column would only hide.
+    return std::tuple(EvidenceFor(each), ruled_out ? Shape() : ShapeOf(each.rows),
+                      each.first_width() != 1, each.first_width());
   });
-  const std::vector<CsvRow>& rows = reading.rows;
-  if (rows.empty()) return absl::OkStatus();
-  if (options_.header_line == 0U) return Begin(reading, std::nullopt);
+  if (best.rows.empty()) {
+    const auto other = absl::c_find_if(readings_, [](auto& each) { return !each.rows.empty(); });
+    if (other == readings_.end()) return absl::OkStatus();
+    return BadLine(other->rows[0].line,
+                   "opens a quote that goes on for many lines; give --delimiter, or --quotes text "
+                   "if quotes are plain text");
+  }
+  const CsvRow& first = best.rows[0];
+  if (!first.problem.empty()) return BadLine(first.line, first.problem);
 
-  const absl::StatusOr<size_t> guess = options_.header_line.has_value() ? 0 : GuessHeader(rows);
-  const CsvRow& header = rows[guess.value_or(0)];
-  if (!header.problem.empty()) return BadLine(header.line, header.problem);
+  if (!options_.header_line.has_value()) {
+    // The fullest row is the likeliest header, in which the user will see the name's mistake.
+    TOWLINE_RETURN_IF_ERROR(CheckNames(*std::ranges::max_element(best.rows, {}, &CsvRow::filled)));
+    return BadLine(
+        first.line,
+        absl::StrCat("(", ListCells(first), ") may be a header or an item; give ", "--header-line ",
+                     first.line, " or --no-header, or use a field by its {name}"));
+  }
+  if (has_header) TOWLINE_RETURN_IF_ERROR(CheckNames(first));
+  const Evidence evidence = EvidenceFor(best);
+  for (const Reading& other : readings_) {
+    if (&other == &best || !evidence.is_even || EvidenceFor(other) != evidence) continue;
+    return BadLine(first.line,
+                   absl::StrCat("can be split in two ways; give --delimiter ", DelimiterName(best),
+                                " or --delimiter ", DelimiterName(other)));
+  }
+  return Begin(best, has_header ? std::optional<size_t>(0) : std::nullopt);
+}
+
+absl::Status CsvFormat::CheckNames(const CsvRow& header) const {
   for (const std::string& name : options_.names.required) {
     if (ColumnOf(header, name) < header.cells.size()) continue;
     return absl::InvalidArgumentError(
         absl::StrCat("there is no field {", name, "}: the header in line ", header.line, " has ",
-                     ListCells(header.cells), "; for plain braces, write {{", name, "}}"));
-  }
-  TOWLINE_RETURN_IF_ERROR(guess.status());
-  if (!options_.header_line.has_value()) {
-    options_.on_doubt(BadLine(
-        header.line,
-        absl::StrCat("is taken for the header", *guess > 0 ? ", and all above it for a title" : "",
-                     "; give --no-header if there is none, or --header-line ", header.line,
-                     " if that is right")));
-  }
-  return Begin(reading, *guess);
-}
-
-absl::Status CsvFormat::Begin(Reading& reading, std::optional<size_t> header) {
-  begun_ = true;
-  std::vector<CsvRow> rows = std::move(reading.rows);
-  readings_.remove_if([&reading](const Reading& other) { return &other != &reading; });
-  if (header.has_value()) {
-    header_ = std::move(rows[*header]);
-    for (size_t column = 0; column < header_->cells.size(); ++column) {
-      if (!header_->cells[column].empty()) named_columns_ = column + 1;
-    }
-    for (const std::string& name : options_.names.required) {
-      required_columns_.push_back(ColumnOf(*header_, name));
-    }
-  }
-  for (size_t place = header.has_value() ? *header + 1 : 0; place < rows.size(); ++place) {
-    TOWLINE_RETURN_IF_ERROR(Emit(std::move(rows[place])));
+                     ListCells(header), "; for plain braces, write {{", name, "}}"));
   }
   return absl::OkStatus();
 }
 
-absl::Status CsvFormat::Emit(CsvRow row) {
-  if (!row.problem.empty()) return BadLine(row.line, row.problem);
-  if (header_.has_value()) {
-    // Files that were joined with `cat` repeat their header.
-    if (named_columns_ > 1 && row.cells == header_->cells) return absl::OkStatus();
-    while (row.cells.size() > named_columns_ && row.cells.back().empty()) row.cells.pop_back();
-    if (row.cells.size() < named_columns_ || row.cells.size() > header_->cells.size()) {
-      const char delimiter = readings_.front().parser.delimiter();
-      return BadLine(
-          row.line,
-          absl::StrCat("has ", row.cells.size(), row.cells.size() == 1 ? " field" : " fields",
-                       ", but the header in line ", header_->line, " has ", named_columns_,
-                       row.cells.size() < named_columns_
-                           ? "; complete or remove it"
-                           : absl::StrCat("; put quotes around a value with `",
-                                          std::string(1, delimiter), "`, or give --delimiter")));
-    }
-    Doubt(row);
+absl::Status CsvFormat::Begin(Reading& reading, std::optional<size_t> header) {
+  std::vector<CsvRow> rows = std::move(reading.rows);
+  readings_.remove_if([&reading](const Reading& other) { return &other != &reading; });
+  const CsvRow& first = rows[header.value_or(0)];
+  for (size_t place = 0; place < header.value_or(0); ++place) {
+    if (IsTitleAbove(first, rows[place])) continue;
+    return BadLine(rows[place].line,
+                   absl::StrCat("is above the header, but may be an item; move it down, or give "
+                                "--header-line ",
+                                first.line, " to leave out all above that line"));
   }
-  std::vector<CommandItem::Field> fields;
-  fields.reserve(row.cells.size());
-  for (std::string& cell : row.cells) {
-    fields.push_back(
-        {header_.has_value() ? NameOf(header_->cells[fields.size()]) : "", std::move(cell)});
+  if (header.value_or(0) > 0) {
+    options_.on_doubt(
+        BadLine(first.line, "is the header, so all above it is a title, and is not run"));
   }
-  return sink_(MakeRecord(std::move(fields), row.line));
-}
-
-void CsvFormat::Doubt(const CsvRow& row) {
-  const std::string label = absl::AsciiStrToLower(row.cells[0].substr(0, 16));
-  if (label == "total" || label == "totals" || label == "grand total" || label == "sum") {
-    if (std::exchange(doubted_total_, true)) return;
-    options_.on_doubt(BadLine(row.line, "may be a row of totals, and is run like any other"));
-    return;
+  table_.emplace(options_, sink_, reading.parser.delimiter(), first, header.has_value());
+  for (size_t place = header.has_value() ? *header + 1 : 0; place < rows.size(); ++place) {
+    TOWLINE_RETURN_IF_ERROR(table_->Add(std::move(rows[place])));
   }
-  for (size_t i = 0; i < required_columns_.size() && !doubted_gap_; ++i) {
-    doubted_gap_ = row.cells[required_columns_[i]].empty();
-    if (!doubted_gap_) continue;
-    options_.on_doubt(BadLine(row.line, absl::StrCat("has nothing in {", options_.names.required[i],
-                                                     "}, and is run like any other")));
-  }
+  return absl::OkStatus();
 }
 
 }  // namespace

@@ -50,7 +50,8 @@ void FuzzCommand(absl::string_view text, bool shell) {
   const auto other = ExpandCommand(command, {second});
   CHECK_EQ(DescribeCommand(command, {second}).ok(), other.ok());
   FieldNames().Add(text);
-  if (!other.ok()) return;
+  // Only `first` has values without an extension.
+  if (!other.ok() || absl::StrContains(one.status().message(), "would empty")) return;
   CHECK(one.ok()) << one.status();
   CHECK_EQ(one->size(), other->size());
   for (const std::string& word : *other) CHECK(!absl::StrContains(word, '\0'));
@@ -91,7 +92,7 @@ void FuzzInput(absl::string_view bytes) {
   const std::vector<cli::RecordOptions> formats = {
       {.format = Format::kLines},
       {.format = Format::kJsonLines},
-      {.format = Format::kCsv},
+      {.format = Format::kCsv, .encoding = "CP932", .delimiter = '\t', .header_line = 1},
       {.format = Format::kCsv, .names = {{"a"}, {"b c"}}},
       {.format = Format::kCsv, .header_line = 0},
       {.format = Format::kCsv, .header_line = 2, .names = {{"a"}}},
