@@ -9,6 +9,8 @@ COPY root /
 COPY --chown=65532:65532 owned /
 
 ENV PATH=/opt/towline/bin HOME=/var/lib/towline XDG_STATE_HOME=/var/lib
+# Only here: in an image that runs commands, their libc would load these modules too.
+ENV GCONV_PATH=/opt/towline/lib/gconv
 USER 65532:65532
 WORKDIR /var/lib/towline
 EXPOSE 7420 7421

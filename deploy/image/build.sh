@@ -45,6 +45,8 @@ libpq=$(/sbin/ldconfig -p | awk '$1 == "libpq.so.5" && !found++ { print $NF }')
 [[ -n $libpq ]] || fail "libpq.so.5 is not installed (Debian: libpq5)."
 mapfile -t own < <(needs "$towline")
 mapfile -t postgresql < <(echo "$libpq" && needs "$libpq")
+gconv=$(dirname "$(readlink -f "$(printf '%s\n' "${own[@]}" | grep '/libc\.so')")")/gconv
+[[ -d $gconv ]] || fail "$gconv is missing, in which libc keeps its character encodings."
 # "PACKAGE: PATH" for each library, where there is a dpkg to ask.
 owners=$(printf '*/%s\n' "${own[@]##*/}" "${postgresql[@]##*/}" |
   xargs dpkg-query --search 2> /dev/null || true)
@@ -60,6 +62,8 @@ install -D -m 644 "$here/../../LICENSE" "$root$prefix/licenses/towline"
 [[ ! -f /etc/debian_version ]] ||
   (cd "$here/../.." && tools/package/notices.sh) > "$root$prefix/licenses/THIRD_PARTY_NOTICES"
 add_libraries "$prefix/lib" "$prefix/licenses" "${own[@]}"
+# libc loads a module for each encoding, UTF-16 included.
+cp -R "$gconv" "$root$prefix/lib"
 add_libraries /usr/lib /usr/share/licenses "${postgresql[@]}"
 
 install -d -m 1777 "$root/tmp" "$root/var/tmp"
