@@ -194,6 +194,7 @@ absl::Status CheckValue(absl::string_view value) {
 struct Template {
   std::string text;
   std::vector<std::string> values;
+  std::vector<std::string> placeholders;  // Without their braces.
 };
 
 absl::StatusOr<Template> Parse(absl::string_view text, const Bindings& bindings, bool script) {
@@ -210,6 +211,7 @@ absl::StatusOr<Template> Parse(absl::string_view text, const Bindings& bindings,
         TOWLINE_RETURN_IF_ERROR(CheckValue(*value));
         parsed.text += kHole;
         parsed.values.push_back(*std::move(value));
+        parsed.placeholders.emplace_back(*inside);
         at += inside->size() + 2;
         continue;
       }
@@ -275,11 +277,32 @@ absl::StatusOr<Template> ParseScript(const v1::Command& command, const Bindings&
   absl::StripTrailingAsciiWhitespace(&parsed.text);
   parsed.text += {' ', kHole};
   parsed.values = {bindings.item.text};
+  parsed.placeholders = {""};
   TOWLINE_ASSIGN_OR_RETURN(const FilledScript trial,
                            internal::FillScript(parsed.text, [](size_t, Quoting) { return ""; }));
   if (trial.ends_with_argument) return parsed;
   return absl::InvalidArgumentError(
       "the script does not end in a command that the item can follow; put {} where it belongs");
+}
+
+// Without an extension, `tool {} > {.}` would empty the file before the tool has read it.
+absl::Status CheckOverwrites(const Template& script, const std::vector<size_t>& overwritten) {
+  for (const size_t output : overwritten) {
+    for (size_t input = 0; input < script.values.size(); ++input) {
+      const auto makes_output = [&](const Part& part) {
+        return !part.suffix.empty() &&
+               script.placeholders[output] == absl::StrCat(script.placeholders[input], part.suffix);
+      };
+      if (script.values[input] != script.values[output] || absl::c_none_of(kParts, makes_output)) {
+        continue;
+      }
+      return absl::InvalidArgumentError(absl::StrCat(
+          "`> {", script.placeholders[output], "}` would empty ",
+          ToUtf8(QuoteWord(script.values[input]), 200), ", which is also {",
+          script.placeholders[input], "}; leave this item out, or give the output another name"));
+    }
+  }
+  return absl::OkStatus();
 }
 
 // The values reach the shell as arguments, and the script as variables. So even a mistake about
@@ -304,12 +327,14 @@ absl::StatusOr<std::vector<std::string>> ShellArguments(const Template& script) 
   };
   TOWLINE_ASSIGN_OR_RETURN(const FilledScript filled, internal::FillScript(script.text, variable));
   TOWLINE_RETURN_IF_ERROR(status);
+  TOWLINE_RETURN_IF_ERROR(CheckOverwrites(script, filled.overwritten_holes));
+  TOWLINE_ASSIGN_OR_RETURN(const std::string guarded, internal::GuardPipes(filled.text));
 
   std::string text;
   for (size_t i = 1; i <= script.values.size(); ++i) {
     absl::StrAppend(&text, "towline_", i, "=${", i, "}; ");
   }
-  absl::StrAppend(&text, text.empty() ? "" : "set --; ", filled.text);
+  absl::StrAppend(&text, text.empty() ? "" : "set --; ", guarded);
   std::vector<std::string> argv = {"/bin/sh", "-c", std::move(text), "sh"};
   argv.insert(argv.end(), script.values.begin(), script.values.end());
   return argv;

@@ -43,7 +43,8 @@ struct Bindings {
 absl::StatusOr<std::vector<std::string>> ExpandCommand(const v1::Command& command,
                                                        const Bindings& bindings);
 
-// Returns the same as a line for people, which a shell would read to the same effect.
+// Returns the same as a line for people, which a shell would read to the same effect, but
+// for the check of a script's pipelines.
 absl::StatusOr<std::string> DescribeCommand(const v1::Command& command, const Bindings& bindings);
 
 // Returns `word`, such as a path, with its placeholders replaced.

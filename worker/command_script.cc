@@ -11,6 +11,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "worker/command_pipes.h"
 
 namespace towline::internal {
 namespace {
@@ -33,9 +34,20 @@ bool PrecedesCommand(absl::string_view word) {
          (!name.empty() && absl::StartsWith(word.substr(name.size()), "="));
 }
 
+bool IsOneHole(absl::string_view word) {
+  return absl::c_count(word, kHole) == 1 &&
+         absl::c_all_of(word, [](char c) { return c == kHole || c == '"' || c == '\''; });
+}
+
 // What the scanners of a script and of its parts have in common.
 struct Job {
+  // Whether there is anything to do in `text`, which is otherwise copied as it is.
+  bool Concerns(absl::string_view text) const {
+    return absl::StrContains(text, guards_pipes ? '|' : kHole);
+  }
+
   HoleFiller fill;
+  bool guards_pipes = false;
   size_t holes = 0;
   int depth = 0;
   absl::Status status;
@@ -114,28 +126,39 @@ bool Scanner::Commands(bool nested) {
   std::string open;  // '(' for each subshell, and 'c' for each `case`, whose patterns end with ")".
   std::vector<HereDocument> documents;
   bool at_command = true;
-  bool redirected = false;
+  absl::string_view redirection;  // The operator, if the next word is its file.
   bool was_argument = false;
+  PipeGuard guard(out_);
   while (!rest_.empty()) {
     was_argument = false;
     if (CopyIf(" ") || CopyIf("\t") || CopyIf("\\\n")) continue;
+    const size_t begin = out_.size();
     if (Next('#')) {
       Comment();
     } else if (absl::StartsWith(rest_, "<<") && !absl::StartsWith(rest_, "<<<")) {
       documents.push_back(HereOperator());
+      if (job_.guards_pipes) guard.AfterWord(begin);
     } else if (Next('<') || Next('>')) {
-      Copy(rest_.find_first_not_of("<>&|"));
-      redirected = true;
+      redirection = Skip(rest_.find_first_not_of("<>&|"));
+      absl::StrAppend(&out_, redirection);
+      if (job_.guards_pipes) guard.AfterWord(begin);
     } else if (InWord()) {
       const absl::string_view word = Word();
+      if (job_.guards_pipes) guard.AfterWord(begin);
       was_argument = !at_command && word.size() == 1 && word[0] == kHole;
-      if (std::exchange(redirected, false) || !at_command) continue;
+      if ((redirection == ">" || redirection == ">|") && IsOneHole(word)) {
+        job_.result.overwritten_holes.push_back(job_.holes - 1);
+      }
+      if (!std::exchange(redirection, "").empty() || !at_command) continue;
       if (word == "case") open += 'c';
       if (word == "esac" && absl::EndsWith(open, "c")) open.pop_back();
       at_command = word == "esac" || PrecedesCommand(word);
     } else {
       const char c = rest_[0];
-      Copy();
+      const bool doubled = absl::StartsWith(rest_, "||") || absl::StartsWith(rest_, ";;");
+      const absl::string_view token = Skip(doubled ? 2 : 1);
+      if (job_.guards_pipes) guard.BeforeOperator(token);
+      absl::StrAppend(&out_, token);
       at_command = true;
       if (c == '\n') HereBodies(std::exchange(documents, {}));
       if (c == '(') open += c;
@@ -255,7 +278,7 @@ void Scanner::Backquotes(Quoting quoting) {
     }
     body += rest_[end];
   }
-  if (!absl::StrContains(body, kHole)) {
+  if (!job_.Concerns(body)) {
     Copy(end + 1);
     return;
   }
@@ -306,7 +329,7 @@ void Scanner::HereBodies(std::vector<HereDocument> documents) {
       last_line = line;
       body = start.substr(0, line.data() - start.data());
     }
-    if (!absl::StrContains(body, kHole)) {
+    if (!job_.Concerns(body) || (document.quoted && job_.guards_pipes)) {
       absl::StrAppend(&out_, body, last_line);
     } else if (!document.quoted) {
       Scanner(body, job_).Text(Quoting::kText, "");
@@ -340,6 +363,16 @@ absl::StatusOr<FilledScript> FillScript(absl::string_view script, HoleFiller fil
   job.result.ends_with_argument = Scanner(script, job).Commands(/*nested=*/false);
   if (!job.status.ok()) return job.status;
   return std::move(job.result);
+}
+
+absl::StatusOr<std::string> GuardPipes(absl::string_view script) {
+  if (!absl::StrContains(script, '|')) return std::string(script);
+  const auto no_holes = [](size_t, Quoting) { return std::string(); };
+  Job job = {.fill = no_holes, .guards_pipes = true};
+  Scanner(script, job).Commands(/*nested=*/false);
+  if (!job.status.ok()) return job.status;
+  if (job.result.text == script) return std::move(job.result.text);
+  return absl::StrCat(kPipeGuardPrologue, job.result.text);
 }
 
 }  // namespace towline::internal

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
@@ -29,6 +30,9 @@ struct FilledScript {
 
   // Whether the script ends with a hole that is a whole argument of a command.
   bool ends_with_argument = false;
+
+  // The holes that are the whole name of a file which ">" empties.
+  std::vector<size_t> overwritten_holes;
 };
 
 // Returns the text that is to stand in a hole, by its number from 0.
@@ -38,6 +42,10 @@ using HoleFiller = absl::FunctionRef<std::string(size_t hole, Quoting quoting)>;
 // a variable in a hole, such as under <<'END', the text around it is rewritten to the same effect.
 // Syntax errors are left for the shell to report.
 absl::StatusOr<FilledScript> FillScript(absl::string_view script, HoleFiller fill);
+
+// Returns a script that does the same, but fails once a command before a "|" has failed. `script`
+// has no holes.
+absl::StatusOr<std::string> GuardPipes(absl::string_view script);
 
 }  // namespace towline::internal
 

@@ -137,6 +137,86 @@ TEST(Script, ItemIsNeverAppendedWhereItWouldRun) {
   EXPECT_THAT(ExpandCommand(Script(deep + "{}"), {{"x"}}), FailsWith(kInvalid, "64 deep"));
 }
 
+// Returns the stdout of a script and then its exit code, after checking that bash agrees.
+std::string Outcome(const std::string& script) {
+  const Words argv = ExpandCommand(Script(script + "\n# {}"), {{"item"}}).value();
+  const std::string rest =
+      QuoteCommand({argv.begin() + 1, argv.end()}) + " 2> /dev/null; echo \"exit $?\"";
+  std::string outcome = Bash("/bin/sh " + rest);
+  EXPECT_EQ(Bash("bash --posix " + rest), outcome) << script;
+  return outcome;
+}
+
+TEST(Script, FailsWhenACommandBeforeAPipeFails) {
+  for (const char* script : {
+           "false | cat",
+           "true | false | cat; echo not reached",
+           "false|cat && echo not reached",
+           "no-such-program {} | cat",
+           "sh -c 'kill -KILL $$' | cat",
+           "cat < /absent | cat",
+           "grep x /absent | cat",
+           "n=$(false | cat); echo not reached",
+           "n=\"`false | cat`\"",
+           "true \"$(false | cat)\"",
+           "cat <<E > /dev/null\n$(false | cat)\nE",
+           "{ exit 3; } | cat",
+           "set -eu; (false; echo not reached) | cat",
+           "f() { false | cat; }; f",
+           "for i in 1 2; do false; done | cat",
+           "if false | cat; then true; fi",
+           "case a in b|a) false | cat;; esac",
+           "false | grep x || true",
+           "false |\n  cat &\nwait",
+       }) {
+    EXPECT_EQ(Outcome(script), "exit 1\n") << script;
+  }
+}
+
+TEST(Script, PipesThatWorkDoWhatTheyWouldInAPlainShell) {
+  for (const char* script : {
+           "yes | head -1",
+           "while :; do echo y; done | head -1",
+           "if yes | grep -q y; then echo found; else echo missed; fi",
+           "! echo a | grep -q b && echo none",
+           "echo a | LC_ALL=C grep b | wc -l",
+           "{ false || true; } | wc -l",
+           "echo a | sh -c 'cat > /dev/null; exit 7'",
+           "echo 'a|b' \"c|d\" e\\|f ${u:-g|h} $((1|2)) # i|j",
+           "false || echo a >| /dev/null; echo b 2>&1 | cat",
+           "echo if done } | cat; x=1 | cat; > /dev/null echo a | cat",
+           "echo $(echo a | cat) $( (echo b) | cat) `echo 'c\\\\' | cat`",
+           "case a in (b|c) echo no;; a|d) echo a | cat;; e|f) ;; esac | cat; echo b | cat",
+           "case a in\n a) echo $(case b in b|c) echo b | cat; esac)\nesac",
+           "f() { for i do echo $i | cat; done | cat; }; f a b | cat",
+           "if true; then { echo a; } fi | cat; until (true) do :; done | cat",
+           "cat <<'A' | { cat; cat <<B; } | cat\n$(false | cat) {}\nA\n| $(echo b | cat)\nB",
+           "trap 'echo bye' EXIT; echo a | cat",
+       }) {
+    const std::string plain = absl::StrReplaceAll(script, {{"{}", "item"}});
+    EXPECT_EQ(Outcome(script), Bash(QuoteCommand({"/bin/sh", "-c", plain}) + "; echo \"exit $?\""))
+        << script;
+  }
+  const v1::Command bashisms = Script("function f { [[ {} =~ (a|b) ]] && echo y | cat; }; f | cat");
+  Words argv = ExpandCommand(bashisms, {{"a"}}).value();
+  argv[0] = "bash";
+  EXPECT_EQ(Bash(QuoteCommand(argv)), "y\n");
+}
+
+TEST(Script, OutputThatWouldEmptyTheInputIsRefused) {
+  for (const char* text : {"zcat {} > {.}", "zcat <{} >\"{.}\"", "> '{.}' zcat {}"}) {
+    EXPECT_OK(ExpandCommand(Script(text), {{"d/a.gz"}}));
+    for (const char* item : {"d/plain", "d/.env"}) {
+      EXPECT_THAT(ExpandCommand(Script(text), {{item}}), FailsWith(kInvalid, "would empty d/"));
+    }
+  }
+  const CommandItem row = {"", {{"in", "a.txt"}, {"n", "a.txt"}}};
+  EXPECT_THAT(ExpandCommand(Script("sort {in} > {in/}"), {row}), FailsWith(kInvalid, "{in}"));
+  for (const char* text : {"echo {n} > {in/}", "date > {in/}", "cat {in} > {in/}.new"}) {
+    EXPECT_OK(ExpandCommand(Script(text), {row})) << text;
+  }
+}
+
 TEST(Script, DryRunReadsLikeTheScript) {
   EXPECT_EQ(DescribeCommand(Script("zcat {} | wc -l > \"{.}.n\""), {{"a $b.gz"}}).value(),
             R"(zcat 'a $b.gz' | wc -l > "a \$b.n")");
