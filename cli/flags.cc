@@ -4,6 +4,7 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -78,6 +79,31 @@ absl::Status ParseValue(const std::string& text, absl::Duration& value) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError("expected a time above zero, such as 500ms, 30s, 1h30m or 7d");
+}
+
+uint32_t JobCount::For(uint32_t cpus) const {
+  const double count = std::ceil(cpus * cpu_percent / 100) + static_cast<double>(added);
+  return static_cast<uint32_t>(std::clamp<double>(count, 1, std::numeric_limits<uint32_t>::max()));
+}
+
+absl::Status ParseValue(const std::string& text, JobCount& value) {
+  value = {};
+  absl::string_view number = text;
+  const bool fewer = absl::ConsumePrefix(&number, "-");
+  const bool has_sign = fewer || absl::ConsumePrefix(&number, "+");
+  const bool is_share = !has_sign && absl::ConsumeSuffix(&number, "%");
+  bool parsed = number.find_first_not_of("0123456789.") == absl::string_view::npos;
+  if (is_share) {
+    parsed = parsed && absl::SimpleAtod(number, &value.cpu_percent);
+  } else {
+    uint32_t count = 0;
+    parsed = parsed && absl::SimpleAtoi(number, &count);
+    value = {.cpu_percent = has_sign ? 100.0 : 0.0, .added = fewer ? -int64_t{count} : count};
+  }
+  if (parsed && (value.is_relative() || value.added > 0)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "-j must be a number from 1, a share of the CPUs such as 50%, or +N or -N for so many more "
+      "or fewer than the CPUs");
 }
 
 absl::StatusOr<std::pair<std::string, std::string>> SplitAssignment(const std::string& text) {

@@ -37,6 +37,20 @@ absl::Status ParseValue(const std::string& text, T& value) {
                                                  std::numeric_limits<T>::max()));
 }
 
+// The value of -j: a number of tasks, or one that follows from the number of CPUs.
+struct JobCount {
+  bool is_relative() const { return cpu_percent > 0; }
+
+  // At least 1. A share of the CPUs is rounded up.
+  uint32_t For(uint32_t cpus) const;
+
+  double cpu_percent = 0;
+  int64_t added = 0;
+};
+
+// As in GNU parallel: "8", "50%" of the CPUs, or "+2" or "-1" more or fewer than those. Not zero.
+absl::Status ParseValue(const std::string& text, JobCount& value);
+
 template <typename T>
 absl::Status ParseValue(const std::string& text, std::optional<T>& value) {
   return ParseValue(text, value.emplace());

@@ -29,6 +29,7 @@
 #include "client/pipeline/spec/run.h"
 #include "common/file.h"
 #include "common/status.h"
+#include "worker/cpus.h"
 #include "worker/worker.h"
 
 namespace towline::cli {
@@ -225,7 +226,6 @@ class RunAction final : public Subcommand {
           "--fresh, --retry-failed, --new-input and --keep need --data, or --address and --name");
     }
     if (keep_.has_value()) options_.keep = *keep_;
-    if (jobs_ == 0U) return absl::InvalidArgumentError("-j must be at least 1");
     if (options_.embedded || !jobs_.has_value()) return absl::OkStatus();
     return absl::InvalidArgumentError("on a cluster, set `parallelism` in the spec instead of -j");
   }
@@ -257,7 +257,7 @@ class RunAction final : public Subcommand {
   uint32_t Slots(const spec::Graph& graph) const {
     uint32_t sum = 0;
     for (const spec::Stage& stage : graph.stages) sum += stage.spec.parallelism();
-    return jobs_.value_or(std::min(sum, kMaxDefaultSlots));
+    return jobs_.has_value() ? jobs_->For(UsableCpus()) : std::min(sum, kMaxDefaultSlots);
   }
 
   absl::StatusOr<int> Conclude(const spec::RunResult& result, const Streams& streams) const {
@@ -289,7 +289,7 @@ class RunAction final : public Subcommand {
 
   ConnectionFlags& connection_;
   std::string path_;
-  std::optional<uint32_t> jobs_;
+  std::optional<JobCount> jobs_;
   std::optional<absl::Duration> keep_;
   spec::RunOptions options_;
   ConsoleFlags console_;
