@@ -1,6 +1,7 @@
 // `towline emit` and `towline listen`.
 
 #include <fcntl.h>
+#include <fnmatch.h>
 
 #include <cstdint>
 #include <memory>
@@ -9,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -26,6 +28,8 @@
 
 namespace towline::cli {
 namespace {
+
+constexpr size_t kMaxTopicsNamed = 5;
 
 class Emit final : public Subcommand {
  public:
@@ -158,12 +162,35 @@ class Listen final : public Subcommand {
  private:
   absl::Status Follow(Client& client) const {
     TOWLINE_ASSIGN_OR_RETURN(Subscription<> events, client.Subscribe(globs_, options_));
+    if (options_.from_start && !options_.cursor.has_value()) {
+      TOWLINE_RETURN_IF_ERROR(TellOfDroppedEvents(client));
+    }
     CatchSignals(1);
     Note(absl::StrCat("listening to ", absl::StrJoin(globs_, " ")));
     Printer printer(output_, client.blobs());
     absl::Status status = PrintAll(events, printer);
     status.Update(printer.Flush());
     return status;
+  }
+
+  // Call it once subscribed: what is dropped later ends the subscription. A topic that has dropped
+  // nothing can also begin above 1, if the coordinator has forgotten any, hence "any earlier".
+  absl::Status TellOfDroppedEvents(Client& client) const {
+    TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::TopicInfo> topics, client.ListTopics());
+    size_t count = 0;
+    for (const v1::TopicInfo& topic : topics) {
+      const auto matches = [&topic](const std::string& glob) {
+        return fnmatch(glob.c_str(), topic.name().c_str(), 0) == 0;
+      };
+      if (topic.first_number() <= 1 || topic.options().keep_latest()) continue;
+      if (absl::c_none_of(globs_, matches) || ++count > kMaxTopicsNamed) continue;
+      Note(absl::StrCat("`", topic.name(), "` is kept from event ", topic.first_number(),
+                        " on; any earlier events were dropped"));
+    }
+    if (count > kMaxTopicsNamed) {
+      Note(absl::StrCat("the same goes for ", Count(count - kMaxTopicsNamed, "more topic")));
+    }
+    return absl::OkStatus();
   }
 
   absl::Status PrintAll(Subscription<>& events, Printer& printer) const {

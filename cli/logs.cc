@@ -77,7 +77,11 @@ class LogReader {
       TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item, items_.Find(index));
       live_.Follow(index, tasks[0].generation(), OrNull(item));
       TOWLINE_RETURN_IF_ERROR(Replay(index, /*except_run_id=*/0));
-      TOWLINE_RETURN_IF_ERROR(live_.Finish(index, Packet()).status());
+      // A task that has succeeded meanwhile loses its topic, and then only its result has the rest.
+      ResultStream<> finished = OpenResults({.indices = {index}, .only_finished = true});
+      TOWLINE_ASSIGN_OR_RETURN(const std::optional<Result<>> result, finished.Next());
+      TOWLINE_RETURN_IF_ERROR(result.has_value() ? Show(*result)
+                                                 : live_.Finish(index, Packet()).status());
     }
     return absl::OkStatus();
   }

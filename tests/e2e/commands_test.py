@@ -1,6 +1,8 @@
 """The worker's side of commands: GPUs, files, live output and draining."""
 
 import os
+import signal
+import subprocess
 
 from fixture import HOLD, TowlineTest, lines
 
@@ -31,6 +33,15 @@ class GpuTest(TowlineTest):
         self.towline("worker", "--exec", "--gpus", "1", env=inherited, status=2, says="not among")
 
 
+class ScriptTest(TowlineTest):
+    def test_output_does_not_empty_an_input_without_an_extension(self):
+        for name in ["a.txt", ".env"]:
+            (self.home / name).write_text("abc\n")
+        run = ["map", "--shell", "rev {} > {.}"]
+        self.towline(*run, stdin="a.txt\n.env\n", local=True, status=2, says="would empty .env")
+        self.assertEqual([self.words("a"), self.words(".env")], [["cba"], ["abc"]])
+
+
 class ClusterTest(TowlineTest):
     def setUp(self):
         super().setUp()
@@ -38,9 +49,12 @@ class ClusterTest(TowlineTest):
 
     def topics(self):
         """Those of live output that have an event."""
-        listener = self.start("listen", "--from-start", "--json", "towline.group.*.output.*", "end")
+        # A topic can be deleted, by its task's success, before the listener has read it.
+        flags = ["--from-start", "--allow-gaps", "--json"]
+        listener = self.start("listen", *flags, "towline.group.*.output.*", "end")
         self.towline("emit", "end", mark := os.urandom(8).hex())
         self.until(lambda: mark in listener.out and listener.out.endswith("\n"), listener)
+        listener.destroy()
         return {event["topic"].rpartition(".")[2] for event in listener.objects} - {"end"}
 
     def test_large_files_pass_in_bounded_memory(self):
@@ -78,6 +92,39 @@ class ClusterTest(TowlineTest):
         self.go()
         self.until(lambda: self.topics() == set())
         self.assertEqual(self.towline("logs", "g", 0).out, "early\n")
+
+    def test_readers_of_live_output_outlast_a_topic_that_goes_unread(self):
+        self.worker("w")
+        script = f"echo early; {HOLD}; echo late"
+        job = self.start("map", "--group", "g", "--line-buffer", "sh", "-c", script, stdin="a\n")
+        self.until(lambda: job.out, job)
+        follower = self.start("logs", "g", "-f")
+        listener = self.start("listen", "--from-start", "--tag", "towline.group.*.output.*")
+        readers = [job, follower, listener]
+        self.until(lambda: all("early" in reader.out for reader in readers))
+        for reader in readers:
+            reader.send_signal(signal.SIGSTOP)
+        # More than the coordinator sends ahead to a subscriber. Readers pass over these events.
+        topic = listener.out.partition("\t")[0]
+        self.towline("emit", topic, "--max-mib", 64, stdin=lines(["x" * 500_000] * 60))
+        self.go()
+        self.until(lambda: self.topics() == set())
+        for reader in readers:
+            reader.send_signal(signal.SIGCONT)
+        self.finish(listener, 3, says="has dropped or lost events")
+        self.assertEqual([self.finish(job).out, self.finish(follower).out], ["early\nlate\n"] * 2)
+
+    def test_logs_shows_a_task_whose_topic_goes_while_it_prints_others(self):
+        self.worker("w")
+        script = f"case $0 in big) seq 900000;; *) echo early; {HOLD};; esac"
+        self.towline("map", "--group", "g", "--detach", "sh", "-c", script, stdin="big\nheld\n")
+        self.until(lambda: self.group("g")["succeeded"] == 1 and "1" in self.topics())
+        logs = self.start("logs", "g", "--no-tag", stdout=subprocess.PIPE)
+        self.assertEqual(logs.stdout.readline(), b"1\n")
+        self.go()
+        self.until(lambda: self.topics() == set())
+        self.assertTrue(logs.stdout.read().endswith(b"900000\nearly\n"))
+        self.finish(logs)
 
     def test_outage_neither_stalls_a_printing_task_nor_keeps_its_worker(self):
         worker = self.worker("w", "--grace", "10ms")

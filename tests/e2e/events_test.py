@@ -54,6 +54,19 @@ class Delivery(Events):
         rest = self.towline("listen", "t", "--cursor", second["cursor"], "--count", 1, "-0")
         self.assertEqual(rest.out, "c\0")
 
+    def test_from_start_tells_of_events_that_were_dropped(self):
+        self.towline("emit", "t.cut", "--max-events", 2, stdin=lines(range(1, 6)))
+        self.towline("emit", "other", "--max-events", 1, stdin="a\nb\n")
+        self.towline("emit", "t.latest", "--keep-latest", stdin="a\nb\n")
+        self.towline("emit", "t.whole", "c")
+        run = self.kept("t.*", 4)
+        self.assertEqual(run.out, lines("45bc"))
+        told = "towline: `t.cut` is kept from event 4 on; any earlier events were dropped"
+        self.assertEqual(run.err.splitlines(), [told, "towline: listening to t.*"])
+
+        self.towline("emit", "aged", "gone", "--max-age", "1ms")
+        self.until(lambda: "`aged` is kept from event 2 on" in self.kept("aged", 0).err)
+
     def test_keep_latest_serves_a_file_of_any_size(self):
         for size in [0, 1000, 9_000_000]:
             data = os.urandom(size)
