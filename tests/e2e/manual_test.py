@@ -1,7 +1,10 @@
 """The manual's shell examples, run from its own text, and its links and flags."""
 
+import hashlib
 import json
 import re
+import shutil
+import unittest
 from pathlib import Path
 
 from fixture import TowlineTest, lines
@@ -118,6 +121,8 @@ class Examples(ReadmeTest):
         self.write("files.txt", f"{self.write('a b').name}\n")
         self.outputs(compare, "gzip 'a b'; echo 'a b.gz' > files.txt", count)
         self.assertEqual(self.words("a b.count"), ["1"])
+        self.write("a b.gz", "corrupt")
+        self.outputs(count, status=1)
 
     def test_commands_gpus(self):
         worker, remote, local = commands_of("docs/commands.md", "GPUs")
@@ -150,6 +155,10 @@ class Examples(ReadmeTest):
         self.outputs("echo abc | gzip > 'a b.gz'")
         printed = self.outputs(*commands_of("docs/recipes.md", "In a pipe"))
         self.assertEqual(printed, ["a needle at home\n", "1\n"])
+        self.write("corrupt.gz")
+        self.assertEqual(
+            self.outputs(commands_of("docs/recipes.md", "In a pipe")[1], status=1), [""]
+        )
         self.cluster()
         self.worker("a")
         self.write("scans/a.tif")
@@ -160,6 +169,51 @@ class Examples(ReadmeTest):
         self.write("a.log")
         self.outputs(commands_of("docs/from-gnu-parallel.md", "From GNU parallel or xargs")[-1])
         self.assertTrue((self.home / "a.log.gz").exists())
+
+    def test_several_items_in_one_command(self):
+        names = ["O'Brien", 'say "hi"', " a  b ", "back\\slash", "*", "-n", *map(str, range(120))]
+        for name in names:
+            self.write(name)
+        self.write("files.txt", lines(names))
+        recipe = commands_of("docs/from-gnu-parallel.md", "Several items in one command")
+        # sha256sum escapes a backslash with another, and marks the line with a third.
+        digest = hashlib.sha256(b"abc\n").hexdigest()
+        expected = lines(f"{digest}  {name}" for name in names)
+        self.assertEqual(self.outputs(*recipe)[0].replace("\\", ""), expected.replace("\\", ""))
+
+    def parts_of_paths(self, program, column):
+        """Checks a program against the manual's table, and against what both have in common."""
+        parts = ["{.}", "{/}", "{//}", "{/.}"]
+        expected = {
+            "d.x/a.tar.gz": ["d.x/a.tar", "a.tar.gz", "d.x", "a.tar"],
+            "d.x/plain": ["d.x/plain", "plain", "d.x", "plain"],
+            "/.a.b": ["/.a", ".a.b", "/", ".a"],
+            "a.": ["a", "a.", ".", "a"],
+            "d/.env": [None, ".env", "d", None],
+            "a/b/": ["a/b/", None, "a", None],
+        }
+        page = Path("docs/from-gnu-parallel.md").read_text().replace("`", "")
+        for item, part, *values in re.findall(
+            r"(?m)^\| (\S+) \| (\{\S+) \| (\S+) \| (\S+) \|", page
+        ):
+            expected[item][parts.index(part)] = values[column].replace("nothing", "")
+        run = self.spawn([*program, "echo", ",".join(parts)], stdin=lines(expected))
+        self.assertEqual(self.finish(run).out, lines(",".join(row) for row in expected.values()))
+
+    def test_parts_of_a_path(self):
+        self.parts_of_paths(["towline", "map"], column=1)
+
+    @unittest.skipUnless(shutil.which("parallel", path="/usr/bin"), "needs GNU parallel")
+    def test_parts_of_a_path_in_gnu_parallel(self):
+        self.parts_of_paths(["parallel", "--keep-order"], column=0)
+
+    def test_pipeline_in_a_data_folder_does_not_expire(self):
+        self.write("etl.textproto", 'stages { name: "load" command: "./etl.sh" }')
+        self.write("urls.txt")
+        self.outputs(*commands_of("docs/pipeline-specs.md", "Resuming") * 2)
+        self.assertEqual(self.words("results.txt"), ["loaded", "abc"])
+        queues = self.towline("queue", "list", "--data", ".towline", "--json", local=True).objects
+        self.assertGreater(min(queue["keep_seconds"] for queue in queues), 99 * 365 * 86400)
 
     def test_queues(self):
         self.cluster()
