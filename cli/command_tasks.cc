@@ -172,7 +172,8 @@ absl::StatusOr<CommandTasks> CommandTasks::Create(v1::Command command,
   TOWLINE_RETURN_IF_ERROR(Gather(tasks.command_, tasks.send_once_).status());
 
   // A path or a number suits every command, so this finds its own faults. Fields have to wait.
-  if (!has_fields && !tasks.Check({.text = "1/1"}, 0).ok()) {
+  if (!has_fields && !tasks.Check({.text = "1/1"}, 0).ok() &&
+      !tasks.Check({.text = "1/1.1"}, 0).ok()) {
     TOWLINE_RETURN_IF_ERROR(tasks.Check({.text = "1"}, 0).status());
   }
   return tasks;

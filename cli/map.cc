@@ -26,6 +26,7 @@
 #include "common/status.h"
 #include "common/text.h"
 #include "worker/command.h"
+#include "worker/cpus.h"
 
 namespace towline::cli {
 namespace {
@@ -93,7 +94,8 @@ class Map final : public Subcommand {
   }
 
   void Declare(Flags& flags) override {
-    flags.Value("-j,--jobs", "N", jobs_, "Run N at once (the usable CPUs, or all of a cluster)");
+    flags.Value("-j,--jobs", "N", jobs_,
+                "Run N at once, or 50% or +2 (the CPUs, or a whole cluster)");
     flags.Value("--gpus", "LIST", gpus_, "With no cluster: give each task one of these GPUs");
     flags.Switch("--dry-run", dry_run_, "Print the commands, and run nothing");
     flags.Switch("--fail-fast", fail_fast_, "Cancel the rest when a task fails");
@@ -136,7 +138,9 @@ class Map final : public Subcommand {
   // Decides between a cluster, a data folder and a temporary pool, and checks the flags against it.
   absl::Status ChoosePlace() {
     remote_ = flags_.NamesCluster();
-    if (jobs_ == 0U) return absl::InvalidArgumentError("-j must be at least 1");
+    if (remote_ && jobs_.has_value() && jobs_->is_relative()) {
+      return absl::InvalidArgumentError("on a cluster, -j must be a plain number");
+    }
     if (fresh_ && retry_failed_) {
       return absl::InvalidArgumentError("give --fresh or --retry-failed, not both");
     }
@@ -184,7 +188,7 @@ class Map final : public Subcommand {
       spec.set_gpus(gpus_);
       resources.insert({kGpuResource, 1});
     }
-    if (jobs_.has_value()) spec.set_jobs(*jobs_);
+    if (jobs_.has_value()) spec.set_jobs(jobs_->For(UsableCpus()));
     TOWLINE_ASSIGN_OR_RETURN(worker_, LocalWorkerFor(spec, group_, /*slots=*/0));
     return absl::OkStatus();
   }
@@ -355,7 +359,7 @@ class Map final : public Subcommand {
                       .max_pending_bytes = kMaxPendingBytes,
                       .with_execution = output_.json};
     if (named_.has_value()) map.group = named_->ref();
-    if (remote_ && jobs_.has_value()) map.max_pending = *jobs_;
+    if (remote_ && jobs_.has_value()) map.max_pending = jobs_->For(UsableCpus());
     options_.leave_blobs = true;
     MapStream<> stream = client().StartMap(job_->spec().handler(), options_, map);
     feeder_->Start([&](std::vector<CommandItem>& batch) { return Push(batch, stream); },
@@ -410,7 +414,7 @@ class Map final : public Subcommand {
         ", or: ", CommandFor("wait", flags_, group_, other_jobs ? absl::StrCat("-j", jobs) : "")));
   }
 
-  std::optional<uint32_t> jobs_;
+  std::optional<JobCount> jobs_;
   std::string gpus_;
   bool dry_run_ = false;
   bool fail_fast_ = false;

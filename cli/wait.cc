@@ -12,6 +12,7 @@
 #include "cli/subcommand.h"
 #include "cli/watcher.h"
 #include "common/status.h"
+#include "worker/cpus.h"
 
 namespace towline::cli {
 namespace {
@@ -36,7 +37,8 @@ class Wait final : public Subcommand {
   }
 
   absl::StatusOr<int> Run() override {
-    if ((jobs_ != 0 || !gpus_.empty()) && connection_.data_folder.empty()) {
+    const uint32_t slots = jobs_.has_value() ? jobs_->For(UsableCpus()) : 0;
+    if ((slots != 0 || !gpus_.empty()) && connection_.data_folder.empty()) {
       return absl::InvalidArgumentError(
           "-j and --gpus need --data; a cluster's workers have their own");
     }
@@ -47,12 +49,12 @@ class Wait final : public Subcommand {
                              Connection::Open(connection_));
     TOWLINE_ASSIGN_OR_RETURN(const v1::GroupInfo group,
                              FindReadableGroup(connection->client(), group_));
-    GroupWatch watch = {.indices = indices_, .worker = {jobs_, group.name()}};
+    GroupWatch watch = {.indices = indices_, .worker = {slots, group.name()}};
     std::optional<Job> job;
     if (std::optional<JobSpec> spec = ReadNote(group); spec.has_value()) {
       if (!gpus_.empty()) spec->set_gpus(gpus_);
       if (!connection_.data_folder.empty() && !group.has_finish_time()) {
-        TOWLINE_ASSIGN_OR_RETURN(watch.worker, LocalWorkerFor(*spec, group.name(), jobs_));
+        TOWLINE_ASSIGN_OR_RETURN(watch.worker, LocalWorkerFor(*spec, group.name(), slots));
       }
       spec->clear_send();  // Nothing is submitted, so those files need not be here.
       TOWLINE_ASSIGN_OR_RETURN(job, Job::Create(*std::move(spec)));
@@ -64,7 +66,7 @@ class Wait final : public Subcommand {
  private:
   std::string group_;
   std::vector<uint64_t> indices_;
-  uint32_t jobs_ = 0;
+  std::optional<JobCount> jobs_;
   std::string gpus_;
   OutputFlags output_;
   ConnectionFlags connection_;

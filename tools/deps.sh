@@ -17,7 +17,7 @@ set -euo pipefail
 
 build_packages=(
   bazel-bootstrap binutils g++ pkgconf python3 protobuf-compiler protobuf-compiler-grpc
-  libabsl-dev libc-ares-dev libcli11-dev libcsv-dev libgflags-dev libgmock-dev libgoogle-glog-dev
+  libabsl-dev libc-ares-dev libcli11-dev libgflags-dev libgmock-dev libgoogle-glog-dev
   libgrpc++-dev libgrpc-dev libgtest-dev libjemalloc-dev liblzma-dev libpq-dev libprotobuf-dev
   libre2-dev libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
   libevent-dev python3-cloudpickle python3-grpcio python3-protobuf

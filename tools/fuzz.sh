@@ -35,10 +35,10 @@ build() (
     libraries=(bazel-bin/server/core/librecords.a)
   else
     bazel build //proto:messages //cli:shell //client:codec //common:{base,endpoint,file,pack,sha256}
-    sources=(cli/{items,records*}.cc worker/command_{encoding,line,script}.cc
+    sources=(cli/{csv_*,items,records*}.cc worker/command_{encoding,line,pipes,script}.cc
       tests/unit/commands/input_fuzzer.cc)
     libraries=(bazel-bin/{cli/libshell,client/libcodec,common/lib{endpoint,file,pack,sha256,base}}.a
-      -lcsv -lcrypto)
+      -lcrypto)
   fi
   mkdir -p "$out/corpus"
   # Make rebuilds only what has changed.

@@ -73,7 +73,7 @@ class Input(LocalTest):
     def test_header_of_a_table(self):
         table = "Speed km/h,\nname,speed km/h\na,5\n"
         self.assertEqual(self.map("--csv", "echo", "{speed km/h}", stdin=table).out, "5\n")
-        self.map("--csv", "echo", "{1}", stdin="a,b\nc,d\n", says="give --no-header")
+        self.map("--csv", "echo", "{1}", stdin="a,b\nc,d\n", status=2, says="--no-header")
 
     def test_nul_separated_items_are_untouched(self):
         items = "a\nb\r\0\udcff\0"

@@ -68,9 +68,6 @@ def _system_libraries_impl(ctx):
     ]
     for name, packages in LIBRARIES.items():
         lines.append(_library(name, _link_flags(ctx, packages) + ["-pthread", "-lm"]))
-
-    # It has no pkg-config file.
-    lines.append(_library("csv", ["-l:libcsv.a" if ctx.attr.static else "-lcsv"]))
     ctx.file("BUILD.bazel", "\n".join(lines) + "\n")
 
 system_libraries = repository_rule(
