@@ -9,7 +9,6 @@
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "common/text.h"
 #include "common/time.h"
 #include "server/core/validate.h"
 
@@ -21,12 +20,6 @@ constexpr absl::Duration kTimeoutSlack = absl::Seconds(1);
 
 constexpr absl::Duration kLongestRoundTrip = absl::Milliseconds(100);
 constexpr uint64_t kLongestRunNanos = uint64_t{100} * 365 * 24 * 3600 * 1'000'000'000;
-
-// A worker is paused after this many failures in a row, each quicker than kQuickFailure.
-constexpr uint32_t kFailuresBeforePause = 10;
-constexpr absl::Duration kQuickFailure = absl::Seconds(1);
-constexpr absl::Duration kFirstPause = absl::Seconds(2);
-constexpr uint32_t kMaxPauseDoublings = 5;
 
 std::string TimeoutMessage(const v1::TaskOptions& options) {
   return absl::StrCat("timed out after ", absl::FormatDuration(FromProto(options.timeout())));
@@ -82,6 +75,7 @@ Commit Attempts::Begin(Worker& worker, AttemptId id, const TaskHandle& first, We
                          .send_time = context_.now,
                          .went_to_idle_slot = worker.has_idle_slot()};
   scheduler_.AddAttempts(worker, attempts);
+  if (!first.spec().pinned()) trials_.OnBegun(worker, id, count);
   if (const v1::TaskOptions& options = first.spec().options; options.has_timeout()) {
     SetTimeout(worker, id, context_.now + FromProto(options.timeout()) + kTimeoutSlack);
   }
@@ -189,6 +183,11 @@ void Attempts::OnOutcome(Worker& worker, const Outcome& outcome) {
   const Attempt ended = scheduler_.TakeAttempts(worker, outcome.id, 1);
   const TaskHandle task = CurrentTask(worker, ended, outcome.id);
   if (!task) return;
+  // Only a worker that is leaving may say so, or a task could go round for ever.
+  if (outcome.failure != nullptr && outcome.failure->reason() == v1::FAILURE_REASON_WORKER_LOST &&
+      worker.connection->draining) {
+    return ledger_.Lose(task, Ledger::Loss::kGoodbye, worker.name);
+  }
 
   Ending ending{.output = outcome.output,
                 .worker = worker.name,
@@ -218,43 +217,14 @@ void Attempts::OnOutcome(Worker& worker, const Outcome& outcome) {
     ending.reason = v1::FAILURE_REASON_TIMED_OUT;
     ending.message = verdict = TimeoutMessage(options);
   }
-  Judge(worker, *ended.line->lane, ending);
+  ++(ending.reason == v1::FAILURE_REASON_UNSPECIFIED ? worker.succeeded : worker.failed);
+  trials_.OnEnded(worker, outcome.id, *ended.line->lane, ending);
   ledger_.Report(task, ending);
 }
 
 absl::Status Attempts::Check(const v1::Packet& output) const {
   TOWLINE_RETURN_IF_ERROR(Validate(output, "the output", kMaxPacketBytes));
   return context_.blobs.CheckPresent(output);
-}
-
-// Pauses a worker that fails everything at once, as one with a missing library or a dead disk does.
-// Being the quickest, it would otherwise take most of the tasks. Where the other workers fail too,
-// it is the tasks that are at fault.
-void Attempts::Judge(Worker& worker, const Lane& lane, const Ending& ending) {
-  if (ending.reason == v1::FAILURE_REASON_UNSPECIFIED) {
-    ++worker.succeeded;
-    worker.quick_failures = 0;
-    worker.pauses = 0;
-    return;
-  }
-  ++worker.failed;
-  // Calls on an instance say nothing of how it does with other tasks.
-  if (lane.needs->pinned) return;
-  const bool quick = ending.reason == v1::FAILURE_REASON_ERROR && ending.run_time < kQuickFailure;
-  worker.quick_failures = quick ? worker.quick_failures + 1 : 0;
-  if (worker.quick_failures < kFailuresBeforePause || worker.pause.pending()) return;
-
-  const auto does_better = [](const Worker* other) {
-    return other->available() && other->quick_failures == 0 &&
-           (other->succeeded > 0 || !other->attempts.empty());
-  };
-  if (absl::c_none_of(lane.workers, does_better)) return;
-  const absl::Duration pause = kFirstPause * (1 << std::min(worker.pauses++, kMaxPauseDoublings));
-  worker.pause = context_.timers.At(
-      context_.now + pause, [this, &worker] { context_.agenda.stirred.insert(worker.number); });
-  worker.pause_cause = absl::StrCat(
-      worker.quick_failures,
-      " tasks in a row failed at once, the last with: ", ToUtf8(ending.message, kMaxNameBytes));
 }
 
 void Attempts::Return(Worker& worker, AttemptId id) {

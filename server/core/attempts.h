@@ -8,6 +8,7 @@
 #include "server/core/context.h"
 #include "server/core/ledger.h"
 #include "server/core/scheduler.h"
+#include "server/core/trials.h"
 #include "server/core/worker.h"
 #include "towline/v1/worker.pb.h"
 
@@ -20,7 +21,7 @@ namespace towline::core {
 class Attempts {
  public:
   Attempts(Context& context, Scheduler& scheduler, Ledger& ledger)
-      : context_(context), scheduler_(scheduler), ledger_(ledger) {}
+      : context_(context), scheduler_(scheduler), ledger_(ledger), trials_(context) {}
 
   // Gives `count` waiting tasks of a chunk to a worker, from `first` on, with ids from `id` on.
   // Several must be ready, and have neither a time-out nor at_most_once. Returns the commit that
@@ -67,11 +68,11 @@ class Attempts {
   void Adopt(Worker& worker, const v1::Claim& claim);
   void SetTimeout(Worker& worker, AttemptId id, absl::Time time);
   void OnTimeout(Worker& worker, AttemptId id);
-  void Judge(Worker& worker, const Lane& lane, const Ending& ending);
 
   Context& context_;
   Scheduler& scheduler_;
   Ledger& ledger_;
+  Trials trials_;
 };
 
 }  // namespace towline::core

@@ -50,8 +50,8 @@ void Roster::OnRequest(PeerId peer, const v1::WorkRequest& request) {
   }
 
   Worker& worker = *streams_.at(peer).worker;
-  attempts_.OnReport(worker, request);
   if (request.draining()) worker.connection->draining = true;
+  attempts_.OnReport(worker, request);
   context_.agenda.stirred.insert(worker.number);
   if (request.goodbye()) {
     context_.effects.closes.push_back({peer, absl::OkStatus()});

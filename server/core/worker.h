@@ -25,6 +25,28 @@ using Resources = absl::btree_map<std::string, uint32_t>;
 
 struct Lane;
 
+// How far it is known whether a worker's failures are its own fault. See Trials.
+struct Trial {
+  enum class Stage : uint8_t {
+    kNone,
+    kSampling,
+    kFailed,   // It failed all its samples. It is paused, or waits for the outcomes of others.
+    kExcused,  // It failed them, but no other worker did better.
+  };
+
+  bool wants_sample() const { return samples_left > 0; }
+  bool keeps_from_work() const {
+    return stage == Stage::kFailed || (stage == Stage::kSampling && !wants_sample());
+  }
+
+  Stage stage = Stage::kNone;
+  uint32_t samples_left = 0;
+  std::vector<AttemptId> open_samples;
+  uint64_t draws = 1;          // Counts its samples, over all trials.
+  const Lane* lane = nullptr;  // Of the last sample. Valid only if it is among the worker's lanes.
+  Timers::Handle timer;
+};
+
 struct Worker {
   // What lasts only as long as a stream.
   struct Connection {
@@ -41,7 +63,7 @@ struct Worker {
 
   // Whether it can be given tasks at all.
   bool available() const {
-    return connection.has_value() && !connection->draining && !pause.pending();
+    return connection.has_value() && !connection->draining && !trial.keeps_from_work();
   }
 
   // How long a slot should be able to go on without hearing from the coordinator.
@@ -97,6 +119,7 @@ struct Worker {
   uint64_t failed = 0;
   uint32_t quick_failures = 0;  // In a row.
   uint32_t pauses = 0;          // Since its last success.
+  Trial trial;
   Timers::Handle pause;
   std::string pause_cause;
 };

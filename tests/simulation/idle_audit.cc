@@ -10,8 +10,8 @@ namespace {
 // Many round trips and commits, and a peer's wait to connect again.
 constexpr absl::Duration kPatience = absl::Seconds(2);
 
-// Fewer failures than this never pause a worker.
-constexpr int kFailuresToPause = 3;
+// Fewer failures than this never put a worker on trial.
+constexpr int kFailuresBeforeTrial = 10;
 
 // Whether the core may keep slots free for the task: it needs resources, or has to run alone.
 bool MayReserveSlots(const Task& task) {
@@ -51,7 +51,7 @@ void AuditIdleSlots(World& world, Ledger& ledger, const WorkAudit& work) {
     }
     const size_t parked = worker.held.size() - worker.SlotsTaken();
     if (worker.change_time <= since && worker.SlotsTaken() < worker.slots() &&
-        !worker.draining_at && worker.failures < kFailuresToPause &&
+        !worker.draining_at && worker.failures < kFailuresBeforeTrial &&
         parked < world.mix().options.max_parked) {
       idle.push_back(&worker);
     }

@@ -176,7 +176,7 @@ bool Ledger::MayHaveTimedOut(const Attempt& attempt) const {
 }
 
 bool Ledger::MayHaveFailed(const Attempt& attempt) const {
-  return MayHaveTimedOut(attempt) || (attempt.outcome.has_value() &&
+  return MayHaveTimedOut(attempt) || (attempt.outcome.has_value() && !attempt.outcome->cut_short &&
                                       (attempt.outcome->failed || attempt.outcome->may_be_invalid));
 }
 

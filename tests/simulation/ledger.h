@@ -111,6 +111,7 @@ struct Attempt {
   struct Outcome {
     uint64_t output_digest;
     bool failed;
+    bool cut_short;  // By its worker's shutdown, which is no failure of the task.
     bool overran;
     bool may_be_invalid;
     bool eligible;  // It came, once at least, before the attempt was shown to be written off.

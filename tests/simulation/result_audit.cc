@@ -32,7 +32,7 @@ const Attempt* AuditSource(World& world, Ledger& ledger, const Task& task,
       ledger.FindAttempt(AttemptOf(failed ? result.failure().message() : result.output().type()));
   if (world.Audit(source != nullptr && source->task == &task && source->started &&
                       source->generation == result.generation() && source->outcome.has_value() &&
-                      source->outcome->failed == failed &&
+                      source->outcome->failed == failed && !source->outcome->cut_short &&
                       (source->outcome->output_digest == Digest(result.output()) ||
                        (failed && source->outcome->may_be_invalid)),
                   "a result comes from an execution of its task", task.Name())) {

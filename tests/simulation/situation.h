@@ -44,6 +44,7 @@
   X(Drained) \
   X(GoodbyeWithTasks) \
   X(WorkerPaused) \
+  X(CutShortByShutdown) \
   X(RetriedAfterFailure) \
   X(RetriedAfterLoss) \
   X(NewGeneration) \

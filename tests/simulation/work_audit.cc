@@ -173,6 +173,7 @@ void WorkAudit::OnOutcome(WorkerView& worker, const v1::Outcome& outcome) {
   if (!attempt.outcome.has_value()) {
     attempt.outcome = {.output_digest = Digest(outcome.output()),
                        .failed = outcome.has_failure(),
+                       .cut_short = outcome.failure().reason() == v1::FAILURE_REASON_WORKER_LOST,
                        .overran = FromProto(outcome.run_time()) > attempt.task->timeout()};
   }
   attempt.outcome->eligible |= !is_void;
@@ -312,7 +313,8 @@ void WorkAudit::AuditNeed(const Task& task, uint32_t generation) {
     audit(!ledger_.MustStand(*earlier), "nothing that a worker holds or has finished runs again");
     lone_losses += earlier->lone_loss_boot == ledger_.boot() ? 1 : 0;
     const bool counted_now = earlier->counted_boot == ledger_.boot();
-    if ((counted_now || earlier->acknowledged) && earlier->outcome->failed) {
+    if ((counted_now || earlier->acknowledged) && earlier->outcome->failed &&
+        !earlier->outcome->cut_short) {
       ++failures;
       // The store keeps times in microseconds.
       audit(world_.now() - *earlier->end_time + absl::Microseconds(1) >= task.backoff(),

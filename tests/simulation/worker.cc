@@ -141,6 +141,12 @@ void Worker::Drain() {
   if (std::exchange(process_->draining, true)) return;
   Unsent().set_draining(true);
   ReturnQueued();
+  // A shutdown may have signalled the processes of its tasks too.
+  for (auto& [id, held] : process_->held) {
+    if (held.state == Held::State::kEnded || !world_.Fault(0.3)) continue;
+    world_.Reach(Situation::kCutShortByShutdown);
+    End(held, v1::FAILURE_REASON_WORKER_LOST);
+  }
   // It needs a deadline: a parked task's children may suit no other worker.
   const absl::Duration grace =
       world_.Fault(0.5) ? world_.random().UpTo(world_.mix().task_time) : absl::Seconds(30);

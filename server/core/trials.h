@@ -1,0 +1,45 @@
+#ifndef TOWLINE_SERVER_CORE_TRIALS_H_
+#define TOWLINE_SERVER_CORE_TRIALS_H_
+
+#include <cstdint>
+
+#include "server/core/context.h"
+#include "server/core/ledger.h"
+#include "server/core/scheduler.h"
+#include "server/core/worker.h"
+
+namespace towline::core {
+
+// Finds and pauses the workers that fail everything at once, as one with a missing program or a
+// full disk does. Being the quickest, such a worker would take most of the tasks.
+//
+// Failures in a row prove nothing, since bad inputs often lie side by side. They only begin a
+// trial, in which the worker gets a few samples: tasks from all over the waiting part of a group.
+// The trial ends when one succeeds or runs for a while. The worker is paused only if they all fail
+// at once too, while another worker does better.
+class Trials {
+ public:
+  explicit Trials(Context& context) : context_(context) {}
+
+  // Notes that a worker has got `count` attempts that are not pinned, with ids from `id` on.
+  void OnBegun(Worker& worker, AttemptId id, uint32_t count);
+
+  // Notes how a current attempt of a task in `lane` has ended.
+  void OnEnded(Worker& worker, AttemptId id, const Lane& lane, const Ending& ending);
+
+ private:
+  void Judge(Worker& worker);
+  void Pause(Worker& worker);
+  void Acquit(Worker& worker);
+  void Enter(Worker& worker, Trial::Stage stage);
+
+  Context& context_;
+};
+
+// Returns the next sample for a worker on trial: a ready task of the line, group and priority of
+// `head`, which is from Scheduler::Peek. It stays in the line until Peek passes over it.
+TaskHandle DrawSample(Scheduler& scheduler, const Worker& worker, const TaskHandle& head);
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_TRIALS_H_
