@@ -10,6 +10,7 @@
 #include <csignal>
 #include <cstdint>
 #include <ctime>
+#include <utility>
 
 namespace towline::cli {
 namespace {
@@ -87,6 +88,16 @@ bool Latch::AwaitReadable(int fd) const {
 bool Latch::AwaitSignal() const {
   eventfd_t taken = 0;
   return AwaitReadable(signal_event) && eventfd_read(signal_event, &taken) == 0;
+}
+
+SignalThread::SignalThread(std::function<void(int count)> on_signal)
+    : thread_([this, on_signal = std::move(on_signal)] {
+        for (int count = 1; ended_.AwaitSignal(); ++count) on_signal(count);
+      }) {}
+
+SignalThread::~SignalThread() {
+  ended_.Set();
+  thread_.join();
 }
 
 }  // namespace towline::cli

@@ -4,6 +4,9 @@
 #ifndef TOWLINE_CLI_SIGNALS_H_
 #define TOWLINE_CLI_SIGNALS_H_
 
+#include <functional>
+#include <thread>
+
 #include "absl/status/status.h"
 #include "common/file.h"
 
@@ -38,6 +41,20 @@ class Latch {
 
  private:
   FileDescriptor event_;
+};
+
+// Calls a function for each caught signal for as long as it lives, on a thread of its own. The
+// argument counts the signals, from 1. Nothing else in the program may use Latch::AwaitSignal.
+class SignalThread {
+ public:
+  explicit SignalThread(std::function<void(int count)> on_signal);
+  SignalThread(const SignalThread&) = delete;
+  SignalThread& operator=(const SignalThread&) = delete;
+  ~SignalThread();
+
+ private:
+  Latch ended_;
+  std::thread thread_;
 };
 
 }  // namespace towline::cli

@@ -1,7 +1,6 @@
 #include "worker/worker.h"
 
 #include <memory>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -64,21 +63,15 @@ class RunWorker final : public Subcommand {
                                                       absl::StrJoin(gpus.ids, ","), ")"),
                       exec_ ? ", and runs commands" : "; it runs commands only with --exec"));
 
-    Latch ended;
-    std::thread signals([&] {
-      if (!ended.AwaitSignal()) return;
-      const absl::Duration grace = grace_.value_or(kSignalGrace);
+    const SignalThread signals([&](int count) {
+      const absl::Duration grace =
+          count == 1 ? grace_.value_or(kSignalGrace) : absl::ZeroDuration();
       worker.Drain(grace);
-      Note(absl::StrCat("draining for up to ", absl::FormatDuration(grace),
-                        "; a second signal stops at once"));
-      if (!ended.AwaitSignal()) return;
-      Note("stopping");
-      worker.Drain(absl::ZeroDuration());
+      Note(count == 1 ? absl::StrCat("draining for up to ", absl::FormatDuration(grace),
+                                     "; a second signal stops at once")
+                      : "stopping");
     });
-    const absl::Status status = worker.Wait();
-    ended.Set();
-    signals.join();
-    TOWLINE_RETURN_IF_ERROR(status);
+    TOWLINE_RETURN_IF_ERROR(worker.Wait());
     return kExitOk;
   }
 

@@ -1,7 +1,10 @@
 #include "worker/attempt.h"
 
 #include <glog/logging.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -27,6 +30,33 @@ namespace {
 
 // The attempt whose handler this thread is running.
 thread_local Attempt* current_attempt = nullptr;
+
+// A shutdown signals processes one by one, in any order. So an outcome waits for the signal to
+// reach the worker: for this long if it is known to have reached the handler's processes,
+constexpr absl::Duration kWaitAfterSignal = absl::Milliseconds(500);
+
+// and otherwise, since a process can catch it and exit like any other, for a part of the run time
+// that is too small to matter.
+constexpr int kRunTimePerWait = 50;
+constexpr absl::Duration kShortestWait = absl::Milliseconds(1);
+constexpr absl::Duration kLongestWait = absl::Milliseconds(100);
+
+// In the other order, it waits this long for signs that the worker was not the only one.
+constexpr absl::Duration kWaitInDrain = absl::Milliseconds(200);
+
+// Grows with each child that is waited for, also by a script that then became this program.
+int64_t FaultsOfChildren() noexcept {
+  rusage usage = {};
+  getrusage(RUSAGE_CHILDREN, &usage);
+  return usage.ru_minflt;
+}
+const int64_t kFaultsAtStart = FaultsOfChildren();
+
+bool HasHadChildren() {
+  siginfo_t child = {};
+  return FaultsOfChildren() != kFaultsAtStart ||
+         waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
 
 // Text that is not UTF-8 would make the coordinator refuse the whole message that carries it.
 absl::Status ValidateOutput(const Packet& output) {
@@ -69,6 +99,7 @@ void Attempt::Begin(Task task, uint32_t slot) {
   claim_ = task.delivery->ClaimAt(task.place);
   task_ = std::move(task);
   slot_ = slot;
+  shortage_ = absl::OkStatus();
   // Whoever had a Reply may still listen to its token.
   if (std::exchange(deferred_, false) || interruption_.load() != Interruption::kNone) {
     interruption_ = Interruption::kNone;
@@ -137,6 +168,7 @@ void Attempt::End() {
   uploaded_.reset();
   publisher_.reset();
   yielder_.reset();
+  was_signalled_ = nullptr;
   numbered_children_ = 0;
   has_keyed_children_ = false;
 }
@@ -213,25 +245,49 @@ void Attempt::Fail(v1::FailureReason reason, const absl::Status& status, std::st
 void Attempt::Conclude() {
   const Interruption cause = interruption_.load();
   const absl::Duration timeout = task_.delivery->timeout;
-  abandoned_ = cause == Interruption::kWorkerLeaves;
   if (cause == Interruption::kCancelled) {
     Fail(v1::FAILURE_REASON_CANCELLED, absl::UnknownError("cancelled"), "");
   } else if (cause == Interruption::kTimedOut ||
              (timeout != absl::InfiniteDuration() && absl::FromChrono(run_time_) > timeout)) {
     Fail(v1::FAILURE_REASON_TIMED_OUT,
          absl::UnknownError(absl::StrCat("timed out after ", absl::FormatDuration(timeout))), "");
+  } else if (cause == Interruption::kNone && shortage_.ok() && EndedByShutdown()) {
+    Fail(v1::FAILURE_REASON_WORKER_LOST, absl::UnknownError("its worker was shut down"), "");
   }
+  abandoned_ = cause == Interruption::kWorkerLeaves ||
+               (was_signalled_ != nullptr && interruption_.load() == Interruption::kWorkerLeaves);
+}
+
+bool Attempt::EndedByShutdown() {
+  if (was_signalled_ == nullptr && (!failure_.has_value() || deferred_ || batch().pinned())) {
+    return false;
+  }
+  const absl::Duration wait = std::min(absl::FromChrono(run_time_) / kRunTimePerWait, kLongestWait);
+  const absl::Notification& drained = services_.drained;
+  const auto await_drain = [&] {
+    return wait < kShortestWait ? drained.HasBeenNotified()
+                                : drained.WaitForNotificationWithTimeout(wait);
+  };
+  if (was_signalled_ == nullptr) {
+    return (wait >= kShortestWait || drained.HasBeenNotified()) && HasHadChildren() &&
+           await_drain();
+  }
+  if (await_drain() && !was_signalled_()) WaitForCancellation(kWaitInDrain);
+  return was_signalled_() && drained.WaitForNotificationWithTimeout(kWaitAfterSignal);
 }
 
 bool Attempt::Report(Outbox& outbox) {
-  if (std::exchange(packs_output_, false) && !abandoned_ && !failure_.has_value() &&
+  const bool postponed = !shortage_.ok();
+  const bool has_outcome = !postponed && !abandoned_;
+  if (postponed) outbox.returned().push_back(claim_.attempt_id);
+  if (std::exchange(packs_output_, false) && has_outcome && !failure_.has_value() &&
       outbox.AddSuccess(claim_, output_.data(), run_time_)) {
     // The memory of a small output serves the next.
     output_.data().capacity() > 2 * kMaxPackedBytes ? Discard(output_) : output_.clear_data();
     output_bytes_ = 0;
     return true;
   }
-  if (!abandoned_) {
+  if (has_outcome) {
     const size_t failure_bytes = failure_.has_value() ? failure_->ByteSizeLong() : 0;
     v1::Outcome& outcome = outbox.AddOutcome(claim_, output_bytes_ + failure_bytes);
     if (output_bytes_ > 0 || !failure_.has_value()) MovePacket(output_, *outcome.mutable_output());
@@ -241,7 +297,7 @@ bool Attempt::Report(Outbox& outbox) {
   output_.Clear();
   output_bytes_ = 0;
   failure_.reset();
-  return !abandoned_;
+  return postponed || has_outcome;
 }
 
 v1::TaskRef Attempt::task() const {

@@ -5,12 +5,15 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
+#include <utility>
 
 #include "absl/status/status.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 #include "client/client.h"
 #include "worker/backlog.h"
@@ -30,6 +33,9 @@ struct Services {
   Blobs blobs;
   SharedCache shared_cache;
   Client client;
+
+  // The program has called Worker::Drain, as it does for a signal.
+  absl::Notification drained;
 };
 
 // Why an attempt was told to stop.
@@ -49,8 +55,12 @@ class Attempt : public TaskContext {
   // unsent: the attempt must not be touched then, and OnResolved is called once it has ended.
   bool Run(Clock::time_point start);
 
-  // Adds the outcome and returns true, unless the attempt was cut short by the worker's leaving.
+  // Adds the outcome, or returns the attempt if it was postponed. Returns false and adds nothing if
+  // the worker's leaving has interrupted it.
   bool Report(Outbox& outbox);
+
+  // Why the handler has postponed the task, or OK. From its end until the next Begin.
+  const absl::Status& shortage() const { return shortage_; }
 
   // From any thread, between Begin and Report. The first cause holds. The caller is to call
   // `request_stop` on the result once it holds no lock, as that runs the handler's callbacks.
@@ -80,6 +90,10 @@ class Attempt : public TaskContext {
   absl::Status WriteOutput(absl::string_view piece) final;
   absl::Status UploadOutput(Blobs::Reader reader) final;
   std::stop_token stop_token() const final { return stop_.get_token(); }
+  void WatchForShutdown(std::function<bool()> was_signalled) final {
+    was_signalled_ = std::move(was_signalled);
+  }
+  void Postpone(absl::Status cause) final { shortage_ = std::move(cause); }
   Publisher& publisher() final;
   absl::Status Yield(Input item) final;
   Client& client() final { return services_.client; }
@@ -116,6 +130,7 @@ class Attempt : public TaskContext {
   absl::Status PackOutput();
   void Fail(v1::FailureReason reason, const absl::Status& status, std::string stack_trace);
   void Conclude();
+  bool EndedByShutdown();
 
   Services& services_;
 
@@ -138,6 +153,7 @@ class Attempt : public TaskContext {
   std::optional<v1::BlobRef> uploaded_;
   std::optional<Publisher> publisher_;
   std::unique_ptr<Yielder> yielder_;
+  std::function<bool()> was_signalled_;
   int blocked_depth_ = 0;
   uint64_t numbered_children_ = 0;
   bool has_keyed_children_ = false;
@@ -154,6 +170,7 @@ class Attempt : public TaskContext {
   std::optional<v1::Failure> failure_;
   std::chrono::nanoseconds run_time_{};
   bool abandoned_ = false;
+  absl::Status shortage_;
 };
 
 }  // namespace towline::internal

@@ -25,8 +25,10 @@
 #include "worker/command_folder.h"
 #include "worker/command_live.h"
 #include "worker/command_output.h"
+#include "worker/command_room.h"
 #include "worker/command_watch.h"
 #include "worker/guardian.h"
+#include "worker/guardian_protocol.h"
 
 namespace towline {
 namespace {
@@ -137,6 +139,14 @@ std::string Interpret(const ProgramEnd& end, const v1::Command& command, const s
   return absl::StrCat(name(), " ended with exit code ", result.exit_code());
 }
 
+// Whether the program died of a shutdown's signal, or says as a shell does that its child did.
+bool EndedByShutdownSignal(const ProgramEnd& end) {
+  const int status = end.wait_status;
+  return absl::c_linear_search(internal::kShutdownSignals, WIFSIGNALED(status)
+                                                               ? WTERMSIG(status)
+                                                               : WEXITSTATUS(status) - kSignalBase);
+}
+
 absl::Status SetOutput(const Parcel& parcel, TaskContext& context) {
   TOWLINE_ASSIGN_OR_RETURN(context.output(), parcel.MakePacket(kMaxInlineResultBytes));
   if (parcel.size_bytes() <= kMaxInlineResultBytes) return absl::OkStatus();
@@ -147,27 +157,46 @@ absl::Status SetOutput(const Parcel& parcel, TaskContext& context) {
 // The handler. It keeps a guardian for each command that has run at once. Thread-safe.
 class CommandRunner {
  public:
-  CommandRunner(Endpoint endpoint, Gpus gpus)
-      : gpus_(std::move(gpus)), live_(std::move(endpoint)) {}
+  CommandRunner(Endpoint endpoint, Gpus gpus, const rlimit& open_files)
+      : open_files_(open_files), gpus_(std::move(gpus)), live_(std::move(endpoint)) {}
 
-  absl::Status Run(TaskContext& context);
+  absl::Status Handle(TaskContext& context);
 
  private:
+  // Sets `started` once the program may have done something.
+  absl::Status Run(TaskContext& context, bool& started);
+
   // `live` can be null.
-  absl::StatusOr<ProgramEnd> RunProgram(const v1::Command& command, const TaskContext& context,
+  absl::StatusOr<ProgramEnd> RunProgram(const v1::Command& command, TaskContext& context,
                                         const std::string& folder, Program& program,
-                                        CommandOutput& output, LiveOutput::Run* live);
+                                        CommandOutput& output, LiveOutput::Run* live,
+                                        bool& started);
   absl::StatusOr<std::unique_ptr<Guardian>> TakeGuardian();
 
+  const rlimit open_files_;
   GpuPool gpus_;
   LiveOutput live_;
   internal::CommandCache cache_;
 
+  absl::Mutex start_mutex_;  // Starting a guardian takes many descriptors for a moment.
   absl::Mutex mutex_;
   std::vector<std::unique_ptr<Guardian>> idle_guardians_ ABSL_GUARDED_BY(mutex_);
 };
 
-absl::Status CommandRunner::Run(TaskContext& context) {
+absl::Status CommandRunner::Handle(TaskContext& context) {
+  bool started = false;
+  const absl::Status status = Run(context, started);
+  if (status.ok()) return absl::OkStatus();
+  if (!started && internal::IsShortage(status)) {
+    context.Postpone(status);
+    const absl::MutexLock lock(&mutex_);
+    idle_guardians_.clear();  // They may hold what is missing.
+  }
+  // A status code or a place in this file would tell a command's user nothing.
+  return absl::UnknownError(status.message());
+}
+
+absl::Status CommandRunner::Run(TaskContext& context, bool& started) {
   TaskFolder folder;
   v1::Command command;
   TOWLINE_RETURN_IF_ERROR(ReadParcel([&](Blobs::Sink sink) { return cache_.Read(context, sink); },
@@ -192,7 +221,7 @@ absl::Status CommandRunner::Run(TaskContext& context) {
   LiveOutput::Run live(live_, context);
   TOWLINE_ASSIGN_OR_RETURN(const ProgramEnd end,
                            RunProgram(command, context, folder.path(), program, output,
-                                      command.no_live_output() ? nullptr : &live));
+                                      command.no_live_output() ? nullptr : &live, started));
   v1::CommandResult result;
   result.set_run_id(live.End());
   watch.Report(result);
@@ -219,9 +248,10 @@ absl::Status CommandRunner::Run(TaskContext& context) {
 }
 
 absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const v1::Command& command,
-                                                     const TaskContext& context,
+                                                     TaskContext& context,
                                                      const std::string& folder, Program& program,
-                                                     CommandOutput& output, LiveOutput::Run* live) {
+                                                     CommandOutput& output, LiveOutput::Run* live,
+                                                     bool& started) {
   // The lease outlives the guardian, which waits for the program's processes if the run fails.
   const auto held = context.resources().find(kGpuResource);
   TOWLINE_ASSIGN_OR_RETURN(
@@ -237,12 +267,25 @@ absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const v1::Command& command,
   };
 
   TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Guardian> guardian, TakeGuardian());
-  TOWLINE_ASSIGN_OR_RETURN(const ProgramEnd end, guardian->Run(program, context.stop_token(),
-                                                               into(v1::OUTPUT_STREAM_STDOUT),
-                                                               into(v1::OUTPUT_STREAM_STDERR)));
-  const absl::MutexLock lock(&mutex_);
-  idle_guardians_.push_back(std::move(guardian));
-  return end;
+  const absl::StatusOr<ProgramEnd> end =
+      guardian->Run(program, context.stop_token(), into(v1::OUTPUT_STREAM_STDOUT),
+                    into(v1::OUTPUT_STREAM_STDERR));
+  started = guardian->may_have_started();
+  TOWLINE_RETURN_IF_ERROR(end.status());
+  if (const int error = end->start_error; error != 0) {
+    absl::Status refusal = SystemError(error, "cannot start " + QuoteCommand({program.argv[0]}));
+    if (internal::IsShortage(refusal)) return refusal;
+  }
+
+  // The guardian stays with the task for as long as it may be asked.
+  const std::shared_ptr<Guardian> witness(guardian.release(), [this](Guardian* idle) {
+    const absl::MutexLock lock(&mutex_);
+    idle_guardians_.emplace_back(idle);
+  });
+  context.WatchForShutdown([witness, killed = EndedByShutdownSignal(*end)] {
+    return killed || witness->WasSignalled();
+  });
+  return *end;
 }
 
 absl::StatusOr<std::unique_ptr<Guardian>> CommandRunner::TakeGuardian() {
@@ -252,20 +295,20 @@ absl::StatusOr<std::unique_ptr<Guardian>> CommandRunner::TakeGuardian() {
     idle_guardians_.pop_back();
   }
   if (guardian != nullptr && guardian->usable()) return guardian;
-  return Guardian::Start();
+  const absl::MutexLock lock(&start_mutex_);
+  return Guardian::Start(open_files_);
 }
 
 }  // namespace
 
 absl::Status HandleCommands(Worker& worker, Gpus gpus) {
+  TOWLINE_ASSIGN_OR_RETURN(const internal::CommandRoom room, internal::MakeRoomForCommands());
+  worker.LimitSlots(room.commands, room.reason);
   return worker.Register(
       kCommandHandler,
-      [runner = std::make_shared<CommandRunner>(worker.endpoint(), std::move(gpus))](
-          TaskContext& context) {
-        // A status code or a place in this file would tell a command's user nothing.
-        const absl::Status status = runner->Run(context);
-        return status.ok() ? status : absl::UnknownError(status.message());
-      },
+      [runner =
+           std::make_shared<CommandRunner>(worker.endpoint(), std::move(gpus), room.open_files)](
+          TaskContext& context) { return runner->Handle(context); },
       {.stream_input = true, .stream_shared = true, .gather_outcomes = true},
       std::source_location(),
       /*reserved=*/true);

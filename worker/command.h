@@ -18,6 +18,10 @@ inline constexpr char kCommandHandler[] = "towline.exec";
 //
 // Each slot that runs commands gets a guardian: a small process, started from this program's own
 // file, that ends whatever a command leaves behind, even after `kill -9` of the worker.
+//
+// It raises this process's soft limit on open files to the hard one; commands get the old one. The
+// worker uses no more slots than the limits on open files and processes have room for, and this
+// fails with RESOURCE_EXHAUSTED if that is none.
 absl::Status HandleCommands(Worker& worker, Gpus gpus = {});
 
 }  // namespace towline

@@ -23,9 +23,13 @@
 #include "common/spawn.h"
 #include "common/status.h"
 #include "worker/guardian_protocol.h"
+#include "worker/monotonic.h"
 
 namespace towline::internal {
 namespace {
+
+// A guardian that has spoken as recently as this is not asked for news.
+constexpr absl::Duration kFreshAnswer = absl::Milliseconds(1);
 
 // Whether this code is in the program's own file, so that starting that file again reaches it.
 bool IsInMainProgram() {
@@ -82,7 +86,7 @@ std::vector<std::string> InheritedEnvironment() {
   return environment;
 }
 
-absl::StatusOr<std::unique_ptr<Guardian>> Guardian::Start() {
+absl::StatusOr<std::unique_ptr<Guardian>> Guardian::Start(const rlimit& open_files) {
   if (!IsInMainProgram()) {
     return absl::FailedPreconditionError(
         "to run commands, link the command runner into the program, not into a shared library");
@@ -111,6 +115,7 @@ absl::StatusOr<std::unique_ptr<Guardian>> Guardian::Start() {
   options.environment.push_back(absl::StrCat(kGuardianVariable, "=1"));
   const absl::StatusOr<pid_t> pid = Spawn(std::move(options));
   if (!pid.ok()) return WithContext(pid.status(), "there is no process to guard commands");
+  prlimit(*pid, RLIMIT_NOFILE, &open_files, nullptr);  // If it has died, Run says so.
   return absl::WrapUnique(new Guardian(*pid, std::move(ours), std::move(program_id)));
 }
 
@@ -123,13 +128,15 @@ Guardian::~Guardian() {
 bool Guardian::usable() const {
   // Between runs a guardian says nothing, so only its death makes the socket readable.
   pollfd socket = {.fd = socket_.get(), .events = POLLIN};
-  return !failed_ && poll(&socket, 1, 0) == 0;
+  return !failed_ && !signalled_ && poll(&socket, 1, 0) == 0;
 }
 
 absl::StatusOr<ProgramEnd> Guardian::Run(const Program& program, const std::stop_token& stop,
                                          Sink on_stdout, Sink on_stderr) {
+  may_have_started_ = false;
   std::array<OutputPipe, 2> pipes = {OutputPipe(on_stdout), OutputPipe(on_stderr)};
   for (OutputPipe& pipe : pipes) TOWLINE_RETURN_IF_ERROR(pipe.Open());
+  may_have_started_ = true;
   failed_ = true;  // Until the guardian reports a clean end.
   if (!SendProgram(program, pipes[0].write_end(), pipes[1].write_end())) return GuardianDied();
   const std::stop_callback on_stop(stop, [this] { SendStop(); });
@@ -152,10 +159,22 @@ absl::StatusOr<ProgramEnd> Guardian::Run(const Program& program, const std::stop
   }
   for (OutputPipe& pipe : pipes) TOWLINE_RETURN_IF_ERROR(pipe.Pump());
 
+  signalled_ = report.was_signalled != 0;
+  last_heard_ = MonotonicNow();
   failed_ = report.kind == Kind::kGaveUp;
   LOG_IF(WARNING, failed_) << "a process that " << program.argv[0] << " started cannot be killed";
-  if (report.kind == Kind::kNotStarted) return ProgramEnd{.start_error = report.value};
+  may_have_started_ = report.kind != Kind::kNotStarted;
+  if (!may_have_started_) return ProgramEnd{.start_error = report.value};
   return ProgramEnd{.wait_status = report.value};
+}
+
+bool Guardian::WasSignalled() {
+  if (signalled_ || failed_ || MonotonicNow() - last_heard_ < kFreshAnswer) return signalled_;
+  const GuardianOrder order = {.kind = GuardianOrder::Kind::kAsk};
+  failed_ = !SendBytes(socket_.get(), &order, sizeof(order)) ||
+            !ReceiveBytes(socket_.get(), &signalled_, sizeof(signalled_));
+  last_heard_ = MonotonicNow();
+  return signalled_;
 }
 
 bool Guardian::SendProgram(const Program& program, int stdout_fd, int stderr_fd) const {

@@ -1,6 +1,7 @@
 #ifndef TOWLINE_WORKER_GUARDIAN_H_
 #define TOWLINE_WORKER_GUARDIAN_H_
 
+#include <sys/resource.h>
 #include <sys/types.h>
 
 #include <memory>
@@ -13,6 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "absl/time/time.h"
 #include "common/file.h"
 
 namespace towline::internal {
@@ -41,7 +43,8 @@ class Guardian {
  public:
   using Sink = absl::FunctionRef<absl::Status(absl::string_view piece)>;
 
-  static absl::StatusOr<std::unique_ptr<Guardian>> Start();
+  // `open_files` is the limit that its programs get.
+  static absl::StatusOr<std::unique_ptr<Guardian>> Start(const rlimit& open_files);
 
   Guardian(const Guardian&) = delete;
   Guardian& operator=(const Guardian&) = delete;
@@ -49,13 +52,20 @@ class Guardian {
   // Ends the guardian process and what it runs, and waits for it.
   ~Guardian();
 
-  // Whether it can run a program: it has not died, nor failed in a run.
+  // Whether it can run a program: it has not died, failed in a run, or told of a signal.
   bool usable() const;
 
   // Runs `program` until all its processes are gone. They are ended early on `stop`. After an
   // error, such as a sink's, destroying the guardian ends them. Needs usable().
   absl::StatusOr<ProgramEnd> Run(const Program& program, const std::stop_token& stop,
                                  Sink on_stdout, Sink on_stderr);
+
+  // False if it is certain that the last Run has not started its program.
+  bool may_have_started() const { return may_have_started_; }
+
+  // After a run without an error: whether the guardian has been sent one of kShutdownSignals. Only
+  // who signals every process of the worker, as a shutdown does, has a reason to.
+  bool WasSignalled();
 
  private:
   Guardian(pid_t pid, FileDescriptor socket, FileDescriptor program_id)
@@ -69,6 +79,9 @@ class Guardian {
   FileDescriptor socket_;
   FileDescriptor program_id_;  // See kProgramIdFile.
   bool failed_ = false;
+  bool may_have_started_ = false;
+  bool signalled_ = false;
+  absl::Duration last_heard_;  // By MonotonicNow.
 };
 
 }  // namespace towline::internal

@@ -120,6 +120,13 @@ int Execute(const std::vector<std::string>& candidates, char* const* argv, char*
   return denied ? EACCES : candidates.size() == 1 ? errno : ENOENT;
 }
 
+bool WasSignalled() {
+  sigset_t pending;
+  sigpending(&pending);
+  return std::ranges::any_of(kShutdownSignals,
+                             [&](int signal) { return sigismember(&pending, signal) == 1; });
+}
+
 class GuardianProcess {
  public:
   GuardianProcess();
@@ -183,6 +190,10 @@ void GuardianProcess::Serve() {
     ReceivedFiles files;
     if (!ReceiveBytes(kGuardianSocket, &order, sizeof(order), &files)) return;
     if (order.kind == GuardianOrder::Kind::kRun && !RunCommand(order, std::move(files))) return;
+    if (order.kind == GuardianOrder::Kind::kAsk) {
+      const bool answer = WasSignalled();
+      worker_gone_ |= !SendBytes(kGuardianSocket, &answer, sizeof(answer));
+    }
   }
 }
 
@@ -202,8 +213,9 @@ bool GuardianProcess::RunCommand(const GuardianOrder& order, ReceivedFiles files
   const int error = Start(Candidates(words[0], environment), words.data(), environment, files);
   files = {};
 
-  const GuardianReport report =
+  GuardianReport report =
       error == 0 ? Watch() : GuardianReport{GuardianReport::Kind::kNotStarted, error};
+  report.was_signalled = WasSignalled();
   *program_id_ = 0;
   Report(report);
   if (worker_gone_ && !scratch_folder.empty()) RemoveTree(scratch_folder);

@@ -7,6 +7,7 @@
 #include <sys/types.h>
 
 #include <array>
+#include <csignal>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -22,6 +23,9 @@ extern const char* const kGuardianVariable;
 // The guardian's name in `ps`. It leaves out "towline", so that killing workers by name spares it.
 inline constexpr char kGuardianName[] = "task-guardian";
 
+// The signals with which a shutdown asks processes to end. A guardian leaves them pending.
+inline constexpr std::array<int, 3> kShutdownSignals = {SIGHUP, SIGINT, SIGTERM};
+
 // The guardian's end of the socket.
 inline constexpr int kGuardianSocket = 3;
 
@@ -30,9 +34,11 @@ inline constexpr int kGuardianSocket = 3;
 inline constexpr int kProgramIdFile = 4;
 
 // With kRun come PassedFiles, and then `text_bytes` of strings that each end with NUL: the scratch
-// folder or "", the arguments, and the environment. A kStop between two runs is ignored.
+// folder or "", the arguments, and the environment. A kStop between two runs is ignored. kAsk comes
+// only between runs, and is answered with a bool: whether one of kShutdownSignals was ever sent to
+// it.
 struct GuardianOrder {
-  enum class Kind : uint64_t { kRun, kStop };
+  enum class Kind : uint64_t { kRun, kStop, kAsk };
 
   Kind kind = Kind::kStop;
   uint64_t argument_count = 0;
@@ -53,6 +59,7 @@ struct GuardianReport {
 
   Kind kind = Kind::kNotStarted;
   int value = 0;
+  int was_signalled = 0;  // As the answer to kAsk. Not a bool, which would leave padding to send.
 };
 
 // These move exactly `size` bytes, and return false if the other end is gone.

@@ -106,6 +106,7 @@ absl::Status Scheduler::WaitUntilConnected(absl::Duration deadline) {
 void Scheduler::Drain(absl::Duration grace) {
   const absl::MutexLock lock(&mutex_);
   BeginDrain(grace);
+  if (!services_.drained.HasBeenNotified()) services_.drained.Notify();
   Flush();
 }
 
@@ -128,15 +129,17 @@ void Scheduler::Supervise() {
     } else if (now >= next_flush_) {
       next_flush_ = absl::InfiniteDuration();
       Flush();
+    } else if (now >= next_easing_) {
+      EaseShortage(now);
     } else if (now >= next_tidying) {
       next_tidying = now + kTidyPeriod;
       JoinRunners([](const Runner& runner) { return runner.exited; });
-      WakeRunner();  // In case the system had no thread to spare when one was needed.
       const Unlocked unlocked(mutex_);
       services_.shared_cache.DropUnused();
     } else {
-      changed_.WaitWithTimeout(
-          &mutex_, std::min({drain_deadline_, next_timeout_, next_flush_, next_tidying}) - now);
+      changed_.WaitWithTimeout(&mutex_, std::min({drain_deadline_, next_timeout_, next_flush_,
+                                                  next_easing_, next_tidying}) -
+                                            now);
     }
   }
 }

@@ -151,6 +151,14 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   size_t Vacancies() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Pairs of a slot and a thread.
   uint32_t TakeVacancy() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);    // Returns the slot.
   void WakeResumer() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  size_t Running() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Attempts that have a slot.
+
+  // In a shortage no more tasks run than do now. Run raises that bound again step by step.
+  void OnShortage(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EaseShortage(absl::Duration now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool in_shortage() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return next_easing_ != absl::InfiniteDuration();
+  }
 
   // Run's side. These release the lock at times.
   void Supervise() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -203,8 +211,9 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   std::vector<uint32_t> free_slots_ ABSL_GUARDED_BY(mutex_);
   size_t free_threads_ ABSL_GUARDED_BY(mutex_);
   size_t idle_runners_ ABSL_GUARDED_BY(mutex_) = 0;
-  size_t resuming_ ABSL_GUARDED_BY(mutex_) = 0;  // Attempts that wait for a slot.
-  bool waking_ ABSL_GUARDED_BY(mutex_) = false;  // A runner is waking, or reads the link.
+  size_t resuming_ ABSL_GUARDED_BY(mutex_) = 0;      // Attempts that wait for a slot.
+  size_t most_running_ ABSL_GUARDED_BY(mutex_) = 0;  // In a shortage.
+  bool waking_ ABSL_GUARDED_BY(mutex_) = false;      // A runner is waking, or reads the link.
   bool resting_ ABSL_GUARDED_BY(mutex_) = false;
   const Runner* last_runner_ ABSL_GUARDED_BY(mutex_) = nullptr;  // To begin a task.
 
@@ -220,6 +229,8 @@ class Scheduler final : public std::enable_shared_from_this<Scheduler>, private 
   // By MonotonicNow.
   absl::Duration next_timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
   absl::Duration next_flush_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+  absl::Duration next_easing_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+  absl::Duration shortage_logged_ ABSL_GUARDED_BY(mutex_) = -absl::InfiniteDuration();
   absl::Duration drain_deadline_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
 };
 

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
+#include "common/status.h"
 #include "worker/scheduler.h"
 
 namespace towline::internal {
@@ -33,6 +34,13 @@ constexpr absl::Duration kLongestGathering = absl::Milliseconds(10);
 // A message costs about as much as a short task, so the outcomes of a batch of them share one.
 constexpr std::chrono::microseconds kShortTask(500);
 constexpr absl::Duration kShortGathering = absl::Milliseconds(4);
+
+// In a shortage, how often more tasks are tried. A task that waits here is given back as often,
+// which must be before the coordinator's second of slack on its time-out is over.
+constexpr absl::Duration kEasingPeriod = absl::Milliseconds(250);
+
+// How often a shortage is logged again while it lets no task run.
+constexpr absl::Duration kShortageLogPeriod = absl::Minutes(1);
 
 }  // namespace
 
@@ -126,7 +134,8 @@ bool Scheduler::Gather(absl::Duration limit) {
 }
 
 bool Scheduler::AwaitWork() {
-  while (phase_ != Phase::kEnded) {
+  // In a shortage the threads that do nothing may be what is missing.
+  while (phase_ != Phase::kEnded && !(in_shortage() && idle_runners_ > 0)) {
     const bool surplus = idle_runners_++ >= concurrency_.threads;
     const bool unneeded = work_waits_.WaitWithTimeout(
         &mutex_, surplus ? kSurplusRunnerLife : absl::InfiniteDuration());
@@ -141,7 +150,7 @@ bool Scheduler::AwaitWork() {
 // Attempts that resume come before those that have not started.
 bool Scheduler::CanBegin() const {
   return !backlog_.empty() && Vacancies() > resuming_ && !outbox_.full() &&
-         phase_ < Phase::kStopping;
+         phase_ < Phase::kStopping && (!in_shortage() || Running() < most_running_);
 }
 
 Scheduler::Job& Scheduler::Begin() {
@@ -173,6 +182,7 @@ void Scheduler::Finish(Job& job) {
   if (!job.Report(outbox_)) abandoned_.push_back(job.claim());
   free_slots_.push_back(job.slot());
   spare_jobs_.splice(spare_jobs_.begin(), jobs_, job.place);
+  if (!job.shortage().ok()) OnShortage(job.shortage());
   if (jobs_.empty() && phase_ != Phase::kWorking) changed_.SignalAll();
 }
 
@@ -197,11 +207,33 @@ void Scheduler::WakeRunner() {
   try {
     runner.thread = std::thread([self = shared_from_this(), &runner] { self->RunTasks(runner); });
   } catch (const std::system_error& error) {
-    LOG_FIRST_N(ERROR, 1) << "worker " << hello_.name() << " cannot start a thread, so tasks wait; "
-                          << "raise `ulimit -u` or use fewer slots: " << error.what();
     runners_.pop_back();
     waking_ = false;
+    OnShortage(SystemError(error.code().value(), "cannot start a thread"));
   }
+}
+
+void Scheduler::OnShortage(const absl::Status& cause) {
+  const absl::Duration now = MonotonicNow();
+  if (shortage_logged_ == -absl::InfiniteDuration() ||
+      (Running() == 0 && now - shortage_logged_ >= kShortageLogPeriod)) {
+    shortage_logged_ = now;
+    LOG(WARNING) << "tasks wait, because worker " << hello_.name() << " is short of open files, "
+                 << "processes or memory (see `ulimit -a`): " << cause.message();
+  }
+  most_running_ = Running();
+  next_easing_ = std::min(next_easing_, now + kEasingPeriod);
+  changed_.SignalAll();
+  work_waits_.SignalAll();
+}
+
+void Scheduler::EaseShortage(absl::Duration now) {
+  most_running_ += 1 + most_running_ / 4;
+  next_easing_ = most_running_ > hello_.slots() ? absl::InfiniteDuration() : now + kEasingPeriod;
+  ReturnBacklog();  // Another worker may have room.
+  WakeRunner();
+  Flush();
+  JoinRunners([](const Runner& runner) { return runner.exited; });
 }
 
 void Scheduler::Park(Job& job) {
@@ -230,6 +262,8 @@ uint32_t Scheduler::Unpark(Job& job) {
 }
 
 size_t Scheduler::Vacancies() const { return std::min(free_slots_.size(), free_threads_); }
+
+size_t Scheduler::Running() const { return hello_.slots() - free_slots_.size(); }
 
 uint32_t Scheduler::TakeVacancy() {
   --free_threads_;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <iterator>
 #include <optional>
@@ -92,6 +93,19 @@ class TaskContext {
   [[nodiscard]] std::stop_callback<Callback> OnCancel(Callback callback) const {
     return std::stop_callback<Callback>(stop_token(), std::move(callback));
   }
+
+  // For a handler that runs other processes. A shutdown may signal those along with this one, and
+  // what the handler makes of their end is then no result. Once it has returned, `was_signalled` is
+  // asked, perhaps several times, whether SIGTERM, SIGINT or SIGHUP has reached them. If so, and
+  // Worker::Drain has been called or is within half a second, the task runs elsewhere at no cost to
+  // its retries. Without this call, see Worker::Drain.
+  virtual void WatchForShutdown(std::function<bool()> was_signalled) = 0;
+
+  // For a handler that has done nothing yet, because the process is short of something that may
+  // soon be free, such as descriptors. Whatever the handler returns, the task goes back to waiting
+  // as if it had never started, and the worker runs fewer tasks at once for a while. It logs
+  // `cause`.
+  virtual void Postpone(absl::Status cause) = 0;
 
   // Launch, Map and Submit are like the Client's, for children of this task. While it waits for
   // them the task gives up its slot, and the wait ends with CANCELLED once it is cancelled().

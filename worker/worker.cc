@@ -1,5 +1,6 @@
 #include "worker/worker.h"
 
+#include <glog/logging.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -127,6 +128,8 @@ struct Worker::State {
   absl::Status first_refusal ABSL_GUARDED_BY(mutex);  // Of a handler or an instance.
   std::optional<InstanceOptions> instance ABSL_GUARDED_BY(mutex);
   std::function<absl::Status()> instance_initializer ABSL_GUARDED_BY(mutex);
+  uint32_t most_slots ABSL_GUARDED_BY(mutex) = kMaxSlots;
+  std::string reason_for_most_slots ABSL_GUARDED_BY(mutex);
   bool started ABSL_GUARDED_BY(mutex) = false;
   bool drained ABSL_GUARDED_BY(mutex) = false;
   std::shared_ptr<internal::Scheduler> scheduler ABSL_GUARDED_BY(mutex);
@@ -159,6 +162,11 @@ absl::Status Worker::State::Add(absl::string_view name, internal::RegisteredHand
 absl::Status Worker::State::Launch() {
   TOWLINE_RETURN_IF_ERROR(first_refusal);
   TOWLINE_RETURN_IF_ERROR(Resolve(options));
+  if (options.slots > most_slots && !instance.has_value()) {
+    LOG(WARNING) << "running " << most_slots << " tasks at once, not " << options.slots << ": "
+                 << reason_for_most_slots;
+    options.slots = most_slots;
+  }
   internal::Concurrency concurrency = {.threads = options.slots};
   if (instance.has_value()) {
     TOWLINE_ASSIGN_OR_RETURN(concurrency, Resolve(*instance, options.slots));
@@ -212,6 +220,12 @@ absl::Status Worker::Register(absl::string_view name, Handler handler, HandlerOp
   absl::Status status = state_->Add(name, {std::move(handler), options, site}, reserved);
   state_->first_refusal.Update(status);
   return status;
+}
+
+void Worker::LimitSlots(uint32_t most, std::string reason) {
+  const absl::MutexLock lock(&state_->mutex);
+  state_->most_slots = most;
+  state_->reason_for_most_slots = std::move(reason);
 }
 
 void Worker::HostInstance(const InstanceOptions& options,

@@ -127,6 +127,10 @@ class Worker {
   // ends when the running tasks have. Those that outlast `grace` are cancelled and run elsewhere,
   // at no cost to their retries. Pinned tasks are not given back: it runs those that it has, and
   // the ones left after `grace` fail. A further call can only shorten the grace.
+  //
+  // The signal that a program calls this for may have ended its subprocesses too. So in a program
+  // that has any, a task whose handler returns an error from here on runs elsewhere in the same
+  // way, unless it is pinned. TaskContext::WatchForShutdown replaces that rule.
   void Drain(absl::Duration grace = absl::InfiniteDuration());
 
   // Drain without grace, then Wait. It takes a few seconds at most: a handler that ignores its
@@ -150,6 +154,9 @@ class Worker {
 
   // Start returns what is wrong with this call.
   void HostInstance(const InstanceOptions& options, std::function<absl::Status()> initializer);
+
+  // Has Start use at most this many slots, and log `reason` if that is fewer than it was asked for.
+  void LimitSlots(uint32_t most, std::string reason);
 
   // As HandleRaw. With `reserved` the name may begin with "towline.".
   absl::Status Register(absl::string_view name, Handler handler, HandlerOptions options,

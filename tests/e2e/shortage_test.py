@@ -1,0 +1,82 @@
+"""A worker that is short of descriptors or processes makes tasks wait, and fails none."""
+
+import os
+import resource
+import shutil
+import subprocess
+import unittest
+
+from fixture import HOLD, TOWLINE, TowlineTest, lines
+
+
+class Shortage(TowlineTest):
+    def map(self, limits, count, *arguments):
+        argv = ["prlimit", limits, "towline", "map", "-j", count, *arguments]
+        return self.spawn(argv, stdin=lines(range(count)))
+
+    def test_a_low_soft_limit_is_for_the_commands_alone(self):
+        run = self.map("--nofile=128:1024", 40, "sh", "-c", f"{HOLD}; ulimit -Sn")
+        self.await_started(40)
+        self.go()
+        self.assertEqual((self.finish(run).out, run.err), (lines([128] * 40), ""))
+
+    def test_a_low_hard_limit_runs_fewer_at_once(self):
+        # Each keeps both streams in files, and so takes all the descriptors that it can.
+        script = f"head -c 1100000 /dev/zero | tee /dev/stderr; {HOLD}"
+        run = self.map("--nofile=128", 40, "--json", "sh", "-c", script)
+        self.await_started(5)
+        self.go()
+        self.assertEqual(len(self.finish(run).objects), 40)
+        self.assertEqual(run.err.count("at once, not 40: the limit is 128 open files"), 1)
+
+    def test_a_limit_with_room_for_no_command_is_refused(self):
+        self.finish(self.map("--nofile=40", 1, "echo"), 3, "too low to run commands")
+
+    def test_a_passing_shortage_costs_neither_a_start_nor_time(self):
+        self.serve()
+        worker = self.worker("w", slots=4)
+        limit = resource.prlimit(worker.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(worker.pid, resource.RLIMIT_NOFILE, (3, limit[1]))
+        flags = ["--at-most-once", "--timeout", "30s"]
+        run = self.start("map", *flags, "--shell", "echo $TOWLINE_ATTEMPT # {}", stdin="a\n" * 8)
+        self.until(lambda: "Too many open files" in worker.err, worker)
+        resource.prlimit(worker.pid, resource.RLIMIT_NOFILE, limit)
+        self.assertEqual(self.finish(run).out, "1\n" * 8)
+        self.assertEqual(worker.err.count("tasks wait"), 1)
+
+
+@unittest.skipUnless(os.getuid() == 0, "it needs a user who has no other processes")
+class ShortageOfProcesses(TowlineTest):
+    def setUp(self):
+        super().setUp()
+        self.user = {"user": 2_000_000 + os.getpid(), "group": 65534, "extra_groups": []}
+        for folder in self.home, self.home / "tmp":
+            folder.chmod(0o777)
+        self.program = shutil.copy(TOWLINE, self.home / "towline")
+
+    def map(self, *arguments, stdin):
+        argv = ["prlimit", "--nproc=400", self.program, "map", "-j", 40, *arguments]
+        return self.spawn(argv, stdin=stdin, **self.user)
+
+    def use_up(self, count):
+        script = f"for i in $(seq {count}); do sleep 600 & done; echo ready; wait"
+        crowd = self.spawn(["sh", "-c", script], **self.user)
+        self.until(lambda: crowd.out)
+        return crowd
+
+    def test_commands_have_room_for_processes_of_their_own(self):
+        self.use_up(280)
+        run = self.map("--shell", "sleep 0.2 | cat; echo {}", stdin=lines(range(40)))
+        self.assertEqual(self.finish(run, says="400 processes").out, lines(range(40)))
+
+    def test_tasks_wait_while_others_have_taken_all(self):
+        run = self.map("echo", stdin=subprocess.PIPE)
+        os.write(run.stdin.fileno(), b"first\n")
+        self.until(lambda: run.out, run)
+        crowd = self.use_up(400)
+        os.write(run.stdin.fileno(), lines(range(40)).encode())
+        run.stdin.close()
+        self.until(lambda: "tasks wait" in run.err, run)
+        crowd.destroy()
+        self.assertEqual(self.finish(run).out, lines(["first", *range(40)]))
+        self.assertEqual(run.err.count("tasks wait"), 1)
