@@ -8,6 +8,8 @@ import copy
 import inspect
 import math
 import os
+import signal
+import subprocess
 import time
 import traceback
 from collections.abc import Callable
@@ -28,6 +30,13 @@ from towline.worker.yielder import Yielder
 ECHO = "echo"
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
+
+# The return codes of a process that a shutdown's signal has ended, and of its shell.
+_SIGNALLED_CODES = frozenset(
+    code
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+    for code in (-number, 128 + number)
+)
 
 
 class Seats(Protocol):
@@ -52,6 +61,8 @@ class Attempt:
         deadline: When it times out, by time.monotonic().
         call_time: When the handler was called, if it has been.
         serial: It is a call on an instance in sync mode.
+        pinned: It can run on no other worker.
+        subprocess_was_signalled: It failed since a subprocess died of SIGTERM, SIGINT or SIGHUP.
     """
 
     def __init__(
@@ -62,6 +73,8 @@ class Attempt:
         self.handler = handler
         self.is_async = bool(handler and handler.is_async)
         self.serial = bool(handler and handler.home)
+        self.pinned = self._delivery.pinned
+        self.subprocess_was_signalled = False
         self.call_time: float | None = None
         self.asyncio_task: asyncio.Task[None] | None = None
         self.context = AsyncTaskContext(
@@ -190,6 +203,10 @@ class Attempt:
     def _failure_of(self, error: BaseException) -> task_pb2.Failure:
         if isinstance(error, _RefusedError):
             return error.failure
+        self.subprocess_was_signalled = any(
+            isinstance(each, subprocess.CalledProcessError) and each.returncode in _SIGNALLED_CODES
+            for each in (error, error.__cause__, error.__context__)
+        )
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
             frames = frames.tb_next

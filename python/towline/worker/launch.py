@@ -1,6 +1,7 @@
 """A process that is one worker, as a supervisor or an embedded Executor starts it.
 
-SIGTERM drains it. The signal STOP ends it at once, and leaves its tasks to other workers.
+Its supervisor drains it with the signal DRAIN, and with STOP ends it at once, which leaves its
+tasks to other workers. SIGTERM drains it too, but comes from somebody else.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from towline.executor.host import Host
     from towline.worker.worker import Worker
 
+DRAIN = signal.SIGRTMIN
 STOP = signal.SIGUSR2
 
 # Exit statuses that a handler is unlikely to choose. With any other, the process has died.
@@ -134,12 +136,14 @@ def _serve(settings: Mapping[str, Any], on_interrupt: list[Callable[[], None]]) 
     from towline.errors import TowlineError
 
     grace = settings["options"].get("drain_grace")
-    signal.signal(
-        signal.SIGTERM, lambda *_: worker.drain(SIGNAL_GRACE_SECONDS if grace is None else grace)
-    )
+    grace = SIGNAL_GRACE_SECONDS if grace is None else grace
+    signal.signal(DRAIN, lambda *_: worker.drain(grace))
     signal.signal(STOP, lambda *_: worker.drain(0))
-    if interrupt := getattr(worker, "interrupt", None):
-        on_interrupt.append(interrupt)
+    drain = getattr(worker, "drain_for_signal", worker.drain)
+    signal.signal(signal.SIGTERM, lambda *_: drain(grace))
+    if not settings.get("embedded") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: drain(grace))
+    on_interrupt.append(getattr(worker, "interrupt", lambda: drain(grace)))
     try:
         worker.run()
     except TowlineError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import logging
 import math
@@ -10,12 +11,13 @@ import threading
 import time
 from collections.abc import Mapping, Set
 
-from towline._waiting import Signal, until
+from towline._waiting import Signal, block, until
 from towline.v1 import task_pb2
 from towline.worker.attempt import Attempt
 from towline.worker.context import Services
 from towline.worker.handlers import Handler
 from towline.worker.homes import Home, LoopHome
+from towline.worker.shutdown import Shutdown
 from towline.worker.stream import WorkStream
 from towline.worker.tasks import Outcome
 
@@ -50,6 +52,7 @@ class Runners:
 
     Attributes:
         stuck: A handler is stuck, so the worker drains, for its process to be replaced.
+        shutdown: What is known of the signals that it has had.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Runners:
         replaceable: bool,
     ) -> None:
         self.stuck = False
+        self.shutdown = Shutdown(stream)
         self._stream = stream
         self._handlers = handlers
         self._services = services
@@ -78,6 +82,7 @@ class Runners:
         self._resuming = 0
         self._latest_pinned: Attempt | None = None  # While it has its head start.
         self._closed = False
+        self._told_of_shortage = False
 
     def close(self) -> None:
         """Ends the threads, but for those whose handler goes on."""
@@ -105,6 +110,7 @@ class Runners:
                 attempt.interrupt(task_pb2.FAILURE_REASON_CANCELLED)
 
     def tend(self, now: float) -> float:
+        self.shutdown.on_turn()
         wake = math.inf
         for attempt in self._attempts.values():
             if now < attempt.deadline:
@@ -138,7 +144,9 @@ class Runners:
                     threading.Thread(target=serve, name="towline-handler", daemon=True).start()
                 crew.waking = crew.started = True
             except RuntimeError as error:
-                _log.warning("tasks wait, because the worker %s", error)
+                if not self._told_of_shortage:
+                    _log.warning("tasks wait, because the worker %s (see `ulimit -u`)", error)
+                self._told_of_shortage = True
 
     # For an attempt that waits for other tasks.
 
@@ -189,6 +197,8 @@ class Runners:
             attempt = self._await_attempt(crew)
         while attempt:
             outcome = attempt.run()
+            if self.shutdown.may_explain(attempt, outcome):
+                outcome = block(self.shutdown.review(attempt, outcome))
             with self._lock:
                 self._finish(attempt, outcome)
                 attempt = self._await_attempt(crew)
@@ -260,6 +270,9 @@ class Runners:
                 asyncio.get_running_loop().call_soon(self._end_head_start, attempt)
 
         outcome = await attempt.run_async(on_call)
+        if self.shutdown.may_explain(attempt, outcome):
+            with contextlib.suppress(asyncio.CancelledError):  # Meant for the handler, but late.
+                outcome = await self.shutdown.review(attempt, outcome)
         with self._lock:
             self._finish(attempt, outcome)
             self.on_work()

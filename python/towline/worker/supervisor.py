@@ -121,7 +121,7 @@ class _Supervisor:
         self._signal_time = now
         if self._kill_time == math.inf:
             _log.info("draining for up to %gs; a second signal stops at once", self._grace)
-            self._leave(signal.SIGTERM, self._grace)
+            self._leave(launch.DRAIN, self._grace)
         else:
             _log.info("stopping")
             self._leave(launch.STOP, 0)
@@ -161,7 +161,7 @@ class _Supervisor:
             return False
         if status == launch.REFUSED or (status == launch.MISCONFIGURED and not seat.replaced):
             self._status = _EXIT_REFUSED if status == launch.REFUSED else _EXIT_USAGE
-            self._leave(signal.SIGTERM, self._grace)
+            self._leave(launch.DRAIN, self._grace)
             return False
         _log.warning("worker %s %s, and is replaced", seat.name, child.describe_end())
         longer = min(max(2 * seat.pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
