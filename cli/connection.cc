@@ -91,6 +91,7 @@ Connection::~Connection() {
   closing_.Notify();
   if (heir_.joinable()) heir_.join();
   const absl::MutexLock lock(&mutex_);
+  worker_stopper_.reset();
   worker_.reset();
   if (embedded_ == nullptr) return;
   const absl::Status status = embedded_->Stop(absl::Now() + kCloseTimeout);
@@ -207,6 +208,8 @@ absl::Status Connection::StartWorker() {
   if (!gpus.ids.empty()) options.resources[kGpuResource] = static_cast<uint32_t>(gpus.ids.size());
   worker_ = std::make_unique<Worker>(std::move(options));
   TOWLINE_RETURN_IF_ERROR(HandleCommands(*worker_, gpus));
+  // At once, since the same signal may be ending its commands.
+  worker_stopper_.emplace([worker = worker_.get()](int) { worker->Drain(absl::ZeroDuration()); });
   TOWLINE_RETURN_IF_ERROR(worker_->Start());
   return worker_->WaitUntilConnected(flags_.client.patience);
 }

@@ -15,6 +15,7 @@
 #include "absl/synchronization/notification.h"
 #include "cli/flags.h"
 #include "cli/shared_folder.h"
+#include "cli/signals.h"
 #include "client/client.h"
 #include "common/endpoint.h"
 #include "worker/command_gpus.h"
@@ -101,6 +102,7 @@ class Connection {
   std::unique_ptr<Embedded> embedded_ ABSL_GUARDED_BY(mutex_);
   std::optional<LocalWorker> wanted_worker_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<Worker> worker_ ABSL_GUARDED_BY(mutex_);
+  std::optional<SignalThread> worker_stopper_ ABSL_GUARDED_BY(mutex_);
 
   absl::Notification closing_;
   std::thread heir_;  // Of a guest.

@@ -6,6 +6,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
+#include "server/core/trials.h"
 
 namespace towline::core {
 namespace {
@@ -162,6 +163,10 @@ bool Dispatcher::OfferNext(Worker& worker, Phase phase, size_t workers_left) {
   if (choice == nullptr) return false;
   if (phase == Phase::kOvertaking) return OfferOvertaker(worker, *choice);
   Line& line = *choice->line;
+  if (worker.trial.wants_sample()) {
+    return batches_.Send(worker, DrawSample(scheduler_, worker, choice->task),
+                         {1, kSlotWeight, kSlotWeight}, line.gathered) > 0;
+  }
   const std::optional<Weight> weight = PrefetchWeight(worker, line);
   // If the task whose turn it is needs an idle slot, prefetching others would keep it from one.
   if (phase == Phase::kPrefetch && !weight.has_value()) return false;
