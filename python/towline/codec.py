@@ -8,11 +8,13 @@ These agree with the C++ library:
     tuple          the positional packets of one `Arguments`
     Packet         itself
 
-None is the empty packet. A dict, list, float or bool is JSON, of type "application/json".
+None is the empty packet. A dict, list, float or bool is JSON, of type "application/json", and
+is refused if JSON would change it.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import json
 import typing
@@ -45,6 +47,8 @@ JSON_TYPE = "application/json"
 
 _SHOWN_BYTES = 40
 
+_JSON_SCALARS = frozenset({str, int, float, bool, type(None)})
+
 
 def _write_message(message: Message) -> Packet:
     url = TYPE_URL_PREFIX + message.DESCRIPTOR.full_name
@@ -52,8 +56,33 @@ def _write_message(message: Message) -> Packet:
 
 
 def _write_json(value: object) -> Packet:
-    text = json.dumps(value, separators=(",", ":"))
+    text = json.dumps(value, separators=(",", ":"))  # First, since it refuses cycles.
+    if isinstance(value, dict | list) and (change := _change_by_json(value)):
+        raise TypeError(f"JSON would change this {type(value).__name__}: value{change}")
     return Packet(data=text.encode(), type=JSON_TYPE)
+
+
+def _change_by_json(container: dict[Any, Any] | list[Any]) -> str:
+    """The way to the first part that would arrive as something else, and the remedy. Or ""."""
+    if isinstance(container, dict) and not {str}.issuperset(map(type, container)):
+        for key in container:
+            if not isinstance(key, str) or isinstance(key, enum.Enum):
+                return f" has the key {key!r:.40}; use str keys, or a list of [key, value] lists"
+    parts = container.values() if isinstance(container, dict) else container
+    if _JSON_SCALARS.issuperset(map(type, parts)):
+        return ""
+    for key, part in container.items() if isinstance(container, dict) else enumerate(container):
+        kind = type(part)
+        if kind in _JSON_SCALARS:
+            continue
+        if kind is not dict and kind is not list:
+            if isinstance(part, tuple):
+                return f"[{key!r:.40}] is a {kind.__name__}; use a list"
+            if isinstance(part, enum.Enum) or registered_name(part):
+                return f"[{key!r:.40}] is a {kind.__name__}; use its plain value"
+        if isinstance(part, dict | list) and (change := _change_by_json(part)):
+            return f"[{key!r:.40}]{change}"
+    return ""
 
 
 def read_bytes(packet: Packet) -> bytes:
@@ -131,6 +160,9 @@ _READERS: dict[object, Callable[[Packet], Any]] = {
     **{kind: functools.partial(_read_json, kind) for kind in (dict, list, bool)},
 }
 
+# The types that were given to register_codec, and their full names.
+_REGISTERED: dict[type, str] = {}
+
 
 def register_codec(
     kind: type[T], write: Callable[[T], bytes | Packet], read: Callable[[Packet], T]
@@ -138,6 +170,18 @@ def register_codec(
     """Says how values of your own type travel. `write` also serves its subclasses."""
     _WRITERS[kind] = write
     _READERS[kind] = read
+    _REGISTERED[kind] = f"{kind.__module__}.{kind.__qualname__}"
+
+
+def registered_name(value: object) -> str:
+    """The full name of the type whose codec writes `value`, if that was registered. Or ""."""
+    writer = next((kind for kind in type(value).__mro__ if kind in _WRITERS), object)
+    return _REGISTERED.get(writer, "")
+
+
+def registered_type(name: str) -> type | None:
+    """The latest type of that full name that this process has registered."""
+    return next((kind for kind in reversed(_REGISTERED) if _REGISTERED[kind] == name), None)
 
 
 def to_payload(value: object) -> Payload:

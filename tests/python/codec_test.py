@@ -1,7 +1,11 @@
 """The parts that need no coordinator: the package, the codec and the endpoint."""
 
+import collections
+import enum
+import http
 import os
 import pickle
+import re
 
 from support import PythonTest
 
@@ -59,6 +63,34 @@ class CodecTest(PythonTest):
         ]:
             with self.assertRaisesRegex(errors.InvalidArgumentError, says):
                 from_packet(packet, kind)
+
+    def test_what_json_would_change_is_refused(self):
+        class Metres(float):
+            pass
+
+        towline.register_codec(Metres, lambda m: b"%f" % m, lambda p: Metres(p.data))
+        colour = enum.StrEnum("Colour", ["red"])
+        for value, says in [
+            ({0: 1}, "value has the key 0; use str keys"),
+            ({"1": "a", 1: "b"}, "value has the key 1;"),
+            ([{"a": [0, {None: 1}]}], "value[0]['a'][1] has the key None"),
+            (collections.Counter([True]), "value has the key True"),
+            ({"a": collections.OrderedDict({0.5: 1})}, "value['a'] has the key 0.5"),
+            ({colour.red: 1}, "value has the key <Colour.red"),
+            ({"size": (640, 480)}, "value['size'] is a tuple; use a list"),
+            ([http.HTTPStatus.OK], "value[0] is a HTTPStatus"),
+            ([Metres(1)], "value[0] is a Metres"),
+            ((1, {2: 3}), "value has the key 2"),
+        ]:
+            with self.assertRaisesRegex(TypeError, re.escape(says)):
+                to_packet(value)
+
+    def test_what_json_keeps_equal_is_carried(self):
+        class Loss(float):
+            pass
+
+        value = {"a": collections.defaultdict(list, b=[None, True, 2**70, Loss(0.5), "\udc80"])}
+        self.assertEqual(from_packet(to_packet(value), dict), value)
 
     def test_a_type_of_the_users(self):
         class Celsius:

@@ -1,17 +1,29 @@
 """The values of contexts and events, as middleware.proto encodes them.
 
 There a number, a text and a boolean are all just bytes, and the reader says which it expects. So
-that one Python process need not tell another, the packet's metadata names the type too.
+that one Python process need not tell another, the packet's metadata names the type too. A type
+with a registered codec has its full name there, and is only looked up, never imported.
 """
 
+import copy
+import enum
 import json
+import math
 import numbers
 import typing
 from typing import Any, TypeVar
 
 from google.protobuf import symbol_database
 
-from towline.codec import ARGUMENTS_TYPE, JSON_TYPE, Packet, from_packet, to_packet
+from towline.codec import (
+    ARGUMENTS_TYPE,
+    JSON_TYPE,
+    Packet,
+    from_packet,
+    registered_name,
+    registered_type,
+    to_packet,
+)
 from towline.errors import InvalidArgumentError
 from towline.v1.packet_pb2 import Arguments
 
@@ -29,7 +41,23 @@ def encode(value: object, what: str) -> Packet:
         raise TypeError(f"{what} cannot leave this process: {error}") from None
 
 
+def _with_hint(packet: Packet, hint: str) -> Packet:
+    """A copy, since the packet may be the user's. An empty hint removes it."""
+    packet = copy.deepcopy(packet)
+    packet.metadata.pop(_HINT, "")
+    if hint:
+        packet.metadata[_HINT] = hint
+    return packet
+
+
 def _encode(value: object) -> Packet:
+    if name := registered_name(value):
+        return _with_hint(to_packet(value), name)
+    if isinstance(value, Packet):
+        # One that has a hint is passed on for a codec that this process lacks.
+        return value if _HINT in value.metadata else _with_hint(value, "Packet")
+    if isinstance(value, enum.Enum):
+        raise TypeError(f"{value!r} would lose its type; use its value, or register a codec")
     if isinstance(value, list | tuple):
         packet = to_packet(Arguments(positional=map(_encode, value)))
         if isinstance(value, tuple):
@@ -40,7 +68,10 @@ def _encode(value: object) -> Packet:
     elif isinstance(value, numbers.Integral):
         text, kind = str(int(value)), "int"
     elif isinstance(value, numbers.Real):
-        text, kind = repr(float(value)), "float"
+        real = float(value)
+        if real != value and not math.isnan(real):
+            raise TypeError(f"{value!r} would be rounded; use a float, or register a codec")
+        text, kind = repr(real), "float"
     elif isinstance(value, str):
         text, kind = value, "str"
     elif value is None:
@@ -53,6 +84,11 @@ def _encode(value: object) -> Packet:
 def decode(packet: Packet) -> Any:
     """The value, as far as the packet tells its type: else its bytes, or the packet itself."""
     hint = packet.metadata.get(_HINT, "")
+    if hint == "Packet":
+        return _with_hint(packet, "")
+    if "." in hint:
+        kind = registered_type(hint)
+        return packet if kind is None else from_packet(_with_hint(packet, ""), kind)
     if len(packet.metadata) > bool(hint) or packet.HasField("timestamp") or packet.HasField("blob"):
         return packet
     if not packet.type:
