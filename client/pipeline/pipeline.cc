@@ -32,8 +32,15 @@ double Share(absl::Duration part, absl::Duration whole) {
   return whole > absl::ZeroDuration() ? std::min(absl::FDivDuration(part, whole), 1.0) : 0;
 }
 
-double BusyShare(const ModuleStats& stats) {
-  return Share(stats.busy, stats.elapsed * stats.max_in_flight);
+// Not if it has made passes without `profile`, or has not run in this process.
+bool IsTimed(const ModuleStats& stats) {
+  return stats.busy > absl::ZeroDuration() ||
+         (stats.passes == 0 && stats.elapsed > absl::ZeroDuration());
+}
+
+std::string FormatBusy(const ModuleStats& stats) {
+  if (!IsTimed(stats)) return "-";
+  return absl::StrFormat("%.0f%%", 100 * Share(stats.busy, stats.elapsed * stats.max_in_flight));
 }
 
 std::string FormatTime(absl::Duration time) {
@@ -219,18 +226,20 @@ std::string FormatProfile(const std::vector<ModuleStats>& modules) {
   // Shares are of each module's own time, so one that ended early can be the busiest by share.
   const auto busiest = std::ranges::max_element(
       modules, {}, [](const ModuleStats& stats) { return stats.busy / stats.max_in_flight; });
+  const bool all_timed = std::ranges::all_of(modules, IsTimed);
   std::string table =
       absl::StrFormat("%-*s %10s %8s %8s %10s %9s %5s %9s %8s\n", width, "module", "passes",
                       "failed", "dropped", "per second", "per pass", "busy", "no input", "no room");
   for (const ModuleStats& stats : modules) {
-    const bool marked = &stats == &*busiest && stats.busy > absl::ZeroDuration();
-    absl::StrAppendFormat(
-        &table, "%-*s %10d %8d %8d %10.1f %9s %4.0f%% %8.0f%% %7.0f%%%s\n", width, stats.name,
-        stats.passes, stats.failed, stats.dropped, stats.passes_per_second(),
-        FormatTime(stats.time_per_pass()), 100 * BusyShare(stats),
-        100 * Share(stats.blocked_on_input, stats.elapsed),
-        100 * Share(stats.blocked_on_output, stats.elapsed), marked ? "  <- bottleneck" : "");
+    const bool marked = all_timed && &stats == &*busiest && stats.busy > absl::ZeroDuration();
+    absl::StrAppendFormat(&table, "%-*s %10d %8d %8d %10.1f %9s %5s %8.0f%% %7.0f%%%s\n", width,
+                          stats.name, stats.passes, stats.failed, stats.dropped,
+                          stats.passes_per_second(), FormatTime(stats.time_per_pass()),
+                          FormatBusy(stats), 100 * Share(stats.blocked_on_input, stats.elapsed),
+                          100 * Share(stats.blocked_on_output, stats.elapsed),
+                          marked ? "  <- bottleneck" : "");
   }
+  if (!all_timed) table += "To find the bottleneck, run every module here, with `profile`.\n";
   return table;
 }
 

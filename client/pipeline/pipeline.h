@@ -64,7 +64,7 @@ class Pipeline {
 };
 
 // A table with a line for each module: its passes, rate, time per pass, and the shares of its time
-// that it was busy and blocked. The busiest is marked as the bottleneck.
+// that it was busy and blocked. The busiest is marked as the bottleneck, if every module was timed.
 std::string FormatProfile(const std::vector<ModuleStats>& modules);
 
 }  // namespace towline::pipeline

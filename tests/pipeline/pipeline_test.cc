@@ -149,12 +149,24 @@ TEST(Profiles, TheTableMarksTheBottleneck) {
                             .elapsed = 10 * second,
                             .busy = 9 * second,
                             .blocked_on_input = second},
-                           {.name = "idle"}}),
+                           {.name = "idle", .elapsed = 10 * second}}),
             "module     passes   failed  dropped per second  per pass  busy  no input  no room\n"
             "read         1000        0        0      100.0   16.0 ms   20%        0%      80%\n"
             "detect       1000        2        0      100.0    9.0 ms   90%       10%       0%"
             "  <- bottleneck\n"
             "idle            0        0        0        0.0         -    0%        0%       0%\n");
+}
+
+TEST(Profiles, NoBottleneckIsMarkedUnlessEveryModuleWasTimed) {
+  const absl::Duration second = absl::Seconds(1);
+  const ModuleStats timed = {.name = "timed", .passes = 1, .elapsed = second, .busy = second / 2};
+  const ModuleStats untimed = {.name = "other", .passes = 1, .elapsed = second};
+  const ModuleStats elsewhere = {.name = "other"};
+  for (const ModuleStats& other : {untimed, elsewhere}) {
+    const std::string table = FormatProfile({timed, other});
+    EXPECT_THAT(table, ::testing::HasSubstr("   -     -        0%       0%\nTo find the"));
+    EXPECT_THAT(table, ::testing::Not(::testing::HasSubstr("<- bottleneck")));
+  }
 }
 
 }  // namespace

@@ -14,7 +14,15 @@ from support import ClientTest, PythonTest
 from towline import Queue, TaskError, errors, to_packet
 from towline._limits import MIB
 from towline.blobs import AsyncBlobs
-from towline.pipeline import END, JoinByTimestamp, JoinZip, Module, Pipeline, format_profile
+from towline.pipeline import (
+    END,
+    JoinByTimestamp,
+    JoinZip,
+    Module,
+    ModuleStats,
+    Pipeline,
+    format_profile,
+)
 from towline.pipeline._intake import Intake
 from towline.queues.store import Supply
 
@@ -336,6 +344,18 @@ class PipelineTest(PythonTest):
         self.assertGreater(min(counting.time_per_pass, copying.time_per_pass), 0)
         self.assertGreater(counting.blocked_on_output + copying.blocked_on_input, 0)
         self.assertEqual(format_profile(pipeline.stats()).count("bottleneck"), 1)
+
+    def test_the_profile_marks_no_bottleneck_that_it_cannot_know(self):
+        timed = ModuleStats("timed", outputs=1, elapsed=10, busy=5)
+        untimed, elsewhere = ModuleStats("other", outputs=1, elapsed=10), ModuleStats("other")
+        for other in (untimed, elsewhere):
+            _, first, second, advice = format_profile([timed, other]).splitlines()
+            self.assertEqual(
+                (first.split()[4:], second.split()[3:5]), (["50%", "0%", "0%"], ["-", "-"])
+            )
+            self.assertIn("`profile`", advice)
+        brief = ModuleStats("brief", outputs=1, elapsed=1, busy=1)
+        self.assertRegex(format_profile([brief, timed]), r"\ntimed .* bottleneck$")
 
     def test_an_error_stops_the_others(self):
         for sequential in (True, False):

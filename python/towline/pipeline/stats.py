@@ -46,23 +46,33 @@ class ModuleStats:
         return self.busy / self.passes if self.passes else 0.0
 
 
+def _is_timed(module: ModuleStats) -> bool:
+    """Not if it has made passes without `profile`, or has not run in this process."""
+    return bool(module.busy or (module.elapsed and not module.passes))
+
+
 def format_profile(modules: Sequence[ModuleStats]) -> str:
-    """A table with a line for each module. The busiest is marked as the bottleneck."""
+    """A table with a line for each module. If all were timed, the busiest is the bottleneck."""
 
     def share(module: ModuleStats, seconds: float) -> float:
         return seconds / module.elapsed if module.elapsed else 0.0
 
-    loads = [share(module, module.busy / module.max_in_flight) for module in modules]
+    # Not as shares of each module's own time, by which one that ended early can be the busiest.
+    loads = [module.busy / module.max_in_flight for module in modules]
+    all_timed = all(map(_is_timed, modules))
     width = max(len(name) for name in ["module", *(module.name for module in modules)])
     lines = [f"{'module':{width}}     passes   passes/s    ms/pass  busy  no input  no room"]
     for module, load in zip(modules, loads, strict=True):
+        per_pass = f"{module.time_per_pass * 1000:.3f}" if module.busy else "-"
+        busy = f"{share(module, load):.0%}" if _is_timed(module) else "-"
         lines.append(
             f"{module.name:{width}} {module.passes:10} {module.passes_per_second:10.1f} "
-            f"{module.time_per_pass * 1000:10.3f} {load:5.0%} "
-            f"{share(module, module.blocked_on_input):9.0%} "
+            f"{per_pass:>10} {busy:>5} {share(module, module.blocked_on_input):9.0%} "
             f"{share(module, module.blocked_on_output):8.0%}"
-            + ("  bottleneck" if load and load == max(loads) else "")
+            + ("  bottleneck" if all_timed and load and load == max(loads) else "")
         )
+    if not all_timed:
+        lines.append("To find the bottleneck, run every module here, with `profile`.")
     return "\n".join(lines)
 
 
