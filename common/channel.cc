@@ -17,6 +17,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/substitute.h"
 #include "absl/time/clock.h"
 #include "common/handshake.h"
 #include "common/limits.h"
@@ -78,6 +79,24 @@ bool WasSilent(const Route& route, absl::string_view message) {
                         [&text](const char* words) { return absl::StrContains(text, words); });
 }
 
+absl::Status TokenWithheldError() {
+  return absl::UnauthenticatedError(absl::Substitute(
+      "it wants a token, and the one in $0 leaves this machine only under TLS; give --join FILE or "
+      "--tls-ca FILE, or to send it unencrypted, --token-file $0",
+      DefaultTokenFile()));
+}
+
+// The coordinator ends calls with a status, not with a reset or an error of HTTP.
+absl::Status WithProxyHint(const absl::Status& status) {
+  constexpr absl::string_view kHint =
+      " (if there is a proxy, see its log: it must not limit the size or the time of a request)";
+  const absl::string_view message = status.message();
+  const bool cut_off =
+      (absl::IsInternal(status) || absl::IsUnknown(status)) &&
+      (absl::StrContains(message, "RST_STREAM") || absl::StrContains(message, "http2 header"));
+  return cut_off ? absl::Status(status.code(), absl::StrCat(message, kHint)) : status;
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Channel>> Channel::Create(const Endpoint& endpoint) {
@@ -124,7 +143,9 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> Channel::Prepare(grpc::ClientCont
     route_ = std::make_shared<const Route>(std::move(route));
     connection_ = Connect(*route_, address_);
   }
-  if (!route_->token.empty()) context.AddMetadata(kAuthorizationKey, "Bearer " + route_->token);
+  if (!route_->token.empty() && !route_->WithholdsToken(address_)) {
+    context.AddMetadata(kAuthorizationKey, "Bearer " + route_->token);
+  }
   context.AddMetadata(kNamespaceKey, endpoint_.name_space);
   return connection_;
 }
@@ -134,6 +155,9 @@ absl::Status Channel::Report(const std::shared_ptr<grpc::Channel>& connection,
   const bool connected = !absl::StartsWith(status.message(), "failed to connect");
   const absl::MutexLock lock(&mutex_);
   ever_connected_ = ever_connected_ || connected;
+  status = absl::IsUnauthenticated(status) && route_->WithholdsToken(address_)
+               ? TokenWithheldError()
+               : WithProxyHint(status);
   if (!absl::IsUnavailable(status) && !absl::IsUnauthenticated(status) &&
       !absl::IsPermissionDenied(status)) {
     return status;

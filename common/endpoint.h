@@ -31,7 +31,8 @@ struct Endpoint {
   std::string address;
 
   // The token is the first of: `token`, the content of `token_file`, of $TOWLINE_TOKEN_FILE,
-  // $TOWLINE_TOKEN, the content of DefaultTokenFile(), none.
+  // $TOWLINE_TOKEN, the content of DefaultTokenFile(), none. That of DefaultTokenFile() leaves this
+  // machine only under TLS.
   std::string token;
   std::string token_file;
 

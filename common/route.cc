@@ -1,5 +1,7 @@
 #include "common/route.h"
 
+#include <arpa/inet.h>
+#include <netinet/in.h>
 #include <unistd.h>
 
 #include "absl/status/status.h"
@@ -10,6 +12,17 @@
 
 namespace towline {
 namespace {
+
+// Connecting to the address that stands for every interface reaches this machine, too.
+bool IsThisMachine(const std::string& host) {
+  if (in_addr v4{}; inet_pton(AF_INET, host.c_str(), &v4) == 1) {
+    return v4.s_addr == INADDR_ANY || ntohl(v4.s_addr) >> 24U == IN_LOOPBACKNET;
+  }
+  if (in6_addr v6{}; inet_pton(AF_INET6, host.c_str(), &v6) == 1) {
+    return IN6_IS_ADDR_UNSPECIFIED(&v6) || IN6_IS_ADDR_LOOPBACK(&v6);
+  }
+  return host == "localhost";
+}
 
 // Where OpenSSL's variable points, or else where the Debian, Red Hat, SUSE or Alpine family has it.
 absl::StatusOr<std::string> SystemRootsFile() {
@@ -60,6 +73,8 @@ absl::StatusOr<Route> Route::Load(const Endpoint& endpoint) {
         absl::StrCat("the join file ", endpoint.join, " has no address, so give --address"));
   }
   TOWLINE_ASSIGN_OR_RETURN(route.token, FindToken(endpoint));
+  route.has_default_token =
+      !route.token.empty() && endpoint.token.empty() && endpoint.token_file.empty();
   if (route.token.empty()) route.token = join.token;
   if (endpoint.tls_ca.empty() && endpoint.join.empty()) return route;
 
@@ -67,6 +82,11 @@ absl::StatusOr<Route> Route::Load(const Endpoint& endpoint) {
   TOWLINE_RETURN_IF_ERROR(LoadRoots(endpoint, join, route));
   if (!endpoint.tls_cert.empty()) TOWLINE_RETURN_IF_ERROR(LoadClientCertificate(endpoint, route));
   return route;
+}
+
+bool Route::WithholdsToken(absl::string_view address) const {
+  return has_default_token && !UsesTls(address) && !IsUnixSocket(address) &&
+         !IsThisMachine(HostOf(address));
 }
 
 }  // namespace towline

@@ -20,10 +20,15 @@ struct Route {
     return !roots_pem.empty() && !IsUnixSocket(address);
   }
 
+  // Whether the token must not go to `address`: nobody has named it, and others could read it on
+  // the way. A host's name, but for "localhost", may stand for any machine.
+  bool WithholdsToken(absl::string_view address) const;
+
   absl::Time load_time = absl::Now();
 
   std::string addresses;  // With commas between.
   std::string token;
+  bool has_default_token = false;  // It is that of DefaultTokenFile().
 
   // All empty without TLS.
   std::string roots_pem;

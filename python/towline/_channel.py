@@ -12,14 +12,15 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from towline._duplex import RawDuplex, Write, open_duplex
-from towline._endpoint import Endpoint
+from towline._duplex import Metadata, RawDuplex, Write, open_duplex
+from towline._endpoint import Endpoint, default_token_file
 from towline._limits import MAX_REQUEST_BYTES
 from towline._route import Route
 from towline._waiting import NEVER, Signal, until
 from towline.errors import (
     ClosedError,
     DeadlineExceededError,
+    InternalError,
     PermissionDeniedError,
     TowlineError,
     UnauthenticatedError,
@@ -67,6 +68,14 @@ _RECONNECT = frozenset(
     {UnavailableError.code, UnauthenticatedError.code, PermissionDeniedError.code}
 )
 
+_PROXY_HINT = (
+    " (if there is a proxy, see its log: it must not limit the size or the time of a request)"
+)
+
+
+class CutOffError(UnavailableError):
+    """Somebody was there, and broke the call off: most likely a proxy."""
+
 
 @dataclasses.dataclass(frozen=True)
 class _Connection:
@@ -74,6 +83,10 @@ class _Connection:
     route: Route
     address: str
     start_time: float = dataclasses.field(default_factory=time.monotonic)
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.route.metadata(self.address)
 
     def may_blame_tls(self, message: str) -> bool:
         """Not if nobody answered: a look at the handshake would delay the turn to a standby."""
@@ -83,6 +96,15 @@ class _Connection:
             or time.monotonic() - self.start_time > 0.9 * _CONNECT_SECONDS
             or re.search("refused|unreachable|no route", message, re.IGNORECASE)
         )
+
+
+def _token_withheld() -> str:
+    path = default_token_file()
+    return (
+        f"it wants a token, and the one in {path} leaves this machine only under TLS; give `join` "
+        f"or `tls_ca`, or to send it unencrypted, name it: token_file={path!r}, or in "
+        "TOWLINE_TOKEN_FILE"
+    )
 
 
 def _open(route: Route, address: str) -> Any:
@@ -124,7 +146,7 @@ class Channel:
         connection = self._connect()
         try:
             stub = connection.grpc_channel.unary_unary(f"/towline.v1.{method}")
-            call = stub.future(request.SerializeToString(), metadata=connection.route.metadata)
+            call = stub.future(request.SerializeToString(), metadata=connection.metadata)
         except (grpc.RpcError, ValueError) as error:
             raise self._report(connection, error) from None
         ended = Signal()
@@ -144,9 +166,7 @@ class Channel:
         connection = self._connect()
         try:
             path = f"/towline.v1.{method}"
-            call = open_duplex(
-                connection.grpc_channel, path, connection.route.metadata, on_writable
-            )
+            call = open_duplex(connection.grpc_channel, path, connection.metadata, on_writable)
             return Duplex(self, connection, call)
         except (grpc.RpcError, ValueError) as error:
             raise self._report(connection, error) from None
@@ -184,6 +204,8 @@ class Channel:
         connected = not message.startswith("failed to connect")
         self._ever_connected |= connected
         route, address = connection.route, connection.address
+        if code == UnauthenticatedError.code and route.withholds_token(address):
+            message = _token_withheld()
         if code in _RECONNECT:
             with self._lock:
                 if current := self._connection is connection:
@@ -197,8 +219,12 @@ class Channel:
         if not connected:
             # gRPC wraps the cause, such as "Connection refused", in layers that tell nothing.
             return self._unreachable(route, message.rpartition(": ")[2])
-        code = UnavailableError.code if code in _OUTAGES else code
-        return from_status(code, f"coordinator at {','.join(route.addresses)}: {message}")
+        message = f"coordinator at {','.join(route.addresses)}: {message}"
+        if code in (TowlineError.code, InternalError.code):
+            # The coordinator ends calls with a status, not with a reset or an error of HTTP.
+            hint = _PROXY_HINT if re.search("RST_STREAM|http2 header", message) else ""
+            return CutOffError(message + hint)
+        return from_status(UnavailableError.code if code in _OUTAGES else code, message)
 
     def _diagnose(self, route: Route, address: str) -> bool:
         """Returns whether TLS is why the address does not work. It can take seconds."""

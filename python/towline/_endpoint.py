@@ -27,7 +27,8 @@ class EndpointOptions(TypedDict, total=False):
 
     namespace: str | None
     token: str | None
-    token_file: str | os.PathLike[str] | None  # Default: the one that `towline serve` makes.
+    # Default: the one that `towline serve` makes, which leaves this machine only under TLS.
+    token_file: str | os.PathLike[str] | None
     join: str | os.PathLike[str] | None  # From `towline serve --tls-auto`: address, trust, token.
     tls_ca: str | os.PathLike[str] | None  # Turns TLS on: the authorities to trust, or "system".
     tls_name: str | None  # The name in the coordinator's certificate. Default: its host.
@@ -74,7 +75,7 @@ class Endpoint:
             return clean_token(self.token, "the token setting")
         if self.join and not self.token_file:
             return ""
-        path = self.token_file or _default_token_file()
+        path = self.token_file or default_token_file()
         if not self.token_file and not os.access(path, os.R_OK):
             return ""
         return clean_token(read_settings(path, "token file"), f"the token file {path}")
@@ -160,7 +161,7 @@ def _check_address(address: str) -> str:
     return address
 
 
-def _default_token_file() -> str:
+def default_token_file() -> str:
     if config := os.environ.get("XDG_CONFIG_HOME"):
         return f"{config}/towline/token"
     home = os.environ.get("HOME")

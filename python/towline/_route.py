@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import ipaddress
 import os
 
 from towline._endpoint import SYSTEM_ROOTS, Endpoint, clean_token, read_settings, split_addresses
@@ -20,7 +21,9 @@ _SYSTEM_ROOTS_FILES = (
 @dataclasses.dataclass(frozen=True, repr=False)
 class Route:
     addresses: tuple[str, ...]
-    metadata: tuple[tuple[str, str], ...]  # What every call carries.
+    namespace: str
+    token: str
+    has_default_token: bool  # Nobody has named it.
 
     # All empty without TLS.
     roots_pem: str = ""
@@ -35,11 +38,16 @@ class Route:
         join, roots = _read_join_file(endpoint.join) if endpoint.join else ({}, "")
         if not (address := endpoint.address or join.get("address")):
             raise InvalidArgumentError(f"the join file {endpoint.join} has no address, so give one")
-        token = endpoint.find_token() or join.get("token")
-        authorization = (("authorization", f"Bearer {token}"),) if token else ()
-        metadata = (*authorization, ("towline-namespace", endpoint.namespace))
+        token = endpoint.find_token()
+        is_default = bool(token) and not (endpoint.token or endpoint.token_file)
+        plain = (
+            split_addresses(address),
+            endpoint.namespace,
+            token or join.get("token", ""),
+            is_default,
+        )
         if not endpoint.tls_ca and not endpoint.join:
-            return cls(split_addresses(address), metadata)
+            return cls(*plain)
 
         source = f"the join file {endpoint.join}"
         if endpoint.tls_ca or not roots:
@@ -47,8 +55,7 @@ class Route:
             path = _system_roots_file() if system else endpoint.tls_ca
             roots, source = read_settings(path, "CA file"), f"the CA file {path}"
         return cls(
-            split_addresses(address),
-            metadata,
+            *plain,
             roots,
             source,
             endpoint.tls_name or join.get("tls-name", ""),
@@ -59,6 +66,28 @@ class Route:
 
     def uses_tls(self, address: str) -> bool:
         return bool(self.roots_source) and not address.startswith("unix:")
+
+    def withholds_token(self, address: str) -> bool:
+        """Whether nobody has named the token, and others could read it on its way there."""
+        return self.has_default_token and not (self.uses_tls(address) or _is_this_machine(address))
+
+    def metadata(self, address: str) -> tuple[tuple[str, str], ...]:
+        """What every call to `address` carries."""
+        namespace = ("towline-namespace", self.namespace)
+        if not self.token or self.withholds_token(address):
+            return (namespace,)
+        return (("authorization", f"Bearer {self.token}"), namespace)
+
+
+def _is_this_machine(address: str) -> bool:
+    """A host's name, but for "localhost", may stand for any machine."""
+    host = address.rpartition(":")[0].removeprefix("[").removesuffix("]")
+    try:
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or address.startswith("unix:")
+    # Connecting to the address that stands for every interface reaches this machine, too.
+    return ip.is_loopback or ip.is_unspecified
 
 
 def _system_roots_file() -> str:
