@@ -6,7 +6,6 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/generic/generic_stub.h>
 
-#include <algorithm>
 #include <atomic>
 #include <optional>
 #include <utility>
@@ -17,9 +16,6 @@
 
 namespace towline {
 namespace {
-
-constexpr absl::Duration kShortestPause = absl::Milliseconds(10);
-constexpr absl::Duration kLongestPause = absl::Seconds(1);
 
 // How long a visit waits, and the time between two may be. gRPC rounds the former up.
 constexpr std::chrono::milliseconds kLongestVisit(2);
@@ -199,14 +195,23 @@ void Link::StopWriting() {
 
 void Link::Run() {
   absl::BitGen random;
-  absl::Duration pause = kShortestPause;
   while (true) {
-    bool heard = false;
-    const absl::Status status = RunConnection(heard);
+    absl::Status status = RunConnection();
     if (const absl::MutexLock lock(&mutex_); stopping_) return;
+    // A proxy's refusal can come before the coordinator's first word. It has one of these codes.
+    const bool answered =
+        first_heard_.has_value() || absl::IsUnknown(status) || absl::IsInternal(status);
+    const Backoff::Ending ending = HasProgressed() ? Backoff::Ending::kProgressed
+                                   : answered      ? Backoff::Ending::kFruitless
+                                                   : Backoff::Ending::kUnanswered;
+    const absl::Duration pause = backoff_.After(ending);
+    first_heard_.reset();
+    progressed_ = false;
+    if (ending == Backoff::Ending::kFruitless && stalled()) {
+      status = WithContext(status, "the stream keeps breaking before anything gets through");
+    }
     if (!peer_.OnDisconnect(status)) return;
 
-    pause = heard ? kShortestPause : std::min(2 * pause, kLongestPause);
     // The jitter keeps a thousand workers from returning in the same instant.
     const absl::Duration jittered = pause * absl::Uniform(random, 0.5, 1.0);
     const absl::MutexLock lock(&mutex_);
@@ -214,7 +219,12 @@ void Link::Run() {
   }
 }
 
-absl::Status Link::RunConnection(bool& heard) {
+bool Link::HasProgressed() const {
+  return progressed_ || (first_heard_.has_value() &&
+                         absl::FromChrono(Clock::now() - *first_heard_) >= kSteadyStream);
+}
+
+absl::Status Link::RunConnection() {
   Connection connection;
   TOWLINE_ASSIGN_OR_RETURN(const std::shared_ptr<grpc::Channel> channel,
                            channel_->Prepare(connection.context));
@@ -229,7 +239,7 @@ absl::Status Link::RunConnection(bool& heard) {
   absl::Status rejection;
   const auto on_read = [&](grpc::ByteBuffer* bytes) {
     if (bytes == nullptr) return;
-    heard = true;
+    if (!first_heard_.has_value()) first_heard_ = Clock::now();
     rejection = peer_.OnMessage(
         [bytes](google::protobuf::MessageLite& message) { return Decode(*bytes, message); });
     if (!rejection.ok()) return connection.context.TryCancel();

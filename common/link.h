@@ -4,6 +4,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <memory>
+#include <optional>
 #include <string>
 #include <thread>
 
@@ -11,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "common/backoff.h"
 #include "common/channel.h"
 #include "google/protobuf/message_lite.h"
 
@@ -41,7 +43,8 @@ class Link {
     virtual const google::protobuf::MessageLite* NextMessage() = 0;
 
     // The stream ended with `status`, or could not be opened. Returns whether to try again, which
-    // happens after a pause that grows from 10 ms to 1 s. Called on the link's thread.
+    // happens after a pause that grows from 10 ms to 1 s, until a stream makes progress. Called on
+    // the link's thread.
     virtual bool OnDisconnect(const absl::Status& status) = 0;
   };
 
@@ -67,6 +70,14 @@ class Link {
   // Cuts that pause short, for somebody who is about to wait without a visit.
   void ResumeReading() ABSL_LOCKS_EXCLUDED(mutex_);
 
+  // For OnMessage: the stream has got something done that the next need not repeat. A greeting is
+  // no such thing. A stream also makes progress by lasting for kSteadyStream.
+  void NoteProgress() { progressed_ = true; }
+
+  // For OnMessage and OnDisconnect: whether streams keep breaking without progress, as they do when
+  // a proxy refuses the same message each time.
+  bool stalled() const { return backoff_.stalled() && !HasProgressed(); }
+
   // Breaks the stream and joins the thread. Not from a call of the peer, nor from two threads at
   // once. The peer is not called after this returns.
   void Stop() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -83,7 +94,8 @@ class Link {
   using Clock = std::chrono::steady_clock;
 
   void Run();
-  absl::Status RunConnection(bool& heard);
+  absl::Status RunConnection();
+  bool HasProgressed() const;
   void OnWritten(bool ok);
   void StopWriting() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool TakeTurnToRead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -94,6 +106,11 @@ class Link {
   const std::string method_;
   Peer& peer_;
   std::thread thread_;
+
+  // For whoever has the turn to read. The last two are of the present stream.
+  Backoff backoff_;
+  std::optional<Clock::time_point> first_heard_;
+  bool progressed_ = false;
 
   absl::Mutex mutex_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;

@@ -29,16 +29,18 @@ absl::Status Scheduler::OnMessage(Parser parse) {
 
   std::vector<Outbox::Message> acknowledged;
   const absl::MutexLock lock(&mutex_);
-  if (!std::exchange(stream_.accepted, true)) {
-    LOG_IF(INFO, !last_disconnection_.ok()) << "worker " << hello_.name() << " is connected";
-    last_disconnection_ = absl::OkStatus();
-    changed_.SignalAll();
-  }
+  if (!std::exchange(stream_.accepted, true)) changed_.SignalAll();
   for (const std::shared_ptr<const Delivery>& delivery : deliveries) backlog_.Add(delivery);
   if (response.drain()) BeginDrain(drain_grace_);
   if (phase_ != Phase::kWorking) ReturnBacklog();
   if (!response.retract().empty() || !response.cancel().empty()) Withdraw(response);
   acknowledged = outbox_.Acknowledge(response.acknowledged());
+  // New tasks are no progress: they also come while one outcome breaks every stream.
+  if (!acknowledged.empty()) link_.NoteProgress();
+  if (!last_disconnection_.ok() && !link_.stalled()) {
+    LOG(INFO) << "worker " << hello_.name() << " is connected";
+    last_disconnection_ = absl::OkStatus();
+  }
   WakeRunner();
   return absl::OkStatus();
 }

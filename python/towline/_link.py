@@ -6,14 +6,46 @@ import functools
 import queue
 import random
 import threading
+import time
 from typing import Protocol
 
-from towline._channel import Channel, Duplex
+from towline._channel import Channel, CutOffError, Duplex
 from towline._duplex import Write
-from towline.errors import InternalError, TowlineError, UnavailableError
+from towline._waiting import NEVER
+from towline.errors import InternalError, TowlineError, UnavailableError, fresh
 
 SHORTEST_PAUSE_SECONDS = 0.01
+
+# Well within the time for which the coordinator keeps a worker's tasks, or a node's place.
 LONGEST_PAUSE_SECONDS = 1.0
+
+# A stream that the coordinator has served for this long has made progress, even if it was idle.
+STEADY_SECONDS = 1.0
+
+
+class _Backoff:
+    """How long to pause before opening a stream again. common/backoff.h has the same rules.
+
+    Streams that nobody answered are counted apart from those that broke without progress, so that a
+    long outage does not slow the return from the next one.
+    """
+
+    def __init__(self) -> None:
+        self._unanswered = self._fruitless = SHORTEST_PAUSE_SECONDS
+
+    @property
+    def stalled(self) -> bool:
+        """Whether three streams or more were fruitless since the last progress."""
+        return self._fruitless >= 8 * SHORTEST_PAUSE_SECONDS
+
+    def after(self, *, answered: bool, progressed: bool) -> float:
+        if not answered:
+            self._unanswered = min(2 * self._unanswered, LONGEST_PAUSE_SECONDS)
+            return self._unanswered
+        self._unanswered = SHORTEST_PAUSE_SECONDS
+        longer = min(2 * self._fruitless, LONGEST_PAUSE_SECONDS)
+        self._fruitless = SHORTEST_PAUSE_SECONDS if progressed else longer
+        return self._fruitless
 
 
 class Peer(Protocol):
@@ -50,6 +82,19 @@ class Link:
         self._rung = False
         self._write: Write | None = None  # While no write is in flight.
         self._duplex: Duplex | None = None
+        self._backoff = _Backoff()
+        self._progress_time = NEVER  # From when the present stream counts as having progressed.
+
+    @property
+    def stalled(self) -> bool:
+        """Whether streams keep breaking without progress, as they do when a proxy refuses the same
+        message each time. For `on_message` and `on_disconnect`."""
+        return self._backoff.stalled and time.monotonic() < self._progress_time
+
+    def note_progress(self) -> None:
+        """For `on_message`: the stream has got something done that the next need not repeat. A
+        greeting is no such thing."""
+        self._progress_time = -NEVER
 
     def start(self) -> None:
         """Begins to connect, unless it has. Not from two threads at once."""
@@ -101,21 +146,25 @@ class Link:
                 self.flush_now()
 
     def _run(self) -> None:
-        pause = SHORTEST_PAUSE_SECONDS
         jitter = random.Random()  # Not the user's generator, whose sequence must not change.
         while True:
-            heard, error = self._converse()
+            error = self._converse()
+            # A proxy's refusal can come before the coordinator's first word.
+            answered = self._progress_time != NEVER or isinstance(error, CutOffError)
+            progressed = time.monotonic() >= self._progress_time
+            pause = self._backoff.after(answered=answered, progressed=progressed)
+            self._progress_time = NEVER
+            if answered and self.stalled:
+                error = fresh(error, "the stream keeps breaking before anything gets through")
             with self._peer.lock:
                 if self._stopping.is_set() or not self._peer.on_disconnect(error):
                     return
-            pause = SHORTEST_PAUSE_SECONDS if heard else min(2 * pause, LONGEST_PAUSE_SECONDS)
             # The jitter keeps a thousand workers from returning in the same instant.
             if self._stopping.wait(pause * jitter.uniform(0.5, 1.0)):
                 return
 
-    def _converse(self) -> tuple[bool, TowlineError]:
-        """Runs one stream. Returns whether the coordinator was heard, and why the stream ended."""
-        heard = False
+    def _converse(self) -> TowlineError:
+        """Runs one stream, and returns why it ended."""
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         with self._peer.lock:
             self._bell, self._rung = bell, False
@@ -129,16 +178,17 @@ class Link:
             if self._stopping.is_set():
                 self._duplex.cancel()
             for data in self._duplex:
-                heard = True
+                if self._progress_time == NEVER:
+                    self._progress_time = time.monotonic() + STEADY_SECONDS
                 with self._peer.lock:
                     self._peer.on_message(data)
-            return heard, UnavailableError("the coordinator ended the stream")
+            return UnavailableError("the coordinator ended the stream")
         except TowlineError as error:
-            return heard, error.with_traceback(None)
+            return error.with_traceback(None)
         except Exception as error:  # Without this thread, every call would hang.
             failure = InternalError(f"cannot handle a message of the coordinator: {error!r}")
             failure.__cause__ = error
-            return heard, failure
+            return failure
         finally:
             if self._duplex:
                 self._duplex.cancel()

@@ -85,7 +85,7 @@ class WorkStream:
         self._leaving = False
         self._ended = False
         self._refusal: TowlineError | None = None
-        self._complaint = ""
+        self._complaint: str | None = ""  # None once the log says that the worker is connected.
         self._forget_stream()
 
     def _forget_stream(self) -> None:
@@ -229,8 +229,6 @@ class WorkStream:
         response = worker_pb2.WorkResponse.FromString(data)
         if not self._accepted:
             self._accepted = True
-            self._complaint = ""
-            _log.info("worker %s is connected", self._options.name)
             self._link.flush()
         for batch in response.batches:
             self._receive(batch)
@@ -240,6 +238,9 @@ class WorkStream:
             self._withdraw(set(response.retract), set(response.cancel))
         if response.acknowledged:
             self._acknowledge(response.acknowledged)
+        if self._complaint is not None and not self._link.stalled:
+            self._complaint = None
+            _log.info("worker %s is connected", self._options.name)
         if response.drain:
             grace = self._options.drain_grace
             self.drain(math.inf if grace is None else grace)
@@ -271,8 +272,12 @@ class WorkStream:
             self.backlog += tasks
 
     def _acknowledge(self, count: int) -> None:
-        for attempt_id in self._outbox.acknowledge(count):
+        attempt_ids = self._outbox.acknowledge(count)
+        for attempt_id in attempt_ids:
             del self._claims[attempt_id]
+        # New tasks are no progress: they also come while one outcome breaks every stream.
+        if attempt_ids:
+            self._link.note_progress()
         if self.draining:
             self.stir()
 

@@ -6,10 +6,12 @@
 #include <bitset>
 #include <random>
 #include "absl/strings/escaping.h"
+#include "common/backoff.h"
 #include "common/channel.h"
 #include "common/endpoint.h"
 #include "common/file.h"
 #include "common/range_set.h"
+#include "common/route.h"
 #include "common/sha256.h"
 #include "common/text.h"
 #include "common/time.h"
@@ -101,6 +103,43 @@ TEST(Endpoint, ReadsATokenFileAsEditorsSaveIt) {
   EXPECT_THAT(ReadTokenFile(WriteTemporaryFile("token", "two\nlines")),
               FailsWith(kInvalidArgument, "one token"));
   EXPECT_THAT(FindToken({.token_file = "/no/such"}), FailsWith(kNotFound, "/no/such"));
+}
+
+TEST(Route, ADefaultTokenLeavesTheMachineOnlyUnderTls) {
+  const Route plain = {.token = "t", .has_default_token = true};
+  for (const char* here :
+       {"127.0.0.1:1", "127.8.9.1:1", "[::1]:1", "localhost:1", "0.0.0.0:1", "[::]:1", "unix:/s"}) {
+    EXPECT_FALSE(plain.WithholdsToken(here)) << here;
+  }
+  const Route secure = {.token = "t", .has_default_token = true, .roots_pem = "roots"};
+  const Route named = {.token = "t"};
+  for (const char* away :
+       {"192.0.2.1:1", "[2001:db8::1]:1", "head:1", "127.0.0.1.example:1", "localhost.example:1"}) {
+    EXPECT_TRUE(plain.WithholdsToken(away)) << away;
+    EXPECT_FALSE(secure.WithholdsToken(away)) << away;
+    EXPECT_FALSE(named.WithholdsToken(away)) << away;
+  }
+}
+
+TEST(Backoff, GrowsUntilAStreamMakesProgress) {
+  using enum Backoff::Ending;
+  Backoff backoff;
+  for (const int ms : {20, 40, 80, 160, 320, 640, 1000, 1000}) {
+    EXPECT_EQ(backoff.After(kFruitless), absl::Milliseconds(ms));
+    EXPECT_EQ(backoff.stalled(), ms >= 80);
+    backoff.After(kUnanswered);  // As from a standby that is down.
+  }
+  EXPECT_EQ(backoff.After(kProgressed), absl::Milliseconds(10));
+  EXPECT_FALSE(backoff.stalled());
+}
+
+TEST(Backoff, ALongOutageDoesNotSlowTheReturnFromTheNext) {
+  using enum Backoff::Ending;
+  Backoff backoff;
+  for (int tries = 0; tries < 20; ++tries) backoff.After(kUnanswered);
+  EXPECT_EQ(backoff.After(kUnanswered), absl::Seconds(1));
+  EXPECT_EQ(backoff.After(kFruitless), absl::Milliseconds(20));
+  EXPECT_EQ(backoff.After(kUnanswered), absl::Milliseconds(20));
 }
 
 TEST(Channel, NamesTheAddressAtWhichNobodyListens) {
