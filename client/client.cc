@@ -23,6 +23,7 @@ using client_internal::Backend;
 using client_internal::Inputs;
 using client_internal::Promises;
 using client_internal::RawResult;
+using client_internal::Reach;
 using client_internal::Recipe;
 using client_internal::Session;
 using client_internal::Submitter;
@@ -54,7 +55,7 @@ class Stretch {
 AnyFuture FailedFuture(Submitter& submitter, const GroupRef& group, const absl::Status& status) {
   auto promises = std::make_shared<Promises>(submitter.backend(), group, false);
   const Session::Lock lock(submitter.session());
-  promises->Refuse(status);
+  promises->Refuse(status, Reach::kRefused);
   if (submitter.CheckOpen().ok()) submitter.tracker().Refuse(promises, 0, status);
   return {std::move(promises), 0};
 }
@@ -139,6 +140,30 @@ absl::Status AddTasks(Submitter& submitter, const GroupRef& group, absl::string_
   return absl::OkStatus();
 }
 
+// Pushes every input, and passes every result to `sink`.
+absl::Status RunMap(const client_internal::MapEnds& map, Inputs inputs, absl::Time deadline,
+                    absl::FunctionRef<void(const RawResult&)> sink) {
+  const auto take = [&]() -> absl::StatusOr<bool> {
+    TOWLINE_ASSIGN_OR_RETURN(const RawResult raw, map.results->Next(deadline));
+    if (raw.message != nullptr) sink(raw);
+    return raw.message != nullptr;
+  };
+  Stretch stretch;
+  for (size_t i = 0; i < inputs.count; ++i) {
+    Input input = inputs.next();
+    const bool more = stretch.Continues(input, i + 1 == inputs.count);
+    TOWLINE_RETURN_IF_ERROR(map.inputs->Push(std::move(input), nullptr, more));
+    while (map.inputs->Full() || (!more && map.results->Ready())) {
+      TOWLINE_RETURN_IF_ERROR(take().status());
+    }
+  }
+  map.inputs->Finish();
+  for (bool taken = true; taken;) {
+    TOWLINE_ASSIGN_OR_RETURN(taken, take());
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 const std::shared_ptr<Backend>& client_internal::BackendOf(const Client& client) {
@@ -209,25 +234,10 @@ absl::Status Client::MapInto(absl::string_view handler, Inputs inputs, const Sub
   const client_internal::MapEnds map =
       OpenMap(handler, options,
               {.max_pending = kListMapPending, .max_pending_bytes = kListMapPendingBytes});
-  const auto take = [&]() -> absl::StatusOr<bool> {
-    TOWLINE_ASSIGN_OR_RETURN(const RawResult raw, map.results->Next(options.deadline));
-    if (raw.message != nullptr) sink(raw);
-    return raw.message != nullptr;
-  };
-  Stretch stretch;
-  for (size_t i = 0; i < inputs.count; ++i) {
-    Input input = inputs.next();
-    const bool more = stretch.Continues(input, i + 1 == inputs.count);
-    TOWLINE_RETURN_IF_ERROR(map.inputs->Push(std::move(input), nullptr, more));
-    while (map.inputs->Full() || (!more && map.results->Ready())) {
-      TOWLINE_RETURN_IF_ERROR(take().status());
-    }
-  }
-  map.inputs->Finish();
-  for (bool taken = true; taken;) {
-    TOWLINE_ASSIGN_OR_RETURN(taken, take());
-  }
-  return absl::OkStatus();
+  absl::Status status = RunMap(map, inputs, options.deadline, sink);
+  if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
+  return WithOutcome(status, Reach::kSent,
+                     client_internal::HowToRepeatTasks(GroupRef::Anonymous(), false));
 }
 
 absl::Status Client::BroadcastInto(absl::string_view handler, Inputs inputs,
@@ -241,7 +251,8 @@ absl::Status Client::BroadcastInto(absl::string_view handler, Inputs inputs,
   for (size_t rank = 0; rank < futures.size(); ++rank) {
     absl::StatusOr<RawResult> raw = futures[rank].Await(options.deadline);
     if (!raw.ok()) {
-      for (const AnyFuture& future : futures) Abandon(future);
+      const Session::Lock lock(submitter_->session());  // So that all are withdrawn, or none.
+      for (const AnyFuture& future : futures) future.promises_->Abandon(future.slot_);
       return raw.status();
     }
     raw->index = rank;
@@ -293,22 +304,34 @@ absl::StatusOr<std::vector<v1::TaskRef>> Client::EnqueueAll(const GroupRef& grou
                                                             Inputs inputs,
                                                             const SubmitOptions& options) {
   std::vector<AnyFuture> futures;
-  TOWLINE_RETURN_IF_ERROR(
+  absl::Status status =
       AddTasks(*submitter_, group, handler, inputs, options, false,
-               [&futures](AnyFuture added) { futures.push_back(std::move(added)); }));
+               [&futures](AnyFuture added) { futures.push_back(std::move(added)); });
   std::vector<v1::TaskRef> tasks;
   tasks.reserve(futures.size());
   for (const AnyFuture& future : futures) {
-    TOWLINE_ASSIGN_OR_RETURN(tasks.emplace_back(), future.Accepted(options.deadline));
+    absl::StatusOr<v1::TaskRef> task = future.Accepted(options.deadline);
+    status.Update(task.status());
+    if (absl::IsDeadlineExceeded(task.status())) break;
+    if (task.ok()) tasks.push_back(*std::move(task));
   }
-  tasks.resize(inputs.count);  // A call without inputs had a future, but has no task.
-  return tasks;
+  if (status.ok()) {
+    tasks.resize(inputs.count);  // A call without inputs had a future, but has no task.
+    return tasks;
+  }
+
+  // These batches have no other call's tasks. The call has got as far as the furthest of them.
+  const Session::Lock lock(submitter_->session());
+  Reach reach = Reach::kRefused;
+  for (const AnyFuture& future : futures) {
+    future.promises_->GiveUp(status);
+    reach = std::max(reach, future.promises_->reach());
+  }
+  const bool named = !options.keys.empty() || options.first_index.has_value();
+  return WithOutcome(status, reach, client_internal::HowToRepeatTasks(group, named));
 }
 
-void Client::Abandon(const AnyFuture& future) {
-  const Session::Lock lock(submitter_->session());
-  future.promises_->Abandon(future.slot_);
-}
+void Client::Abandon(const AnyFuture& future) { client_internal::Abandon(future); }
 
 absl::Status Client::TakeUntoldError(const GroupRef& group) {
   const Session::Lock lock(submitter_->session());

@@ -87,7 +87,8 @@ class Client {
   // Closes, and logs an error if that has one.
   ~Client();
 
-  // Runs one task and waits for it. At the deadline the task is cancelled.
+  // Runs one task and waits for it. At the deadline the task is withdrawn if it is unsent, and
+  // otherwise cancelled.
   template <typename T = Packet>
   Result<T> Launch(absl::string_view handler, Input input, const SubmitOptions& options = {}) {
     const AnyFuture future = SubmitOne(GroupRef::Anonymous(), handler, std::move(input), options);
@@ -151,7 +152,8 @@ class Client {
   }
 
   // Adds tasks, waits until they are accepted, and returns their names. It fetches no results.
-  // With no inputs it only creates or seals the group. After an error, some may have been added.
+  // With no inputs it only creates or seals the group. After an error nothing more is sent, and
+  // the error says if some tasks may have been added.
   template <typename List = std::initializer_list<absl::string_view>>
   absl::StatusOr<std::vector<v1::TaskRef>> Enqueue(const GroupRef& group, absl::string_view handler,
                                                    const List& inputs,

@@ -60,7 +60,11 @@ class Generators final : public Production {
     for (const AnyFuture& future :
          client_.SubmitMany(GroupRef::Anonymous(), handler, inputs, tasks)) {
       const absl::StatusOr<v1::TaskRef> task = future.Accepted(tasks.deadline);
-      if (task.ok()) tasks_[task->group_id()].push_back(task->index());
+      if (task.ok()) {
+        tasks_[task->group_id()].push_back(task->index());
+      } else {
+        Abandon(future);
+      }
       status.Update(task.status());
     }
     return status;

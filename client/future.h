@@ -13,8 +13,15 @@
 
 namespace towline {
 
+class AnyFuture;
+
 namespace client_internal {
+
 class Promises;
+
+// Withdraws the future's task if it is unsent, and otherwise cancels it, without waiting.
+void Abandon(const AnyFuture& future);
+
 }  // namespace client_internal
 
 // A submitted task, whatever the type of its value. Cheap to copy and thread-safe. It can outlive
@@ -39,6 +46,7 @@ class AnyFuture {
  private:
   friend class Client;
   friend class Dependency;
+  friend void client_internal::Abandon(const AnyFuture& future);
 
   std::shared_ptr<client_internal::Promises> promises_;
   size_t slot_;

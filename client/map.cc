@@ -160,7 +160,7 @@ class StreamingMap final : public Reader, public Inlet, private MapListener {
   }
 
   bool Exhausted() const override {
-    return finished_ && pending_sizes_.empty() && lane_->unanswered == 0;
+    return finished_ && pending_sizes_.empty() && lane_->unanswered.empty();
   }
 
   void OnTake(Feed& feed, const Chunk& chunk, std::vector<uint64_t>& places) override {

@@ -107,7 +107,8 @@ class Outlet::Batch final : public Call {
   }
 
   void OnError(absl::Status status) override {
-    status = WithContext(status, absl::StrCat("cannot publish to `", request_.topic(), "`"));
+    status =
+        WithContext(Explain(status), absl::StrCat("cannot publish to `", request_.topic(), "`"));
     account_->for_publish.Update(status);
     account_->for_flush.Update(status);
     Settle();

@@ -36,10 +36,20 @@ namespace {
 // Past this many, further errors that nobody has looked at are left to their futures.
 constexpr size_t kMaxUntoldErrors = 256;
 
+absl::Status WithdrawnError() {
+  return absl::CancelledError("the task was withdrawn before it was sent");
+}
+
 }  // namespace
+
+void Abandon(const AnyFuture& future) {
+  const Session::Lock lock(future.promises_->session());
+  future.promises_->Abandon(future.slot_);
+}
 
 absl::StatusOr<v1::TaskRef> Promises::AwaitTask(size_t slot, absl::Time deadline) {
   Session::Lock lock(backend_->session);
+  if (withdrawn(slot)) return WithdrawnError();
   const auto answered = [this] { return Accepted() || !refusal_.ok(); };
   TOWLINE_RETURN_IF_ERROR(lock.Await(answered_, answered, deadline, "a task to be accepted"));
   if (!refusal_.ok()) {
@@ -58,12 +68,20 @@ absl::StatusOr<RawResult> Promises::AwaitResult(size_t slot, absl::Time deadline
   Session::Lock lock(backend_->session);
   const auto settled = [this, slot] { return Settled(slot); };
   lock.ReadUntil(settled, deadline);
-  TOWLINE_RETURN_IF_ERROR(lock.Await(settled_, settled, deadline, "a task's result"));
-  if (Accepted() && results_[slot] != nullptr) {
-    return RawResult{results_[slot], receipt_.group_id(), results_[slot]->index()};
+  absl::Status status = lock.Await(settled_, settled, deadline, "a task's result");
+  if (status.ok()) {
+    if (withdrawn(slot)) return WithdrawnError();
+    if (Accepted() && results_[slot] != nullptr) {
+      return RawResult{results_[slot], receipt_.group_id(), results_[slot]->index()};
+    }
+    error_told_ = true;
+    if (!Accepted()) return refusal_;
+    status = errors_.at(slot);
   }
-  error_told_ = true;
-  return Accepted() ? errors_.at(slot) : refusal_;
+  // Nobody can ask later what became of an anonymous task, such as that of a Launch.
+  const bool in_doubt = group_.kind() == GroupRef::Kind::kAnonymous && reach() == Reach::kSent &&
+                        (absl::IsDeadlineExceeded(status) || absl::IsUnavailable(status));
+  return in_doubt ? WithOutcome(status, Reach::kSent, HowToRepeatTasks(group_, false)) : status;
 }
 
 bool Promises::Ready(size_t slot) {
@@ -72,18 +90,28 @@ bool Promises::Ready(size_t slot) {
 }
 
 bool Promises::Settled(size_t slot) const {
+  if (withdrawn(slot)) return true;
   return Accepted() ? results_[slot] != nullptr || errors_.contains(slot) : !refusal_.ok();
 }
 
 void Promises::Accept(const v1::SubmitResponse& receipt, size_t count) {
   receipt_ = receipt;
-  results_.resize(std::max<size_t>(count, 1));  // A batch that only seals is accepted too.
+  final_reach_ = Reach::kSent;
+  // A batch that only seals is accepted too.
+  results_.resize(std::max<size_t>(count + withdrawn_.size(), 1));
+  if (!withdrawn_.empty()) {
+    receipt_.clear_indices();
+    for (size_t slot = 0, position = 0; slot < slots(); ++slot) {
+      receipt_.add_indices(IndexOf(receipt, withdrawn(slot) ? 0 : position++));
+    }
+  }
   for (const size_t slot : std::exchange(abandoned_, {})) Abandon(slot);
   answered_.SignalAll();
 }
 
-void Promises::Refuse(absl::Status status) {
+void Promises::Refuse(absl::Status status, Reach reach) {
   refusal_ = std::move(status);
+  final_reach_ = reach;
   answered_.SignalAll();
   settled_.SignalAll();
 }
@@ -102,11 +130,26 @@ void Promises::Break(size_t slot, absl::Status status) {
 
 void Promises::Abandon(size_t slot) {
   if (Settled(slot)) return;
+  if (const std::shared_ptr<Carrier> carrier = carrier_.lock();
+      carrier != nullptr && carrier->is_open() && carrier->reach() == Reach::kUnsent &&
+      carrier->Withdraw(slot - std::distance(withdrawn_.begin(), withdrawn_.lower_bound(slot)))) {
+    withdrawn_.insert(slot);
+    return settled_.SignalAll();
+  }
   if (!Accepted()) return abandoned_.push_back(slot);
   v1::Call call;
   call.mutable_cancel()->mutable_group()->set_id(receipt_.group_id());
   call.mutable_cancel()->add_indices(IndexOf(receipt_, slot));
   backend_->session.Post(call);
+}
+
+void Promises::GiveUp(const absl::Status& cause) {
+  if (const std::shared_ptr<Carrier> carrier = carrier_.lock()) session().Fail(*carrier, cause);
+}
+
+Reach Promises::reach() const {
+  const std::shared_ptr<Carrier> carrier = carrier_.lock();
+  return carrier == nullptr ? final_reach_ : carrier->reach();
 }
 
 // A WaitAll in completion order that gives each result to the futures that wait for it.
@@ -238,9 +281,9 @@ void Tracker::Following::Excuse() {
   if (router_ != nullptr) router_->Excuse();
 }
 
-void Tracker::Watch(const std::shared_ptr<Promises>& promises, size_t count,
-                    const v1::SubmitResponse& receipt, Following& following) {
+void Tracker::Watch(const std::shared_ptr<Promises>& promises, size_t count, Following& following) {
   if (count == 0) return;
+  const v1::SubmitResponse& receipt = promises->receipt();
   const auto make_router = [&] {
     return std::make_shared<Router>(*this, promises->group(), receipt.group_id());
   };
@@ -256,7 +299,8 @@ void Tracker::Watch(const std::shared_ptr<Promises>& promises, size_t count,
   // Tasks that the group had before may be behind the follower, and get a WaitAll of their own.
   std::shared_ptr<Router> latecomers;
   const size_t run_length = receipt.indices().empty() ? count : 1;
-  for (size_t slot = 0; slot < count; slot += run_length) {
+  for (size_t slot = 0; slot < promises->slots(); slot += run_length) {
+    if (promises->withdrawn(slot)) continue;
     const uint64_t index = IndexOf(receipt, slot);
     const bool ahead = follower->CanServe(index, run_length);
     if (!ahead && latecomers == nullptr) latecomers = make_router();

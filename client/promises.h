@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -29,27 +30,55 @@ inline uint64_t IndexOf(const v1::SubmitResponse& receipt, size_t slot) {
                                    : receipt.indices(static_cast<int>(slot));
 }
 
+// The Submit call that carries the tasks of some Promises.
+class Carrier : public Call {
+ public:
+  Carrier() : Call(Kind::kBatch) {}
+
+  // Takes out the task at `position` among those that it still has, and ends if none is left. It
+  // must be open and unsent. Returns false if that would change what the other tasks mean.
+  virtual bool Withdraw(size_t position) = 0;
+};
+
 // What the futures of one batch share, so that a task costs one pointer. Each task has a slot.
 class Promises {
  public:
-  Promises(std::shared_ptr<Backend> backend, GroupRef group, bool leave_blobs)
-      : backend_(std::move(backend)), group_(std::move(group)), leave_blobs_(leave_blobs) {}
+  Promises(std::shared_ptr<Backend> backend, GroupRef group, bool leave_blobs,
+           std::weak_ptr<Carrier> carrier = {})
+      : backend_(std::move(backend)),
+        group_(std::move(group)),
+        leave_blobs_(leave_blobs),
+        carrier_(std::move(carrier)) {}
 
   // These take the lock themselves.
   absl::StatusOr<v1::TaskRef> AwaitTask(size_t slot, absl::Time deadline);
   absl::StatusOr<RawResult> AwaitResult(size_t slot, absl::Time deadline);
   bool Ready(size_t slot);
 
+  // `count` leaves out the tasks that were withdrawn.
   void Accept(const v1::SubmitResponse& receipt, size_t count);
-  void Refuse(absl::Status status);
+  void Refuse(absl::Status status, Reach reach);
 
   // Each slot gets one of these, once. `owner` keeps `result` alive.
   void Fulfil(size_t slot, v1::Result& result, const std::shared_ptr<const void>& owner);
   void Break(size_t slot, absl::Status status);
 
-  // Cancels the slot's task if it is unfinished, now or once it is accepted.
+  // Withdraws the slot's task if it is unsent. Otherwise cancels it if it is unfinished, now or
+  // once it is accepted.
   void Abandon(size_t slot);
 
+  // Ends the whole batch with `cause`, unless it is answered, so that it is not sent any more.
+  void GiveUp(const absl::Status& cause);
+
+  // How far the batch has got. One that was accepted counts as sent.
+  Reach reach() const;
+
+  // Once accepted. It has an index for each slot, though that of a withdrawn task means nothing.
+  const v1::SubmitResponse& receipt() const { return receipt_; }
+  size_t slots() const { return results_.size(); }
+  bool withdrawn(size_t slot) const { return withdrawn_.contains(slot); }
+
+  Session& session() const { return backend_->session; }
   const GroupRef& group() const { return group_; }
   bool leave_blobs() const { return leave_blobs_; }
 
@@ -63,15 +92,18 @@ class Promises {
   const std::shared_ptr<Backend> backend_;
   const GroupRef group_;
   const bool leave_blobs_;
+  const std::weak_ptr<Carrier> carrier_;
 
   absl::CondVar answered_;  // Accepted or refused.
   absl::CondVar settled_;   // A slot has its result or error.
   v1::SubmitResponse receipt_;
   absl::Status refusal_;
+  Reach final_reach_ = Reach::kUnsent;  // Once it is accepted or refused.
   std::vector<v1::Result*> results_;
   std::vector<std::shared_ptr<const void>> owners_;
   absl::flat_hash_map<size_t, absl::Status> errors_;
   std::vector<size_t> abandoned_;
+  absl::btree_set<size_t> withdrawn_;
   bool error_told_ = false;
 };
 
@@ -105,9 +137,11 @@ class Tracker {
   // Counts a task whose batch is not yet answered.
   void Expect() { ++outstanding_; }
 
+  // Counts expected tasks that need nothing more.
+  void Settle(size_t count);
+
   // The answer to a batch of `count` expected tasks.
-  void Watch(const std::shared_ptr<Promises>& promises, size_t count,
-             const v1::SubmitResponse& receipt, Following& following);
+  void Watch(const std::shared_ptr<Promises>& promises, size_t count, Following& following);
   void Refuse(const std::shared_ptr<Promises>& promises, size_t count, const absl::Status& status);
 
   absl::Status AwaitAll(Session::Lock& lock, absl::Time deadline);
@@ -137,7 +171,6 @@ class Tracker {
     std::shared_ptr<v1::Result> result;
   };
 
-  void Settle(size_t count);
   void Remember(const GroupRef& group, const absl::Status& status,
                 std::shared_ptr<Promises> promises);
   void StartDownload(Download download);

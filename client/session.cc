@@ -1,11 +1,14 @@
 #include "client/session.h"
 
+#include <glog/logging.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "common/backoff.h"
 #include "common/limits.h"
 #include "common/status.h"
 
@@ -15,9 +18,6 @@ namespace {
 // A batch that can still grow is held back while this many are unanswered. That is all the batching
 // policy there is: an idle session sends a lone task at once, and a busy one sends thousands.
 constexpr size_t kMaxUnansweredBatches = 4;
-
-// A connection that brought nothing new ends an outage only if it lasted this long.
-constexpr absl::Duration kSteadyConnection = absl::Seconds(1);
 
 // More than Link::Visit takes.
 constexpr absl::Duration kTimeForVisit = absl::Milliseconds(10);
@@ -50,7 +50,7 @@ class Unary final : public Call {
   }
 
   void OnError(absl::Status status) override {
-    answer = std::move(status);
+    answer = Explain(status);
     ended.SignalAll();
   }
 };
@@ -114,6 +114,7 @@ Session::Session(std::shared_ptr<Channel> channel, absl::Duration patience)
       link_(std::move(channel), "/towline.v1.CoordinatorService/Session", *this) {}
 
 void Session::Open(std::shared_ptr<Call> call, std::optional<absl::Duration> patience) {
+  call->reach_ = Reach::kUnsent;
   if (closed_ || (streams_ended_ && call->kind_ == Call::Kind::kStream)) {
     return call->OnError(ClosedError());
   }
@@ -139,8 +140,7 @@ absl::StatusOr<v1::Reply> Session::Invoke(const v1::Call& request, absl::Time de
   Open(call, patience);
   const absl::Status waited = lock.Await(
       call->ended, [&call] { return !call->is_open(); }, deadline, "the coordinator's answer");
-  Abandon(*call);
-  TOWLINE_RETURN_IF_ERROR(waited);
+  Fail(*call, waited);
   return std::move(call->answer);
 }
 
@@ -166,6 +166,12 @@ void Session::Abandon(Call& call) {
   Forget(call);
 }
 
+void Session::Fail(Call& call, const absl::Status& cause) {
+  if (!call.is_open()) return;
+  Abandon(call);
+  call.OnError(cause);
+}
+
 void Session::Forget(Call& call) {
   if (call.kind_ == Call::Kind::kBatch && call.state_ != Call::State::kQueued) {
     --connection_->unanswered_batches;
@@ -180,11 +186,7 @@ void Session::FailIf(absl::FunctionRef<bool(const Call&)> condition, const absl:
   for (const auto& [id, call] : calls_) {
     if (condition(*call)) doomed.push_back(call);
   }
-  for (const std::shared_ptr<Call>& call : doomed) {
-    if (!call->is_open()) continue;  // The end of an earlier one made its owner abandon it.
-    Abandon(*call);
-    call->OnError(status);
-  }
+  for (const std::shared_ptr<Call>& call : doomed) Fail(*call, status);
 }
 
 void Session::EndStreams() {
@@ -245,6 +247,7 @@ const google::protobuf::MessageLite* Session::NextMessage() {
     if (!call->is_open()) continue;
     bytes += call->OnSend();
     call->state_ = Call::State::kSent;
+    call->reach_ = Reach::kSent;
     ++call->transmissions_;
     if (call->kind_ == Call::Kind::kBatch) ++connection.unanswered_batches;
     request.mutable_calls()->UnsafeArenaAddAllocated(&call->message());
@@ -278,13 +281,17 @@ absl::Status Session::Route(v1::Reply& reply, const Envelope& envelope) {
     absl::Status status = ToStatus(reply.refusal());
     // The call may have taken effect. Ending the stream repeats it, and those after it, in order.
     if (absl::IsUnavailable(status)) return status;
+    call->reach_ = Reach::kRefused;
     Forget(*call);
     call->OnError(std::move(status));
     return absl::OkStatus();
   }
   call->state_ = Call::State::kAnswered;
   if (reply.last() || call->kind_ != Call::Kind::kStream) Forget(*call);
-  if (call->OnReply(reply, envelope)) connection_->progressed = true;
+  if (call->OnReply(reply, envelope)) {
+    connection_->progressed = true;
+    link_.NoteProgress();
+  }
   return absl::OkStatus();
 }
 
@@ -294,10 +301,16 @@ bool Session::OnDisconnect(const absl::Status& status) {
   const absl::Duration lasted =
       connection_.has_value() ? now - connection_->first_heard : -absl::InfiniteDuration();
   const bool healthy =
-      connection_.has_value() && (connection_->progressed || lasted >= kSteadyConnection);
+      connection_.has_value() && (connection_->progressed || lasted >= kSteadyStream);
   connection_.reset();
   outage_ = status.ok() ? absl::UnavailableError("the coordinator ended the session") : status;
   quiet_.SignalAll();
+  const bool was_stalled = std::exchange(was_stalled_, link_.stalled());
+  LOG_IF(WARNING, was_stalled_ && !was_stalled && !calls_.empty())
+      << "the client keeps trying to connect: " << outage_.message();
+
+  // A stream that was refused at its start, as for its token, has done nothing.
+  const bool turned_away = !IsOutage(outage_) && lasted == -absl::InfiniteDuration();
 
   // Each call has its own clock, so a connection that serves others but never this one, as when the
   // coordinator's disk is full, does not keep it waiting for ever.
@@ -306,6 +319,8 @@ bool Session::OnDisconnect(const absl::Status& status) {
     const bool served =
         healthy && (call->state_ != Call::State::kSent || lasted >= call->patience_);
     call->troubled_since_ = served ? now : std::min(call->troubled_since_, now);
+    const int on_this_stream = call->state_ == Call::State::kQueued ? 0 : 1;
+    if (turned_away && call->transmissions_ == on_this_stream) call->reach_ = Reach::kRefused;
     call->state_ = Call::State::kQueued;
   }
   if (IsOutage(outage_)) {

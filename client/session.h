@@ -19,6 +19,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "client/outcome.h"
 #include "common/boxed.h"
 #include "common/limits.h"
 #include "common/link.h"
@@ -61,6 +62,13 @@ class Call {
   // On how many connections it has been sent, before this one if asked in OnSend.
   int transmissions() const { return transmissions_; }
 
+  Reach reach() const { return reach_; }
+
+  // `cause`, and what has become of this call, which has ended unanswered. Not for a Submit.
+  absl::Status Explain(const absl::Status& cause) const {
+    return WithOutcome(cause, reach_, HowToRepeat(*message_));
+  }
+
  protected:
   // The call is about to be sent. Returns about how large it is.
   virtual size_t OnSend() { return message().ByteSizeLong(); }
@@ -72,7 +80,7 @@ class Call {
   // has ended.
   virtual bool OnReply(v1::Reply& reply, const Envelope& envelope) = 0;
 
-  // The call has ended: it was refused, outlasted its patience, or the session was closed.
+  // The call has ended: it was refused or given up, or the session was closed.
   virtual void OnError(absl::Status status) = 0;
 
  private:
@@ -84,6 +92,7 @@ class Call {
   const Kind kind_;
   Boxed<v1::Call> message_;
   State state_ = State::kEnded;
+  Reach reach_ = Reach::kUnsent;
   int transmissions_ = 0;
   absl::Duration patience_;
   absl::Time troubled_since_;
@@ -131,7 +140,8 @@ class Session final : private Link::Peer {
   // Opens a unary call whose answer nobody waits for.
   void Post(const v1::Call& request);
 
-  // Makes a unary call and waits for it. Takes the lock itself.
+  // Makes a unary call and waits for it. One that gives up is not sent later, and its error says
+  // whether it may have taken effect. Takes the lock itself.
   absl::StatusOr<v1::Reply> Invoke(const v1::Call& request, absl::Time deadline,
                                    std::optional<absl::Duration> patience = std::nullopt)
       ABSL_LOCKS_EXCLUDED(mutex_);
@@ -145,6 +155,9 @@ class Session final : private Link::Peer {
 
   // Ends a call, if it is open, without telling it. The caller must hold a reference to it.
   void Abandon(Call& call);
+
+  // As Abandon, but the call is told `cause`.
+  void Fail(Call& call, const absl::Status& cause);
 
   // Ends every stream, and every later one, with CANCELLED.
   void EndStreams();
@@ -180,6 +193,7 @@ class Session final : private Link::Peer {
 
   // Why the last connection ended, until the coordinator is heard again.
   absl::Status outage_ ABSL_GUARDED_BY(mutex_);
+  bool was_stalled_ ABSL_GUARDED_BY(mutex_) = false;  // When the last connection ended.
 
   // What belongs to the current connection.
   struct Connection {

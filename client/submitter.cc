@@ -3,6 +3,8 @@
 #include <glog/logging.h>
 
 #include <algorithm>
+#include <iterator>
+#include <numeric>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -23,7 +25,7 @@ constexpr absl::Duration kReleaseTimeout = absl::Seconds(5);
 
 bool IsAnonymous(const GroupRef& group) { return group.kind() == GroupRef::Kind::kAnonymous; }
 
-bool IsIdle(const Lane& lane) { return lane.unanswered == 0 && lane.following.idle(); }
+bool IsIdle(const Lane& lane) { return lane.unanswered.empty() && lane.following.idle(); }
 
 void WriteAddress(const Lane& lane, bool by_id, v1::GroupRef& out) {
   if (by_id && lane.group_id != 0) {
@@ -38,11 +40,10 @@ void WriteAddress(const Lane& lane, bool by_id, v1::GroupRef& out) {
 }  // namespace
 
 // One Submit call.
-class Batch final : public Call, public std::enable_shared_from_this<Batch> {
+class Batch final : public Carrier, public std::enable_shared_from_this<Batch> {
  public:
   Batch(Submitter& submitter, const Submission& first)
-      : Call(Kind::kBatch),
-        submitter_(submitter),
+      : submitter_(submitter),
         recipe_(first.recipe),
         company_(first.company),
         keyed_(first.key != nullptr),
@@ -69,6 +70,15 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
     }
   }
 
+  // Only anonymous tasks are withdrawn. They have no keys, and their lane numbers them.
+  bool Withdraw(size_t position) override {
+    if (!IsAnonymous(lane->group)) return false;
+    const size_t bytes_before = memory_bytes();
+    RemoveInput(static_cast<int>(position));
+    submitter_.OnWithdrawn(*this, bytes_before - memory_bytes());
+    return true;
+  }
+
   v1::SubmitRequest& request() { return *message().mutable_submit(); }
   const Recipe& recipe() const { return recipe_; }
   size_t count() const { return count_; }
@@ -78,6 +88,7 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
   }
 
   std::shared_ptr<Lane> lane;
+  std::list<Batch*>::iterator entry;  // In the lane's `unanswered`.
   uint64_t first_place = 0;
   std::shared_ptr<Promises> promises;  // Null for a Map.
 
@@ -100,6 +111,22 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
     }
   }
 
+  void RemoveInput(int position) {
+    --count_;
+    if (request().workers_size() > 1) request().mutable_workers()->DeleteSubrange(position, 1);
+    const int packed = static_cast<int>(packed_);
+    if (position >= packed) {
+      // Its bytes stay counted until the batch ends.
+      return request().mutable_inputs()->DeleteSubrange(position - packed, 1);
+    }
+    --packed_;
+    v1::Pack& pack = *request().mutable_packed_inputs();
+    const auto size = pack.sizes().begin() + position;
+    encoded_bytes_ -= *size;
+    pack.mutable_data()->erase(std::accumulate(pack.sizes().begin(), size, size_t{0}), *size);
+    pack.mutable_sizes()->erase(size);
+  }
+
   size_t OnSend() override {
     // A repeat must not make a new group where the one that it may have reached is gone.
     WriteAddress(*lane, lane->pinned || transmissions() > 0, *request().mutable_group());
@@ -120,7 +147,14 @@ class Batch final : public Call, public std::enable_shared_from_this<Batch> {
     return true;
   }
 
-  void OnError(absl::Status status) override { submitter_.OnRefused(shared_from_this(), status); }
+  // Enqueue and an anonymous Map tell the outcome of all their batches together.
+  void OnError(absl::Status status) override {
+    if (wants_results_ || (lane->for_map && !IsAnonymous(lane->group))) {
+      const bool named = keyed_ || request().has_first_index();
+      status = WithOutcome(status, reach(), HowToRepeatTasks(lane->group, named));
+    }
+    submitter_.OnRefused(shared_from_this(), status);
+  }
 
   Submitter& submitter_;
   const Recipe recipe_;
@@ -187,7 +221,7 @@ Batch& Submitter::Add(const std::shared_ptr<Lane>& lane, const Submission& submi
     const auto fresh = std::make_shared<Batch>(*this, submission);
     if (!lane->for_map) {
       fresh->promises =
-          std::make_shared<Promises>(backend_, lane->group, submission.recipe.leave_blobs);
+          std::make_shared<Promises>(backend_, lane->group, submission.recipe.leave_blobs, fresh);
     }
     if (lane->group.kind() == GroupRef::Kind::kName) {
       made_.try_emplace(lane->group.name(), Made{.order = ++last_made_});
@@ -208,23 +242,39 @@ void Submitter::Send(const std::shared_ptr<Batch>& batch, const std::shared_ptr<
   lane->size += batch->count();
   lane->newest = batch.get();
   if (batch->recipe().pinned) newest_pinned_ = batch.get();
-  ++lane->unanswered;
+  batch->entry = lane->unanswered.insert(lane->unanswered.end(), batch.get());
   unaccepted_bytes_ += batch->memory_bytes();
   session().Open(batch);
 }
 
 void Submitter::SendBounced(Lane& lane) {
-  if (lane.unanswered > 0) return;
+  if (!lane.unanswered.empty()) return;
   for (const auto& [place, batch] : std::exchange(lane.bounced, {})) {
     Send(batch, SharedLane(lane.group, batch->recipe().durable));
   }
+}
+
+void Submitter::OnWithdrawn(Batch& batch, size_t memory_bytes) {
+  Lane& lane = *batch.lane;
+  // Calls are sent in order, so the later batches are unsent too, and can close the gap.
+  for (auto later = std::next(batch.entry); later != lane.unanswered.end(); ++later) {
+    --(*later)->first_place;
+  }
+  --lane.size;
+  if (lane.newest == &batch) lane.newest = nullptr;  // A new task would get a slot that is taken.
+  unaccepted_bytes_ -= memory_bytes;
+  if (batch.wants_results()) tracker_.Settle(1);
+  if (batch.count() > 0) return;
+  session().Abandon(batch);
+  OnAnswered(batch);
+  SendBounced(lane);
 }
 
 void Submitter::OnAnswered(Batch& batch) {
   Lane& lane = *batch.lane;
   if (lane.newest == &batch) lane.newest = nullptr;
   if (newest_pinned_ == &batch) newest_pinned_ = nullptr;
-  --lane.unanswered;
+  lane.unanswered.erase(batch.entry);
   if (lane.broken) --stranded_batches_;
   unaccepted_bytes_ -= batch.memory_bytes();
   batch_answered_.SignalAll();
@@ -247,7 +297,7 @@ void Submitter::OnAccepted(Batch& batch, const v1::SubmitResponse& receipt) {
   if (batch.promises == nullptr) return;
   const std::shared_ptr<Promises> promises = std::move(batch.promises);
   promises->Accept(receipt, batch.count());
-  if (batch.wants_results()) tracker_.Watch(promises, batch.count(), receipt, lane.following);
+  if (batch.wants_results()) tracker_.Watch(promises, batch.count(), lane.following);
   SendBounced(lane);
 }
 
@@ -255,7 +305,7 @@ void Submitter::OnRefused(const std::shared_ptr<Batch>& batch, const absl::Statu
   OnAnswered(*batch);
   const std::shared_ptr<Lane> lane = batch->lane;
   if (const auto made = made_.find(lane->group.name());
-      made != made_.end() && made->second.group_id == 0 && lane->unanswered == 0) {
+      made != made_.end() && made->second.group_id == 0 && lane->unanswered.empty()) {
     made_.erase(made);
   }
   if (lane->listener != nullptr) lane->listener->OnRefused(status);
@@ -266,7 +316,7 @@ void Submitter::OnRefused(const std::shared_ptr<Batch>& batch, const absl::Statu
     // So does this batch, if it surely was not accepted and that is not its own fault.
     std::shared_ptr<Lane>& current = anonymous_[batch->recipe().durable ? 1 : 0];
     if (current == lane) current = nullptr;
-    if (!std::exchange(lane->broken, true)) stranded_batches_ += lane->unanswered;
+    if (!std::exchange(lane->broken, true)) stranded_batches_ += lane->unanswered.size();
     const bool behind_gap = absl::IsOutOfRange(status) && batch->first_place > 0;
     const bool group_lost = absl::IsNotFound(status) && batch->request().group().has_id() &&
                             batch->transmissions() == 1;
@@ -275,7 +325,7 @@ void Submitter::OnRefused(const std::shared_ptr<Batch>& batch, const absl::Statu
     SendBounced(*lane);
     if (bounces) return;
   }
-  batch->promises->Refuse(status);
+  batch->promises->Refuse(status, batch->reach());
   if (batch->wants_results()) tracker_.Refuse(batch->promises, batch->count(), status);
 }
 
@@ -319,7 +369,13 @@ void Submitter::CloseLane(const std::shared_ptr<Lane>& lane) {
   lane->listener = nullptr;
   batch_answered_.SignalAll();
   lane->following.HangUp(session());
-  if (to_release_.erase(lane) == 0 || lane->size == 0) return;
+  if (to_release_.erase(lane) == 0) return;
+  // Otherwise a worker could start their tasks before the release arrives.
+  while (!lane->unanswered.empty()) {
+    session().Fail(*lane->unanswered.back()->shared_from_this(),
+                   absl::CancelledError("the client was closed"));
+  }
+  if (lane->size == 0) return;
   v1::Call call;
   WriteAddress(*lane, true, *call.mutable_release()->mutable_group());
   session().Post(call);

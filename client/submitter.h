@@ -6,6 +6,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -55,8 +56,8 @@ struct Lane {
   std::optional<uint64_t> first_index;
 
   uint64_t size = 0;
-  size_t unanswered = 0;
-  Batch* newest = nullptr;  // Until it is answered.
+  std::list<Batch*> unanswered;  // Oldest first.
+  Batch* newest = nullptr;       // While it may take more.
 
   // It is anonymous, and a batch was refused. Those behind that one gather by their first place,
   // and move to another lane once all are answered.
@@ -116,7 +117,8 @@ class Submitter {
   // Adds a task to a lane, in a new batch or in its newest. Returns that batch.
   Batch& Add(const std::shared_ptr<Lane>& lane, const Submission& submission);
 
-  // An anonymous group that is made here is released by CloseLane or by Close.
+  // An anonymous group that is made here is released by CloseLane or by Close, and its batches are
+  // not sent any more.
   std::shared_ptr<Lane> OpenLane(const GroupRef& group);
   void CloseLane(const std::shared_ptr<Lane>& lane);
 
@@ -138,6 +140,7 @@ class Submitter {
   void Sweep();
   void Send(const std::shared_ptr<Batch>& batch, const std::shared_ptr<Lane>& lane);
   void SendBounced(Lane& lane);
+  void OnWithdrawn(Batch& batch, size_t memory_bytes);
   void OnAnswered(Batch& batch);
   void OnAccepted(Batch& batch, const v1::SubmitResponse& receipt);
   void OnRefused(const std::shared_ptr<Batch>& batch, const absl::Status& status);

@@ -348,9 +348,12 @@ absl::Status Exchange::Commit(absl::Time deadline) {
     }
     return transaction.empty() ? writer->Flushed() : writer->TryAdd(transaction);
   };
-  TOWLINE_RETURN_IF_ERROR(waiter.Await(queue_internal::kRoom, deadline, attempt));
-  if (waiter.store->home() == nullptr) return absl::OkStatus();
-  return waiter.Await(queue_internal::kRoom, queue_internal::AnswerDeadline(deadline), attempt);
+  absl::Status status = waiter.Await(queue_internal::kRoom, deadline, attempt);
+  if (status.ok() && waiter.store->home() != nullptr) {
+    status =
+        waiter.Await(queue_internal::kAnswer, queue_internal::AnswerDeadline(deadline), attempt);
+  }
+  return status.ok() ? status : writer->GiveUp(std::move(status));
 }
 
 }  // namespace towline

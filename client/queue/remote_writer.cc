@@ -147,6 +147,15 @@ class RemoteWriter final : public Writer {
     return entries_.empty();
   }
 
+  absl::Status GiveUp(absl::Status cause) override {
+    const Session::Lock lock(backend_->session);
+    TOWLINE_RETURN_IF_ERROR(status_);
+    if (call_ == nullptr) return taken_ > 0 ? absl::OkStatus() : cause;
+    closing_ = true;
+    backend_->session.Abandon(*call_);
+    return call_->Explain(cause);
+  }
+
   uint64_t unapplied() const override {
     const Session::Lock lock(backend_->session);
     return entries_.empty() ? 0 : taken_ - entries_.front().transaction;
@@ -352,7 +361,7 @@ class RemoteWriter final : public Writer {
       OnApplied(reply.exchange());
       options_.waker->Notify();
     };
-    call_->on_error = [this](absl::Status status) { OnRefused(std::move(status)); };
+    call_->on_error = [this](const absl::Status& status) { OnRefused(call_->Explain(status)); };
     backend_->session.Open(call_);
   }
 

@@ -127,6 +127,10 @@ class Writer {
   // Whether all that it has taken is applied.
   virtual absl::StatusOr<bool> Flushed() = 0;
 
+  // For a writer of one transaction, whose caller stops waiting because of `cause`. Returns the
+  // error to tell, which says whether the transaction may have been applied, or OK if it was.
+  virtual absl::Status GiveUp(absl::Status cause) { return cause; }
+
   // How many transactions it has taken since the first that is not applied, that one included.
   virtual uint64_t unapplied() const = 0;
 

@@ -152,17 +152,22 @@ class Backend:
         patience: float | None = None,
         parks: bool = False,
     ) -> pb.Reply:
-        """Makes a unary call, which must be safe to repeat, and waits for it."""
+        """Makes a unary call, which must be safe to repeat, and waits for it.
+
+        One that gives up is not sent later, and its error says whether it may have taken effect.
+        """
         call = Unary(message)
         try:
             with self.lock:
                 self.open(call, patience)
             what = "the coordinator's answer"
             await self.wait(lambda: call.answer, call.ended, deadline, what, parks=parks)
-        finally:
+            return call.reply()
+        except BaseException as error:
             with self.lock:
                 self.session.abandon(call)
-        return call.reply()
+            call.explain(error)
+            raise
 
     async def probe(self, deadline: float, patience: float | None = None) -> None:
         """Waits for an answer, which also shows that earlier calls have taken effect."""

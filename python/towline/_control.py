@@ -7,6 +7,7 @@ from typing import Any, TypeVar, Unpack
 
 from towline import _limits as limits
 from towline._backend import Backend, random_id, size_of
+from towline._outcome import Reach, explain, how_to_repeat
 from towline._publisher import check_topic
 from towline._waiting import deadline_after
 from towline.codec import to_packet
@@ -95,17 +96,17 @@ class Control:
         chosen = list(indices or ())
         if indices is not None and not chosen:
             return 0
-        cancelled = 0
-        for span in _spans([0] * len(chosen)):
-            request = pb.CancelRequest(
+        requests = (
+            pb.CancelRequest(
                 group=to_group_ref(group),
                 indices=chosen[span],
                 request_id=random_id(),
                 only_unstarted=only_unstarted,
             )
-            reply = await self.backend.invoke(pb.Call(cancel=request), deadline)
-            cancelled += reply.cancel.cancelled
-        return cancelled
+            for span in _spans([0] * len(chosen))
+        )
+        replies = await self._invoke_parts((pb.Call(cancel=part) for part in requests), deadline)
+        return sum(reply.cancel.cancelled for reply in replies)
 
     async def retry(
         self,
@@ -132,9 +133,8 @@ class Control:
             return 0
         if shared is not None:
             shared = await backend.prepare(shared, deadline, limits.MAX_SHARED_BYTES)
-        retried = 0
-        for span in _spans(list(map(size_of, payloads)) or [0] * len(chosen)):
-            request = pb.RetryRequest(
+        requests = (
+            pb.RetryRequest(
                 group=to_group_ref(group),
                 indices=chosen[span],
                 request_id=random_id(),
@@ -143,8 +143,10 @@ class Control:
                 inputs=map(to_packet, payloads[span]),
                 note=note,
             )
-            retried += (await backend.invoke(pb.Call(retry=request), deadline)).retry.retried
-        return retried
+            for span in _spans(list(map(size_of, payloads)) or [0] * len(chosen))
+        )
+        replies = await self._invoke_parts((pb.Call(retry=part) for part in requests), deadline)
+        return sum(reply.retry.retried for reply in replies)
 
     async def list_groups(self, *, timeout: float | None = None) -> list[group_pb2.GroupInfo]:
         return await self._list("list_groups", lambda reply: reply.list_groups.groups, timeout)
@@ -188,6 +190,17 @@ class Control:
     async def delete_topic(self, topic: str, *, timeout: float | None = None) -> None:
         call = pb.Call(delete_topic=event_pb2.DeleteTopicRequest(topic=topic))
         await self.backend.invoke(call, deadline_after(timeout))
+
+    async def _invoke_parts(self, parts: Iterable[pb.Call], deadline: float) -> list[pb.Reply]:
+        replies: list[pb.Reply] = []
+        for part in parts:
+            try:
+                replies.append(await self.backend.invoke(part, deadline))
+            except BaseException as error:
+                if replies:
+                    explain(error, Reach.SENT, how_to_repeat(part))
+                raise
+        return replies
 
     async def _list(
         self, method: str, entries: Callable[[pb.Reply], Iterable[T]], timeout: float | None

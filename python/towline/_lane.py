@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,6 +12,7 @@ from typing import Protocol
 from towline import _limits as limits
 from towline._backend import Backend, names_blob, random_id
 from towline._batch import SubmitBatch
+from towline._outcome import Reach
 from towline.codec import Payload
 from towline.errors import (
     ClosedError,
@@ -17,6 +20,7 @@ from towline.errors import (
     NotFoundError,
     OutOfRangeError,
     TowlineError,
+    fresh,
 )
 from towline.options import Recipe
 from towline.v1 import coordinator_pb2 as pb
@@ -26,9 +30,9 @@ from towline.v1.group_pb2 import GroupRef
 class Listener(Protocol):
     """Hears the answers to its tasks, with the lock held. It numbers them by their *places*."""
 
-    def on_accepted(self, places: range, group_id: int, indices: Sequence[int]) -> None: ...
+    def on_accepted(self, places: Sequence[int], group_id: int, indices: Sequence[int]) -> None: ...
 
-    def on_refused(self, places: range, error: TowlineError) -> None: ...
+    def on_refused(self, places: Sequence[int], error: TowlineError) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +54,40 @@ class _Submit(SubmitBatch):
         self.lane = lane
         self.listener = listener
         self.recipe = recipe
-        self.first_place = first_place
+        self._first_place = first_place
+        self._remaining: list[int] | None = None  # Its places, once a task has been removed.
 
     @property
-    def places(self) -> range:
-        return range(self.first_place, self.first_place + len(self.payloads))
+    def places(self) -> Sequence[int]:
+        if self._remaining is not None:
+            return self._remaining
+        return range(self._first_place, self._first_place + len(self.payloads))
+
+    def remove(self, places: Sequence[int]) -> list[int]:
+        """Takes out those of `places`, which ascend, that it has. Returns them."""
+        own, request = self.places, self.request
+        if not own:
+            return []
+        near = places[bisect.bisect_left(places, own[0]) : bisect.bisect_right(places, own[-1])]
+        found = [place for place in near if own[bisect.bisect_left(own, place)] == place]
+        # The tasks that stay would not get the indices that their caller has chosen.
+        is_numbered = request.HasField("first_index") and not self.lane.anonymous
+        if not found or (is_numbered and len(found) < len(own)):
+            return []
+        self.exclusive = True
+        remaining = self._remaining = self._remaining or list(own)
+        for place in reversed(found):
+            position = bisect.bisect_left(remaining, place)
+            del remaining[position], self.payloads[position]
+            if request.keys:
+                del request.keys[position]
+            if self.recipe.pins > 1:
+                del request.workers[position]
+        return found
+
+    def refuse(self, error: TowlineError) -> None:
+        self.lane.settle(self)
+        self.listener.on_refused(self.places, self.explain(fresh(error)))
 
     def on_send(self) -> int:
         # A repeat must not make a new group where the one that it may have reached is gone.
@@ -91,6 +124,7 @@ class Lane:
         self.group = GroupRef(token=random_id()) if group is None else group
         self.group_id = 0  # Once it is known.
         self.broken: TowlineError | None = None  # An anonymous group that can take no more.
+        self.reach = Reach.REFUSED  # The furthest that any of its ended batches has got.
         self._counts_children = self.group.HasField("parent")
         self._size = 0
         self._used = False
@@ -148,20 +182,43 @@ class Lane:
                 return
             start = end
 
+    def withdraw(self, listener: Listener, places: Sequence[int]) -> list[int]:
+        """Takes out those of a listener's tasks that are unsent, and returns their places.
+
+        `places` must ascend. The listener hears no more of those tasks.
+        """
+        unsent = itertools.takewhile(lambda b: b.reach is Reach.UNSENT, reversed(self._unanswered))
+        withdrawn: list[int] = []
+        for batch in list(unsent)[::-1]:
+            if self.anonymous:
+                batch.request.first_index -= len(withdrawn)
+            if batch.listener is listener and (removed := batch.remove(places)):
+                withdrawn += removed
+                if not batch.payloads:
+                    self.backend.session.abandon(batch)
+                    self.settle(batch)
+        if self.anonymous:
+            self._size -= len(withdrawn)
+        return withdrawn
+
+    def give_up(self, error: TowlineError) -> None:
+        """Refuses every unanswered batch, so that none is sent any more."""
+        for batch in list(self._unanswered):
+            self.backend.session.abandon(batch)
+            batch.refuse(error)
+
     def close(self, error: TowlineError) -> None:
         """Ends an anonymous group: refuses what is unanswered, and releases the rest."""
         if not self.anonymous or self.broken:
             return
         self.broken = error
-        for batch in list(self._unanswered):
-            self.backend.session.abandon(batch)
-            self.settle(batch)
-            batch.listener.on_refused(batch.places, error)
+        self.give_up(error)
         if self._used:
             self.backend.session.post(pb.Call(release=pb.ReleaseRequest(group=self.group)))
 
     def settle(self, batch: _Submit) -> None:
         del self._unanswered[batch]
+        self.reach = max(self.reach, batch.reach)
         batch.settle()
 
     def on_error(self, batch: _Submit, error: TowlineError) -> None:
@@ -176,8 +233,7 @@ class Lane:
                 self.close(error)  # Nobody knows whether the batch was accepted.
                 return
             self._close_gap(batch)
-        self.settle(batch)
-        batch.listener.on_refused(batch.places, error)
+        batch.refuse(error)
 
     def _address(self, request: pb.SubmitRequest, first_index: int | None, keyed: bool) -> None:
         self._used = True

@@ -122,4 +122,4 @@ def start_map(
             async for batch in wrap(backend, rows, delivery.group_id, read, fetch, deadline):
                 yield batch
 
-    return Stream(batches(), tasks.close)
+    return Stream(batches(), tasks.give_up)

@@ -63,7 +63,7 @@ class _Publish(Batch):
 
     def on_error(self, error: TowlineError) -> None:
         context = f"cannot publish to `{self.request.topic}`"
-        self._publisher.error = self._publisher.error or fresh(error, context)
+        self._publisher.error = self._publisher.error or self.explain(fresh(error, context))
         self.settle()
 
     def settle(self) -> None:

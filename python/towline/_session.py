@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import logging
 import os
 import threading
 import time
@@ -11,7 +12,8 @@ from collections.abc import Callable
 
 from towline._channel import Channel
 from towline._limits import BATCH_BYTES
-from towline._link import Link
+from towline._link import STEADY_SECONDS, Link
+from towline._outcome import E, Reach, explain, how_to_repeat
 from towline._waiting import NEVER, Signal, until
 from towline.errors import (
     ClosedError,
@@ -24,12 +26,11 @@ from towline.errors import (
 )
 from towline.v1 import coordinator_pb2 as pb
 
+_log = logging.getLogger("towline")
+
 # A batch that can still grow is held back while this many are unanswered. That is all the batching
 # policy there is: an idle session sends a lone task at once, and a busy one sends thousands.
 _MAX_UNANSWERED_BATCHES = 4
-
-# A connection that brought nothing new ends an outage only if it lasted this long.
-_STEADY_SECONDS = 1.0
 
 
 class _State(enum.Enum):
@@ -54,6 +55,7 @@ class Call:
         self.message = message
         self.owner: object = None
         self.transmissions = 0  # On how many connections it has been sent.
+        self.reach = Reach.UNSENT
         self._state = _State.ENDED
         self._patience = 0.0
         self._troubled_since = NEVER
@@ -61,6 +63,10 @@ class Call:
     @property
     def is_open(self) -> bool:
         return self._state is not _State.ENDED
+
+    def explain(self, error: E) -> E:
+        """Adds to `error` what has become of this call, which has ended."""
+        return explain(error, self.reach, how_to_repeat(self.message))
 
     def is_growing(self) -> bool:
         """Whether waiting could make this batch larger."""
@@ -126,6 +132,7 @@ class Session:
         self._calls: dict[int, Call] = {}  # In the order of their ids.
         self._quiet = Signal()  # No call is open, or the connection broke.
         self.outage: TowlineError | None = None  # Until the coordinator is heard again.
+        self._was_stalled = False  # When the last connection ended.
 
         # These belong to the current connection.
         self._queue: collections.deque[Call] = collections.deque()
@@ -143,6 +150,7 @@ class Session:
         self._last_id += 1
         call.message.id = self._last_id
         call.transmissions = 0
+        call.reach = Reach.UNSENT
         call._state = _State.QUEUED
         call._patience = self.patience if patience is None else patience
         call._troubled_since = NEVER
@@ -225,6 +233,7 @@ class Session:
             call = self._queue.popleft()
             size += call.on_send()
             call._state = _State.SENT
+            call.reach = Reach.SENT
             call.transmissions += 1
             self._unanswered_batches += call.is_batch
             call.write(request.calls.add())
@@ -242,7 +251,13 @@ class Session:
     def on_disconnect(self, error: TowlineError) -> bool:
         now = time.monotonic()
         lasted = now - self._first_heard
-        healthy = self._progressed or lasted >= _STEADY_SECONDS
+        healthy = self._progressed or lasted >= STEADY_SECONDS
+        final = not isinstance(error, UnavailableError)
+        # A stream that was refused at its start, as for its token, has done nothing.
+        turned_away = final and self._first_heard == NEVER
+        if self.link.stalled and not self._was_stalled and self._calls:
+            _log.warning("the client keeps trying to connect: %s", error)
+        self._was_stalled = self.link.stalled
         self._queue.clear()
         self._notes.clear()
         self._unanswered_batches, self._first_heard, self._progressed = 0, NEVER, False
@@ -254,8 +269,10 @@ class Session:
             # One that waits by design is unanswered too, and must not add up outages far apart.
             served = healthy and (call._state is not _State.SENT or lasted >= call._patience)
             call._troubled_since = now if served else min(call._troubled_since, now)
+            on_this_stream = 0 if call._state is _State.QUEUED else 1
+            if turned_away and call.transmissions == on_this_stream:
+                call.reach = Reach.REFUSED
             call._state = _State.QUEUED
-        final = not isinstance(error, UnavailableError)
         self.fail_if(lambda call: final or now - call._troubled_since >= call._patience, error)
         return True
 
@@ -273,13 +290,16 @@ class Session:
             # It may have taken effect. Ending the stream repeats it, and those after it, in order.
             if isinstance(error, UnavailableError):
                 raise error
+            call.reach = Reach.REFUSED
             self._forget(call)
             call.on_error(error)
             return
         call._state = _State.ANSWERED
         if reply.last or not call.is_stream:
             self._forget(call)
-        self._progressed |= call.on_reply(reply)
+        if call.on_reply(reply):
+            self._progressed = True
+            self.link.note_progress()
 
     def _forget(self, call: Call) -> None:
         if call._state is not _State.QUEUED:

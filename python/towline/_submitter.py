@@ -9,10 +9,11 @@ from towline._backend import Backend
 from towline._interrupts import Uninterrupted
 from towline._lane import UNNAMED, Lane, Naming
 from towline._map import gulps
+from towline._outcome import REPEAT_NAMED_TASKS, REPEAT_OWN_TASKS, REPEAT_UNNAMED_TASKS, explain
 from towline._waiting import Signal
 from towline.codec import Packet, Payload, V
-from towline.errors import InvalidArgumentError, TowlineError, fresh
-from towline.futures import AsyncFuture, FutureTracker
+from towline.errors import ClosedError, InvalidArgumentError, TowlineError, fresh
+from towline.futures import AsyncFuture, FutureTracker, withdraw
 from towline.options import Group, Recipe, RunOptions, SubmitOptions, make_recipe, to_group_ref
 from towline.v1.group_pb2 import GroupRef
 from towline.v1.task_pb2 import TaskRef
@@ -42,17 +43,24 @@ def take_naming(count: int, options: RunOptions) -> Naming:
     return Naming(encoded, first_index, seal)
 
 
+def _how_to_repeat(group: Group | None, naming: Naming) -> str:
+    if group is None:
+        return REPEAT_OWN_TASKS
+    named = naming.keys or naming.first_index is not None
+    return REPEAT_NAMED_TASKS if named else REPEAT_UNNAMED_TASKS
+
+
 class _Receipts:
     """Hears the answers to tasks whose results nobody fetches."""
 
     def __init__(self) -> None:
-        self.runs: dict[tuple[int, int], tuple[int, Sequence[int]]] = {}  # By their places.
+        self.runs: dict[int, tuple[int, Sequence[int]]] = {}  # By their first places.
         self.error: TowlineError | None = None
 
-    def on_accepted(self, places: range, group_id: int, indices: Sequence[int]) -> None:
-        self.runs[places.start, places.stop] = (group_id, indices)
+    def on_accepted(self, places: Sequence[int], group_id: int, indices: Sequence[int]) -> None:
+        self.runs[places[0] if places else -1] = (group_id, indices)
 
-    def on_refused(self, places: range, error: TowlineError) -> None:
+    def on_refused(self, places: Sequence[int], error: TowlineError) -> None:
         self.error = self.error or error
 
 
@@ -86,7 +94,12 @@ class Submitter:
         def push(payloads: list[Payload], part: Naming) -> None:
             futures.extend(self._tracker(group, recipe).submit(recipe, payloads, part, read))
 
-        await self._pour(push, recipe, values, naming, deadline)
+        try:
+            await self._pour(push, recipe, values, naming, deadline)
+        except BaseException as error:
+            if futures:  # Nobody gets them now.
+                explain(error, withdraw(futures), _how_to_repeat(group, naming))
+            raise
         return futures
 
     async def enqueue(
@@ -110,16 +123,24 @@ class Submitter:
             lane.add(receipts, count, recipe, payloads, part)
             count += len(payloads)
 
-        await self._pour(push, recipe, values, naming, deadline)
-        if not count and not naming.seal:
-            with Uninterrupted(), self._backend.lock:
-                push([], Naming())  # This creates the group.
         backend = self._backend
-        await backend.wait(lambda: lane.is_idle, backend.answered, deadline, "tasks to be accepted")
-        if receipts.runs and isinstance(group, str):
-            self.groups[group] = None
-        if receipts.error:
-            raise fresh(receipts.error)
+        try:
+            await self._pour(push, recipe, values, naming, deadline)
+            if not count and not naming.seal:
+                with Uninterrupted(), backend.lock:
+                    push([], Naming())  # This creates the group.
+            what = "tasks to be accepted"
+            await backend.wait(lambda: lane.is_idle, backend.answered, deadline, what)
+            if receipts.error:
+                raise fresh(receipts.error)
+        except BaseException as error:
+            with Uninterrupted(), backend.lock:
+                lane.give_up(ClosedError("the call has given up"))
+            explain(error, lane.reach, _how_to_repeat(group, naming))
+            raise
+        finally:
+            if receipts.runs and isinstance(group, str):
+                self.groups[group] = None
         return [
             TaskRef(group_id=group_id, index=index)
             for _, (group_id, indices) in sorted(receipts.runs.items())

@@ -12,6 +12,7 @@ from towline._backend import Backend, random_id
 from towline._feed import Chunk, Ending, Feed
 from towline._lane import UNNAMED, Lane, Naming
 from towline._limits import MAX_TASKS_PER_CALL
+from towline._outcome import Reach
 from towline._waiting import NEVER, Signal
 from towline.codec import Payload
 from towline.errors import ClosedError, InternalError, TowlineError
@@ -116,6 +117,14 @@ class Tracker(abc.ABC):
             cancelled += (await self.backend.invoke(call, deadline)).cancel.cancelled
         return cancelled
 
+    def withdraw(self, places: Collection[int]) -> Reach:
+        """Takes back those tasks that are unsent. Returns how far the furthest has got."""
+        with self.lock:
+            withdrawn = self.lane.withdraw(self, sorted(self._unaccepted.intersection(places)))
+            self._unaccepted.difference_update(withdrawn)
+            self._fail(withdrawn, ClosedError("the task was withdrawn before it was sent"))
+            return Reach.UNSENT if len(withdrawn) == len(places) else Reach.SENT
+
     def discard(self, place: int) -> None:
         """Cancels an accepted task, without waiting."""
         with self.lock:
@@ -132,7 +141,7 @@ class Tracker(abc.ABC):
             self._end_watches(error)
             self._fail(sorted(self._indices), error)
 
-    def on_accepted(self, places: range, group_id: int, indices: Sequence[int]) -> None:
+    def on_accepted(self, places: Sequence[int], group_id: int, indices: Sequence[int]) -> None:
         if self.closed:
             self.on_refused(places, ClosedError("the client was closed"))
             return
@@ -143,13 +152,13 @@ class Tracker(abc.ABC):
         elif places:
             self._follow(group_id, places, indices)
 
-    def on_refused(self, places: range, error: TowlineError) -> None:
+    def on_refused(self, places: Sequence[int], error: TowlineError) -> None:
         self._unaccepted.difference_update(places)
         self._fail(places, error)
         if self.lane.broken:
             self._end_watches(error)
 
-    def _follow(self, group_id: int, places: range, indices: Sequence[int]) -> None:
+    def _follow(self, group_id: int, places: Sequence[int], indices: Sequence[int]) -> None:
         follower = self._follower
         # The follower of an earlier group of this name ends by itself, since that group is gone.
         if follower not in self._watches or self._watches[follower].group_id != group_id:
@@ -286,6 +295,12 @@ class TaskStream(Tracker):
     def close(self) -> None:
         super().close()
         self.changed.notify()
+
+    def give_up(self) -> None:
+        """Closes, and sends no more tasks, whatever their group."""
+        with self.lock:
+            self.withdraw(list(self._unaccepted))
+            self.close()
 
     def _pop(self) -> Delivery | None:
         if self._deliveries:

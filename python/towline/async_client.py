@@ -16,6 +16,7 @@ from towline._endpoint import Endpoint, EndpointOptions
 from towline._interrupts import ends_by_ctrl_c
 from towline._lane import UNNAMED
 from towline._map import MAX_PENDING, Inputs, several, start_map, zip_inputs
+from towline._outcome import REPEAT_OWN_TASKS, Reach, explain
 from towline._publisher import Publisher
 from towline._route import Route
 from towline._submitter import Submitter, take_naming
@@ -23,7 +24,7 @@ from towline._waiting import NEVER, block, deadline_after
 from towline.codec import V, reader
 from towline.errors import DeadlineExceededError, NotFoundError, TowlineError, UnavailableError
 from towline.events import AsyncSubscription
-from towline.futures import AsyncFuture
+from towline.futures import AsyncFuture, given_up_on_error
 from towline.options import (
     ClientOptions,
     Group,
@@ -130,11 +131,8 @@ class AsyncClient(Control):
         [future] = await self._submitter.submit(
             None, handler, [value], UNNAMED, reader(returns or bytes), options, deadline
         )
-        try:
+        with given_up_on_error([future]):
             return await future.result(deadline - time.monotonic())
-        finally:
-            if not future.done():
-                future.discard()
 
     async def map(
         self,
@@ -148,9 +146,12 @@ class AsyncClient(Control):
 
         Several lists are zipped into arguments. If the call raises, its tasks are cancelled.
         """
-        return await self.imap(
-            handler, *inputs, returns=returns, timeout=timeout, **options
-        ).collect()
+        stream = self.imap(handler, *inputs, returns=returns, timeout=timeout, **options)
+        try:
+            return await stream.collect()
+        except (DeadlineExceededError, UnavailableError) as error:
+            explain(error, Reach.SENT, REPEAT_OWN_TASKS)
+            raise
 
     def imap(
         self,
@@ -228,7 +229,8 @@ class AsyncClient(Control):
         **options: Unpack[RunOptions],
     ) -> list[TaskRef]:
         """Adds tasks and waits until they are accepted. It fetches no results. With no inputs it
-        only creates or seals the group. After an error, some tasks may have been added."""
+        only creates or seals the group. After an error nothing more is sent, and the error says if
+        some tasks may have been added."""
         values = list(several(inputs)) if "keys" in options else several(inputs)
         naming = take_naming(len(values) if isinstance(values, list) else 0, options)
         deadline = deadline_after(options.pop("timeout", None))

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Generic, Self
 
 from towline._backend import Backend
 from towline._feed import Chunk
 from towline._lane import Lane, Naming
+from towline._outcome import REPEAT_OWN_TASKS, Reach, explain
 from towline._tracker import Delivery, Tracker
 from towline._waiting import Signal, block, blocking, deadline_after
 from towline.codec import Packet, Payload, V
-from towline.errors import InvalidArgumentError, NotFoundError, TowlineError, fresh
+from towline.errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    TowlineError,
+    UnavailableError,
+    fresh,
+)
 from towline.options import Recipe
 from towline.results import Result
 from towline.v1 import task_pb2
@@ -76,10 +84,6 @@ class AsyncFuture(Generic[V]):
             )
         return await self._accepted(deadline)
 
-    def discard(self) -> None:
-        """Cancels the task without waiting."""
-        self._tracker.discard(self._place)
-
     def __await__(self) -> Generator[Any, None, V]:
         return self.result().__await__()
 
@@ -103,6 +107,26 @@ class AsyncFuture(Generic[V]):
             self._tracker.on_settled(outcome)
         if self._changed:
             self._changed.notify()
+
+
+def withdraw(futures: Sequence[AsyncFuture[V]]) -> Reach:
+    """Takes back the unsent tasks of one call. Returns how far the furthest has got."""
+    return futures[-1]._tracker.withdraw([future._place for future in futures])
+
+
+@contextlib.contextmanager
+def given_up_on_error(futures: Sequence[AsyncFuture[V]]) -> Iterator[None]:
+    """If the block raises, the unfinished tasks of one call are withdrawn, or else cancelled."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, UnavailableError) and futures[0]._task:
+            explain(error, Reach.SENT, REPEAT_OWN_TASKS)
+        elif not all(future.done() for future in futures):
+            explain(error, withdraw(futures), REPEAT_OWN_TASKS)
+            for future in futures:
+                future._tracker.discard(future._place)
+        raise
 
 
 class Future(Generic[V]):
@@ -174,7 +198,7 @@ class FutureTracker(Tracker):
                 self._discarded.add(place)
             super().discard(place)
 
-    def on_accepted(self, places: range, group_id: int, indices: Sequence[int]) -> None:
+    def on_accepted(self, places: Sequence[int], group_id: int, indices: Sequence[int]) -> None:
         for place, index in zip(places, indices, strict=True):
             if future := self._futures.get(place):
                 future._task = (group_id, index)
@@ -186,7 +210,7 @@ class FutureTracker(Tracker):
                 self._discarded.remove(place)
                 super().discard(place)
 
-    def on_refused(self, places: range, error: TowlineError) -> None:
+    def on_refused(self, places: Sequence[int], error: TowlineError) -> None:
         if not self.closed:
             self.untold = self.untold or error
         self._discarded.difference_update(places)

@@ -15,7 +15,7 @@ from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import V
 from towline.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
-from towline.futures import AsyncFuture, Future
+from towline.futures import AsyncFuture, Future, given_up_on_error
 from towline.options import CallOptions, check_names
 from towline.results import Result
 from towline.v1 import coordinator_pb2 as pb
@@ -124,12 +124,8 @@ class AsyncInstanceSet:
         """`broadcast` with an input for each rank. Giving up cancels what is left."""
         deadline = deadline_after(options.get("timeout"))
         futures = await self._submit(method, list(several(inputs)), returns, options)
-        try:
+        with given_up_on_error(futures):
             results = [await future.wait(deadline - time.monotonic()) for future in futures]
-        finally:
-            for future in futures:
-                if not future.done():
-                    future.discard()
         for rank, result in enumerate(results):
             result.index = rank
         return results

@@ -176,7 +176,7 @@ class TasksTest(ClientTest):
 
     def test_a_timeout_cancels_a_launch_but_not_a_future(self):
         with self.assertRaisesRegex(TimeoutError, "waiting for a result"):
-            self.client.launch("missing", timeout=0)
+            self.client.launch("missing", timeout=1)
         self.until(lambda: [g.counts.cancelled for g in self.client.list_groups()] == [1])
         future = self.client.submit("g", "missing")
         self.assertRaises(TimeoutError, future.result, 0.01)

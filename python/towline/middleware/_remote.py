@@ -7,6 +7,7 @@ from typing import Unpack
 from towline._waiting import block, deadline_after, until
 from towline.client import Client
 from towline.codec import Packet
+from towline.futures import given_up_on_error
 from towline.middleware._context import Context
 from towline.middleware._halves import Middleware, begin, check_middleware
 from towline.middleware._values import decode, encode
@@ -49,7 +50,7 @@ def remote(
         task = client.submit(
             None, handler, message, returns=ContextChanges, timeout=timeout, **options
         )
-        try:
+        with given_up_on_error([task.aio]):
             changed = task.aio._signal()
             with context.on_failure(changed.notify):
                 block(
@@ -58,9 +59,6 @@ def remote(
             if context.failure is not None and not task.done():
                 raise CancelledError(f"the task of `{handler}` was cancelled: {context.failure!r}")
             changes = task.result(timeout=0)
-        finally:
-            if not task.done():
-                task.aio.discard()
         values = _decode_all(changes.fields)
         with context.atomic():
             context.update(values)

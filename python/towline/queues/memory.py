@@ -341,5 +341,5 @@ class _Writer:
     def drop_outputs(self, outputs: Collection[Store]) -> int:
         return 0
 
-    def close(self) -> None:
+    def close(self, cause: BaseException | None = None) -> None:
         pass

@@ -60,9 +60,14 @@ async def _commit(transaction: Transaction, timeout: float | None) -> None:
     if any(store.home is not first.home for store in stores):
         raise InvalidArgumentError("an exchange's queues must all be in memory, or of one client")
     what = f'room in queue "{first.name}"'
-    with contextlib.closing(first.new_writer(outputs, Author(), deadline)) as writer:
+    writer = first.new_writer(outputs, Author(), deadline)
+    try:
         await _add(first, writer, transaction, deadline, what)
         await first.wait(writer.is_flushed, writer.signals, deadline + first.answer_seconds, what)
+    except BaseException as error:
+        writer.close(error)
+        raise
+    writer.close()
 
 
 class AsyncQueue:

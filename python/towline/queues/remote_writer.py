@@ -102,7 +102,8 @@ class RemoteWriter:
         self._backlog: collections.deque[_Entry] = collections.deque()
         self._backlog_entries = 0
         self._backlog_bytes = 0
-        self._call: Call | None = None
+        self._call: Call | None = None  # While it is in flight.
+        self._last_call: Call | None = None  # Of a single transaction, even once it has ended.
         self._error: TowlineError | None = None
         self._is_uploading = False
         self._wait_seconds = self._pause_seconds = 0.0  # The last of each, for this call.
@@ -187,10 +188,12 @@ class RemoteWriter:
             self._send()
             return dropped
 
-    def close(self) -> None:
+    def close(self, cause: BaseException | None = None) -> None:
         with self._backend.lock:
             if self._call:
                 self._backend.session.abandon(self._call)
+            if cause and self._last_call:
+                self._last_call.explain(cause)
             for entry in self._backlog:
                 self._count(entry, -1)
                 for reader, number in entry[0]:
@@ -285,6 +288,7 @@ class RemoteWriter:
 
         self._wait_seconds = self._pause_seconds = 0.0
         self._call = HookedCall(message, self._on_send, on_reply, self._on_error)
+        self._last_call = self._call if self._single else None
         self._backend.unflushed.add(self)
         self._backend.open(self._call)
 
@@ -308,8 +312,10 @@ class RemoteWriter:
             timer = threading.Timer(min(self._pause_seconds, left), self._repeat, [self._call])
             timer.daemon = True
             timer.start()
+        elif congested:
+            self._stop(DeadlineExceededError(str(error)))
         else:
-            self._stop(DeadlineExceededError(str(error)) if congested else error)
+            self._stop(self._call.explain(fresh(error)) if self._call else error)
 
     def _repeat(self, call: Call) -> None:
         """Until the coordinator takes the call, nothing else keeps its blobs."""

@@ -175,8 +175,8 @@ class Writer(Protocol):
     def drop_outputs(self, outputs: Collection[Store]) -> int:
         """After an error: goes on, without the puts to these that it has. Returns their number."""
 
-    def close(self) -> None:
-        """Abandons what is not flushed."""
+    def close(self, cause: BaseException | None = None) -> None:
+        """Abandons what is not flushed. Adds to `cause` whether that may have been applied."""
 
 
 class Store(Protocol):
