@@ -78,9 +78,10 @@ absl::StatusOr<RawResult> Promises::AwaitResult(size_t slot, absl::Time deadline
     if (!Accepted()) return refusal_;
     status = errors_.at(slot);
   }
-  // Nobody can ask later what became of an anonymous task, such as that of a Launch.
-  const bool in_doubt = group_.kind() == GroupRef::Kind::kAnonymous && reach() == Reach::kSent &&
-                        (absl::IsDeadlineExceeded(status) || absl::IsUnavailable(status));
+  if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
+  // This is how a Launch gives up. A client's withdraws its task if it can, but a child goes on.
+  const bool in_doubt = group_.kind() == GroupRef::Kind::kChildren ||
+                        (group_.kind() == GroupRef::Kind::kAnonymous && reach() == Reach::kSent);
   return in_doubt ? WithOutcome(status, Reach::kSent, HowToRepeatTasks(group_, false)) : status;
 }
 

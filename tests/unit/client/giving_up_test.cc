@@ -97,7 +97,11 @@ TEST_F(GivingUpTest, ALaunchIsWithdrawnFromAmongOtherTasks) {
   EXPECT_THAT(middle.Wait().status(), FailsWith(Code::kCancelled, "withdrawn"));
 
   cluster_.StartServer();
-  for (size_t i = 0; i < futures.size(); ++i) EXPECT_EQ(futures[i].Wait().value(), inputs[i]);
+  for (size_t i = 0; i < futures.size(); ++i) {
+    const Result<std::string> result = futures[i].Wait();
+    ASSERT_OK(result.status());
+    EXPECT_EQ(*result, inputs[i]);
+  }
   EXPECT_EQ(CountTasks(), futures.size());
   EXPECT_OK(client_.Drain());
 }
