@@ -173,8 +173,7 @@ class Listen final : public Subcommand {
     return status;
   }
 
-  // Call it once subscribed: what is dropped later ends the subscription. A topic that has dropped
-  // nothing can also begin above 1, if the coordinator has forgotten any, hence "any earlier".
+  // Call it once subscribed: what is dropped later ends the subscription.
   absl::Status TellOfDroppedEvents(Client& client) const {
     TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::TopicInfo> topics, client.ListTopics());
     size_t count = 0;
@@ -182,10 +181,10 @@ class Listen final : public Subcommand {
       const auto matches = [&topic](const std::string& glob) {
         return fnmatch(glob.c_str(), topic.name().c_str(), 0) == 0;
       };
-      if (topic.first_number() <= 1 || topic.options().keep_latest()) continue;
+      if (!topic.has_dropped() || topic.options().keep_latest()) continue;
       if (absl::c_none_of(globs_, matches) || ++count > kMaxTopicsNamed) continue;
       Note(absl::StrCat("`", topic.name(), "` is kept from event ", topic.first_number(),
-                        " on; any earlier events were dropped"));
+                        " on; earlier events were dropped"));
     }
     if (count > kMaxTopicsNamed) {
       Note(absl::StrCat("the same goes for ", Count(count - kMaxTopicsNamed, "more topic")));

@@ -1,9 +1,10 @@
 #include "common/status.h"
 
 #include <cerrno>
+#include <exception>
 #include <system_error>
 
-#include <exception>
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 namespace towline {
@@ -41,6 +42,11 @@ absl::Status WithContext(const absl::Status& status, absl::string_view context) 
 absl::Status SystemError(int error_number, absl::string_view context) {
   return {CodeOf(error_number),
           absl::StrCat(context, ": ", std::generic_category().message(error_number))};
+}
+
+bool IsSystemError(const absl::Status& status, int error_number) {
+  const absl::Status bare = SystemError(error_number, "");
+  return status.code() == bare.code() && absl::EndsWith(status.message(), bare.message());
 }
 
 absl::Status CurrentException() {

@@ -38,6 +38,10 @@ absl::Status WithContext(const absl::Status& status, absl::string_view context);
 // Returns a status for the `errno` of a failed system call: "context: No such file or directory".
 absl::Status SystemError(int error_number, absl::string_view context);
 
+// Whether `status` came from SystemError with that number, whatever context it has been given
+// since.
+bool IsSystemError(const absl::Status& status, int error_number);
+
 // UNKNOWN, with the text of the exception that is being handled. Only for a `catch` block.
 absl::Status CurrentException();
 

@@ -11,7 +11,6 @@
 #include <iterator>
 #include <system_error>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
 #include "common/program.h"
@@ -97,9 +96,8 @@ absl::StatusOr<CommandRoom> MakeRoomForCommands() {
 }
 
 bool IsShortage(const absl::Status& status) {
-  return std::ranges::any_of(std::array{EAGAIN, EMFILE, ENFILE, ENOMEM}, [&](int error) {
-    return absl::EndsWith(status.message(), SystemError(error, "").message());
-  });
+  return std::ranges::any_of(std::array{EAGAIN, EMFILE, ENFILE, ENOMEM},
+                             [&status](int error) { return IsSystemError(status, error); });
 }
 
 }  // namespace towline::internal

@@ -267,6 +267,7 @@ void Inspector::ListTopics(const std::string& name_space, const v1::ListTopicsRe
     info.set_next_number(topic.visible_number);
     info.set_bytes(topic.visible_bytes);
     info.set_subscriptions(topic.watches.size());
+    info.set_has_dropped(topic.record.loss().end_position() != 0);
     budget.Charge(info);
   }
 }

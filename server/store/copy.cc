@@ -59,7 +59,7 @@ absl::Status LinkBlobs(const std::string& folder, const std::string& links,
     const std::string name = "/" + absl::BytesToHexString(blob.sha256());
     if (link((BlobsPath(folder) + name).c_str(), (links + name).c_str()) == 0) {
       linked[blob.sha256()] = blob;
-    } else if (const int error = errno; error != ENOENT || !CurrentState(links).ok()) {
+    } else if (const int error = errno; error != ENOENT || !CurrentStamp(links).ok()) {
       return SystemError(error, absl::StrCat("cannot make a hard link in ", links));
     }
   }

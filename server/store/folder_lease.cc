@@ -43,9 +43,9 @@ absl::Status RemoveTree(const std::string& path) {
   return SystemError(error.value(), absl::StrCat("cannot remove ", path));
 }
 
-absl::StatusOr<std::array<FileState, 2>> StateOfDatabase(const std::string& folder) {
-  TOWLINE_ASSIGN_OR_RETURN(const FileState database, CurrentState(DatabasePath(folder)));
-  TOWLINE_ASSIGN_OR_RETURN(const FileState log, CurrentState(LogPath(folder)));
+absl::StatusOr<std::array<FileStamp, 2>> StateOfDatabase(const std::string& folder) {
+  TOWLINE_ASSIGN_OR_RETURN(const FileStamp database, CurrentStamp(DatabasePath(folder)));
+  TOWLINE_ASSIGN_OR_RETURN(const FileStamp log, CurrentStamp(LogPath(folder)));
   return std::array{database, log};
 }
 
@@ -73,7 +73,7 @@ absl::StatusOr<std::unique_ptr<FolderLease>> FolderLease::Take(const std::string
   bool must_fence = owners.empty();
   for (Owner& owner : owners) {
     TOWLINE_RETURN_IF_ERROR(AwaitVacancy(folder, owner, take_over));
-    must_fence |= !owner.has_ended() || CurrentState(CopiesPath(owner.path)).ok();
+    must_fence |= !owner.has_ended() || CurrentStamp(CopiesPath(owner.path)).ok();
   }
   for (const Owner& owner : owners) {
     LOG_IF(WARNING, !owner.name.empty() && !owner.has_ended())
@@ -109,7 +109,7 @@ absl::Status FolderLease::FenceDatabase() const {
   constexpr int kMostCopies = 5;
   const std::string copies = CopiesPath(path_);
   for (int copy = 0; copy < kMostCopies; ++copy) {
-    const absl::StatusOr<std::array<FileState, 2>> before = StateOfDatabase(folder_);
+    const absl::StatusOr<std::array<FileStamp, 2>> before = StateOfDatabase(folder_);
     // There is a log for as long as anybody has the database open.
     if (absl::IsNotFound(before.status())) return RemoveTree(copies);
     TOWLINE_RETURN_IF_ERROR(before.status());
@@ -140,7 +140,7 @@ FolderLease::~FolderLease() {
 absl::Status FolderLease::Confirm() {
   if (!deposed_) {
     const int64_t now_nanos = NanosSinceBoot();
-    const absl::Status status = CurrentState(RecordPath(path_)).status();
+    const absl::Status status = CurrentStamp(RecordPath(path_)).status();
     if (status.ok()) confirmed_nanos_ = now_nanos;
     if (!absl::IsNotFound(status)) return status;
     deposed_ = true;

@@ -55,7 +55,7 @@ bool IsOnLocalDisk(const FileDescriptor& file) {
 }
 
 // How this process sees itself and a record's file.
-Record Describe(const FileDescriptor& file, const FileState& state) {
+Record Describe(const FileDescriptor& file, const FileStamp& state) {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   return {{"host", HostName()},
@@ -67,7 +67,7 @@ Record Describe(const FileDescriptor& file, const FileState& state) {
 }
 
 absl::StatusOr<Owner> ReadOwner(const std::string& path) {
-  const absl::StatusOr<FileState> state = CurrentState(RecordPath(path));
+  const absl::StatusOr<FileStamp> state = CurrentStamp(RecordPath(path));
   const absl::StatusOr<FileDescriptor> file =
       state.ok() ? OpenFile(RecordPath(path), O_RDONLY) : state.status();
   if (absl::IsNotFound(file.status())) return Owner{.path = path};
@@ -110,7 +110,7 @@ std::string HostName() {
   return host.data();
 }
 
-absl::StatusOr<FileState> CurrentState(const std::string& path) {
+absl::StatusOr<FileStamp> CurrentStamp(const std::string& path) {
   struct statx file{};
   int error = 0;
   if (statx(AT_FDCWD, path.c_str(), AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &file) != 0) {
@@ -119,7 +119,7 @@ absl::StatusOr<FileState> CurrentState(const std::string& path) {
     error = ENOENT;  // Only this machine's cache still has the name.
   }
   if (error != 0) return SystemError(error, absl::StrCat("cannot read ", path));
-  return FileState{.device = makedev(file.stx_dev_major, file.stx_dev_minor),
+  return FileStamp{.device = makedev(file.stx_dev_major, file.stx_dev_minor),
                    .inode = file.stx_ino,
                    .size_bytes = file.stx_size,
                    .change_time = absl::FromUnixSeconds(file.stx_mtime.tv_sec) +
@@ -130,7 +130,7 @@ absl::StatusOr<FileDescriptor> WriteOwnerRecord(const std::string& owner_path,
                                                 absl::Duration lease) {
   const std::string path = RecordPath(owner_path);
   TOWLINE_ASSIGN_OR_RETURN(FileDescriptor file, OpenFile(path, O_WRONLY | O_CREAT));
-  TOWLINE_ASSIGN_OR_RETURN(const FileState state, CurrentState(path));
+  TOWLINE_ASSIGN_OR_RETURN(const FileStamp state, CurrentStamp(path));
   Record record = Describe(file, state);
   record["lease"] = absl::FormatDuration(lease);
   TOWLINE_RETURN_IF_ERROR(WithContext(

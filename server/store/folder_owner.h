@@ -66,8 +66,8 @@ absl::StatusOr<FolderCheck> AdmitReader(const std::string& folder);
 // For records and messages.
 std::string HostName();
 
-struct FileState {
-  bool operator==(const FileState&) const = default;
+struct FileStamp {
+  bool operator==(const FileStamp&) const = default;
 
   uint64_t device = 0;
   uint64_t inode = 0;
@@ -76,7 +76,7 @@ struct FileState {
 };
 
 // As the file server has it, whatever this machine has cached. NOT_FOUND if the file is gone.
-absl::StatusOr<FileState> CurrentState(const std::string& path);
+absl::StatusOr<FileStamp> CurrentStamp(const std::string& path);
 
 }  // namespace towline
 

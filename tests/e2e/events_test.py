@@ -61,7 +61,7 @@ class Delivery(Events):
         self.towline("emit", "t.whole", "c")
         run = self.kept("t.*", 4)
         self.assertEqual(run.out, lines("45bc"))
-        told = "towline: `t.cut` is kept from event 4 on; any earlier events were dropped"
+        told = "towline: `t.cut` is kept from event 4 on; earlier events were dropped"
         self.assertEqual(run.err.splitlines(), [told, "towline: listening to t.*"])
 
         self.towline("emit", "aged", "gone", "--max-age", "1ms")
