@@ -102,9 +102,12 @@ absl::StatusOr<uint64_t> Client::Retry(const GroupRef& group, const std::vector<
       TOWLINE_RETURN_IF_ERROR(PreparePacket(*backend(), input, kMaxPacketBytes, options.deadline));
       bytes += input.ByteSizeLong();
     }
-    TOWLINE_ASSIGN_OR_RETURN(const v1::Reply reply,
-                             submitter_->session().Invoke(call, options.deadline));
-    retried += reply.retry().retried();
+    const absl::StatusOr<v1::Reply> reply = submitter_->session().Invoke(call, options.deadline);
+    if (!reply.ok() && retried > 0) {
+      return WithContext(reply.status(), absl::StrCat("after retrying ", retried, " of the tasks"));
+    }
+    TOWLINE_RETURN_IF_ERROR(reply.status());
+    retried += reply->retry().retried();
   } while (next < indices.size());
   return retried;
 }

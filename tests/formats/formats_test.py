@@ -46,9 +46,10 @@ class FormatsTest(StepTest):
     def folder_of(self, sample):
         """Returns a copy that can be written, whatever the sample's own modes."""
         folder = next(self.logs)
-        (folder / "blobs").mkdir(parents=True)
         for file in filter(Path.is_file, (sample / "data").rglob("*")):
-            shutil.copyfile(file, folder / file.relative_to(sample / "data"))
+            copy = folder / file.relative_to(sample / "data")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
         return folder
 
     def database_of(self, sample):

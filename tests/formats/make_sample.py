@@ -114,6 +114,15 @@ class MakeSample(StepTest):
             self.call("DeleteTopic", {"topic": topic})
         self.server.destroy()
 
+    def let_a_group_expire(self):
+        brief = {"group": {"name": "expired"}}
+        task = {"handler": "absent", "inputs": packets("gone")}
+        self.call("Submit", brief | task | {"group_options": {"keep": "0.001s"}})
+        self.call("Cancel", brief)
+        self.until(lambda: "error" in self.answer(self.step("GetGroup", brief)))
+        self.ask("GetGroup", brief)
+        self.ask("Submit", brief | task, ignore=["group_id"])
+
     def finish_some_tasks(self):
         worker = self.worker("first")
         self.answer({"run": MAP, "stdin": "a\nb\n"})
@@ -141,6 +150,9 @@ class MakeSample(StepTest):
         options = {"retries": 2, "timeout": HOUR, "priority": -3, "required_labels": {"era": "new"}}
         self.submit("waiting", [RICH, self.blob(b"an input")], options=options)
         self.submit({"token": "anonymous"}, packets("unnamed"), first_index=0)
+
+        command = ["submit", "--group", "waiting", "--env", "KEY=a secret", "--", "printenv", "KEY"]
+        self.answer({"run": command})
 
         self.submit("corrected", packets("stale"))
         corrected = {"group": {"name": "corrected"}}
@@ -252,7 +264,8 @@ class MakeSample(StepTest):
         self.ask("QueueService/Get", {"queue": "yielded"})
 
     def copy_folder(self, target):
-        shutil.copytree(self.home / "data/blobs", target / "blobs")
+        for folder in ("blobs", "secrets"):
+            shutil.copytree(self.home / "data" / folder, target / folder)
         with (
             contextlib.closing(sqlite3.connect(self.home / "data/towline.db")) as source,
             contextlib.closing(sqlite3.connect(target / "towline.db")) as copy,
@@ -276,6 +289,7 @@ class MakeSample(StepTest):
 
         self.forget_a_topic()
         self.serve_in_the_past("--cache-mib", 0)
+        self.let_a_group_expire()
         self.finish_some_tasks()
         self.leave_tasks_unfinished()
         comeback = self.leave_a_worker_running()
