@@ -41,6 +41,13 @@ std::string ItemCell(const std::optional<CommandItem>& item) {
   return item.has_value() ? ItemLabel(*item, kMaxItemCellBytes) : "-";
 }
 
+// A task counts as running for as long as its worker may come back.
+std::string WorkerCell(const std::string& name, const std::vector<v1::WorkerInfo>& workers) {
+  const auto worker = std::ranges::find(workers, name, &v1::WorkerInfo::name);
+  const bool is_away = worker != workers.end() && worker->state() == v1::WORKER_STATE_DISCONNECTED;
+  return is_away ? name + " (disconnected)" : name;
+}
+
 // Leaves out the columns with these headings.
 std::string TableWithout(std::vector<Row> rows, const Row& headings) {
   for (const std::string& heading : headings) {
@@ -158,13 +165,14 @@ class Status final : public Subcommand {
                              client().GetTasks(GroupRef::Id(group.id())));
     if (tasks.empty()) return absl::OkStatus();
     tasks.resize(std::min(tasks.size(), kRunningShown));
+    TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::WorkerInfo> workers, client().ListWorkers());
     ItemFinder items(client(), group.id());
     std::vector<Row> rows = {{"INDEX", "TIME", "WORKER", "ITEM"}};
     for (const v1::TaskInfo& task : tasks) {
       TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item, items.Find(task.index()));
       rows.push_back({absl::StrCat(task.index()),
-                      task.has_dispatch_time() ? Age(task.dispatch_time()) : "-", task.worker(),
-                      ItemCell(item)});
+                      task.has_dispatch_time() ? Age(task.dispatch_time()) : "-",
+                      WorkerCell(task.worker(), workers), ItemCell(item)});
     }
     std::string text = "\nRunning:\n" + TableWithout(std::move(rows), Unused());
     if (group.counts().running() > kRunningShown) {

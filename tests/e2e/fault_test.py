@@ -110,6 +110,14 @@ class WorkerLeaves(Faults):
         self.hold_two_tasks("--adoption-grace", "100ms").destroy()
         self.assertEqual(self.finish_elsewhere(), ["new", "new"])
 
+    def test_status_says_that_the_worker_of_a_running_task_is_away(self):
+        worker = self.worker("old", "--adoption-grace", "1h")
+        self.towline("submit", "sh", "-c", HOLD)
+        self.await_started(1)
+        self.assertRegex(self.towline("status", "default").out, r"\n0 .* old  ")
+        worker.destroy()
+        self.until(lambda: "old (disconnected)" in self.towline("status", "default").out)
+
     def test_at_most_once_fails_instead(self):
         worker = self.worker("old", "--adoption-grace", "100ms")
         self.towline("submit", "--at-most-once", "sh", "-c", HOLD)

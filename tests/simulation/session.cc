@@ -32,8 +32,9 @@ class WaitAudit {
     if (!request_.indices().empty()) return;
     uint64_t end = std::max(held_.end, cursor_.end_index());
     if (!generations_.empty()) end = std::max(end, generations_.rbegin()->first);
-    for (uint64_t index = std::max(held_.first, request_.first_index()); index < end; ++index)
+    for (uint64_t index = std::max(held_.first, request_.first_index()); index < end; ++index) {
       expect(index);
+    }
   }
 
   const Session::Failures& failures() const { return failures_; }

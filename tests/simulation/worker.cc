@@ -245,7 +245,7 @@ void Worker::AwaitChildren(Held& held) {
   };
   v1::Call call;
   *call.mutable_submit() = DrawChildren(world_, held.handler, held.claim);
-  const int children = call.submit().inputs_size();
+  const Session::Indices children = {.end = static_cast<uint64_t>(call.submit().inputs_size())};
   held.call = process_->session->Call(call, [=, this, &held](const v1::Reply& reply) {
     if (reply.has_refusal()) return Work(held);
     v1::WaitAllRequest wait;
