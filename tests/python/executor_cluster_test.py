@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import signal
+import subprocess
 import sys
 from unittest import mock
 
@@ -165,3 +166,37 @@ class ClusterTest(PythonTest):
         self.host()
         self.go()
         self.assertEqual(str(future.result()), self.words("started")[1])
+
+    def test_a_shutdown_that_reaches_the_calls_first_costs_them_nothing(self):
+        def handle(home, action):
+            signal.signal(signal.SIGTERM, lambda *_: action())
+            return tasks.hold(home)
+
+        def delegate(home):
+            script = "echo $$ >> started; until [ -e go ]; do sleep 0.02; done"
+            return subprocess.run(["sh", "-c", script], cwd=home, check=True).returncode
+
+        host, pool = self.host(processes=4), self.pool()
+        futures = [
+            pool.submit(tasks.hold, self.home),
+            pool.submit(handle, self.home, lambda: sys.exit(1)),
+            pool.submit(handle, self.home, lambda: os._exit(1)),
+            pool.submit(delegate, self.home),
+        ]
+        self.await_started(4)
+        for pid in self.words("started"):
+            os.kill(int(pid), signal.SIGTERM)
+        host.terminate()
+        self.finish(host)
+        self.go()
+        self.host()
+        self.assertEqual([future.exception() for future in futures], [None] * 4)
+        self.assertEqual(len(self.words("started")), 8)
+
+    def test_sigterm_to_a_call_alone_fails_it(self):
+        self.host()
+        pool = self.pool()
+        killed = pool.submit(signal.raise_signal, signal.SIGTERM)
+        failed = pool.submit(subprocess.check_call, ["sh", "-c", "kill $$"])
+        self.assertIn("was killed by SIGTERM", str(killed.exception()))
+        self.assertEqual(failed.exception().returncode, -signal.SIGTERM)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import io
 import marshal
 import os
 import pickle
+import signal
 import sys
 import time
 from collections.abc import Callable
 
 from towline import _processes
-from towline.executor import pickling, wire
+from towline.executor import logs, notes, pickling, shared_blocks, wire
 from towline.executor.classes import MAIN_NAMES
 from towline.executor.main_module import MainModule
 
@@ -26,8 +28,16 @@ runner: Runner | None = None
 
 
 class Runner:
-    def __init__(self, orders: int, reports: int, tokens: int, folder: str) -> None:
+    """Runs the tasks that come through the pipes that wire.py describes.
+
+    Attributes:
+        hints: Notes that may explain a later exception, each with the types that it is added to.
+    """
+
+    def __init__(self, pipes: list[int], folder: str) -> None:
+        orders, reports, tokens, self._notes, self._signals = pipes
         self.folder = folder
+        self.hints: dict[str, type | tuple[type, ...]] = {}
         self._orders = open(orders, "rb")  # noqa: SIM115
         self._reports = reports
         self._tokens = tokens
@@ -35,6 +45,8 @@ class Runner:
         self._main = MainModule()
         self._objects: dict[int, object] = {}
         self._context = wire.Context()
+        self._imported: set[str] = set()
+        self._levels: logs.Levels = ()
         self._function: Callable[..., object] | None = None
         self._prepared = False  # For `_context`.
         self._initialized = False
@@ -43,6 +55,12 @@ class Runner:
             sys.modules[name] = self._main
 
     def serve(self) -> None:
+        signal.set_wakeup_fd(self._signals, warn_on_full_buffer=False)
+        shared_blocks.protect(self._tell_of_block)
+        with logs.forwarding(functools.partial(notes.write, self._notes, notes.LOG_RECORD)):
+            self._serve()
+
+    def _serve(self) -> None:
         while (frame := self._read_frame())[0] == wire.RUN:
             context, sizes = marshal.loads(frame[1])
             inputs = list(map(self._orders.read, sizes))
@@ -61,17 +79,30 @@ class Runner:
     def fetch(self, number: int, digest: bytes, size: int, keep: bool) -> object:
         if number in self._objects:
             return self._objects[number]
-        # Half an exchange would leave the pipes out of step.
-        interruptible, self._interruptible = self._interruptible, False
-        wire.write_frame(self._reports, wire.FETCH, marshal.dumps((number, digest, size)))
-        kind, data = self._read_frame()
-        self._interruptible = interruptible
+        kind, data = self._ask(wire.FETCH, marshal.dumps((number, digest, size)))
         if kind != wire.OBJECT:
             raise OSError(f"cannot fetch an object of {size} bytes: {data.decode()}")
         value = pickle.loads(data)
         if keep:
             self._objects[number] = value
         return value
+
+    def ask_attempt(self) -> Any:
+        """Returns the index of the running task, and how many attempts it had before."""
+        return marshal.loads(self._ask(wire.WHICH, b"")[1])
+
+    def _ask(self, kind: int, question: bytes) -> tuple[int, bytes]:
+        # Half an exchange would leave the pipes out of step.
+        interruptible, self._interruptible = self._interruptible, False
+        wire.write_frame(self._reports, kind, question)
+        answer = self._read_frame()
+        self._interruptible = interruptible
+        return answer
+
+    def _tell_of_block(self, name: str, exists: bool) -> bool:
+        if is_local := bool(self._context.path):
+            notes.write(self._notes, notes.SHARED_BLOCK, name, exists)
+        return is_local
 
     def _read_frame(self) -> tuple[int, bytes]:
         header = self._orders.read(wire.HEADER.size)
@@ -100,12 +131,27 @@ class Runner:
         return True
 
     def run_initializer(self, definitions: bytes, call: bytes) -> None:
-        self._main.define(pickle.loads(definitions))
-        self._main.initialize(pickle.loads(call))
+        self._catch_up()
+        self._main.initialize(definitions, call)
+
+    def _catch_up(self) -> None:
+        """Imports what the script has, and takes its levels of logging."""
+        for name in self._context.imports:
+            if name not in self._imported:
+                self._imported.add(name)
+                try:
+                    importlib.import_module(name)
+                except (Exception, SystemExit) as error:  # Most calls do without it.
+                    hint = f"the script imports {name}, which failed in the worker: {error!r}"
+                    self.hints[hint] = (AttributeError, LookupError)
+        if self._context.levels != self._levels:
+            logs.change_levels(self._levels, self._context.levels)
+            self._levels = self._context.levels
 
     def _prepare(self) -> None:
         context = self._context
-        self._main.define(pickle.loads(context.definitions))
+        self._catch_up()
+        self._main.define(*pickle.loads(context.definitions))
         self._function = pickle.loads(context.function) if context.function else None
         self._prepared = True
 
@@ -166,6 +212,12 @@ class Runner:
 
         if isinstance(error, ModuleNotFoundError) and not self._context.path:
             error.add_note("install it on the workers, or name it in Executor(py_modules=...)")
+        for hint, kinds in self.hints.items():
+            if isinstance(error, kinds) and type(error).__module__ == "builtins":
+                error.add_note(hint)
+        if _tells_of_sigterm(error):
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._signals, bytes([signal.SIGTERM]))
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
@@ -177,6 +229,22 @@ class Runner:
         wire.write_frame(self._reports, kind, report, nanos)
 
 
+def _tells_of_sigterm(error: BaseException) -> bool:
+    """Whether it may come of SIGTERM to a process that the call has started."""
+    chain = [error]
+    for link in chain:
+        status = link.code if isinstance(link, SystemExit) else vars(link).get("returncode")
+        if type(status) is int and status in wire.TERMINATED:
+            return True
+        if any(kind.__name__ == "BrokenProcessPool" for kind in type(link).__mro__):
+            return True
+        inner = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        for cause in link.__cause__, link.__context__, *inner:
+            if cause is not None and not any(cause is known for known in chain):
+                chain.append(cause)
+    return False
+
+
 def _flush() -> None:
     try:
         sys.stdout.flush()
@@ -185,7 +253,7 @@ def _flush() -> None:
         pass
 
 
-def _running() -> Runner:
+def running() -> Runner:
     if runner is None:
         raise pickle.UnpicklingError("what Executor.put returns can only be passed to its tasks")
     return runner
@@ -195,7 +263,7 @@ def _running() -> Runner:
 
 
 def fetch(number: int, digest: bytes, size: int, keep: bool) -> object:
-    return _running().fetch(number, digest, size, keep)
+    return running().fetch(number, digest, size, keep)
 
 
 def resemble_caller(argv: list[str], package: str | None) -> None:
@@ -213,14 +281,14 @@ def trust_managers(key: bytes) -> None:
 def unpack_modules(archive: bytes) -> None:
     import zipfile
 
-    folder = _running().folder
+    folder = running().folder
     os.mkdir(folder, 0o700)
     zipfile.ZipFile(io.BytesIO(pickle.loads(archive))).extractall(folder)
     sys.path.insert(0, folder)
 
 
 def run_initializer(definitions: bytes, call: bytes) -> None:
-    _running().run_initializer(definitions, call)
+    running().run_initializer(definitions, call)
 
 
 def is_importing() -> bool:
@@ -234,14 +302,14 @@ def is_importing() -> bool:
 def main(arguments: list[str]) -> None:
     global runner
     _processes.hold_lifeline()
-    orders, reports, tokens = pipes = [int(fd) for fd in arguments[:3]]
+    pipes = [int(fd) for fd in arguments[:-1]]
     for fd in pipes:
         os.set_inheritable(fd, False)
-    # A copy that a task forks must not answer in this process's place.
-    os.register_at_fork(after_in_child=functools.partial(_detach, pipes))
+    # A copy that a task forks must not answer in this process's place. It may write notes.
+    os.register_at_fork(after_in_child=functools.partial(_detach, pipes[:3]))
     _processes.print_whole_lines()
     _processes.reuse_large_blocks()
-    runner = Runner(orders, reports, tokens, arguments[3])
+    runner = Runner(pipes, arguments[-1])
     _processes.handle_interrupts(runner.on_interrupt)
     with contextlib.suppress(BrokenPipeError):
         runner.serve()

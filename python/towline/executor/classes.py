@@ -12,6 +12,7 @@ import enum
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Callable
 
 TYPE_CHECKING = False
@@ -25,7 +26,7 @@ MAIN_NAMES = ("__main__", "__mp_main__")
 _Member = tuple[str, tuple[object, ...], object]
 
 # What the metaclass of an enum fills in.
-_ENUM_TABLES = (
+ENUM_TABLES = (
     "_member_names_",
     "_member_map_",
     "_member_type_",
@@ -35,6 +36,12 @@ _ENUM_TABLES = (
 
 # They are not public.
 _CLOUD_PARTS = ("_class_getnewargs", "_class_getstate", "_class_setstate", "_make_skeleton_class")
+
+# The classes that have left or reached this process, by cloudpickle's name for each.
+_known: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+# Those that have reached it, with the names of the attributes that they last came with.
+_received: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
 
 def reduce(kind: type, pickler: Any) -> Any:
@@ -47,6 +54,7 @@ def reduce(kind: type, pickler: Any) -> Any:
         return pickler.reducer_override(kind)
     meta, name, bases, body, *tracking = cloud._class_getnewargs(kind)
     fill, state = cloud._class_setstate, cloud._class_getstate(kind)
+    state[0].pop("__slotnames__", None)  # It appears when an instance is first pickled.
     if sys.version_info >= (3, 14):  # Annotations are made on demand, by what does not travel.
         with contextlib.suppress(NameError, AttributeError):
             state[0]["__annotations__"] = kind.__annotations__
@@ -54,9 +62,10 @@ def reduce(kind: type, pickler: Any) -> Any:
         bases = kind.__bases__  # `NamedTuple` would make another class.
     if "__slots__" in vars(kind):
         body = {**body, "__slots__": vars(kind)["__slots__"]}
+    attributes = list(state[0])
     if isinstance(kind, enum.EnumType):
         members: dict[str, Any] = dict(kind.__members__)
-        for key in *members, *_ENUM_TABLES:
+        for key in *members, *ENUM_TABLES:
             state[0].pop(key, None)
         listed = [(key, _contents_of(member), member._value_) for key, member in members.items()]
         meta = functools.partial(_make_enum, meta, listed)
@@ -64,7 +73,27 @@ def reduce(kind: type, pickler: Any) -> Any:
         fill, state = _fill_enum, (fill, state, fields)
     elif any(ancestor.__module__ in MAIN_NAMES for ancestor in (meta, *kind.__mro__[1:])):
         meta = functools.partial(_make_class, meta)
-    return cloud._make_skeleton_class, (meta, name, bases, body, *tracking), state, None, None, fill
+    _known[tracking[0]] = kind
+    skeleton = (cloud._make_skeleton_class, (meta, name, bases, body, *tracking))
+    return _find_or_make, (tracking[0], *skeleton), (fill, state, attributes), None, None, _update
+
+
+def _find_or_make(key: str, make: Callable[..., type], arguments: tuple[object, ...]) -> type:
+    """A class that comes again stays the same object, and no library's hook runs for it twice."""
+    if (kind := _known.get(key)) is None:
+        kind = _known[key] = make(*arguments)
+        _received[kind] = set()
+    return kind
+
+
+def _update(kind: type, parts: tuple[Callable[..., object], object, list[str]]) -> None:
+    """A copy that comes back, as with a result, must not undo what has since been done here."""
+    fill, state, attributes = parts
+    if kind in _received:
+        for name in _received[kind].difference(attributes) & vars(kind).keys():
+            delattr(kind, name)
+        _received[kind] = set(attributes)
+        fill(kind, state)
 
 
 def _make_class(meta: Any, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> Any:

@@ -16,7 +16,7 @@ from towline._binary import find_binary
 from towline._processes import Child
 from towline.worker import launch
 
-# A Unix socket's path has at most 107 bytes, and gRPC reads it as a URI, and as a list.
+# A Unix socket's path has at most 107 bytes, and gRPC reads it as UTF-8, as a URI and as a list.
 _MAX_TEMP_BYTES = 70
 _UNSAFE_IN_ADDRESS = frozenset("%?#,")
 
@@ -76,16 +76,26 @@ class _Kept:
             self.child.close()
 
 
+def _suits_socket(folder: str) -> bool:
+    path = os.fsencode(folder)
+    return (
+        len(path) <= _MAX_TEMP_BYTES
+        and path == folder.encode(errors="replace")
+        and _UNSAFE_IN_ADDRESS.isdisjoint(folder)
+    )
+
+
 class Embedded:
     """Starts both at once. Call `await_ready` before connecting, and `close` at last."""
 
     def __init__(self, slots: int, resources: Mapping[str, int], captures: bool) -> None:
         binary = find_binary()
         temp = tempfile.gettempdir()
-        fits = len(os.fsencode(temp)) <= _MAX_TEMP_BYTES and _UNSAFE_IN_ADDRESS.isdisjoint(temp)
         self._programs: list[_Kept] = []
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._folder = tempfile.mkdtemp(prefix="towline-", dir=temp if fits else "/tmp")
+        self._folder = tempfile.mkdtemp(
+            prefix="towline-", dir=temp if _suits_socket(temp) else "/tmp"
+        )
         self.address = f"unix:{self._folder}/socket"
         settings = {
             "endpoint": {"address": self.address, "namespace": "default", "token": TOKEN},

@@ -19,6 +19,7 @@ from towline._interrupts import Uninterrupted, ends_by_ctrl_c
 from towline.executor import child, modules
 from towline.executor.embedded import TOKEN, Embedded
 from towline.executor.options import CallOptions, check_count, merge
+from towline.executor.process import fill_standard_files
 
 if TYPE_CHECKING:
     from towline.executor.packer import Ref
@@ -74,11 +75,14 @@ class _Life:
                 "a module that a task needs uses an Executor while it is imported, which would "
                 'never end; put that under `if __name__ == "__main__":`'
             )
-        settings, embedded, captures = self.settings, None, True
+        fill_standard_files()
+        settings, embedded = self.settings, None
         if settings.endpoint["address"] is None and settings.endpoint["join"] is None:
             # In a notebook, what goes to the inherited files would not be seen.
             captures = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
-            if sys.stdout and not sys.stdout.closed:
+            with contextlib.suppress(
+                Exception
+            ):  # It may be closed, or any object of the program's.
                 sys.stdout.flush()
             embedded = Embedded(settings.max_workers, settings.capacity, captures)
             endpoint = {"address": embedded.address, "namespace": "default", "token": TOKEN}
@@ -87,7 +91,7 @@ class _Life:
             with Uninterrupted():  # gRPC's import can swallow Ctrl-C.
                 from towline.executor.pool import Pool  # While those processes start.
 
-            return Pool(settings, embedded, captures, lambda: _started.discard(self))
+            return Pool(settings, embedded, lambda: _started.discard(self))
         except BaseException:
             if embedded:
                 embedded.close()

@@ -102,6 +102,11 @@ class Group:
         weight = response.ByteSize() + blob_bytes + count * _RESULT_BYTES
         self._results.consume(response.cursor.position, weight)
 
+    def next_index(self) -> int:
+        """Counted from the request, so that it is right even after a signal handler has raised."""
+        batch = self._latest
+        return batch.first_index + len(batch.payloads) if batch else 0
+
     def add_one(self, header: bytes, payload: Payload, owner: Owner) -> int:
         """As `add`, but quicker when a batch is waiting to be sent, as in a loop of `submit`."""
         with self.backend.lock:
@@ -124,9 +129,7 @@ class Group:
         with backend.lock, Uninterrupted():
             if self.closed:
                 raise self.closed()
-            # Counted from the request, so that it is right even after a signal handler has raised.
-            batch = self._latest
-            first = batch.first_index + len(batch.payloads) if batch else 0
+            batch, first = self._latest, self.next_index()
             done = 0
             try:
                 backend.session.link.hold()

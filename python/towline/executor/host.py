@@ -43,7 +43,7 @@ _LEAST_IDLE = 4
 _MAX_STILLBORN = 3
 
 # Slurm and systemd send SIGTERM to all processes. Ours comes within this time of a task's.
-_SIGTERM_LAG_SECONDS = 0.5
+_SIGTERM_LAG_SECONDS = 1.0
 
 _CANCELLED = make_failure("cancelled", reason=task_pb2.FAILURE_REASON_CANCELLED)
 
@@ -78,6 +78,7 @@ class Host:
         self._wanted = threading.Condition(self._stream.lock)
         self._slots: list[_Slot] = []
         self._stopped = threading.Event()
+        self._draining = threading.Event()
         self._decoded = (b"", wire.Context())
         self.drain = self._stream.drain
 
@@ -120,6 +121,8 @@ class Host:
         self._wanted.notify()
 
     def reclaim(self) -> None:
+        if self._stream.draining:
+            self._draining.set()
         for slot in reversed(self._slots):
             self._take_back(slot)
 
@@ -261,6 +264,9 @@ class Host:
                 if kind == wire.RETURNED and len(payload) <= _limits.MAX_PLAIN_BYTES:
                     outcomes.append((slot.tasks[position][0], payload, None, nanos))
                     position += 1
+                elif kind in (wire.RAISED, wire.BROKEN) and self._is_shut_down(process):
+                    self._leave(slot, process, outcomes)
+                    return False
                 elif kind in (wire.RETURNED, wire.RAISED):
                     outcomes.append((slot.tasks[position][0], *self._unpack(kind, payload), nanos))
                     position += 1
@@ -268,6 +274,10 @@ class Host:
                     stopped = True
                 elif kind == wire.FETCH:
                     tenant.send_object(process, *marshal.loads(payload))
+                elif kind == wire.WHICH:
+                    attempt_id, delivery, _ = slot.tasks[position]
+                    claim = delivery.origins.claim(attempt_id)
+                    process.send(kind, marshal.dumps((claim.index, claim.earlier_attempts)))
                 elif kind == wire.STARTED:
                     deadline = time.monotonic() + context.timeout
                 else:
@@ -304,8 +314,9 @@ class Host:
         """Fails the task that a dead process was running, and puts back those that it was not."""
         process.child.close()
         end = process.child.describe_end()
-        if process.child.process.returncode == -signal.SIGTERM:
-            self._stopped.wait(_SIGTERM_LAG_SECONDS)
+        if self._is_shut_down(process):
+            self._leave(slot, process, [])
+            return
         with self._wanted:
             slot.steal_time = math.inf
             if slot.verdict:
@@ -320,14 +331,31 @@ class Host:
                     )
                     self._fail(slot, failure, Packet(type=wire.BROKEN_TYPE))
                     return
-            started = len(slot.tasks) - unstarted
-            self._stream.put_back(slot.tasks[started:])
-            del slot.tasks[started:]
-            # During a drain, the goodbye leaves a terminated task to another worker.
-            if not (self._stream.draining and process.child.process.returncode == -signal.SIGTERM):
-                failure = make_failure(f"the process that ran the call {end}")
-                self._fail(slot, failure, Packet(type=wire.CRASHED_TYPE))
-            self._wanted.notify()
+            self._put_back(slot, unstarted)
+            failure = make_failure(f"the process that ran the call {end}")
+            self._fail(slot, failure, Packet(type=wire.CRASHED_TYPE))
+
+    def _is_shut_down(self, process: TaskProcess) -> bool:
+        """Whether the process has met a SIGTERM that is for the whole worker. It may wait."""
+        return process.met_sigterm() and self._draining.wait(_SIGTERM_LAG_SECONDS)
+
+    def _leave(self, slot: _Slot, process: TaskProcess, outcomes: list[Outcome]) -> None:
+        """Reports `outcomes`, and no more. The goodbye gives the rest back, at no cost to them."""
+        process.kill()
+        with self._wanted:
+            slot.steal_time = math.inf
+            slot.reported += len(outcomes)
+            self._stream.report(outcomes)
+            if slot.verdict:
+                self._fail(slot, slot.verdict)
+            else:
+                self._put_back(slot, process.take_tokens(MAX_DEAL))
+
+    def _put_back(self, slot: _Slot, unstarted: int) -> None:
+        started = len(slot.tasks) - unstarted
+        self._stream.put_back(slot.tasks[started:])
+        del slot.tasks[started:]
+        self._wanted.notify()
 
     def _fail(self, slot: _Slot, failure: task_pb2.Failure, output: Payload = b"") -> None:
         with self._wanted:

@@ -3,62 +3,125 @@
 from __future__ import annotations
 
 import builtins
+import collections
+import logging
 import pickle
+import sys
 import types
 from collections.abc import Callable
+
+from towline.executor import pickling
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# A global's pickle, which is empty if it was deleted. `version` is new whenever the global has
+# changed, and `binding` whenever its name was bound to another object.
+Definition = collections.namedtuple("Definition", ["binding", "version", "data"])
 
 
 class MainModule(types.ModuleType):
     """The `__main__` of a process that runs tasks. It loads a global when a pickle asks for it."""
 
-    __slots__ = ("_loaded", "_own", "_wanted")
+    __slots__ = ("_adapted", "_loaded", "_own", "_wanted")
 
     def __init__(self) -> None:
         super().__init__("__main__")
         vars(self)["__builtins__"] = builtins  # C code that imports looks for it in its caller.
-        self._loaded: dict[str, bytes] = {}
-        self._wanted: dict[str, bytes] = {}
-        self._own: set[str] = set()
+        self._loaded: dict[str, int] = {}  # The version of each.
+        self._wanted: dict[str, Definition] = {}
+        self._own: set[str] = set()  # What the initializer has assigned to.
+        # The binding of each that it has changed in place, and whether the user was told.
+        self._adapted: dict[str, tuple[int, bool]] = {}
 
-    def define(self, definitions: dict[str, bytes]) -> None:
+    def define(self, definitions: dict[str, Definition], optional: set[str]) -> None:
         """Sets the globals that the sender has changed. The others keep what tasks did to them."""
-        self._wanted = {
-            name: data
-            for name, data in definitions.items()
-            if self._loaded.get(name) != data and name not in self._own
+        changed = {
+            name: definition
+            for name, definition in definitions.items()
+            if self._loaded.get(name) != definition.version and not self._keeps(name, definition)
         }
-        for name in self._wanted:
+        for name in changed:
             self._forget(name)
+        self._wanted = {name: definition for name, definition in changed.items() if definition.data}
+        self._loaded |= {name: changed[name].version for name in changed.keys() - self._wanted}
         try:
             # The last were found as the needs of the first.
             for name in reversed(list(self._wanted)):
-                if name not in self._loaded:
-                    self._load(name)
+                try:
+                    if name not in self._loaded:
+                        self._load(name)
+                except Exception:
+                    if name not in optional:
+                        raise
         finally:
             self._wanted = {}
 
-    def initialize(self, initializer: Callable[[], object]) -> None:
-        """Calls `initializer`. The globals that it sets are never replaced."""
+    def initialize(self, definitions: bytes, call: bytes) -> None:
+        """Runs the initializer. What that does to globals is not undone by later versions."""
+        defined, optional = pickle.loads(definitions)
+        self.define(defined, optional)
+        initializer: Callable[[], object] = pickle.loads(call)
         before = vars(self).copy()
+        hashes = {name: _hash(name, before[name]) for name in defined if name in before}
         initializer()
         self._own = {name for name, now in vars(self).items() if before.get(name, self) is not now}
+        self._adapted = {
+            name: (defined[name].binding, False)
+            for name in hashes.keys() - self._own
+            if _hash(name, before[name]) != hashes[name]
+        }
 
     def __getattr__(self, name: str) -> object:
         if name not in self._wanted:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         return self._load(name)
 
+    def _keeps(self, name: str, definition: Definition) -> bool:
+        binding, told = self._adapted.get(name, (None, False))
+        if binding != definition.binding:
+            return name in self._own
+        if not told:
+            self._adapted[name] = definition.binding, True
+            logging.getLogger("towline").warning(
+                "both the initializer and the caller have changed the global `%s` in place, and "
+                "calls keep the initializer's; to replace it, bind the name to another object",
+                name,
+            )
+        return True
+
     def _load(self, name: str) -> object:
-        data = self._wanted[name]
+        definition = self._wanted[name]
         try:
-            value = vars(self)[name] = pickle.loads(data)
+            value = vars(self)[name] = pickle.loads(definition.data)
         except BaseException as error:
             self._forget(name)
             error.add_note(f"while unpickling the global `{name}` of __main__")
             raise
-        self._loaded[name] = data
+        self._loaded[name] = definition.version
         return value
 
     def _forget(self, name: str) -> None:
         vars(self).pop(name, None)
         self._loaded.pop(name, None)
+        self._adapted.pop(name, None)
+
+
+class _HashingPickler(pickling.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if "numpy" in sys.modules:
+            from towline.executor import mapped
+
+            if mapped.mapping_of(value) is not None:  # It may be huge, and is not ours alone.
+                return tuple, ()
+        return super().reducer_override(value)
+
+
+def _hash(name: str, value: object) -> int | None:
+    if type(value) in pickling.ATOMS or isinstance(value, types.ModuleType):
+        return None
+    try:
+        return hash(_HashingPickler().dumps(value, name))
+    except Exception:
+        return None

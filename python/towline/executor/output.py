@@ -1,17 +1,19 @@
-"""What an Executor's tasks print, where that comes through the coordinator."""
+"""What comes from an Executor's processes through the coordinator: notes, and what they print."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
+import io
 import logging
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from towline._backend import Backend
 from towline._limits import MIB
 from towline.codec import Packet
-from towline.executor import wire
+from towline.executor import logs, notes, shared_blocks, wire
 from towline.executor.follow import Follow, News
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import event_pb2
@@ -32,11 +34,15 @@ class Output:
         is_open: More may come.
     """
 
-    def __init__(self, backend: Backend, group_id: int, tell: Callable[[News], None]) -> None:
+    def __init__(
+        self, backend: Backend, group_id: int, is_local: bool, tell: Callable[[News], None]
+    ) -> None:
         """Subscribes. Give `show` the responses that `tell` hears of."""
         self.is_open = True
         self._backend = backend
         self._topic = wire.output_topic(group_id)
+        self._is_local = is_local
+        self._notes = notes.Reader()
         self._next_event = 0
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
         request = event_pb2.SubscribeRequest(
@@ -56,17 +62,30 @@ class Output:
     def show(self, response: event_pb2.SubscribeResponse) -> None:
         for batch in response.batches:
             if 0 < self._next_event < batch.first_number:
-                _log.warning("the tasks print faster than it can be shown, and some is left out")
+                _log.warning(
+                    "the calls print or log faster than it can be shown, and some is left out"
+                )
             self._next_event = batch.first_number + len(batch.events)
             for event in batch.events:
                 self.is_open &= event.type != _END_TYPE
-                self._print(event.data, is_error=event.type == wire.STDERR_TYPE)
+                if event.type == wire.NOTES_TYPE:
+                    self._take_notes(event.data)
+                elif event.data:
+                    self._print(event.data, is_error=event.type == wire.STDERR_TYPE)
         self._follow.consume(response.cursor.position, response.ByteSize())
 
+    def _take_notes(self, data: bytes) -> None:
+        for kind, *arguments in self._notes.feed(data):
+            if kind == notes.LOG_RECORD:
+                logs.handle(*arguments)
+            elif self._is_local:
+                shared_blocks.track(*arguments)
+
     def _print(self, data: bytes, is_error: bool) -> None:
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # It is closed.
-            stream = sys.stderr if is_error else sys.stdout
-            if hasattr(stream, "buffer"):
+        with contextlib.suppress(Exception):  # It may be closed, or any object of the program's.
+            stream: Any = sys.stderr if is_error else sys.stdout
+            # A wrapper may pass `buffer` on from the real stream, but wants to see the text.
+            if getattr(type(stream), "write", None) is io.TextIOWrapper.write:
                 stream.flush()
                 stream.buffer.write(data)
             else:

@@ -2,8 +2,8 @@
 
 cloudpickle gives each function of `__main__` its own copy of the globals that it uses, so a task
 would not see what an initializer has set. Here such a function belongs to the receiver's
-`__main__`, and a pickle only *needs* names in it. `Packer` sends their values, and `MainModule`
-takes them in.
+`__main__`, and a pickle only *needs* names in it. `Definitions` sends their values, and
+`MainModule` takes them in.
 """
 
 from __future__ import annotations
@@ -15,8 +15,10 @@ import functools
 import importlib
 import marshal
 import pickle
+import re
 import sys
 import types
+import weakref
 from collections.abc import Callable
 
 from towline.executor import classes
@@ -27,6 +29,15 @@ if TYPE_CHECKING:
     from typing import Any
 
 Namespace = dict[str, "Any"]
+Path = tuple[str, ...]  # A qualified name, in its parts.
+
+# Among the needs, these stand for code that evaluates text, and so may use a global that it does
+# not name. Each has the pattern of such a name. pandas puts "@" before one.
+ANY_NAME, MARKED_NAME = "*", "@"
+LOOKUPS = {ANY_NAME: re.compile(r"\w+"), MARKED_NAME: re.compile(r"@(\w+)")}
+
+# Among the needs, it is put before a name that stands only in a string, and may mean no global.
+MENTIONED = "?"
 
 ATOMS = frozenset({bytes, str, int, float, bool, type(None)})
 
@@ -41,6 +52,8 @@ _PER_PROCESS: dict[type, Callable[[], object]] = {
     _thread.RLock: _thread.RLock,
     _thread._local: _thread._local,
 }
+
+_WEAK_COLLECTIONS = (weakref.WeakValueDictionary, weakref.WeakKeyDictionary, weakref.WeakSet)
 
 # The generators behind `from random import random`. Copies would all give the same numbers.
 _GENERATORS = {"random": "_inst", "numpy.random.mtrand": "_rand"}
@@ -62,29 +75,37 @@ class Pickler(pickle.Pickler):
 
     Attributes:
         needs: The globals of `__main__` that the pickles so far rely on, each with the namespace
-            that has it. The caller empties it.
-        assigned: Those of them that a function assigns to.
+            that has it. The caller empties it, and the next two.
+        held: What the pickles refer to by its name in `__main__`.
+        copied: The functions and classes that they hold a copy of, and the cases of dispatchers.
+        assigned: The globals that a function assigns to.
         initialized: The globals of another module whose lambdas and inner functions are to use the
             receiver's copy of that module, because an initializer sets it up.
     """
 
     def __init__(self) -> None:
-        self._pieces: list[bytes] = []
+        self._pieces: list[Any] = []
         super().__init__(types.SimpleNamespace(write=self._pieces.append), pickle.HIGHEST_PROTOCOL)
         self.needs: dict[str, Namespace] = {}
+        self.held: dict[Path, object] = {}
+        self.copied: list[Any] = []
         self.assigned: set[str] = set()
         self.initialized: Namespace | None = None
         self._defining: str | None = None
         self._cloud: Any = None
 
-    def dumps(self, value: object, defining: str | None = None) -> bytes:
-        """Pickles `value`. With `defining` it is that global, and so cannot refer to it."""
+    def dumps(self, value: object, defining: str | None = None, like: bytes | None = None) -> bytes:
+        """Pickles `value`. With `defining` it is that global, and so cannot refer to it.
+
+        If the pickle is equal to `like`, it returns that very object, and has copied no array.
+        """
         if type(value) in ATOMS:
-            return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            return like if like and data == like else data
         self._defining = defining
         try:
             self.dump(value)
-            return b"".join(self._pieces)
+            return like if like and _make_up(self._pieces, like) else b"".join(self._pieces)
         finally:
             self._pieces.clear()
             self.memo = {}  # clear_memo() takes as long as the largest memo that there has been.
@@ -99,23 +120,19 @@ class Pickler(pickle.Pickler):
         if module not in MAIN_NAMES:
             return self._reduce_named(value)
 
-        main = sys.modules["__main__"]
-        path = getattr(value, "__qualname__", "").split(".")
-        found: object = main
-        for name in path:
-            found = getattr(found, name, None)
+        path = tuple(getattr(value, "__qualname__", "").split("."))
+        found = find_in_main(path)
         if found is value and path[0] != self._defining:
-            self.needs[path[0]] = vars(main)
+            self.needs[path[0]] = vars(sys.modules["__main__"])
+            self.held[path] = value
             return NotImplemented
         if isinstance(value, _CachedFunction):
             return _make_cached, (value.__wrapped__, value.cache_parameters())
-        if (
-            isinstance(value, types.FunctionType)
-            and value.__globals__ is vars(functools)
-            and hasattr(value, "registry")
-        ):
-            return _make_dispatcher, (dict(value.registry),)
+        if is_dispatcher(value):
+            self.copied.append(cases := vars(value)["registry"])
+            return _make_dispatcher, (dict(cases),)
         if isinstance(value, type):
+            self.copied.append(value)
             reduced = classes.reduce(value, self._cloudpickler())
         else:
             reduced = self._reduce_named(value)
@@ -152,6 +169,9 @@ class Pickler(pickle.Pickler):
             return import_name, (kind.__module__, name)
         if kind is functools.cached_property:  # Before Python 3.12 it has a lock.
             return kind, (value.func,), {"attrname": value.attrname}
+        if kind in _WEAK_COLLECTIONS:
+            contents = list(value if kind is weakref.WeakSet else value.items())
+            return kind, (), contents, None, None, _fill_weak
         if kind in _PER_PROCESS and self._defining:
             return _make_per_process, (list(_PER_PROCESS).index(kind),)
         if kind.__module__ == "_contextvars" and kind.__name__ == "ContextVar" and self._defining:
@@ -170,12 +190,47 @@ class Pickler(pickle.Pickler):
         if is_function and value.__globals__.get("__name__") in MAIN_NAMES:
             used, assigned = global_names(value.__code__)
             self.needs.update(dict.fromkeys(used, value.__globals__))
+            self.needs.update(dict.fromkeys(_needs_of_text(value.__code__), value.__globals__))
             self.assigned.update(assigned)
+            self.copied.append(value)
             return _reduce_function(value, "__main__")
         reduced = self._cloudpickler().reducer_override(value)
-        if is_function and value.__globals__ is self.initialized and reduced is not NotImplemented:
-            return _reduce_function(value, value.__module__)
+        if is_function and reduced is not NotImplemented:
+            self.copied.append(value)
+            if value.__globals__ is self.initialized:
+                return _reduce_function(value, value.__module__)
         return reduced
+
+
+def find_in_main(path: Path) -> object:
+    found: object = sys.modules["__main__"]
+    for name in path:
+        found = getattr(found, name, None)
+    return found
+
+
+def is_dispatcher(value: object) -> bool:
+    """Whether `functools.singledispatch` has made it."""
+    return (
+        type(value) is types.FunctionType
+        and value.__globals__ is vars(functools)
+        and hasattr(value, "registry")
+    )
+
+
+def _make_up(pieces: list[Any], whole: bytes) -> bool:
+    offset = 0
+    for piece in pieces:
+        if not whole.startswith(piece, offset):
+            return False
+        offset += memoryview(piece).nbytes
+    return offset == len(whole)
+
+
+def _fill_weak(collection: Any, contents: list[object]) -> None:
+    """The copy keeps its contents alive, since what does so at the sender may not come along."""
+    collection.update(contents)
+    collection._towline_contents = contents
 
 
 def _make_per_process(position: int) -> object:
@@ -216,6 +271,33 @@ def global_names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]
     return tuple(dict.fromkeys(used)), tuple(assigned)
 
 
+@functools.lru_cache(maxsize=1024)
+def _needs_of_text(code: types.CodeType) -> tuple[str, ...]:
+    """Returns the needs that come of `code`'s strings, and of what may evaluate them."""
+    codes = _with_inner_code(code)
+    names = {name for inner in codes for name in inner.co_names}
+    needs = []
+    if {"eval", "exec", "globals"} & {*global_names(code)[0]}:
+        needs.append(ANY_NAME)
+    elif {"eval", "query"} & names:
+        needs.append(MARKED_NAME)
+    constants = [constant for inner in codes for constant in inner.co_consts]
+    for constant in constants:
+        if isinstance(constant, tuple | frozenset):
+            constants.extend(constant)
+        elif isinstance(constant, str):
+            # A formula such as "y ~ f(x)" is evaluated by the library that is given it.
+            lookup = LOOKUPS[ANY_NAME if ANY_NAME in needs or "~" in constant else MARKED_NAME]
+            needs += [MENTIONED + name for name in lookup.findall(constant)]
+    return tuple(needs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _marshal(code: types.CodeType, _file: str) -> bytes:
+    """Is remembered because the bytes vary with reference counts. Equal code may differ in file."""
+    return marshal.dumps(code)
+
+
 def _with_inner_code(code: types.CodeType) -> list[types.CodeType]:
     found = [code]
     for outer in found:
@@ -226,9 +308,9 @@ def _with_inner_code(code: types.CodeType) -> list[types.CodeType]:
 def _reduce_function(function: types.FunctionType, module: str) -> tuple[object, ...]:
     code = function.__code__
     cells = {}
-    for position, cell in enumerate(function.__closure__ or ()):
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # It is empty.
-            cells[position] = cell.cell_contents
+            cells[name] = cell.cell_contents
     fields = {}
     for name in _FUNCTION_FIELDS:
         with contextlib.suppress(NameError):  # From Python 3.14, annotations are evaluated now.
@@ -243,7 +325,7 @@ def _reduce_function(function: types.FunctionType, module: str) -> tuple[object,
         for parent in modules:
             modules.extend(m for a in sorted(attributes) if (m := f"{parent}.{a}") in sys.modules)
 
-    arguments = (marshal.dumps(code), module, modules[direct:])
+    arguments = (_marshal(code, code.co_filename), module, modules[direct:])
     return _make_function, arguments, (fields, cells), None, None, _fill_function
 
 
@@ -256,13 +338,13 @@ def _make_function(marshalled: bytes, module: str, submodules: list[str]) -> typ
     return types.FunctionType(code, vars(importlib.import_module(module)), closure=cells)
 
 
-def _fill_function(function: types.FunctionType, state: tuple[Namespace, dict[int, Any]]) -> None:
+def _fill_function(function: types.FunctionType, state: tuple[Namespace, Namespace]) -> None:
     fields, cells = state
     for name, value in fields.items():
         setattr(function, name, value)
-    for position, cell in enumerate(function.__closure__ or ()):
-        if position in cells:
-            cell.cell_contents = cells[position]
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name in cells:
+            cell.cell_contents = cells[name]
 
 
 def import_name(module: str, name: str) -> object:

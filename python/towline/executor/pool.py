@@ -53,7 +53,6 @@ class Pool:
         self,
         settings: Settings,
         embedded: Embedded | None,
-        captures: bool,
         on_end: Callable[[], None],
     ) -> None:
         """Connects. Unless it raises, it has taken over `embedded`."""
@@ -68,6 +67,7 @@ class Pool:
         # Responses that were put into the inbox, and that have been handled. Each has one writer.
         self._posted = self._handled = 0
 
+        is_local = embedded is not None
         if embedded:
             embedded.await_ready(lambda why: self._inbox.put(TowlineError(why)))
         client = AsyncClient(**settings.endpoint, patience=settings.patience)
@@ -77,8 +77,8 @@ class Pool:
                 block(client.connect())
             self._group = Group(client, self._hear)
             undo.callback(self._group.release, 1)
-            self._output = Output(client.backend, self._group.id, self._hear) if captures else None
-            self.sender = Sender(self._group, settings, embedded is not None, self._inbox.put)
+            self._output = Output(client.backend, self._group.id, is_local, self._hear)
+            self.sender = Sender(self._group, settings, is_local, self._inbox.put)
             self._thread = threading.Thread(target=self._run, name="towline-executor", daemon=True)
             self._thread.start()
             undo.pop_all()
@@ -158,7 +158,7 @@ class Pool:
                     began = time.monotonic()
                     self._cancel_unwanted()
                     chore_time = began + 4 * (time.monotonic() - began) + RETRACTION_POLL_SECONDS
-            if self._output and self._output.is_open and not self._aborted:
+            if self._output.is_open and not self._aborted:
                 self._output.end()
                 while self._output.is_open and self._handle_next(_PARTING_SECONDS):
                     pass
@@ -181,7 +181,7 @@ class Pool:
                 self._break(f"the Executor is broken: {news}", news)
             elif callable(news):
                 news()
-            elif self._output:
+            else:
                 self._output.show(news)
                 self._handled += 1
         except BaseException as error:  # Such as SystemExit from a callback. Nothing may hang.
@@ -224,8 +224,7 @@ class Pool:
             return failures.broken(message, cause)
 
         self._refuse(error)
-        if self._output:
-            self._output.is_open = False
+        self._output.is_open = False
         owners = self._group.owners
         for index in list(owners):
             with contextlib.suppress(BaseException):  # A callback's.

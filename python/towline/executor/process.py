@@ -20,6 +20,9 @@ MAX_DEAL = select.PIPE_BUF
 
 _PIPE_BYTES = 256 * 1024
 
+# What a pipe holds by default. A read that empties it cuts no piece of a note in two.
+_PRINTED_BYTES = 16 * os.sysconf("SC_PAGE_SIZE")
+
 # The reports of this many quick tasks or more are left to gather, for this long at most. Each read
 # becomes a message and a commit, which cost as much as a hundred such tasks.
 _LEAST_GATHERED = 8
@@ -29,7 +32,7 @@ _GATHER_SECONDS = 0.002
 _EXIT_PATIENCE_SECONDS = 3.0
 
 Frame = tuple[int, int, bytes]  # Its kind, nanoseconds and payload.
-Printed = tuple[bool, bytes]  # Whether it is from stderr, and the text.
+Printed = tuple[str, bytes]  # The type and data of an event for the output topic.
 
 
 class _FrameReader:
@@ -77,6 +80,7 @@ class TaskProcess:
 
     def __init__(self, captures: bool) -> None:
         """With `captures`, its stdout and stderr go to `read` instead of to ours."""
+        fill_standard_files()
         self.tasks_run = 0
         self.idle_since = 0.0
         self._context: bytes | None = None
@@ -88,23 +92,25 @@ class TaskProcess:
             orders, self._orders = _pipe(theirs, ours)
             self._reports, reports = _pipe(ours, theirs)
             self._tokens, self._mint = _pipe(ours, ours)
-            printing = [_pipe(ours, theirs) for _ in range(2 * captures)]
-            self._printing = [reading for reading, _ in printing]
+            self._signals, signals = _pipe(ours, theirs)
+            kinds = [wire.NOTES_TYPE, *[wire.STDOUT_TYPE, wire.STDERR_TYPE] * captures]
+            printing = {kind: _pipe(ours, theirs) for kind in kinds}
+            self._printing = {reading: kind for kind, (reading, _) in printing.items()}
             for fd in (self._orders, self._reports):
                 with contextlib.suppress(OSError):  # The user's allowance is used up.
                     fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-            for fd in (self._tokens, self._reports, *self._printing):
+            for fd in (self._tokens, self._reports, self._signals, signals, *self._printing):
                 os.set_blocking(fd, False)
             for fd in (self._reports, *self._printing):
                 self._poll.register(fd, select.POLLIN)
-            passed = (orders, reports, self._tokens)
+            passed = (orders, reports, self._tokens, printing[wire.NOTES_TYPE][1], signals)
             self.child = Child.python(
                 "towline.executor.child",
                 [*map(str, passed), self._folder],
                 {},
                 pass_fds=passed,
-                stdout=printing[0][1] if captures else None,
-                stderr=printing[1][1] if captures else None,
+                stdout=printing[wire.STDOUT_TYPE][1] if captures else None,
+                stderr=printing[wire.STDERR_TYPE][1] if captures else None,
                 start_new_session=True,
             )
             self._fds = ours.pop_all()
@@ -166,13 +172,22 @@ class TaskProcess:
 
     def read_printed(self) -> list[Printed]:
         printed = []
-        for position, fd in enumerate(self._printing):
+        for fd, kind in self._printing.items():
             with contextlib.suppress(BlockingIOError, KeyError):
-                if data := os.read(fd, _PIPE_BYTES):
-                    printed.append((position == 1, data))
+                if data := os.read(fd, _PRINTED_BYTES):
+                    printed.append((kind, data))
                 else:
                     self._poll.unregister(fd)
         return printed
+
+    def met_sigterm(self) -> bool:
+        """Whether SIGTERM has ended it, or since the last time has reached it or its children."""
+        if self.child.process.returncode in wire.TERMINATED:
+            return True
+        try:
+            return signal.SIGTERM in os.read(self._signals, _PIPE_BYTES)
+        except BlockingIOError:
+            return False
 
     def ask_to_exit(self) -> None:
         self.send(wire.EXIT, b"")
@@ -189,6 +204,13 @@ class TaskProcess:
         self._fds.close()
         shutil.rmtree(self._folder, ignore_errors=True)
         return printed
+
+
+def fill_standard_files() -> None:
+    """Opens the null device for a closed stdin, stdout or stderr, lest a pipe take its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
 
 
 def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import multiprocessing
 import os
 import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from towline import _limits, _processes
 from towline._waiting import block
 from towline.codec import Packet, Payload
-from towline.executor import child, modules, wire
+from towline.executor import child, logs, modules, wire
+from towline.executor.definitions import Definitions, Snapshot
+from towline.executor.effects import Effects
 from towline.executor.future import Future
 from towline.executor.group import Group
 from towline.executor.options import CallOptions
 from towline.executor.packer import Packed, Packer, Ref
-from towline.executor.pickling import Namespace, Recipe
+from towline.executor.pickling import Recipe
 from towline.v1 import coordinator_pb2 as pb
 
 if TYPE_CHECKING:
@@ -49,7 +52,9 @@ class Sender:
         self._max_tasks = settings.max_tasks
         self._later = later
         self._lock = threading.Lock()  # Not held while a caller's iterable runs.
-        self._packer = Packer(self, self._store)
+        self._packer = Packer(self, is_local, self._store, group.next_index)
+        self._effects = Effects()
+        self._definitions = Definitions(self._packer, self._effects)
         self._stored = 0
         self._freed = 0
         self._homes = [os.path.dirname(path) for path in settings.py_modules] if is_local else None
@@ -68,7 +73,7 @@ class Sender:
             steps.append(functools.partial(child.unpack_modules, archive.data))
         if settings.initializer:
             try:
-                step = self._packer.pack_initializer(settings.initializer, settings.initargs)
+                step = self._definitions.pack_initializer(settings.initializer, settings.initargs)
             except Exception as error:
                 error.add_note("while pickling the Executor's initializer and initargs")
                 raise
@@ -80,8 +85,9 @@ class Sender:
         self._check_open()
         try:
             with self._lock:
-                packed = self._packer.pack(call)
-                definitions = self._packer.define(packed.needs)
+                packed, snapshot = self._packer.pack_call(call), Snapshot()
+                self._definitions.add(snapshot, packed.needs, (*call[1], *call[2].values()))
+                definitions = self._definitions.pack(snapshot)
                 header = self._header(options, definitions, _SINGLE)
             payload = self._payload(packed.data)
         except Exception as error:
@@ -103,20 +109,24 @@ class Sender:
     ) -> Callable[[Map, list[Any]], Iterator[range | Exception]]:
         """Returns what sends a map's items. It yields their indices, and at last any error."""
         self._check_open()
-        needs: dict[str, Namespace] = {}
+        snapshot = Snapshot()
         packed: Packed | None = None
         header = b""
 
-        def pack(owner: Map, items: Iterator[Any]) -> list[bytes | Exception]:
+        def pack(owner: Map, items: Iterator[Any], block: list[Any]) -> list[bytes | Exception]:
             nonlocal packed, header
             pickles, common = self._packer.pack_each(items, _limits.BATCH_BYTES)
             owner.keeps.update(common.refs)
-            if pickles and not (packed and common.needs.keys() <= needs.keys()):
-                packed = packed or self._packer.shrink(self._packer.pack(function))
-                needs.update(packed.needs | common.needs)
-                definitions = self._packer.define(needs)
-                owner.keeps.update(packed.refs, definitions.refs)
-                header = self._header(options, definitions, (packed.data, starred, chunked))
+            packed = packed or self._packer.shrink(self._packer.pack(function))
+            if not header or common.needs or snapshot.lookup:
+                arguments: Iterable[Any] = block
+                for _ in range(starred + chunked):
+                    arguments = itertools.chain.from_iterable(arguments)
+                needs = packed.needs | common.needs
+                if self._definitions.add(snapshot, needs, arguments) or not header:
+                    definitions = self._definitions.pack(snapshot)
+                    owner.keeps.update(packed.refs, definitions.refs)
+                    header = self._header(options, definitions, (packed.data, starred, chunked))
             return pickles
 
         def send(owner: Map, block: list[Any]) -> Iterator[range | Exception]:
@@ -124,7 +134,7 @@ class Sender:
             while left:
                 try:
                     with self._lock:
-                        pickles: list[Any] = pack(owner, items)
+                        pickles: list[Any] = pack(owner, items, block)
                     left -= len(pickles)
                     error = pickles.pop() if isinstance(pickles[-1], Exception) else None
                     if pickles:  # Only the last can be large.
@@ -151,11 +161,14 @@ class Sender:
         """Returns the very same object as before if it can, so that the tasks share a batch."""
         if self._homes is not None and sys.path != self._path[0]:
             self._path = list(sys.path), (*self._homes, *_processes.import_path())
-        key = (options, definitions.data, shape, self._freed, self._path)
+        imports, levels = self._effects.imports, logs.levels()
+        key = (options, definitions.data, shape, self._freed, self._path, imports, levels)
         if key != self._latest[0]:
             context = wire.Context(
                 setup=self._setup.data,
                 path=self._path[1],
+                imports=imports,
+                levels=levels,
                 definitions=definitions.data,
                 function=shape[0],
                 starred=shape[1],

@@ -81,7 +81,7 @@ class Tenant:
     def forward(self, printed: list[Printed]) -> None:
         """Returns once the text is durable, so it reaches the Executor before the task's result."""
         if printed:
-            self._publish([Packet(data=text, type=wire.STDERR_TYPE * err) for err, text in printed])
+            self._publish([Packet(data=data, type=kind) for kind, data in printed])
 
     def is_gone(self) -> bool:
         # GetGroup would count as use, and keep the group of an Executor that has vanished.

@@ -1,11 +1,13 @@
 """What an Executor, a host and the host's processes send each other.
 
 A task's input is a pickle, and its shared packet is a `Context`. The host unpickles neither. It
-hands them to a process that serves that Executor alone, through three pipes:
+hands them to a process that serves that Executor alone, through these pipes:
 
-    orders    host to process   Frames: RUN, EXIT, and the answers to FETCH.
+    orders    host to process   Frames: RUN, EXIT, and the answers to FETCH and WHICH.
     reports   process to host   Frames: one RETURNED, RAISED or BROKEN for each task, in order.
     tokens    host to process   A byte for each task of a RUN.
+    notes     process to host   For the Executor, as notes.py describes.
+    signals   process to host   A byte for each signal that it has handled: the signal's number.
 
 A process takes a token before it starts a task. The host takes tasks back by taking the tokens, so
 that needs no answer from a process that is busy, and leaves no doubt about what has started.
@@ -15,6 +17,7 @@ from __future__ import annotations
 
 import marshal
 import os
+import signal
 import struct
 import sys
 
@@ -26,14 +29,19 @@ HANDLER = "towline.python"
 
 # The shared packet's type. Functions travel as byte code, which belongs to one version of Python.
 PYTHON = f"{sys.implementation.name}-{sys.version_info.major}.{sys.version_info.minor}"
-CONTEXT_TYPE = "application/x-towline-context-1;python="
+CONTEXT_TYPE = "application/x-towline-context-2;python="
 
 # The types of a failed task's output. Without one it is the pickled exception, or empty.
 CRASHED_TYPE = "application/x-towline-crashed"
 BROKEN_TYPE = "application/x-towline-broken"
 
-# The type of an event on the output topic. Any other is for stdout.
+# The types of the events on the output topic.
+STDOUT_TYPE = ""
 STDERR_TYPE = "application/x-towline-stderr"
+NOTES_TYPE = "application/x-towline-notes"
+
+# How `subprocess` and a shell report that SIGTERM has ended a process.
+TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 # A frame's kind, the nanoseconds that its task took, and the size of what follows.
 HEADER = struct.Struct("=BQQ")
@@ -51,6 +59,7 @@ STARTED = 6  # The clock of a task with a time-out runs from here.
 STOPPED = 7  # There was no token for the next task.
 FETCH = 8  # Marshalled: the number, digest and size of a stored object.
 EXIT = 9
+WHICH = 10  # Empty. The answer is marshalled: the running task's index, and its earlier attempts.
 
 
 class Context:
@@ -59,7 +68,9 @@ class Context:
     Attributes:
         setup: Pickled: how to prepare a new process.
         path: The `sys.path` for it, if it is on the caller's machine.
-        definitions: Pickled: the pickles of the globals of `__main__` that the tasks need.
+        imports: The modules that the script has imported.
+        levels: The caller's levels of logging.
+        definitions: Pickled: the globals of `__main__` that the tasks need, for `MainModule`.
         function: Pickled: what a map calls. If empty, an input is (function, args, kwargs).
         starred: An item of the map is a tuple of arguments.
         chunked: An input is a list of items.
@@ -70,6 +81,8 @@ class Context:
 
     setup = b""
     path: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    levels: tuple[tuple[str | None, int], ...] = ()
     definitions = b""
     function = b""
     starred = False
