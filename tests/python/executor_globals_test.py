@@ -206,6 +206,7 @@ class GlobalsTest(PythonTest):
         self.run_script("""
             import pandas
 
+            weight = lambda x: 3 * x
             LOW, HIGH, TOP, OTHER, SCALE = 10, 20, 30, 1, 2
             QUERY, stream = "price > @HIGH", (n for n in "ab")
             frame = pandas.DataFrame({"price": [5, 15, 25, 35]})
@@ -217,6 +218,7 @@ class GlobalsTest(PythonTest):
             assert call(lambda name: globals()[name], "OTHER") == 1
             check(lambda: eval("SCALE * 2"))
             check(lambda: "write to me@stream")
+            check(lambda: ("y ~ weight(x)", __import__("__main__").weight(1)))
             LOW = 30
             check(lambda: count("price > @" + "low".upper()))
             """)

@@ -53,11 +53,13 @@ def reduce(kind: type, pickler: Any) -> Any:
     if not all(hasattr(cloud, part) for part in _CLOUD_PARTS):
         return pickler.reducer_override(kind)
     meta, name, bases, body, *tracking = cloud._class_getnewargs(kind)
-    fill, state = cloud._class_setstate, cloud._class_getstate(kind)
-    state[0].pop("__slotnames__", None)  # It appears when an instance is first pickled.
+    late: dict[str, object] = {}
     if sys.version_info >= (3, 14):  # Annotations are made on demand, by what does not travel.
         with contextlib.suppress(NameError, AttributeError):
-            state[0]["__annotations__"] = kind.__annotations__
+            late["__annotations__"] = kind.__annotations__
+    fill, state = cloud._class_setstate, cloud._class_getstate(kind)
+    state[0].update(late)
+    state[0].pop("__slotnames__", None)  # It appears when an instance is first pickled.
     if issubclass(kind, tuple) and any(isinstance(base, types.FunctionType) for base in bases):
         bases = kind.__bases__  # `NamedTuple` would make another class.
     if "__slots__" in vars(kind):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copyreg
 import dis
+import functools
 import importlib
 import sys
 import threading
@@ -36,28 +37,32 @@ class Effects:
         self._sizes = (0, 0)
         self._statements = _import_statements()
         self._dispatchers: list[Any] = []
-        self._registered: list[tuple[Any, ...]] = []
+        self._pandas_kinds: list[Any] = []
+        self._tables: list[dict[Any, Any]] = []
 
     def look(self) -> None:
         main = vars(sys.modules["__main__"])
         if (sizes := (len(sys.modules), len(main))) != self._sizes:
             self._sizes = sizes
             self._find_imports(main.copy())
-        # Each is a function that registers, and its arguments. The last is what is registered.
-        registered: list[tuple[Any, ...]] = [
-            (copyreg.pickle, *entry) for entry in copyreg.dispatch_table.copy().items()
-        ]
-        for function in self._dispatchers:
-            registered += [(_add_case, function, *case) for case in function.registry.items()]
-        if pandas := sys.modules.get("pandas"):
-            for title in _PANDAS_KINDS:
-                kind = getattr(pandas, title, None)
-                for name in getattr(kind, "_accessors", ()):
-                    registered.append((_add_accessor, title, name, getattr(kind, name, None)))
-        if registered != self._registered:
-            self._registered = registered
-            ours = [r for r in registered if getattr(r[-1], "__module__", None) in MAIN_NAMES]
-            self.registrations = tuple(Recipe(*registration) for registration in ours)
+        tables: list[Any] = [copyreg.dispatch_table]
+        for dispatcher in self._dispatchers:
+            tables.append(dispatcher.registry)
+        for kind in self._pandas_kinds:
+            tables.append({name: getattr(kind, name, None) for name in kind._accessors})
+        if tables != self._tables:
+            self._tables = [table.copy() for table in tables]
+            registrars: list[Callable[..., object]] = [
+                copyreg.pickle,
+                *(functools.partial(_add_case, dispatcher) for dispatcher in self._dispatchers),
+                *(functools.partial(_add_accessor, kind.__name__) for kind in self._pandas_kinds),
+            ]
+            self.registrations = tuple(
+                Recipe(register, key, value)
+                for register, table in zip(registrars, self._tables, strict=True)
+                for key, value in table.items()
+                if getattr(value, "__module__", None) in MAIN_NAMES
+            )
 
     def _find_imports(self, main: dict[str, Any]) -> None:
         modules = sys.modules.copy()
@@ -73,6 +78,8 @@ class Effects:
             if is_dispatcher(value) and value.__module__ not in MAIN_NAMES
         }
         self._dispatchers = list(dispatchers)
+        kinds = [getattr(modules.get("pandas"), name, None) for name in _PANDAS_KINDS]
+        self._pandas_kinds = [kind for kind in kinds if hasattr(kind, "_accessors")]
 
 
 def _import_statements() -> list[str]:

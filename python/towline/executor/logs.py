@@ -26,21 +26,22 @@ Levels = tuple[tuple[str | None, int], ...]
 
 # Whenever a level changes, `logging` empties each logger's cache. It has no other way to tell.
 _PROBE: Any = logging.getLogger("towline.executor.levels")
-_levels: Levels = ()
+_levels: Levels | None = None
 
 
 def levels() -> Levels:
     """Returns the levels that are set in this process. It is quick if none has changed."""
     global _levels
-    if not _PROBE._cache:
+    if not _PROBE._cache or (known := _levels) is None:
+        _levels = None  # Until they are found, another thread must look for itself.
         _PROBE._cache[logging.NOTSET] = False
         manager = logging.root.manager
         found = {None: int(manager.disable), "root": int(logging.root.level)}
         for name, logger in manager.loggerDict.copy().items():
             if isinstance(logger, logging.Logger) and logger.level:
                 found[str(name)] = int(logger.level)
-        _levels = tuple(found.items())
-    return _levels
+        known = _levels = tuple(found.items())
+    return known
 
 
 def change_levels(old: Levels, new: Levels) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import enum
 import functools
-import itertools
 import operator
 import types
 from collections.abc import Iterable, Mapping
@@ -81,11 +80,11 @@ class Outline:
         return len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
 
     def _list_parts(self) -> list[object]:
-        parts = list(itertools.chain.from_iterable(map(_FUNCTION_PARTS, self._functions)))
+        parts: list[object] = []
+        for function in self._functions:
+            parts += _FUNCTION_PARTS(function)
         for namespace in filter(None, self._namespaces):
-            parts.append(namespace)
-            parts += namespace
-            parts += namespace.values()
+            parts += (namespace, *namespace, *namespace.values())
         if self._cells:
             parts += map(_contents_of, self._cells)
         return parts

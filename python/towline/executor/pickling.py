@@ -39,6 +39,9 @@ LOOKUPS = {ANY_NAME: re.compile(r"\w+"), MARKED_NAME: re.compile(r"@(\w+)")}
 # Among the needs, it is put before a name that stands only in a string, and may mean no global.
 MENTIONED = "?"
 
+# Libraries of statistics evaluate a string such as "y ~ f(x)" in their caller's globals.
+_FORMULA = re.compile(r"[\w)](~| ~ )[\w(]")
+
 ATOMS = frozenset({bytes, str, int, float, bool, type(None)})
 
 _CachedFunction = type(functools.cache(len))
@@ -286,8 +289,8 @@ def _needs_of_text(code: types.CodeType) -> tuple[str, ...]:
         if isinstance(constant, tuple | frozenset):
             constants.extend(constant)
         elif isinstance(constant, str):
-            # A formula such as "y ~ f(x)" is evaluated by the library that is given it.
-            lookup = LOOKUPS[ANY_NAME if ANY_NAME in needs or "~" in constant else MARKED_NAME]
+            is_code = ANY_NAME in needs or _FORMULA.search(constant)
+            lookup = LOOKUPS[ANY_NAME if is_code else MARKED_NAME]
             needs += [MENTIONED + name for name in lookup.findall(constant)]
     return tuple(needs)
 
