@@ -264,9 +264,7 @@ class EmbeddedTest(Contract, PythonTest):
     def test_a_temporary_folder_may_have_any_name(self):
         for name in "a b ", "50%41?c#d,e", "\udcff\udcfe", "é", "/".join(["long" * 50] * 4):
             (folder := self.home / name).mkdir(parents=True)
-            source = (
-                "import towline; print(towline.Executor(1, patience=5).submit(abs, -1).result())"
-            )
+            source = "import towline; print(towline.Executor(1).submit(abs, -1).result())"
             self.assertEqual(self.finish(self.python(source, env={"TMPDIR": folder})).out, "1\n")
             self.assertEqual(os.listdir(folder), [])
 
@@ -280,6 +278,7 @@ class ClusterTest(Contract, PythonTest):
         for name in "ab":
             flags = ["--address", self.address, "--processes", 1, "--name", name]
             self.spawn([sys.executable, "-m", "towline.worker", "--pickle", *flags])
+        self.until(lambda: len(self.workers()) == 2)  # Or a warning may say that calls wait.
 
     def test_a_mapped_array_can_be_read_and_refuses_writes(self):
         self.run_script("""
