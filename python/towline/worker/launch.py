@@ -78,11 +78,11 @@ def _import(module: str) -> None:
 def _make_host(settings: Mapping[str, Any]) -> Host:
     gc.set_threshold(_HOST_GC_THRESHOLD)
     _processes.reuse_large_blocks()
-    # A slot has up to two processes, of seven pipes each, and a machine can have hundreds of CPUs.
+    # A slot has up to two processes, of nine pipes each, and a machine can have hundreds of CPUs.
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(
         resource.RLIMIT_NOFILE,
-        (min(max(files, 256 + 16 * settings["options"]["slots"]), most), most),
+        (min(max(files, 256 + 20 * settings["options"]["slots"]), most), most),
     )
 
     from towline.executor.process import TaskProcess
