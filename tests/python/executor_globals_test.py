@@ -137,6 +137,24 @@ class GlobalsTest(PythonTest):
             assert call(look, 0)[:2] == (3, 6) and sender._stored == 2
             """)
 
+    def test_a_cached_function_forgets_when_its_globals_change(self):
+        self.run_script("""
+            import functools
+
+            def factor(): return settings["factor"]
+
+            @functools.cache
+            def scaled(x): return x * factor()
+
+            settings, steps, turn = {"factor": 1}, [scaled], 0
+            look = lambda: (turn, steps[0](2), scaled(2), scaled.cache_info().hits)
+            assert call(look) == (0, 2, 2, 1)
+            turn = 1
+            assert call(look) == (1, 2, 2, 3)
+            settings["factor"] = 5
+            assert call(look) == (1, 10, 10, 1)
+            """)
+
     def test_a_lazy_map_keeps_the_globals_of_its_start(self):
         self.run_script("""
             class Late: ...

@@ -84,6 +84,42 @@ class Contract:
             """
         )
 
+    def test_a_closure_or_stored_object_for_each_call_keeps_its_numbers(self):
+        self.run_script(
+            GENERATORS
+            + """
+            def closure(generator):
+                return lambda: generator.random()
+
+            expected = [kind(1).random() for kind in kinds]
+            with Pool(2) as pool:
+                stored = [pool.put(kind(1)) for kind in kinds]
+                assert list(pool.map(lambda f: f(), [closure(k(1)) for k in kinds])) == expected
+                assert list(pool.map(lambda g: g.random(), stored)) == expected
+            """
+        )
+
+    def test_a_thread_logs_while_its_process_is_idle(self):
+        self.run_script("""
+            import logging, logging.handlers, queue, threading
+
+            records = queue.SimpleQueue()
+            logging.root.addHandler(logging.handlers.QueueHandler(records))
+
+            def chatter(path):
+                tasks.wait_for(path)
+                for number in range(1000):  # More than a pipe holds.
+                    logging.warning("%d", number)
+
+            def start(path):
+                threading.Thread(target=chatter, args=[path]).start()
+
+            with Pool(1) as pool:
+                pool.submit(start, os.path.abspath("go")).result()
+                open("go", "w").close()
+                assert [int(records.get().msg) for _ in range(1000)] == list(range(1000))
+            """)
+
     def test_log_records_reach_the_callers_handlers_before_the_result(self):
         program = self.run_script("""
             import logging, logging.handlers, threading

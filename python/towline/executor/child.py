@@ -42,7 +42,7 @@ class Runner:
         self._reports = reports
         self._tokens = tokens
         self._pickler = pickling.Pickler()
-        self._main = MainModule()
+        self._main = MainModule(self._fetch_bytes)
         self._objects: dict[int, object] = {}
         self._context = wire.Context()
         self._imported: set[str] = set()
@@ -79,10 +79,7 @@ class Runner:
     def fetch(self, number: int, digest: bytes, size: int, keep: bool) -> object:
         if number in self._objects:
             return self._objects[number]
-        kind, data = self._ask(wire.FETCH, marshal.dumps((number, digest, size)))
-        if kind != wire.OBJECT:
-            raise OSError(f"cannot fetch an object of {size} bytes: {data.decode()}")
-        value = pickle.loads(data)
+        value = pickle.loads(self._fetch_bytes(number, digest, size))
         if keep:
             self._objects[number] = value
         return value
@@ -90,6 +87,12 @@ class Runner:
     def ask_attempt(self) -> Any:
         """Returns the index of the running task, and how many attempts it had before."""
         return marshal.loads(self._ask(wire.WHICH, b"")[1])
+
+    def _fetch_bytes(self, number: int, digest: bytes, size: int) -> bytes:
+        kind, data = self._ask(wire.FETCH, marshal.dumps((number, digest, size)))
+        if kind != wire.OBJECT:
+            raise OSError(f"cannot fetch an object of {size} bytes: {data.decode()}")
+        return data
 
     def _ask(self, kind: int, question: bytes) -> tuple[int, bytes]:
         # Half an exchange would leave the pipes out of step.

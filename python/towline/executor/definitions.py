@@ -17,7 +17,7 @@ import sys
 import time
 import types
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from towline.executor import child, pickling
 from towline.executor.classes import MAIN_NAMES
@@ -26,6 +26,7 @@ from towline.executor.main_module import Definition
 from towline.executor.outline import Outline
 from towline.executor.packer import LARGE_BYTES, Packed, Packer, Ref
 from towline.executor.pickling import Namespace, Recipe
+from towline.executor.sharing import NO_PARTS, Parts, Sharing
 
 _log = logging.getLogger("towline")
 
@@ -50,6 +51,7 @@ _Sent = tuple[Definition, tuple[Ref[Any], ...]]
 class _Global:
     """What is known of a global since its name was last bound."""
 
+    namespace: Namespace
     value: object
     packed: Packed
     sent: _Sent
@@ -58,6 +60,14 @@ class _Global:
     outline_data: bytes = b""
     checks: int = 0
     check_seconds: float = 0.0
+
+
+class _Look(NamedTuple):
+    """A global as it is now."""
+
+    packed: Packed
+    parts: Parts
+    imported: bool = False
 
 
 class Snapshot:
@@ -77,6 +87,8 @@ class Definitions:
         self._packer = packer
         self._effects = effects
         self._globals: dict[str, _Global] = {}
+        self._sharing = Sharing()
+        self._current: set[str] = set()  # Those pickled since `add` began.
         self._versions = itertools.count(1)
         self._initializers: set[str] = set()  # The globals that the initializer assigns to.
         # What the initializer has made may use these, unknown to us.
@@ -91,26 +103,11 @@ class Definitions:
 
         `values` are the calls' arguments. They are read only if the code may evaluate text.
         """
-        is_first, count = not snapshot.seen, len(snapshot.sent)
-        hopes: dict[str, Namespace] = {}
-        found = self._gather(snapshot, needs, hopes)
-        if is_first:
-            self._effects.look()
-            hopes |= self._initializer_needs
-            if registrations := self._effects.registrations:
-                hopes[_REGISTRATIONS] = {_REGISTRATIONS: registrations}
-        if snapshot.lookup:
-            main = vars(sys.modules["__main__"])
-            # A name can be put together in any way, and a process must not find an old value.
-            names = [*self._globals] if is_first else []
-            for text in itertools.chain(values, (self._globals[name].value for name in found)):
-                names += snapshot.lookup.findall(text) if isinstance(text, str) else ()
-            hopes = {name: main for name in names if name in main or name in self._globals} | hopes
-        while hopes:
-            with contextlib.suppress(Exception):
-                more = self._gather(snapshot, dict([hopes.popitem()]), hopes)
-                snapshot.optional.update(more)
-                found += more
+        count = len(snapshot.sent)
+        try:
+            found = self._find(snapshot, needs, values)
+        finally:
+            self._current.clear()
         for name in found:  # Only now, since one that has changed renews those that hold it.
             snapshot.sent[name] = self._globals[name].sent
         return len(snapshot.sent) > count
@@ -120,7 +117,8 @@ class Definitions:
         latest = self._latest[0]
         if snapshot.sent != latest.sent or snapshot.optional != latest.optional:
             for name, sent in snapshot.sent.items():
-                if len(sent[0].data) > _RESENT_BYTES and latest.sent.get(name) is sent:
+                size = max(len(sent[0].data), len(sent[0].keys))
+                if size > _RESENT_BYTES and latest.sent.get(name) is sent:
                     snapshot.sent[name] = self._store(self._globals[name], sent)
             latest = Snapshot()
             latest.sent, latest.optional = snapshot.sent.copy(), snapshot.optional.copy()
@@ -147,6 +145,31 @@ class Definitions:
         step = functools.partial(child.run_initializer, definitions.data, call.data)
         return Packed(pickle.dumps(step), {}, call.refs + definitions.refs)
 
+    def _find(
+        self, snapshot: Snapshot, needs: dict[str, Namespace], values: Iterable[object]
+    ) -> list[str]:
+        is_first = not snapshot.seen
+        hopes: dict[str, Namespace] = {}
+        found = self._gather(snapshot, needs, hopes)
+        if is_first:
+            self._effects.look()
+            hopes |= self._initializer_needs
+            if registrations := self._effects.registrations:
+                hopes[_REGISTRATIONS] = {_REGISTRATIONS: registrations}
+        if snapshot.lookup:
+            main = vars(sys.modules["__main__"])
+            # A name can be put together in any way, and a process must not find an old value.
+            names = [*self._globals] if is_first else []
+            for text in itertools.chain(values, (self._globals[name].value for name in found)):
+                names += snapshot.lookup.findall(text) if isinstance(text, str) else ()
+            hopes = {name: main for name in names if name in main or name in self._globals} | hopes
+        while hopes:
+            with contextlib.suppress(Exception):
+                more = self._gather(snapshot, dict([hopes.popitem()]), hopes)
+                snapshot.optional.update(more)
+                found += more
+        return found
+
     def _gather(
         self, snapshot: Snapshot, needs: dict[str, Namespace], hopes: dict[str, Namespace]
     ) -> list[str]:
@@ -162,21 +185,25 @@ class Definitions:
                     snapshot.lookup = pickling.LOOKUPS[name]
             elif name.startswith(pickling.MENTIONED):
                 hopes[name.removeprefix(pickling.MENTIONED)] = namespace
-            elif known := self._check(name, namespace.get(name, _UNBOUND)):
+            elif known := self._check(name, namespace):
                 found.append(name)
                 wanted += known.packed.needs.items()
         snapshot.seen |= seen
         return found
 
-    def _check(self, name: str, value: object) -> _Global | None:
-        known = self._globals.get(name)
+    def _check(self, name: str, namespace: Namespace) -> _Global | None:
+        known, value = self._globals.get(name), namespace.get(name, _UNBOUND)
         if known is None and value is _UNBOUND:  # A builtin, or one that a task makes.
             return None
-        if known and known.value is value and (known.fixed or self._has_outline(name, known)):
+        if (
+            known
+            and known.value is value
+            and (known.fixed or name in self._current or self._has_outline(name, known))
+        ):
             return known
         began = time.perf_counter()
         try:
-            packed, imported = self._pack_global(name, value, known.packed.data if known else None)
+            look = self._look_at(name, value, known)
         except Exception as error:
             if name in self._packer.pickler.assigned:  # Then the worker makes its own.
                 return None
@@ -186,55 +213,94 @@ class Definitions:
             )
             raise
         is_atom = type(value) in pickling.ATOMS
-        if (
-            known
-            and packed.data is known.packed.data
-            and (known.value is value or is_atom)
-            and _are_held(known.packed)
-        ):
-            known.value, known.packed = value, packed
+        if known and (known.value is value or is_atom) and self._is_as_sent(name, known, look):
+            known.value, known.packed = value, look.packed
             self._count_check(name, known, time.perf_counter() - began)
         else:
-            known = self._renew(name, value, packed)
-        known.fixed = imported or is_atom or type(value) in (object, Ref, types.ModuleType)
-        if is_atom and len(packed.data) > LARGE_BYTES:  # Its copy would only take memory.
+            known = self._renew(name, namespace, value, look)
+        self._current.add(name)
+        known.fixed = look.imported or is_atom or type(value) in (object, Ref, types.ModuleType)
+        if is_atom and len(look.packed.data) > LARGE_BYTES:  # Its copy would only take memory.
             known.packed = _NOTHING
         elif isinstance(value, pickling.NAMED):
             self._draw_outline(name, known)
         return known
 
-    def _pack_global(self, name: str, value: object, like: bytes | None) -> tuple[Packed, bool]:
+    def _look_at(self, name: str, value: object, known: _Global | None) -> _Look:
         """What `from module import name` gave is imported again, if a copy will not do."""
         if value is _UNBOUND:  # It was deleted.
-            return _NOTHING, False
+            return _Look(_NOTHING, NO_PARTS)
         try:
-            packed = self._packer.pack(value, name, like)
+            look = self._pack_copy(name, value, known)
         except Exception:
             if not (home := _home_of(name, value)):
                 raise
         else:
             # A marker is there to be compared with.
             if type(value) is not object or not (home := _home_of(name, value)):
-                return packed, False
-        return self._packer.pack(Recipe(pickling.import_name, home, name)), True
+                return look
+        return _Look(self._packer.pack(Recipe(pickling.import_name, home, name)), NO_PARTS, True)
 
-    def _renew(self, name: str, value: object, packed: Packed) -> _Global:
+    def _pack_copy(self, name: str, value: object, known: _Global | None) -> _Look:
+        like = known.packed.data if known else None
+        before = self._sharing.parts_of(name) if known and known.value is value else None
+        return _Look(*self._packer.pack_global(value, name, like, before))
+
+    def _is_as_sent(self, name: str, known: _Global, look: _Look) -> bool:
+        sharing = self._sharing
+        return (
+            look.packed.data is known.packed.data
+            and _are_held(known.packed)
+            and (look.parts is sharing.parts_of(name) or sharing.replace(name, look.parts))
+        )
+
+    def _renew(self, name: str, namespace: Namespace, value: object, look: _Look) -> _Global:
         old, version = self._globals.get(name), next(self._versions)
-        if old and packed.data is old.packed.data:
-            data, refs = old.sent[0].data, old.sent[1]
+        if old and look.packed.data is old.packed.data:
+            definition, refs = old.sent
         else:
-            data, _, refs, *_ = self._packer.shrink(packed)
+            data, refs = self._packer.stow(look.packed.data, LARGE_BYTES)
+            definition, refs = Definition(0, 0, data, b""), refs + look.packed.refs
         in_place = old is not None and old.value is value
         binding = old.sent[0].binding if old and in_place else version
-        known = _Global(value, packed, (Definition(binding, version, data), refs))
-        self._globals[name] = known
+        definition = definition._replace(binding=binding, version=version)
+        self._outdate(name)
+        for holder in self._sharing.holders(look.parts.indices):
+            if holder not in self._current:
+                self._outdate_if_changed(holder)
+        sent = self._with_keys(name, look.parts, (definition, refs))
+        known = self._globals[name] = _Global(namespace, value, look.packed, sent)
         if old:
             self._renew_holders(name, version, in_place)
+            self._renew_caches(name, version)
         return known
+
+    def _outdate(self, name: str) -> None:
+        """Its parts lose their keys, and its next check will renew it."""
+        self._sharing.remove(name)
+        if known := self._globals.get(name):
+            known.packed, known.outline, known.fixed = _NOTHING, None, False
+
+    def _outdate_if_changed(self, name: str) -> None:
+        known, began = self._globals[name], time.perf_counter()
+        if known.namespace.get(name, _UNBOUND) is known.value:
+            with contextlib.suppress(Exception):  # This call may not need it.
+                look = self._pack_copy(name, known.value, known)
+                if self._is_as_sent(name, known, look):
+                    self._current.add(name)
+                    self._count_check(name, known, time.perf_counter() - began)
+                    return
+        self._outdate(name)
+
+    def _with_keys(self, name: str, parts: Parts, sent: _Sent) -> _Sent:
+        keys, refs = self._packer.stow(pickle.dumps(self._sharing.add(name, parts)), LARGE_BYTES)
+        refs += tuple(ref for ref in sent[1] if ref._address != sent[0].keys)
+        return sent[0]._replace(keys=keys), refs
 
     def _renew_holders(self, name: str, version: int, in_place: bool) -> None:
         """A process updates a class in place. Anything else it replaces, and so what holds that."""
         changed = [] if in_place and isinstance(self._globals[name].value, type) else [name]
+        renewed: dict[str, Parts] = {}
         for held in changed:
             if not isinstance(self._globals[held].value, pickling.NAMED):
                 continue
@@ -242,12 +308,33 @@ class Definitions:
                 definition, refs = known.sent
                 if definition.version != version and any(p[0] == held for p in known.packed.held):
                     known.sent = definition._replace(version=version), refs
+                    renewed[holder] = self._sharing.remove(holder)
                     if not isinstance(known.value, type):
                         changed.append(holder)
+        for holder, parts in renewed.items():
+            known = self._globals[holder]
+            known.sent = self._with_keys(holder, parts, known.sent)
+
+    def _renew_caches(self, changed: str, version: int) -> None:
+        """A function under `functools.cache` must not answer from what a global was."""
+        for name, known in self._globals.items():
+            if isinstance(known.value, pickling.CachedFunction) and self._uses(name, changed):
+                known.sent = known.sent[0]._replace(version=version), known.sent[1]
+                self._renew_holders(name, version, in_place=True)
+
+    def _uses(self, user: str, name: str) -> bool:
+        reached = [user]
+        for step in reached:
+            if known := self._globals.get(step):
+                reached += known.packed.needs.keys() - reached
+        return name in reached[1:]
 
     def _store(self, known: _Global, sent: _Sent) -> _Sent:
-        small = self._packer.shrink(Packed(sent[0].data, {}, sent[1]), _RESENT_BYTES)
-        stored = sent[0]._replace(data=small.data), small.refs
+        definition, refs = sent
+        for field in "data", "keys":
+            stowed, more = self._packer.stow(getattr(definition, field), _RESENT_BYTES)
+            definition, refs = definition._replace(**{field: stowed}), refs + more
+        stored = definition, refs
         if known.sent is sent:
             known.sent = stored
         return stored

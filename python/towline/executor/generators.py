@@ -49,7 +49,7 @@ class _Stream:
     generator: Any
     state: bytes = b""
     number: int = 0
-    first_index: int = 0
+    first_index: int | None = None
     exact: bool = False
 
 
@@ -73,12 +73,14 @@ class Streams:
 
     Attributes:
         generators_seen: How many different generators there have been.
+        is_putting: What is pickled is for `put`, so its first task is not known yet.
     """
 
     def __init__(self, next_index: Callable[[], int]) -> None:
         """`next_index` returns the index of the next task."""
         self.generators_seen = 0
-        self._next_index = next_index
+        self.is_putting = False
+        self.next_index = next_index
         self._numbers = itertools.count()
         self._streams = _Table()  # By the generator's id.
 
@@ -89,8 +91,9 @@ class Streams:
         if stream.exact:
             return NotImplemented
         if (state := _state_of(generator)) != stream.state:
-            stream.state, stream.number = state, next(self._numbers)
-            stream.first_index = self._next_index()
+            stream.state, stream.number, stream.first_index = state, next(self._numbers), None
+        if stream.first_index is None and not self.is_putting:
+            stream.first_index = self.next_index()
         return _adopt, (stream.number, stream.first_index, _Copy(generator))
 
     def copy_exactly(self, generator: object) -> None:
@@ -117,11 +120,24 @@ def _state_of(generator: Any) -> bytes:
 _adopted = _Table()  # In a process that runs calls, by the stream's number.
 
 
-def _adopt(number: int, first_index: int, copy: Any) -> Any:
+# The first task of each object of `put` that is being unpickled. One may hold another.
+_first_indices: list[int] = []
+
+
+def fetch(first_index: int, *address: Any) -> object:
+    """Returns an object of `put`, which was first sent with that task."""
+    _first_indices.append(first_index)
+    try:
+        return child.fetch(*address)
+    finally:
+        _first_indices.pop()
+
+
+def _adopt(number: int, first_index: int | None, copy: Any) -> Any:
     """A stream that comes again, in another global or a later version of one, goes on."""
     if number not in _adopted:
         attempt = child.running().ask_attempt()
-        if attempt != (first_index, 0):
+        if attempt != (_first_indices[0] if first_index is None else first_index, 0):
             digest = hashlib.sha256(_state_of(copy) + repr(attempt).encode()).digest()
             copy = _seed(copy, int.from_bytes(digest))
         _adopted.add(number, _Stream(copy))

@@ -86,6 +86,7 @@ class Host:
         """Works until it is drained. Raises the error with which the coordinator refused it."""
         if self._sweeps:
             threading.Thread(target=self._tenants.sweep, args=[self._stopped], daemon=True).start()
+        threading.Thread(target=self._tenants.relay, args=[self._stopped], daemon=True).start()
         threads = [
             threading.Thread(target=self._serve, daemon=True) for _ in range(self._options.slots)
         ]

@@ -11,24 +11,31 @@ import types
 from collections.abc import Callable
 
 from towline.executor import pickling
+from towline.executor.loader import Loader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# A global's pickle, which is empty if it was deleted. `version` is new whenever the global has
-# changed, and `binding` whenever its name was bound to another object.
-Definition = collections.namedtuple("Definition", ["binding", "version", "data"])
+# Bytes, or the address of a stored object that has them.
+Stowed = bytes | tuple[int, bytes, int]
+
+# `data` is a global's pickle, which is empty if it was deleted. `keys` is the pickled keys of its
+# parts. Both are stowed. `version` is new whenever the global has changed, and `binding` whenever
+# its name was bound to another object.
+Definition = collections.namedtuple("Definition", ["binding", "version", "data", "keys"])
 
 
 class MainModule(types.ModuleType):
     """The `__main__` of a process that runs tasks. It loads a global when a pickle asks for it."""
 
-    __slots__ = ("_adapted", "_loaded", "_own", "_wanted")
+    __slots__ = ("_adapted", "_fetch", "_loaded", "_loader", "_own", "_wanted")
 
-    def __init__(self) -> None:
+    def __init__(self, fetch: Callable[[int, bytes, int], bytes]) -> None:
         super().__init__("__main__")
         vars(self)["__builtins__"] = builtins  # C code that imports looks for it in its caller.
+        self._fetch = fetch
+        self._loader = Loader()
         self._loaded: dict[str, int] = {}  # The version of each.
         self._wanted: dict[str, Definition] = {}
         self._own: set[str] = set()  # What the initializer has assigned to.
@@ -94,7 +101,8 @@ class MainModule(types.ModuleType):
     def _load(self, name: str) -> object:
         definition = self._wanted[name]
         try:
-            value = vars(self)[name] = pickle.loads(definition.data)
+            keys = pickle.loads(self._read(definition.keys))
+            value = vars(self)[name] = self._loader.load(name, self._read(definition.data), keys)
         except BaseException as error:
             self._forget(name)
             error.add_note(f"while unpickling the global `{name}` of __main__")
@@ -102,10 +110,14 @@ class MainModule(types.ModuleType):
         self._loaded[name] = definition.version
         return value
 
+    def _read(self, stowed: Stowed) -> bytes:
+        return stowed if isinstance(stowed, bytes) else self._fetch(*stowed)
+
     def _forget(self, name: str) -> None:
         vars(self).pop(name, None)
         self._loaded.pop(name, None)
         self._adapted.pop(name, None)
+        self._loader.forget(name)
 
 
 class _HashingPickler(pickling.Pickler):

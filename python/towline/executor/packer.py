@@ -6,11 +6,13 @@ import contextlib
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from towline.executor import child, generators, mapped, pickling
+from towline.executor.main_module import Stowed
 from towline.executor.pickling import Namespace, Path, Recipe
+from towline.executor.sharing import NO_PARTS, Memo, Parts
 
 T = TypeVar("T")
 
@@ -29,6 +31,7 @@ class Ref(Generic[T]):
         self._address = (number, digest, size)
         self._needs: dict[str, Namespace] = {}
         self._refs: tuple[Ref[Any], ...] = ()
+        self._first_index: int | None = None  # Of the first task that has it.
 
     def __repr__(self) -> str:
         return f"<towline.Ref {self._address[0]}, of {self._address[2]} bytes>"
@@ -81,7 +84,9 @@ class _Pickler(pickling.Pickler):
         elif kind is Ref and value._owner is self._owner:
             self._refs.append(value)
             self.needs.update(value._needs)
-            return child.fetch, (*value._address, True)
+            if value._first_index is None:
+                value._first_index = self._streams.next_index()
+            return generators.fetch, (value._first_index, *value._address, True)
         elif generators.is_generator(kind):
             reduced = super().reducer_override(value)
             if reduced is NotImplemented and (self.lasting or id(value) in self._captured):
@@ -121,7 +126,8 @@ class Packer:
         next_index: Callable[[], int],
     ) -> None:
         """`store` returns a Ref of `owner`, and `next_index` the index of the next task."""
-        self._streams = generators.Streams(next_index)
+        self._unsent: Sized = ()  # Tasks that are pickled, and have no index yet.
+        self._streams = generators.Streams(lambda: next_index() + len(self._unsent))
         self.pickler = _Pickler(owner, is_local, self._streams)
         self._spotter = _ListSpotter(owner, is_local, self._streams)
         self._store = store
@@ -142,6 +148,32 @@ class Packer:
         finally:
             pickler.lasting = False
 
+    def pack_global(
+        self, value: object, name: str, like: bytes | None, before: Parts | None
+    ) -> tuple[Packed, Parts]:
+        """Also returns its parts: `before` itself, if those and the pickle are the same."""
+        if type(value) in pickling.ATOMS:
+            return self.pack(value, name, like), NO_PARTS
+        pickler = self.pickler
+        memo: Memo = {}
+        has_moved = False
+
+        def inspect(data: bytes) -> None:
+            nonlocal memo, has_moved
+            if before is None or data is not like:
+                memo = pickler.memo.copy()  # It takes much longer than the pickle.
+            elif len(before.indices) > (id(value) in before.indices):
+                has_moved = not pickler.goes_on_with(before.objects(), before.references)
+
+        pickler.after_dump = inspect
+        try:
+            packed = self.pack(value, name, like)
+        finally:
+            pickler.after_dump = None
+        if has_moved:  # The pickler has then met objects that the global holds no more.
+            return self.pack_global(value, name, like, None)
+        return packed, before if before and packed.data is like else Parts(memo, packed.copied)
+
     def pack_call(self, call: object) -> Packed:
         try:
             return self.pickler.take(self.pickler.dumps(call))
@@ -155,27 +187,40 @@ class Packer:
         """Pickles values until they take `max_bytes`. The second part has the needs of them all."""
         pickles: list[bytes | Exception] = []
         dumps, atoms, protocol = self.pickler.dumps, pickling.ATOMS, pickle.HIGHEST_PROTOCOL
-        for value in values:
-            try:
+        self._unsent = pickles
+        try:
+            for value in values:
                 data = pickle.dumps(value, protocol) if type(value) in atoms else dumps(value)
-            except Exception as error:
-                pickles.append(error)
-                break
-            pickles.append(data)
-            max_bytes -= len(data)
-            if max_bytes <= 0:
-                break
+                pickles.append(data)
+                max_bytes -= len(data)
+                if max_bytes <= 0:
+                    break
+        except Exception as error:
+            pickles.append(error)
+        finally:
+            self._unsent = ()
         return pickles, self.pickler.take(b"")
 
     def put(self, value: T) -> Ref[T]:
-        packed = self.pack(value)
+        self._streams.is_putting = True
+        try:
+            packed = self.pack(value)
+        finally:
+            self._streams.is_putting = False
         ref = self._store(packed.data)
         ref._needs, ref._refs = packed.needs, packed.refs
         return ref
 
-    def shrink(self, packed: Packed, max_bytes: int = LARGE_BYTES) -> Packed:
+    def stow(self, data: bytes, max_bytes: int) -> tuple[Stowed, tuple[Ref[Any], ...]]:
+        """Stores `data` if it is larger. The second part must be kept while the first is in use."""
+        if len(data) <= max_bytes:
+            return data, ()
+        ref = self._store(data)
+        return ref._address, (ref,)
+
+    def shrink(self, packed: Packed) -> Packed:
         """Returns a small pickle of the same value."""
-        if len(packed.data) <= max_bytes:
+        if len(packed.data) <= LARGE_BYTES:
             return packed
         ref = self._store(packed.data)
         data = pickle.dumps(Recipe(child.fetch, *ref._address, False))

@@ -44,10 +44,10 @@ _FORMULA = re.compile(r"[\w)](~| ~ )[\w(]")
 
 ATOMS = frozenset({bytes, str, int, float, bool, type(None)})
 
-_CachedFunction = type(functools.cache(len))
+CachedFunction = type(functools.cache(len))
 
 # What is pickled by its name.
-NAMED = (type, types.FunctionType, _CachedFunction)
+NAMED = (type, types.FunctionType, CachedFunction)
 
 # In a global, these are made anew: each process would have its own if it had imported the script.
 _PER_PROCESS: dict[type, Callable[[], object]] = {
@@ -84,6 +84,7 @@ class Pickler(pickle.Pickler):
         assigned: The globals that a function assigns to.
         initialized: The globals of another module whose lambdas and inner functions are to use the
             receiver's copy of that module, because an initializer sets it up.
+        after_dump: Is called with a pickle while `memo` still has its objects.
     """
 
     def __init__(self) -> None:
@@ -94,6 +95,7 @@ class Pickler(pickle.Pickler):
         self.copied: list[Any] = []
         self.assigned: set[str] = set()
         self.initialized: Namespace | None = None
+        self.after_dump: Callable[[bytes], None] | None = None
         self._defining: str | None = None
         self._cloud: Any = None
 
@@ -108,11 +110,23 @@ class Pickler(pickle.Pickler):
         self._defining = defining
         try:
             self.dump(value)
-            return like if like and _make_up(self._pieces, like) else b"".join(self._pieces)
+            data = like if like and _make_up(self._pieces, like) else b"".join(self._pieces)
+            if self.after_dump:
+                self.after_dump(data)
+            return data
         finally:
             self._pieces.clear()
             self.memo = {}  # clear_memo() takes as long as the largest memo that there has been.
             self._cloud = None
+
+    def goes_on_with(self, value: object, expected: bytes) -> bool:
+        """For `after_dump`: whether that is what it writes if it pickles `value` next."""
+        self._pieces.clear()
+        try:
+            self.dump(value)
+        except Exception:
+            return False
+        return _make_up(self._pieces, expected)
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, NAMED):
@@ -129,7 +143,7 @@ class Pickler(pickle.Pickler):
             self.needs[path[0]] = vars(sys.modules["__main__"])
             self.held[path] = value
             return NotImplemented
-        if isinstance(value, _CachedFunction):
+        if isinstance(value, CachedFunction):
             return _make_cached, (value.__wrapped__, value.cache_parameters())
         if is_dispatcher(value):
             self.copied.append(cases := vars(value)["registry"])

@@ -23,12 +23,16 @@ from towline.v1.packet_pb2 import BlobRef
 _SHORTEST_PROBE_SECONDS = 0.25
 _LONGEST_PROBE_SECONDS = 30.0
 
+# How often it looks for what the threads of idle processes have printed or logged.
+_RELAY_SECONDS = 0.1
+
 
 class Tenant:
     """One Executor, which is one group of tasks. Thread-safe.
 
     Attributes:
         stillborn: How many of its processes in a row have died before their first task.
+        publish_lock: While one thread holds it, no other can `forward`.
     """
 
     def __init__(self, group_id: int, backend: Backend) -> None:
@@ -40,7 +44,7 @@ class Tenant:
         self._freed = 0
         self._publisher = os.urandom(16).hex()
         self._published = 0
-        self._publish_lock = threading.Lock()
+        self.publish_lock = threading.RLock()
 
         # Guarded by the lock of Tenants.
         self.idle: list[TaskProcess] = []
@@ -88,7 +92,7 @@ class Tenant:
         return not self._publish([])
 
     def _publish(self, events: list[Packet]) -> bool:
-        with self._publish_lock:
+        with self.publish_lock:
             request = PublishRequest(topic=self._topic, events=events)
             if events:
                 request.publisher, request.first_sequence = self._publisher, self._published + 1
@@ -166,6 +170,22 @@ class Tenants:
             for group_id, tenant in due.items():
                 if tenant.is_gone():
                     self._evict(group_id)
+
+    def relay(self, stopped: threading.Event) -> None:
+        """Until stopped, forwards what idle processes print or log. A full pipe would halt them."""
+        pause = _RELAY_SECONDS
+        while not stopped.wait(pause):
+            pause = _RELAY_SECONDS
+            with self._lock:
+                tenants = [(group_id, t) for group_id, t in self._tenants.items() if t.idle]
+            for group_id, tenant in tenants:
+                with tenant.publish_lock:  # A slot may borrow the process, and must not overtake.
+                    with self._lock:
+                        idle = tenant.idle if self._tenants.get(group_id) is tenant else []
+                        printed = [entry for process in idle for entry in process.read_printed()]
+                    tenant.forward(printed)
+                if printed:
+                    pause = 0
 
     def close(self) -> None:
         with self._lock:
