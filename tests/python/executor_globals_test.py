@@ -155,6 +155,24 @@ class GlobalsTest(PythonTest):
             assert call(look) == (1, 10, 10, 1)
             """)
 
+    def test_ctrl_c_just_after_pickling_spoils_no_later_call(self):
+        self.run_script("""
+            import sys
+
+            def strike(frame, event, function):
+                if event == "c_return" and (frame.f_code.co_name, function.__name__) == step:
+                    raise KeyboardInterrupt
+
+            table, step = [1], ("dumps", "clear")
+            check(lambda: table)
+            sys.setprofile(strike)
+            try:
+                call(len, table)
+                sys.exit("it was not interrupted")
+            except KeyboardInterrupt:
+                assert call(len, table) == 1
+            """)
+
     def test_a_lazy_map_keeps_the_globals_of_its_start(self):
         self.run_script("""
             class Late: ...

@@ -277,9 +277,10 @@ class Definitions:
 
     def _outdate(self, name: str) -> None:
         """Its parts lose their keys, and its next check will renew it."""
-        self._sharing.remove(name)
-        if known := self._globals.get(name):
+        if name in self._globals:
+            known = self._globals[name]
             known.packed, known.outline, known.fixed = _NOTHING, None, False
+        self._sharing.remove(name)
 
     def _outdate_if_changed(self, name: str) -> None:
         known, began = self._globals[name], time.perf_counter()

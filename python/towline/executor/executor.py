@@ -80,9 +80,7 @@ class _Life:
         if settings.endpoint["address"] is None and settings.endpoint["join"] is None:
             # In a notebook, what goes to the inherited files would not be seen.
             captures = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
-            with contextlib.suppress(
-                Exception
-            ):  # It may be closed, or any object of the program's.
+            with contextlib.suppress(Exception):  # It may be closed, or any kind of object.
                 sys.stdout.flush()
             embedded = Embedded(settings.max_workers, settings.capacity, captures)
             endpoint = {"address": embedded.address, "namespace": "default", "token": TOKEN}

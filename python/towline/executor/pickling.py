@@ -114,10 +114,10 @@ class Pickler(pickle.Pickler):
             if self.after_dump:
                 self.after_dump(data)
             return data
-        finally:
-            self._pieces.clear()
+        finally:  # Ctrl-C strikes after a call, so the one call comes last.
             self.memo = {}  # clear_memo() takes as long as the largest memo that there has been.
             self._cloud = None
+            self._pieces.clear()
 
     def goes_on_with(self, value: object, expected: bytes) -> bool:
         """For `after_dump`: whether that is what it writes if it pickles `value` next."""
