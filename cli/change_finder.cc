@@ -2,17 +2,21 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <filesystem>
 #include <map>
 #include <set>
 #include <system_error>
+#include <tuple>
+#include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "cli/printer.h"
 #include "cli/signals.h"
@@ -107,6 +111,11 @@ std::optional<absl::Time> ChangeTime(const std::string& path) {
   return absl::TimeFromTimespec(file.st_ctim);
 }
 
+bool BeginsAsScript(const std::string& path) {
+  const absl::StatusOr<FileDescriptor> file = OpenFile(path, O_RDONLY);
+  return file.ok() && ReadAt(file->get(), 0, 2).value_or("") == "#!";
+}
+
 // Returns where $PATH has a script of this name, or "". The system's own programs are left out: an
 // upgrade of those is no change of the user's command.
 std::string FindScript(const std::string& name) {
@@ -115,10 +124,22 @@ std::string FindScript(const std::string& name) {
     if (!ChangeTime(path).has_value()) continue;
     if (folder == "/usr/bin" || folder == "/usr/sbin" || folder == "/bin" || folder == "/sbin")
       break;
-    const absl::StatusOr<FileDescriptor> file = OpenFile(path, O_RDONLY);
-    return file.ok() && ReadAt(file->get(), 0, 2).value_or("") == "#!" ? path : "";
+    return BeginsAsScript(path) ? path : "";
   }
   return "";
+}
+
+// No task is taken to write such a file.
+bool IsProgram(const std::string& folder, const std::string& path) {
+  const std::filesystem::path location = std::filesystem::path(folder) / path;
+  constexpr std::array kExtensions = {".py", ".sh", ".R", ".r", ".pl", ".rb", ".js", ".jl", ".awk"};
+  return access(location.c_str(), X_OK) == 0 || BeginsAsScript(location) ||
+         absl::c_linear_search(kExtensions, location.extension().native());
+}
+
+bool IsWorkingFolder(const std::string& folder) {
+  std::error_code ignored;
+  return std::filesystem::equivalent(folder, ".", ignored);
 }
 
 // A task that is sent files runs in a scratch folder.
@@ -136,20 +157,32 @@ absl::Status ForEachResult(ResultStream<> results,
   }
 }
 
+using TasksByIndex = std::map<uint64_t, KnownTask*>;
+
+absl::Status ForEachResultOf(Client& client, const GroupRef& group, const TasksByIndex& tasks,
+                             absl::FunctionRef<absl::Status(KnownTask&, const Result<>&)> visit) {
+  if (tasks.empty()) return absl::OkStatus();
+  WaitOptions wait = {.only_finished = true, .with_execution = true, .leave_blobs = true};
+  for (const auto& [index, task] : tasks) wait.indices.push_back(index);
+  return ForEachResult(client.Results(group, wait), [&](const Result<>& result) {
+    return visit(*tasks.at(result.task().index()), result);
+  });
+}
+
 }  // namespace
 
 void ListFilesOfCommand(JobSpec& spec) {
   constexpr size_t kMaxBytes = kMaxNoteBytes / 2;
   const v1::Command& command = spec.command();
   std::set<std::string> paths;
-  for (const std::string& word : PathsInWords(command)) {
+  const CommandPaths named = CommandPaths::Of(command);
+  for (const std::string& word : named.words) {
     const auto is_returned = [&word](const std::string& path) {
       return InnerPath(path) == InnerPath(word);
     };
     if (HasPlaceholder(word, spec.has_fields()) || absl::c_any_of(command.returns(), is_returned))
       continue;
-    const std::string home = GetEnv("HOME") + "/";
-    paths.insert(absl::StrReplaceAll(word, {{"~/", home}, {"$HOME/", home}, {"${HOME}/", home}}));
+    paths.insert(word);
     if (!absl::StrContains(word, '/')) paths.insert(FindScript(word));
   }
   spec.clear_files();
@@ -161,126 +194,200 @@ void ListFilesOfCommand(JobSpec& spec) {
   }
 }
 
+ChangeFinder::ChangeFinder(Client& client, const Job& job, uint64_t group_id,
+                           std::string return_folder)
+    : client_(client),
+      job_(job),
+      group_(GroupRef::Id(group_id)),
+      return_folder_(std::move(return_folder)),
+      returns_here_(IsWorkingFolder(return_folder_)),
+      paths_(CommandPaths::Of(job.spec().command())) {}
+
 absl::StatusOr<std::optional<std::string>> ChangeFinder::FindInCommand(const JobSpec& note) {
+  const std::string folder = FolderOf(job_.spec());
   for (const v1::FileState& file : note.files()) {
-    if (FindChange(FolderOf(job_.spec()), file) != FileChange::kChanged) continue;
-    TOWLINE_ASSIGN_OR_RETURN(const uint64_t writers, CountWriters(file.path()));
-    if (writers == 0) return file.path();
+    if (FindChange(folder, file, *folder_digests_) != FileChange::kChanged) continue;
+    // The user's edit is also reported, by the tasks that were running. They all saw one state.
+    TOWLINE_ASSIGN_OR_RETURN(const Writers writers, WritersOf(file.path()));
+    if (writers.left_it_differently && writers.count > reports_ / 2) continue;
+    const v1::FileState now = StatFile(folder, file.path());
+    const bool is_as_left = writers.count > 0 && now.size_bytes() == writers.size_bytes &&
+                            now.modify_nanos() == writers.modify_nanos;
+    if (!is_as_left || IsProgram(folder, file.path())) return file.path();
   }
   return std::nullopt;
 }
 
 absl::Status ChangeFinder::Find(std::vector<KnownTask>& tasks, const JobSpec& note) {
+  constexpr size_t kInputsPerCall = 64;  // Each can have 1 MiB of files.
   sends_same_paths_ = !note.send_changed();
-  // A handler reports on no file. But it cannot have made a change that came after its result.
-  const auto change_times = [](const KnownTask& task) {
-    std::map<std::string, absl::Time> times;
-    for (const std::string& path : PathsOfItem(task.item)) {
-      if (const std::optional<absl::Time> time = ChangeTime(path)) times[path] = *time;
-    }
-    return times;
-  };
-  const bool is_command = job_.command() != nullptr;
+  const CommandTasks* command = job_.command();
+  const size_t step =
+      command != nullptr && command->sends_each() ? kInputsPerCall : kMaxTasksPerCall;
+  for (size_t first = 0; first < tasks.size(); first += step) {
+    const absl::Span<KnownTask> some = absl::MakeSpan(tasks).subspan(first, step);
+    TOWLINE_RETURN_IF_ERROR(command != nullptr ? FindForCommand(some, note.first_watched_index())
+                                               : FindForHandler(some, note.first_watched_index()));
+  }
+  return absl::OkStatus();
+}
 
-  std::map<uint64_t, KnownTask*> finished;
+// A handler reports on no file. But it cannot have made a change that came after its result.
+absl::Status ChangeFinder::FindForHandler(absl::Span<KnownTask> tasks,
+                                          uint64_t first_watched_index) {
+  const auto is_file = [](const std::string& path) { return ChangeTime(path).has_value(); };
+  TasksByIndex finished;
+  for (KnownTask& task : tasks) {
+    if (IsUnfinished(task.info) || task.info.index() < first_watched_index) continue;
+    if (absl::c_any_of(PathsOfItem(task.item), is_file)) finished[task.info.index()] = &task;
+  }
+  return ForEachResultOf(client_, group_, finished, [](KnownTask& task, const Result<>& result) {
+    for (const std::string& path : PathsOfItem(task.item)) {
+      if (ChangeTime(path) > FromProto(result.execution().finish_time())) {
+        task.Note(FileChange::kChanged, path);
+      }
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status ChangeFinder::FindForCommand(absl::Span<KnownTask> tasks,
+                                          uint64_t first_watched_index) {
+  absl::flat_hash_map<uint64_t, Packet> inputs;
+  if (job_.command()->sends_each()) {
+    TaskQuery query = {.with_input = true, .leave_blobs = true};
+    for (const KnownTask& task : tasks) query.indices.push_back(task.info.index());
+    TOWLINE_ASSIGN_OR_RETURN(std::vector<v1::TaskInfo> stored, client_.GetTasks(group_, query));
+    for (v1::TaskInfo& task : stored) inputs[task.index()] = std::move(*task.mutable_input());
+  }
+  const auto check_one = [&](KnownTask& task, const Packet& output) -> absl::Status {
+    Check check = {task, output};
+    const uint64_t index = task.info.index();
+    if (inputs.contains(index)) TOWLINE_RETURN_IF_ERROR(CheckSent(check, inputs[index]));
+    if (!IsCommandResult(output)) return absl::OkStatus();
+    TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult head, ReadResultHead(output, client_.blobs()));
+    if (head.has_file_report()) {
+      TOWLINE_RETURN_IF_ERROR(CheckReport(check, head.file_report()));
+    } else if (index >= first_watched_index) {
+      task.Note(FileChange::kUnknown, ItemLabel(task.item));  // Its worker makes no reports.
+    }
+    return task.change == FileChange::kChanged ? CheckReturned(check, head) : absl::OkStatus();
+  };
+
+  TasksByIndex finished;
   for (KnownTask& task : tasks) {
     if (IsUnfinished(task.info)) {
-      if (is_command) TOWLINE_RETURN_IF_ERROR(CheckCommand(task, Packet()));
-    } else if (is_command ||
-               (task.info.index() >= note.first_watched_index() && !change_times(task).empty())) {
+      TOWLINE_RETURN_IF_ERROR(check_one(task, Packet()));
+    } else {
       finished[task.info.index()] = &task;
     }
   }
-  const auto check = [&](const Result<>& result) {
-    KnownTask& task = *finished.at(result.task().index());
-    if (is_command) return CheckCommand(task, OutputOf(result));
-    for (const auto& [path, time] : change_times(task)) {
-      if (time > FromProto(result.execution().finish_time())) task.Note(FileChange::kChanged, path);
-    }
-    return absl::OkStatus();
-  };
-  for (auto next = finished.begin(); next != finished.end();) {
-    WaitOptions wait = {.only_finished = true, .with_execution = !is_command, .leave_blobs = true};
-    for (; next != finished.end() && wait.indices.size() < kMaxTasksPerCall; ++next) {
-      wait.indices.push_back(next->first);
-    }
-    TOWLINE_RETURN_IF_ERROR(ForEachResult(client_.Results(group_, wait), check));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ChangeFinder::CheckCommand(KnownTask& task, const Packet& output) {
-  if (job_.command()->sends_each()) TOWLINE_RETURN_IF_ERROR(CheckSent(task, output));
-  if (!IsCommandResult(output)) return absl::OkStatus();
-  TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult head, ReadResultHead(output, client_.blobs()));
-  if (head.has_file_report()) TOWLINE_RETURN_IF_ERROR(CheckReport(task, head.file_report()));
-  return task.change == FileChange::kChanged ? CheckReturned(task, output, head) : absl::OkStatus();
-}
-
-absl::Status ChangeFinder::CheckReport(KnownTask& task, const v1::FileReport& report) {
-  const std::string folder = report.in_folder() ? job_.spec().command().folder() : "";
-  std::set<std::string> absent = PathsOfItem(task.item);
-  for (const v1::FileState& file : report.files()) {
-    absent.erase(file.path());
-    if (file.use() == v1::FileState::USE_OUTPUT) continue;
-    const FileChange change = FindChange(folder, file);
-    if (change == FileChange::kChanged && file.use() == v1::FileState::USE_EDITED) {
-      // A file that several tasks write, such as a log, is their output.
-      TOWLINE_ASSIGN_OR_RETURN(const uint64_t writers, CountWriters(file.path()));
-      if (writers > 1) continue;
-    }
-    task.Note(change, file.path());
-  }
-  for (const std::string& path : absent) {
-    if (!ReadFileState(folder, path).has_value()) continue;
-    TOWLINE_ASSIGN_OR_RETURN(const uint64_t writers, CountWriters(path));
-    if (writers == 0) task.Note(FileChange::kChanged, path);
-  }
-  return absl::OkStatus();
+  return ForEachResultOf(client_, group_, finished, [&](KnownTask& task, const Result<>& result) {
+    return check_one(task, OutputOf(result));
+  });
 }
 
 // The task's input has the files themselves, so it needs no report.
-absl::Status ChangeFinder::CheckSent(KnownTask& task, const Packet& output) {
+absl::Status ChangeFinder::CheckSent(Check& check, const Packet& input) {
+  KnownTask& task = check.task;
   const uint64_t index = task.info.index();
   const absl::StatusOr<Parcel> parcel = job_.command()->GatherInput(task.item, index);
   if (!parcel.ok()) {
     task.Note(FileChange::kUnknown, ItemLabel(task.item));
     return absl::OkStatus();
   }
-  TOWLINE_ASSIGN_OR_RETURN(
-      const std::vector<v1::TaskInfo> stored,
-      client_.GetTasks(group_, {.indices = {index}, .with_input = true, .leave_blobs = true}));
-  TOWLINE_ASSIGN_OR_RETURN(const bool same, HasSameBytes(*parcel, stored[0].input()));
+  TOWLINE_ASSIGN_OR_RETURN(const bool same, HasSameBytes(*parcel, input));
   if (same) return absl::OkStatus();
 
   TOWLINE_ASSIGN_OR_RETURN(const Manifest now, ManifestOf(*parcel));
-  TOWLINE_ASSIGN_OR_RETURN(const Manifest sent, ManifestOf(stored[0].input(), client_.blobs()));
-  TOWLINE_ASSIGN_OR_RETURN(const Manifest returned, ManifestOf(output, client_.blobs()));
+  TOWLINE_ASSIGN_OR_RETURN(const Manifest sent, ManifestOf(input, client_.blobs()));
+  TOWLINE_ASSIGN_OR_RETURN(const Manifest returned, ManifestOf(check.output, client_.blobs()));
+  const auto note_change = [&](const std::string& path) {
+    const bool is_output =
+        returns_here_ && returned.contains(path) &&
+        !(sent.contains(path) && job_.command()->GoesThereAndBack(task.item, index, path));
+    if (is_output) return;
+    task.Note(FileChange::kChanged, path);
+    check.changed_inputs.insert(path);
+  };
   for (const auto& [path, digest] : now) {
     if (Lists(sent, path, digest) || Lists(returned, path, digest)) continue;
-    if (sends_same_paths_ || sent.contains(path)) task.Note(FileChange::kChanged, path);
+    if (sends_same_paths_ || sent.contains(path)) note_change(path);
   }
   for (const auto& [path, digest] : sent) {
-    if (sends_same_paths_ && !now.contains(path)) task.Note(FileChange::kChanged, path);
+    if (sends_same_paths_ && !now.contains(path)) note_change(path);
   }
   return absl::OkStatus();
 }
 
-absl::Status ChangeFinder::CheckReturned(const KnownTask& task, const Packet& output,
-                                         const v1::CommandResult& head) {
-  const uint64_t index = task.info.index();
-  std::error_code error;
-  const bool returns_here = std::filesystem::equivalent(return_folder_, ".", error);
-  // What the user has made of such a file goes into the next run.
-  const auto is_input = [&](const std::string& path) {
-    return returns_here &&
-           (job_.command()->SendsWith(task.item, index, path) || InnerPath(task.path) == path);
+absl::Status ChangeFinder::CheckReport(Check& check, const v1::FileReport& report) {
+  KnownTask& task = check.task;
+  const std::string folder = report.in_folder() ? job_.spec().command().folder() : "";
+  const std::set<std::string> of_item = PathsOfItem(task.item);
+  std::set<std::string> absent = ExpandPaths(paths_.words, {task.item, task.info.index()});
+  absent.insert(of_item.begin(), of_item.end());
+  for (const v1::FileState& file : report.files()) {
+    absent.erase(file.path());
+    TOWLINE_RETURN_IF_ERROR(CheckFile(check, folder, file));
+  }
+  for (const std::string& path : absent) {
+    if (StatFile(folder, path).kind() != v1::FileState::KIND_FILE) continue;
+    TOWLINE_ASSIGN_OR_RETURN(const Writers writers, WritersOf(path));
+    if (writers.count > 0) continue;
+    if (of_item.contains(path)) {
+      task.Note(FileChange::kChanged, path);
+    } else {
+      task.doubtful_path = path;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChangeFinder::CheckFile(Check& check, const std::string& folder,
+                                     const v1::FileState& file) {
+  if (file.use() == v1::FileState::USE_OUTPUT) return absl::OkStatus();
+  std::map<std::string, FileChange> news;
+  const auto look_at = [&](const v1::FileState& state) {
+    const FileChange change = FindChange(folder, state, *folder_digests_);
+    if (change != FileChange::kNone) news[state.path()] = change;
   };
-  TOWLINE_ASSIGN_OR_RETURN(const Manifest returned, ManifestOf(output, client_.blobs()));
+  if (file.use() != v1::FileState::USE_WORKPLACE) look_at(file);
+  absl::c_for_each(file.inputs(), look_at);
+  if (file.lacks_inputs()) news[file.path()] = FileChange::kUnknown;
+  if (news.empty()) return absl::OkStatus();
+
+  if (file.use() != v1::FileState::USE_UNSPECIFIED) {
+    // What several tasks write, such as a log or a folder of results, is their output.
+    TOWLINE_ASSIGN_OR_RETURN(const Writers writers, WritersOf(file.path()));
+    if (writers.count > 1) return absl::OkStatus();
+  }
+  for (const auto& [path, change] : news) {
+    if (file.use() != v1::FileState::USE_REWRITTEN) {
+      check.task.Note(change, path);
+      check.changed_inputs.insert(InnerPath(path).value_or(path));
+    } else if (change == FileChange::kChanged) {
+      check.task.doubtful_path = path;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChangeFinder::CheckReturned(const Check& check, const v1::CommandResult& head) {
+  const KnownTask& task = check.task;
+  const uint64_t index = task.info.index();
+  TOWLINE_ASSIGN_OR_RETURN(Manifest returned, ManifestOf(check.output, client_.blobs()));
+  absl::Time since = FromProto(head.request_time());
+  if (task.info.state() != v1::TASK_STATE_SUCCEEDED) {
+    // It has returned nothing, but may have written these where it ran.
+    const auto paths = job_.command()->ReturnPaths(task.item, index);
+    for (const std::string& path : paths.value_or(std::vector<std::string>())) returned[path] = "";
+    since = FromProto(head.end_time());
+  }
   for (const auto& [path, digest] : returned) {
+    // What the user has made of an input goes into the next run.
+    if (returns_here_ && check.changed_inputs.contains(path)) continue;
     const std::string location = (std::filesystem::path(return_folder_) / path).lexically_normal();
-    const std::optional<absl::Time> time = ChangeTime(location);
-    if (!time.has_value() || *time < FromProto(head.request_time()) || is_input(path)) continue;
+    if (ChangeTime(location) < since) continue;
     Parcel parcel{v1::CommandInput()};
     TOWLINE_RETURN_IF_ERROR(AddFiles(location, path, parcel));
     TOWLINE_ASSIGN_OR_RETURN(const Manifest now, ManifestOf(parcel));
@@ -293,7 +400,7 @@ absl::Status ChangeFinder::CheckReturned(const KnownTask& task, const Packet& ou
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> ChangeFinder::CountWriters(const std::string& path) {
+absl::StatusOr<ChangeFinder::Writers> ChangeFinder::WritersOf(const std::string& path) {
   const auto digest_of = ShortSha256<sizeof(PathDigest)>;
   if (!writers_.has_value()) {
     writers_.emplace();
@@ -301,8 +408,14 @@ absl::StatusOr<uint64_t> ChangeFinder::CountWriters(const std::string& path) {
       if (!IsCommandResult(OutputOf(result))) return absl::OkStatus();
       TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult head,
                                ReadResultHead(OutputOf(result), client_.blobs()));
+      if (head.has_file_report()) ++reports_;
       for (const v1::FileState& file : head.file_report().files()) {
-        if (file.use() != v1::FileState::USE_UNSPECIFIED) ++(*writers_)[digest_of(file.path())];
+        if (file.use() == v1::FileState::USE_UNSPECIFIED) continue;
+        Writers& writers = (*writers_)[digest_of(file.path())];
+        const auto seen = std::pair(file.modify_nanos(), file.size_bytes());
+        const auto latest = std::pair(writers.modify_nanos, writers.size_bytes);
+        if (writers.count++ > 0 && seen != latest) writers.left_it_differently = true;
+        std::tie(writers.modify_nanos, writers.size_bytes) = std::max(seen, latest);
       }
       return absl::OkStatus();
     };
@@ -310,7 +423,7 @@ absl::StatusOr<uint64_t> ChangeFinder::CountWriters(const std::string& path) {
         client_.Results(group_, {.only_finished = true, .leave_blobs = true}), count));
   }
   const auto found = writers_->find(digest_of(path));
-  return found == writers_->end() ? 0 : found->second;
+  return found == writers_->end() ? Writers() : found->second;
 }
 
 }  // namespace towline::cli

@@ -4,17 +4,20 @@
 #define TOWLINE_CLI_CHANGE_FINDER_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <set>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "cli/job.h"
 #include "client/client.h"
-#include "worker/command_watch.h"
+#include "worker/command_paths.h"
+#include "worker/file_state.h"
 
 namespace towline::cli {
 
@@ -34,45 +37,62 @@ struct KnownTask {
   const CommandItem& item;
   FileChange change = FileChange::kNone;
   std::string path;
+
+  // A new or changed file that may be its input or its output. To run it again could destroy that.
+  std::string doubtful_path;
 };
 
 // Not thread-safe. The client and the job must outlive it.
 class ChangeFinder {
  public:
-  ChangeFinder(Client& client, const Job& job, uint64_t group_id, std::string return_folder)
-      : client_(client),
-        job_(job),
-        group_(GroupRef::Id(group_id)),
-        return_folder_(std::move(return_folder)) {}
+  ChangeFinder(Client& client, const Job& job, uint64_t group_id, std::string return_folder);
 
   // Returns one of the note's `files` that has changed, unless the group's tasks write to it.
   absl::StatusOr<std::optional<std::string>> FindInCommand(const JobSpec& note);
 
-  // Sets each task's `change` and `path`. `note` is the group's. INVALID_ARGUMENT if a task is out
-  // of date, and running it again would replace a returned file that the user has changed.
+  // Fills in the rest of each task. `note` is the group's. INVALID_ARGUMENT if a task is out of
+  // date, and running it again would replace a returned file that the user has changed.
   absl::Status Find(std::vector<KnownTask>& tasks, const JobSpec& note);
 
  private:
-  // `output` is that of the task's result, and empty without one.
-  absl::Status CheckCommand(KnownTask& task, const Packet& output);
-  absl::Status CheckReport(KnownTask& task, const v1::FileReport& report);
-  absl::Status CheckSent(KnownTask& task, const Packet& output);
-  absl::Status CheckReturned(const KnownTask& task, const Packet& output,
-                             const v1::CommandResult& head);
+  // What the group's finished tasks have done to a file.
+  struct Writers {
+    uint64_t count = 0;
+    uint64_t size_bytes = 0;  // These two are as the latest of them left it.
+    int64_t modify_nanos = 0;
+    bool left_it_differently = false;
+  };
 
-  // How many of the group's finished tasks have changed the file.
-  absl::StatusOr<uint64_t> CountWriters(const std::string& path);
+  // The check of one task of a command.
+  struct Check {
+    KnownTask& task;
+    const Packet& output;  // Empty without a result.
+    std::set<std::string> changed_inputs;
+  };
+
+  absl::Status FindForCommand(absl::Span<KnownTask> tasks, uint64_t first_watched_index);
+  absl::Status FindForHandler(absl::Span<KnownTask> tasks, uint64_t first_watched_index);
+  absl::Status CheckSent(Check& check, const Packet& input);
+  absl::Status CheckReport(Check& check, const v1::FileReport& report);
+  absl::Status CheckFile(Check& check, const std::string& folder, const v1::FileState& file);
+  absl::Status CheckReturned(const Check& check, const v1::CommandResult& head);
+
+  absl::StatusOr<Writers> WritersOf(const std::string& path);
 
   Client& client_;
   const Job& job_;
   GroupRef group_;
   std::string return_folder_;
+  bool returns_here_;  // Into the folder that files are sent from.
+  CommandPaths paths_;
+  std::unique_ptr<FolderDigests> folder_digests_ = std::make_unique<FolderDigests>();
 
   // After a correction, the job can send other paths than a finished task was sent.
   bool sends_same_paths_ = true;
 
   // It takes all results to make this, so that waits until a change has to be explained.
-  std::optional<absl::flat_hash_map<PathDigest, uint64_t>> writers_;
+  std::optional<absl::flat_hash_map<PathDigest, Writers>> writers_;
+  uint64_t reports_ = 0;
 };
 
 }  // namespace towline::cli

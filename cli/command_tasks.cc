@@ -224,11 +224,14 @@ absl::StatusOr<Parcel> CommandTasks::GatherInput(const CommandItem& item, uint64
   return parcel;
 }
 
-bool CommandTasks::SendsWith(const CommandItem& item, uint64_t position,
-                             const std::string& path) const {
+bool CommandTasks::GoesThereAndBack(const CommandItem& item, uint64_t position,
+                                    const std::string& path) const {
+  const absl::StatusOr<std::vector<std::string>> returns = ReturnPaths(item, position);
+  if (!returns.ok()) return false;
   return absl::c_any_of(send_each_, [&](const std::string& pattern) {
     const std::string target = TargetOf(ExpandWord(pattern, {item, position}).value_or(pattern));
-    return target.empty() || IsAtOrBelow(path, {target}) || IsAtOrBelow(target, {path});
+    return IsAtOrBelow(target, *returns) &&
+           (IsAtOrBelow(path, {target}) || IsAtOrBelow(target, {path}));
   });
 }
 

@@ -59,9 +59,9 @@ class CommandTasks {
   // What MakeInput would send, without reading any file yet.
   absl::StatusOr<Parcel> GatherInput(const CommandItem& item, uint64_t position) const;
 
-  // Whether `path`, as FilePiece.path has it, is one that goes with the item, or lies above or
-  // below such a one.
-  bool SendsWith(const CommandItem& item, uint64_t position, const std::string& path) const;
+  // Whether `path`, as FilePiece.path has it, is in something that is sent with the item and
+  // returned whole, or holds such a thing.
+  bool GoesThereAndBack(const CommandItem& item, uint64_t position, const std::string& path) const;
 
   // For ReturnedFiles::Write. `index` is that of the item's task.
   absl::StatusOr<std::vector<std::string>> ReturnPaths(const CommandItem& item,

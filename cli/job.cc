@@ -5,7 +5,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/time/clock.h"
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/sha256.h"
@@ -68,11 +67,7 @@ absl::Status Job::Prepare(Blobs& blobs) {
 
 absl::StatusOr<Input> Job::MakeInput(const CommandItem& item, uint64_t position, Blobs& blobs) {
   if (!command_.has_value()) return Input(item.text);
-  const absl::Time now = absl::Now();  // Before any file is read.
-  TOWLINE_ASSIGN_OR_RETURN(Input input, command_->MakeInput(item, position, blobs));
-  // See CommandResult.request_time.
-  if (!spec_.command().returns().empty()) ToProto(now, input.packet().mutable_timestamp());
-  return input;
+  return command_->MakeInput(item, position, blobs);
 }
 
 absl::Status Job::ClaimReturns(const CommandItem& item, uint64_t position) {

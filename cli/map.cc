@@ -296,8 +296,10 @@ class Map final : public Subcommand {
     if (!group_.empty()) {
       using enum NamedGroup::Mode;
       const NamedGroup::Mode mode = fresh_ ? kFresh : retry_failed_ ? kRetryFailed : kResume;
-      TOWLINE_ASSIGN_OR_RETURN(NamedGroup group, NamedGroup::Open(client(), group_, mode, *job_,
-                                                                  options_, output_.return_folder));
+      TOWLINE_ASSIGN_OR_RETURN(
+          NamedGroup group,
+          NamedGroup::Open(client(), group_, mode, *job_, options_,
+                           detach_ ? std::nullopt : std::optional(output_.return_folder)));
       named_.emplace(std::move(group));
       options_.match_keys_only = true;
       output_.spare_changed_files = true;

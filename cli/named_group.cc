@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "absl/types/span.h"
 #include "cli/records.h"
 #include "cli/signals.h"
@@ -64,18 +65,19 @@ absl::Status Refuse(const v1::GroupInfo& group, absl::string_view how, bool corr
 }  // namespace
 
 NamedGroup::NamedGroup(Client& client, Job& job, Mode mode, v1::GroupInfo info, JobSpec note,
-                       std::string return_folder)
+                       std::optional<std::string> return_folder)
     : client_(client),
       job_(job),
       mode_(mode),
       info_(std::move(info)),
       note_(std::move(note)),
-      changes_(client, job, info_.id(), std::move(return_folder)),
+      return_folder_(std::move(return_folder)),
+      changes_(client, job, info_.id(), return_folder_.value_or(".")),
       position_(info_.first_index()) {}
 
 absl::StatusOr<NamedGroup> NamedGroup::Open(Client& client, const std::string& name, Mode mode,
                                             Job& job, SubmitOptions options,
-                                            std::string return_folder) {
+                                            std::optional<std::string> return_folder) {
   const GroupRef named = ParseGroup(name);
   if (mode == Mode::kFresh) {
     const absl::Status released = client.Release(named);
@@ -124,6 +126,10 @@ absl::Status NamedGroup::Adopt(bool same_secrets) {
   if (!corrects && !difference.empty()) return Refuse(info_, difference, same_handler);
 
   if (corrects || !was_watched || !info_.has_finish_time()) TOWLINE_RETURN_IF_ERROR(Survey());
+  if (!difference.empty() && info_.counts().succeeded() > 0) {
+    Note(absl::StrCat("keeping ", Count(info_.counts().succeeded(), "result"),
+                      " that the group made ", difference));
+  }
   if (corrects) return CorrectUnfinished(*old, /*new_work=*/!difference.empty());
   if (!SameOptions(old->options(), job_.spec().options())) {
     Note("only new items get the changed options; for the others, add --retry-failed");
@@ -248,7 +254,11 @@ absl::Status NamedGroup::Review(std::vector<KnownTask>& tasks) {
       tally_.AddUnfinished();
     } else {
       tally_.AddReused(HasFailed(task.info));
-      if (task.change == FileChange::kUnknown) tally_.AddUnchecked(task.path);
+      if (!task.doubtful_path.empty()) {
+        tally_.AddDoubtful(task.doubtful_path);
+      } else if (task.change == FileChange::kUnknown) {
+        tally_.AddUnchecked(task.path);
+      }
     }
   }
   const auto always = [](const v1::TaskInfo& /*task*/) { return true; };
@@ -285,15 +295,31 @@ absl::Status NamedGroup::Rework(
   return Send(revival);
 }
 
+// Its timestamp becomes CommandResult.request_time: the task may replace what is older.
+absl::StatusOr<Input> NamedGroup::MakeInput(const CommandItem& item, uint64_t index) {
+  const absl::Time now = absl::Now();  // Before any file is read.
+  TOWLINE_ASSIGN_OR_RETURN(Input input, job_.MakeInput(item, index, client_.blobs()));
+  if (job_.spec().command().returns().empty()) return input;
+  TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> paths,
+                           job_.command()->ReturnPaths(item, index));
+  // If nothing is there yet, any file is the user's, even an old one in a folder that was moved.
+  const bool may_replace = std::ranges::any_of(paths, [this](const std::string& path) {
+    return !return_folder_.has_value() ||
+           StatFile(*return_folder_, path).kind() != v1::FileState::KIND_UNSPECIFIED;
+  });
+  ToProto(may_replace ? now : absl::UnixEpoch(), input.packet().mutable_timestamp());
+  return input;
+}
+
 absl::StatusOr<Packet> NamedGroup::RemakeInput(const v1::TaskInfo& task) {
   if (job_.command() == nullptr) return task.input();
   TOWLINE_ASSIGN_OR_RETURN(const CommandItem item, ReadItem(task.input(), client_.blobs()));
-  absl::StatusOr<Input> input = job_.MakeInput(item, task.index(), client_.blobs());
+  absl::StatusOr<Input> input = MakeInput(item, task.index());
   if (input.ok()) {
     // A new time lets the task replace what is there now. ChangeFinder has seen to that for a
     // success. Of other tasks, only one that is sent the files that it returns may.
     const auto is_sent = [&](const std::string& path) {
-      return job_.command()->SendsWith(item, task.index(), path);
+      return job_.command()->GoesThereAndBack(item, task.index(), path);
     };
     const auto returns = job_.command()->ReturnPaths(item, task.index());
     if (task.state() != v1::TASK_STATE_SUCCEEDED && task.input().has_timestamp() && returns.ok() &&
@@ -360,9 +386,8 @@ absl::Status NamedGroup::Admit(std::vector<CommandItem>& batch, Sink sink) {
 
   for (size_t i = 0; i < batch.size(); ++i) {
     TOWLINE_RETURN_IF_ERROR(job_.ClaimReturns(batch[i], first_position + i));
-    TOWLINE_ASSIGN_OR_RETURN(
-        Input input, exists(i) ? absl::StatusOr<Input>(batch[i].text)
-                               : job_.MakeInput(batch[i], first_position + i, client_.blobs()));
+    TOWLINE_ASSIGN_OR_RETURN(Input input, exists(i) ? absl::StatusOr<Input>(batch[i].text)
+                                                    : MakeInput(batch[i], first_position + i));
     TOWLINE_RETURN_IF_ERROR(sink(batch[i], std::move(input), query.keys[i]));
     if (!exists(i)) tally_.AddNew();
   }

@@ -37,9 +37,10 @@ class NamedGroup {
       absl::FunctionRef<absl::Status(CommandItem& item, Input input, const std::string& key)>;
 
   // Finds the group, or creates it with `options`. It tells the user what becomes of changes.
+  // `return_folder` is absent if another process will write the returned files.
   static absl::StatusOr<NamedGroup> Open(Client& client, const std::string& name, Mode mode,
                                          Job& job, SubmitOptions options,
-                                         std::string return_folder);
+                                         std::optional<std::string> return_folder);
 
   // As it was found.
   const v1::GroupInfo& info() const { return info_; }
@@ -70,7 +71,7 @@ class NamedGroup {
   };
 
   NamedGroup(Client& client, Job& job, Mode mode, v1::GroupInfo info, JobSpec note,
-             std::string return_folder);
+             std::optional<std::string> return_folder);
 
   uint64_t end_index() const { return info_.first_index() + info_.counts().total(); }
 
@@ -85,6 +86,7 @@ class NamedGroup {
   absl::Status Review(std::vector<KnownTask>& tasks);
   absl::Status Rework(const std::vector<uint64_t>& indices, Revival::Of of,
                       absl::FunctionRef<bool(const v1::TaskInfo&)> even_if_input_is_same);
+  absl::StatusOr<Input> MakeInput(const CommandItem& item, uint64_t index);
   absl::StatusOr<Packet> RemakeInput(const v1::TaskInfo& task);
   absl::Status Add(Revival& revival, uint64_t index, Packet input);
   absl::Status Send(Revival& revival);
@@ -94,6 +96,7 @@ class NamedGroup {
   Mode mode_;
   v1::GroupInfo info_;
   JobSpec note_;  // What the group's note is to be.
+  std::optional<std::string> return_folder_;
   ChangeFinder changes_;
   ItemKeys keys_;
   uint64_t position_;

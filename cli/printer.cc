@@ -69,8 +69,8 @@ absl::Status Printer::Add(const Result<>& result, const About& about) {
                                       : AddPlain(result, about, trouble));
   for (const std::string& path : files_.TakeEdited()) {
     TOWLINE_RETURN_IF_ERROR(AddNote(absl::StrCat(
-        "kept ", path, ", which has changed since ", NameTask(result.task().index(), about.item),
-        " returned it; remove it to get the task's file again")));
+        "kept ", path, ", which differs from what ", NameTask(result.task().index(), about.item),
+        " returned; remove it to get the task's file again")));
   }
   if (failure == nullptr) {
     if (trouble.ok()) return absl::OkStatus();

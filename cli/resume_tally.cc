@@ -30,17 +30,21 @@ std::string ResumeTally::Files::Example() const {
 }
 
 std::string ResumeTally::Describe() const {
+  const uint64_t to_run = new_ + unfinished_ + revived();
+  if (reused_ + to_run == 0) return "";
   Breakdown reused;
   reused.Add(reused_failures_, "failed")
       .Add(unchecked_.count,
-           "with a file that is gone or cannot be checked " + unchecked_.Example());
+           "with a file that is gone or cannot be checked " + unchecked_.Example())
+      .Add(doubtful_.count,
+           "with a new or changed file that may be its output " + doubtful_.Example());
   Breakdown running;
   running.Add(new_, "new")
       .Add(unfinished_, "unfinished")
       .Add(retried_, "failed before")
       .Add(changed_.count, "with a changed file " + changed_.Example());
   return absl::StrCat("reusing ", Count(reused_, "result"), reused.Text(), "; running ",
-                      Count(new_ + unfinished_ + revived(), "item"), running.Text());
+                      Count(to_run, "item"), running.Text());
 }
 
 }  // namespace towline::cli

@@ -17,6 +17,9 @@ class ResumeTally {
   // For a reused item whose file could not be compared.
   void AddUnchecked(const std::string& path) { unchecked_.Add(path); }
 
+  // For a reused item with a new or changed file that may be its output.
+  void AddDoubtful(const std::string& path) { doubtful_.Add(path); }
+
   void AddNew() { ++new_; }
   void AddUnfinished() { ++unfinished_; }
   void AddRetried() { ++retried_; }
@@ -24,7 +27,8 @@ class ResumeTally {
 
   uint64_t revived() const { return retried_ + changed_.count; }
 
-  // "reusing 97 results; running 3 items: 2 new, 1 with a changed file (a.txt)".
+  // "reusing 97 results; running 3 items: 2 new, 1 with a changed file (a.txt)". Empty if
+  // nothing was counted.
   std::string Describe() const;
 
  private:
@@ -43,6 +47,7 @@ class ResumeTally {
   uint64_t reused_ = 0;
   uint64_t reused_failures_ = 0;
   Files unchecked_;
+  Files doubtful_;
   uint64_t new_ = 0;
   uint64_t unfinished_ = 0;
   uint64_t retried_ = 0;

@@ -15,9 +15,18 @@
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "common/time.h"
 
 namespace towline::cli {
 namespace {
+
+void NoteIfKeysHaveExpired(Client& client, const v1::TaskRef& task) {
+  const absl::StatusOr<v1::GroupInfo> group = client.GetGroup(GroupRef::Id(task.group_id()));
+  if (!group.ok() || group->first_index() != task.index()) return;
+  Note(absl::StrCat("the group `", group->name(), "` expired at ",
+                    FormatUtc(FromProto(group->predecessor_expire_time())),
+                    ", and its keys with it"));
+}
 
 // Adds the tasks that "GROUP" or "GROUP:INDEX" stands for.
 absl::Status AddDependencies(Client& client, const std::string& text,
@@ -100,6 +109,7 @@ class Submit final : public Subcommand {
     TOWLINE_ASSIGN_OR_RETURN(
         const std::vector<v1::TaskRef> tasks,
         client.Enqueue(ParseGroup(group_), job.spec().handler(), inputs, options));
+    if (!key_.empty() && tasks[0].index() > 0) NoteIfKeysHaveExpired(client, tasks[0]);
     std::string lines;
     for (const v1::TaskRef& task : tasks) {
       absl::StrAppend(&lines, Printable(group_), ":", task.index(), "\n");

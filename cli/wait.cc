@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
+#include "cli/change_finder.h"
 #include "cli/connection.h"
 #include "cli/job.h"
 #include "cli/printer.h"
@@ -16,6 +18,16 @@
 
 namespace towline::cli {
 namespace {
+
+// `job` is from the group's note.
+absl::Status RefuseChangedCommand(Client& client, const v1::GroupInfo& group, const Job& job) {
+  TOWLINE_ASSIGN_OR_RETURN(const std::optional<std::string> file,
+                           ChangeFinder(client, job, group.id(), ".").FindInCommand(job.spec()));
+  if (!file.has_value()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("the group `", group.name(), "` was made before ", *file,
+                   " was changed; to run the rest with it, use `towline map --retry-failed`"));
+}
 
 class Wait final : public Subcommand {
  public:
@@ -53,12 +65,15 @@ class Wait final : public Subcommand {
     std::optional<Job> job;
     if (std::optional<JobSpec> spec = ReadNote(group); spec.has_value()) {
       if (!gpus_.empty()) spec->set_gpus(gpus_);
-      if (!connection_.data_folder.empty() && !group.has_finish_time()) {
+      const bool runs_tasks = !connection_.data_folder.empty() && !group.has_finish_time();
+      if (runs_tasks) {
         TOWLINE_ASSIGN_OR_RETURN(watch.worker, LocalWorkerFor(*spec, group.name(), slots));
       }
       spec->clear_send();  // Nothing is submitted, so those files need not be here.
       TOWLINE_ASSIGN_OR_RETURN(job, Job::Create(*std::move(spec)));
       watch.job = &*job;
+      if (runs_tasks)
+        TOWLINE_RETURN_IF_ERROR(RefuseChangedCommand(connection->client(), group, *job));
     }
     return WatchGroup(*connection, group, output_, watch);
   }

@@ -177,6 +177,7 @@ class CommandRunner {
   GpuPool gpus_;
   LiveOutput live_;
   internal::CommandCache cache_;
+  FolderDigests folder_digests_;
 
   absl::Mutex start_mutex_;  // Starting a guardian takes many descriptors for a moment.
   absl::Mutex mutex_;
@@ -214,7 +215,8 @@ absl::Status CommandRunner::Run(TaskContext& context, bool& started) {
   TOWLINE_ASSIGN_OR_RETURN(program.folder, folder.Open(command, returns));
   if (folder.is_scratch()) program.scratch_folder = folder.path();
 
-  const FileWatch watch(command, bindings, returns, folder.is_scratch() ? "" : folder.path());
+  const FileWatch watch(command, bindings, program.argv, returns,
+                        folder.is_scratch() ? "" : folder.path(), folder_digests_);
   const absl::Time request_time =
       context.input().has_timestamp() ? FromProto(context.input().timestamp()) : absl::Now();
   CommandOutput output;

@@ -31,8 +31,12 @@ absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targe
                                   const v1::RetryRequest& request) {
   const bool has_common_part = request.has_shared() || request.has_options();
   if (targets.empty() || (!has_common_part && request.inputs().empty())) return absl::OkStatus();
+  // Those of a group without a note are only its first task's.
+  const bool takes_groups = request.has_options() && !group.record.note().empty();
+  const Secrets added = Overlay(takes_groups ? context_.secrets.OfGroup(group) : Secrets(),
+                                request.options().secrets());
   for (const auto& [task, place] : targets) {
-    if (const Secrets& added = request.options().secrets(); !added.empty()) {
+    if (!added.empty()) {
       TOWLINE_RETURN_IF_ERROR(CheckSecretsSize(Overlay(task.spec().options.secrets(), added)));
     }
     if (task.spec().pinned()) {
@@ -53,7 +57,7 @@ absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targe
     for (const Target& target : targets) common.add_indices(target.task.index);
     if (request.has_options()) {
       *common.mutable_options() = OptionsToStore(request.options());
-      common.set_secrets_row(context_.secrets.Put(group, request.options().secrets()));
+      common.set_secrets_row(context_.secrets.Put(group, added));
     }
     if (request.has_shared()) {
       common.set_shared_hash(core::Hash(request.shared(), 1));

@@ -100,16 +100,19 @@ void SecretTable::GiveToGroup(Group& group, const Secrets& secrets) {
 }
 
 bool SecretTable::GroupHas(const Group& group, const Secrets& secrets) const {
-  if (secrets.empty()) return true;
-  const auto rows = groups_.find(group.id);
-  if (rows == groups_.end()) return false;
+  return secrets.empty() || Includes(OfGroup(group), secrets);
+}
+
+Secrets SecretTable::OfGroup(const Group& group) const {
   Secrets own;
+  const auto rows = groups_.find(group.id);
+  if (rows == groups_.end()) return own;
   for (const auto& [row, entry] : rows->second) {
     if (std::ranges::count(group.record.secrets_rows(), row) > 0) {
       own = Overlay(std::move(own), entry.secrets);
     }
   }
-  return Includes(own, secrets);
+  return own;
 }
 
 }  // namespace towline::core

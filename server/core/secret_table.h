@@ -52,6 +52,7 @@ class SecretTable {
   // See SubmitRequest.match_secrets. The caller saves the group's record.
   void GiveToGroup(Group& group, const Secrets& secrets);
   bool GroupHas(const Group& group, const Secrets& secrets) const;
+  Secrets OfGroup(const Group& group) const;
 
  private:
   struct Entry {

@@ -101,6 +101,73 @@ class Inputs(Changes):
         self.map(*job, stdin=rows)
         self.assertEqual((self.ran(), self.read("a.1"), self.read("b.2")), ("ab", "mine", "mine"))
 
+    def test_however_a_word_names_it(self):
+        jobs = {
+            "in/a.fa": ["grep", "-c", ">", "in/{}.fa"],
+            "in/a.fq": ["--shell", "grep -c '>' in/{}.fq"],
+            "deep/a/leaf": ["grep", "-r", ".", "deep/{}"],
+            "my files/a": ["--shell", 'cat "my files"/{}'],
+            "day=1/a": ["--shell", "cat day=1/{}"],
+            "a.home": ["--shell", "cat ~/{}.home"],
+            "sub/a.txt": ["--shell", "cd sub && cat {}.txt"],
+            "in/a.txt": ["gzip", "-f", "in/{}.txt"],
+        }
+        for name, job in jobs.items():
+            with self.subTest(name):
+                self.write(name, ">old")
+                self.map("--group", name, *job, stdin="a\n")
+                self.map("--group", name, *job, stdin="a\n", says="running 0 items")
+                self.write(name, ">newer")
+                self.map("--group", name, *job, stdin="a\n", says="1 with a changed file")
+
+    def test_a_folder_that_its_task_writes_into(self):
+        job = ["sh", "-c", NOTE + 'tee "$0/out" < "$0/in"']
+        for name in ["x/in", "y/in"]:
+            self.write(name, "1")
+        self.map(*job, stdin="x\ny\n")
+        for name in ["x/in", "y/out", "y/of a later step"]:
+            self.write(name, "2")
+        run = self.map(*job, stdin="x\ny\n", says="1 with a changed file (x/in)")
+        self.assertEqual((run.out, self.ran()), ("21", "xxy"))
+
+        for number in range(300):
+            self.write(f"z/{number}", "")
+        self.write("z/in", "")
+        self.map(*job, stdin="z\n")
+        self.map(*job, stdin="z\n", says="cannot be checked (z)")
+
+    def test_a_folder_of_results_and_one_that_is_named_by_chance_are_no_inputs(self):
+        self.write("out/old", "")
+        self.write("test/old", "")
+        job = ["--csv", "-j1", "--shell", "echo {in} >> ran; cp {in} {to}"]
+        rows = "in,to,split\na,out,test\nb,out,train\n"
+        self.map(*job, stdin=rows)
+        for name in ["out/a", "out/old", "test/new"]:
+            self.write(name, "mine")
+        self.map(*job, stdin=rows)
+        self.assertEqual(self.ran(), "ab")
+
+    def test_what_may_be_an_output_is_named_and_left_alone(self):
+        jobs = {
+            "a.1": ["--csv", "cp", "{in}", "{out}"],
+            "a.2": ["--csv", "cp", "{in}", "{in}.2"],
+            "a.3": ["--csv", "echo", "{in}.3"],
+        }
+        self.write("a.1", "of an earlier run")
+        self.write("a.2", "of an earlier run")
+        for name, job in jobs.items():
+            self.map("--group", name, *job, stdin="in,out\na,a.1\n")
+            self.write(name, "mine")
+            says = f"may be its output ({name}); running 0 items"
+            self.map("--group", name, *job, stdin="in,out\na,a.1\n", says=says)
+            self.assertEqual(self.read(name), "mine")
+
+    def test_an_item_that_is_only_written_to_is_an_output(self):
+        self.map("--shell", "echo made > {}")
+        self.write("a", "mine")
+        self.map("--shell", "echo made > {}")
+        self.assertEqual(self.read("a"), "mine")
+
     def test_a_file_that_comes_runs_and_one_that_goes_is_named(self):
         self.map(*self.CAT, stdin="a\nc\n", status=1)
         self.map(*self.CAT, stdin="a\nc\n", status=1, says="reusing 2 results: 1 failed;")
@@ -152,6 +219,9 @@ class Scripts(Changes):
             "piped.sh": ["--shell", "cat {}|./piped.sh"],
             "bin/tool": ["tool"],
             "home.sh": ["--shell", "~/home.sh"],
+            "here.sh": ["--shell", "$PWD/here.sh"],
+            "my tool": ["--shell", '"./my tool"'],
+            "sub/inner.sh": ["--shell", "cd sub && ./inner.sh"],
             "settings": ["grep", "-v", "--file=settings"],
         }
         for name, job in jobs.items():
@@ -163,11 +233,34 @@ class Scripts(Changes):
                 self.write(name, "#!/bin/sh\necho new\n")
                 self.map("--group", name, *job, status=2, says=f"{name} was changed; give --retry")
 
+    def test_an_edit_during_the_run_excuses_no_later_one(self):
+        script = self.write("job", HOLD)
+        process = self.start(
+            "map", "--data", "state", "-j2", "sh", "job", local=True, stdin="a\nb\n"
+        )
+        self.await_started(2)
+        os.utime(script, (1, 1))
+        self.go()
+        self.finish(process)
+        self.map("sh", "job", says="reusing 2")
+        self.write("job", "echo new")
+        self.map("sh", "job", status=2, says="job was changed")
+
+    def test_wait_does_not_run_the_rest_with_another_script(self):
+        self.write("job.sh", HOLD)
+        process = self.start("map", "--data", "state", "sh", "job.sh", local=True, stdin="a\n")
+        self.await_started(1)
+        process.send_signal(signal.SIGINT)
+        self.finish(process, 130)
+        self.write("job.sh", "echo new")
+        refused = {"status": 2, "says": "job.sh was changed"}
+        self.towline("wait", "--data", "state", "default", local=True, **refused)
+
     def test_a_corrected_script_keeps_what_has_succeeded(self):
         self.write("run.sh", '[ "$1" = a ] && echo old')
         self.map("sh", "run.sh", status=1)
         self.write("run.sh", "echo new")
-        says = "reusing 1 result; running 1 item: 1 failed before"
+        says = "keeping 1 result that the group made before run.sh was changed"
         self.assertEqual(self.map("--retry-failed", "sh", "run.sh", says=says).out, "old\nnew\n")
         self.assertEqual(self.map("sh", "run.sh").out, "old\nnew\n")
         self.assertEqual(self.map("--fresh", "sh", "run.sh").out, "new\nnew\n")
@@ -183,7 +276,7 @@ class Returns(Changes):
         finished = self.write("clock", "").stat().st_ctime + 0.1
         self.until(lambda: self.write("out/a", "mine").stat().st_ctime > finished)
         (self.home / "out/b").unlink()
-        self.map(*self.COPY, says="kept out/a, which has changed since task 0 (a) returned it")
+        self.map(*self.COPY, says="kept out/a, which differs from what task 0 (a) returned")
         self.towline("wait", "--data", "state", "default", local=True, says="kept out/a")
         self.assertEqual((self.read("out/a"), self.read("out/b"), self.ran()), ("mine", "B", "ab"))
         self.assertCountEqual(os.listdir(self.home / "out"), "ab")
@@ -209,6 +302,34 @@ class Returns(Changes):
         self.until(lambda: self.write("out/a", "mine").stat().st_ctime > started)
         self.go()
         self.finish(process, 1, says="out/a has changed since the task was submitted")
+        self.assertEqual(self.read("out/a"), "mine")
+
+    def test_an_output_in_a_sent_folder_is_no_input(self):
+        job = ["--send", "{}", "--return", "{}/out", "cp", "{}/in", "{}/out"]
+        for text in "12":  # The second time, the output is sent too.
+            self.write("x/in", text)
+            self.map(*job, stdin="x\n")
+            finished = self.write("clock", "").stat().st_ctime + 0.1
+            self.until(lambda t=finished: self.write("x/out", "mine").stat().st_ctime > t)
+            self.map(*job, stdin="x\n", says="kept x/out")
+            self.assertEqual(self.read("x/out"), "mine")
+            (self.home / "x/out").unlink()
+            self.map(*job, stdin="x\n", says="running 0 items")
+            self.assertEqual(self.read("x/out"), text)
+
+    def test_an_edit_after_a_failure_is_kept(self):
+        job = ["--return", "{}.o", "--shell", "grep -q good {} && cp {} {}.o"]
+        self.map(*job, stdin="a\n", status=1)
+        finished = self.write("a", "good").stat().st_ctime + 0.1
+        self.until(lambda: self.write("a.o", "mine").stat().st_ctime > finished)
+        self.map(*job, stdin="a\n", status=2, says="would replace your changes to a.o")
+
+    def test_an_old_file_that_is_moved_into_place_is_kept(self):
+        self.write("mine/a", "mine")
+        self.map(*self.COPY)
+        (self.home / "out").rename(self.home / "made")
+        (self.home / "mine").rename(self.home / "out")
+        self.map(*self.COPY, status=1, says="out/a has changed")
         self.assertEqual(self.read("out/a"), "mine")
 
     def test_a_file_that_goes_there_and_back(self):
@@ -239,7 +360,10 @@ class Expiry(TowlineTest):
         self.towline("submit", "--group", "jobs", "--keep", "1ms", "echo", "first")
         self.expire("jobs")
         self.restart()
-        self.assertEqual(self.towline("submit", "--group", "jobs", "echo", "next").out, "jobs:1\n")
+        run = self.towline(
+            "submit", "--group", "jobs", "--key", "k", "echo", "next", says="expired"
+        )
+        self.assertEqual(run.out, "jobs:1\n")
         expired = {"status": 3, "says": "task 0 of group `jobs` expired at 20"}
         self.towline("wait", "jobs", "--index", 0, **expired)
         self.towline("submit", "--after", "jobs:0", "true", **expired)

@@ -10,7 +10,7 @@ from pathlib import Path
 from fixture import TowlineTest, lines
 from readme import ReadmeTest
 
-PAGES = [Path("README.md"), *sorted(Path("docs").glob("*.md"))]
+PAGES = [Path("README.md"), Path("CHANGELOG.md"), *sorted(Path("docs").glob("*.md"))]
 
 # The user's programs. `tail -F` is made to end, and `curl` to stay at home.
 PROGRAMS = {

@@ -1,5 +1,7 @@
 """The values of --env reach the command and nobody else, and go with their group."""
 
+import functools
+
 from fixture import TowlineTest
 
 VALUE = "hunter2-4f1c9e"
@@ -41,6 +43,14 @@ class Secrets(TowlineTest):
         run(VALUE, status=2, says="another --env")
         run("new", "--fresh")
         self.assertEqual(self.files_with_the_value("state"), [])
+
+    def test_a_bare_retry_has_the_latest_values(self):
+        run = functools.partial(self.towline, "map", "--data", "state", local=True)
+        job = ["--shell", "[ -e fixed ] && echo {} $MODE"]
+        run("--env", "MODE=old", *job, stdin="a\nb\n", status=1)
+        (self.home / "fixed").touch()
+        run("--retry-failed", "--env", "MODE=new", *job, stdin="a\n")
+        self.assertEqual(run("--retry-failed").out, "a new\nb new\n")
 
     def test_a_pipeline_leaves_none_either(self):
         stage = f"inputs: 'stdin' outputs: 'stdout' environment: 'KEY={VALUE}'"

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/time.h"
+#include "server/core/records.pb.h"
 #include "tests/unit/core/rig.h"
 
 namespace towline::testing {
@@ -21,6 +22,16 @@ class Expiry : public CoreRig {
     EXPECT_OK(Ask("cancel", "", group));
     Advance(absl::Seconds(1));
     return id;
+  }
+
+  int StoredNames() const {
+    int count = 0;
+    for (const auto& [id, row] : store_.rows) {
+      records::Record record;
+      EXPECT_TRUE(record.ParseFromString(row.record));
+      if (record.has_expired_name()) ++count;
+    }
+    return count;
   }
 
   absl::StatusOr<v1::Reply> Ask(const std::string& call, const std::string& fields = "",
@@ -63,10 +74,10 @@ TEST_F(Expiry, TheNextGroupGoesOnWithTheIndices) {
 }
 
 TEST_F(Expiry, ReleaseFreesTheNameForGood) {
-  const size_t rows = store_.rows.size();
   Expire("g", 2);
+  EXPECT_EQ(StoredNames(), 1);
   EXPECT_OK(Ask("release"));
-  EXPECT_EQ(store_.rows.size(), rows);
+  EXPECT_EQ(StoredNames(), 0);
   Expire("g", 2);
   Submit("g", 1);
   EXPECT_EQ(Info("g").first_index(), 2);
@@ -78,9 +89,8 @@ TEST_F(Expiry, ReleaseFreesTheNameForGood) {
 TEST_F(Expiry, OnlyTheLatestNamesAreRemembered) {
   options_.max_expired_names = 2;
   Restart();
-  const size_t rows = store_.rows.size();
   for (const char* name : {"a", "b", "a", "c"}) Expire(name, 1);
-  EXPECT_EQ(store_.rows.size(), rows + 2);
+  EXPECT_EQ(StoredNames(), 2);
   EXPECT_THAT(Ask("get_group", "", "a"), FailsWith(kNotFound, "expired"));
   EXPECT_THAT(Ask("get_group", "", "b"), FailsWith(kNotFound, "there is no group"));
 }

@@ -76,21 +76,18 @@ TEST_F(Groups, ARefusedCorrectionRevivesNothing) {
 
 TEST_F(Groups, ARevivedSuccessLeavesNoOutdatedResult) {
   Submit("g", 3);
-  StallStore();  // So that the three results lie side by side, and can be packed.
-  Submit("other", 0);
   FakeWorker& worker = Join("slots: 3");
-  Succeed(worker, 3);
-  ResumeStore();
+  Succeed(worker, 3);  // The results lie side by side, and can be packed.
   EXPECT_EQ(Ask("retry", "indices: 1")->retry().retried(), 0);
   EXPECT_OK(Ask("retry", "indices: 1 inputs { data: 'new' } even_if_succeeded: true"));
   Succeed(worker);
   Restart();
-  for (const char* order : {"ORDER_INDEX", "ORDER_COMPLETION"}) {
-    const v1::WaitAllResponse response =
-        Ask("wait_all", absl::StrCat("accept_packed: true order: ", order))->wait_all();
-    std::string outputs = response.packed_results().outputs().data();
-    for (const v1::Result& result : response.results()) outputs += result.output().data();
-    EXPECT_THAT(outputs, ::testing::AnyOf("g0newg2", "g0g2new"));
+  for (const std::string order : {"ORDER_INDEX", "ORDER_COMPLETION"}) {
+    const uint64_t wait = Send(
+        absl::StrCat("wait_all { group { name: 'g' } accept_packed: true order: ", order, "}"));
+    std::string outputs;
+    for (const v1::Result& result : ResultsOf(wait)) outputs += result.output().data();
+    EXPECT_EQ(outputs, order == "ORDER_INDEX" ? "g0newg2" : "g0g2new");
   }
   EXPECT_EQ(Info("g").counts().succeeded(), 3);
 }

@@ -98,6 +98,17 @@ TEST_F(TaskSecrets, ACorrectionReplacesOnlyThoseThatItNames) {
               FailsWith(kResourceExhausted, "secrets"));
 }
 
+TEST_F(TaskSecrets, ACorrectionBringsThoseOfTheGroupsNote) {
+  Submit("g", 2, With("A", "old"));
+  FailNext();
+  FailNext();
+  EXPECT_OK(Ask("retry", "indices: 0 note: 'job' " + With("A", "new")));
+  FailNext();
+  EXPECT_OK(Ask("retry", "indices: 1 " + With("B", "b")));
+  Restart();
+  EXPECT_THAT(FailNext(), ElementsAre(Pair("A", "new"), Pair("B", "b")));
+}
+
 TEST_F(TaskSecrets, ARepeatWithAnotherValueIsAConflict) {
   const std::string task = "handler: 'work' keys: 'k' inputs {} ";
   EXPECT_OK(Ask("submit", task + With("A", "1")));

@@ -145,8 +145,8 @@ TEST_F(Storage, ANamedGroupIsKeptForAWeekAfterItsLastResult) {
   Advance(absl::Hours(23));
   EXPECT_OK(Call(kGetGroup));
   Advance(absl::Hours(1));
-  EXPECT_THAT(Call(kGetGroup), FailsWith(kNotFound, "no group `g`"));
-  EXPECT_THAT(RowsOfTasks(), IsEmpty());
+  EXPECT_THAT(Call(kGetGroup), FailsWith(kNotFound, "`g` expired"));
+  EXPECT_EQ(RowsOfTasks().size(), 1);  // The name.
 }
 
 TEST_F(Storage, AnAnonymousGroupShedsAroundASlowTaskAndEndsWithItsClient) {

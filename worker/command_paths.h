@@ -1,0 +1,31 @@
+// Finds the texts in a command and its item that could be paths.
+
+#ifndef TOWLINE_WORKER_COMMAND_PATHS_H_
+#define TOWLINE_WORKER_COMMAND_PATHS_H_
+
+#include <set>
+#include <string>
+
+#include "towline/v1/command.pb.h"
+#include "worker/command_line.h"
+
+namespace towline {
+
+// Its fields' values, or else the item itself.
+std::set<std::string> PathsOfItem(const CommandItem& item);
+
+// A command's words, and the words of scripts within them, with their placeholders. A leading "~"
+// or "$HOME" is this process's, and a word after `cd` is also taken from that folder.
+struct CommandPaths {
+  static CommandPaths Of(const v1::Command& command);
+
+  std::set<std::string> words;
+  std::set<std::string> targets;  // Of `>`.
+};
+
+// What those of `words` that have a placeholder come to.
+std::set<std::string> ExpandPaths(const std::set<std::string>& words, const Bindings& bindings);
+
+}  // namespace towline
+
+#endif  // TOWLINE_WORKER_COMMAND_PATHS_H_

@@ -1,0 +1,159 @@
+#include "worker/file_state.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/file.h"
+#include "common/limits.h"
+#include "common/sha256.h"
+
+namespace towline {
+namespace {
+
+using v1::FileState;
+
+// These keep the watch cheap beside a command that hardly reads what it names.
+constexpr uint64_t kMaxDigestedBytes = 4 * kMiB;
+constexpr size_t kMaxFolderEntries = 10'000;
+
+// The coarsest clock of a filesystem. Two changes within it can have one time.
+constexpr absl::Duration kFileClockTick = absl::Seconds(2);
+
+constexpr size_t kMinEntriesToKeep = 100;
+constexpr int kKeepPerReadTime = 20;
+
+std::string Locate(const std::string& folder, const std::string& path) {
+  if (path.starts_with('/')) return path;
+  return folder.empty() ? "" : absl::StrCat(folder, "/", path);
+}
+
+int64_t ToNanos(timespec time) { return absl::ToUnixNanos(absl::TimeFromTimespec(time)); }
+
+// Empty if it cannot be read. It reads no more than the size, which spares the files of /proc.
+std::string DigestFile(const std::string& folder, const FileState& state) {
+  const absl::StatusOr<FileDescriptor> file =
+      OpenFile(Locate(folder, state.path()), O_RDONLY | O_NONBLOCK);
+  if (!file.ok()) return "";
+  const absl::StatusOr<std::string> head =
+      ReadAt(file->get(), 0, std::min(state.size_bytes(), kMaxDigestedBytes));
+  if (!head.ok()) return "";
+  Sha256 hash;
+  hash.Add(*head);
+  return hash.Finish();
+}
+
+bool IsWhollyDigested(const FileState& file) {
+  return file.size_bytes() <= kMaxDigestedBytes && !file.digest().empty();
+}
+
+// For two states of a file. `is` is from StatFile.
+bool HasChanged(const std::string& folder, const FileState& was, const FileState& is) {
+  if (SameStat(was, is)) return false;
+  if (was.size_bytes() != is.size_bytes()) return true;
+  if (!was.digest().empty() && DigestFile(folder, is) != was.digest()) return true;
+  // Of a large file, only a copy that has kept its time passes for the same.
+  const bool is_copy = is.inode() != was.inode() && is.modify_nanos() == was.modify_nanos();
+  return !IsWhollyDigested(was) && !is_copy;
+}
+
+}  // namespace
+
+FileState StatFile(const std::string& folder, const std::string& path) {
+  FileState state;
+  state.set_path(path);
+  struct stat file = {};
+  if (stat(Locate(folder, path).c_str(), &file) != 0) return state;
+  if (!S_ISREG(file.st_mode) && !S_ISDIR(file.st_mode)) return state;
+  state.set_kind(S_ISREG(file.st_mode) ? FileState::KIND_FILE : FileState::KIND_FOLDER);
+  state.set_size_bytes(file.st_size);
+  state.set_inode(file.st_ino);
+  state.set_modify_nanos(ToNanos(file.st_mtim));
+  state.set_change_nanos(ToNanos(file.st_ctim));
+  return state;
+}
+
+bool SameStat(const FileState& a, const FileState& b) {
+  return a.kind() == b.kind() && a.size_bytes() == b.size_bytes() && a.inode() == b.inode() &&
+         a.modify_nanos() == b.modify_nanos() && a.change_nanos() == b.change_nanos();
+}
+
+void SealFile(const std::string& folder, FileState& state) {
+  state.set_digest(DigestFile(folder, state));
+  const bool recent = absl::FromUnixNanos(state.change_nanos()) + kFileClockTick > absl::Now();
+  if (recent && IsWhollyDigested(state)) state.clear_change_nanos();
+}
+
+std::optional<FileState> ReadFileState(const std::string& folder, const std::string& path) {
+  FileState state = StatFile(folder, path);
+  if (state.kind() != FileState::KIND_FILE) return std::nullopt;
+  SealFile(folder, state);
+  return state;
+}
+
+FolderListing FolderListing::Read(const std::string& folder, const std::string& path) {
+  namespace fs = std::filesystem;
+  const absl::Time start_time = absl::Now();
+  const std::string location = Locate(folder, path);
+  FolderListing listing;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(location,
+                                              fs::directory_options::skip_permission_denied, error);
+       !error && entry != end(entry); entry.increment(error)) {
+    if (listing.entries.size() == kMaxFolderEntries) return {.read_time = absl::Now() - start_time};
+    const std::string below = path + entry->path().native().substr(location.size());
+    listing.entries[below] = StatFile(folder, below);
+  }
+  Sha256 hash;
+  for (const auto& [below, file] : listing.entries) {
+    hash.Add({below.c_str(), below.size() + 1});
+    if (file.kind() != FileState::KIND_FILE) continue;
+    hash.Add(absl::StrCat(file.size_bytes(), " ", file.modify_nanos(), "\n"));
+  }
+  listing.digest = hash.Finish();
+  listing.read_time = absl::Now() - start_time;
+  return listing;
+}
+
+std::optional<std::string> FolderDigests::Find(const std::string& folder, const std::string& path) {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = entries_.find(std::pair(folder, path));
+  if (found == entries_.end() || found->second.expire_time < absl::Now()) return std::nullopt;
+  return found->second.digest;
+}
+
+void FolderDigests::Keep(const std::string& folder, const std::string& path,
+                         const FolderListing& listing) {
+  if (!listing.digest.empty() && listing.entries.size() < kMinEntriesToKeep) return;
+  const absl::Time now = absl::Now();
+  const absl::MutexLock lock(&mutex_);
+  absl::erase_if(entries_, [now](const auto& entry) { return entry.second.expire_time < now; });
+  entries_[std::pair(folder, path)] = {listing.digest, now + kKeepPerReadTime * listing.read_time};
+}
+
+FileChange FindChange(const std::string& folder, const FileState& state, FolderDigests& digests) {
+  const FileState now = StatFile(folder, state.path());
+  if (now.kind() == FileState::KIND_UNSPECIFIED) {
+    return state.kind() == FileState::KIND_UNSPECIFIED ? FileChange::kNone : FileChange::kUnknown;
+  }
+  if (now.kind() != state.kind()) return FileChange::kChanged;
+  if (now.kind() == FileState::KIND_FILE) {
+    return HasChanged(folder, state, now) ? FileChange::kChanged : FileChange::kNone;
+  }
+  if (state.digest().empty()) return FileChange::kUnknown;
+  std::optional<std::string> digest = digests.Find(folder, state.path());
+  if (!digest.has_value()) {
+    const FolderListing listing = FolderListing::Read(folder, state.path());
+    digests.Keep(folder, state.path(), listing);
+    digest = listing.digest;
+  }
+  return digest == state.digest() ? FileChange::kNone : FileChange::kChanged;
+}
+
+}  // namespace towline
