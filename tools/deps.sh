@@ -22,7 +22,7 @@ build_packages=(
   libre2-dev libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
   libevent-dev python3-cloudpickle python3-grpcio python3-protobuf
 )
-test_packages=(openssl postgresql python3-numpy python3-pandas zsh)
+test_packages=(openssl parallel postgresql python3-numpy python3-pandas zsh)
 lint_packages=(clang-format-19 clang-tidy-22 git shellcheck)
 # gRPC would otherwise bring version 1.3 of golang-protobuf, which panics on protoc-gen-go's stubs.
 go_packages=(

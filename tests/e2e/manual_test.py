@@ -3,8 +3,6 @@
 import hashlib
 import json
 import re
-import shutil
-import unittest
 from pathlib import Path
 
 from fixture import TowlineTest, lines
@@ -203,7 +201,6 @@ class Examples(ReadmeTest):
     def test_parts_of_a_path(self):
         self.parts_of_paths(["towline", "map"], column=1)
 
-    @unittest.skipUnless(shutil.which("parallel", path="/usr/bin"), "needs GNU parallel")
     def test_parts_of_a_path_in_gnu_parallel(self):
         self.parts_of_paths(["parallel", "--keep-order"], column=0)
 
