@@ -1,10 +1,11 @@
 #include "worker/command_pipes.h"
 
 #include <initializer_list>
+#include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
 
 namespace towline::internal {
 namespace {
@@ -13,10 +14,20 @@ bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> wo
   return absl::c_linear_search(words, word);
 }
 
-// For these, exit code 1 means "no match" or "they differ", and an error is 2.
+// For these, exit code 1 means "no match" or "they differ", and an error is 2. Under xargs both
+// become 123, which therefore stays a failure.
 bool AnswersWithOne(absl::string_view program) {
   return IsOneOf(program.substr(program.rfind('/') + 1),
                  {"grep", "egrep", "fgrep", "zgrep", "rg", "diff", "cmp"});
+}
+
+// Whether a word at the front of a command leaves its program yet to come: an assignment, the
+// number of a redirected file, or a launcher that passes the program's exit code on, and its
+// options.
+bool PrecedesProgram(absl::string_view word) {
+  return absl::StrContains(word, '=') || absl::c_all_of(word, absl::ascii_isdigit) ||
+         absl::StartsWith(word, "-") ||
+         IsOneOf(word, {"command", "env", "exec", "nice", "time", "timeout"});
 }
 
 }  // namespace
@@ -43,16 +54,18 @@ void PipeGuard::AfterWord(size_t begin) {
     case Expect::kCommands:
       break;
   }
-  if (level.begin.has_value() && !level.is_compound) {
+  if (level.command.begin.has_value() && !level.command.is_compound) {
     AddToCommand(begin);
-  } else if (IsOneOf(word, {"{", "if", "while", "until"})) {
-    Open(begin, Expect::kCommands);
+  } else if (word == "{") {
+    Open(begin, Compound::kGroup);
+  } else if (IsOneOf(word, {"if", "while", "until"})) {
+    Open(begin, Compound::kLoopOrIf);
   } else if (word == "for") {
-    Open(begin, Expect::kLoopHead);
+    Open(begin, Compound::kLoopOrIf, Expect::kLoopHead);
   } else if (word == "case") {
-    Open(begin, Expect::kCaseHead);
+    Open(begin, Compound::kOther, Expect::kCaseHead);
   } else if (word == "[[") {
-    Open(begin, Expect::kTest);
+    Open(begin, Compound::kOther, Expect::kTest);
   } else if (word == "function") {
     level.expect = Expect::kFunctionName;
   } else if (IsOneOf(word, {"}", "fi", "done", "esac"})) {
@@ -69,15 +82,11 @@ void PipeGuard::BeforeOperator(absl::string_view token) {
   if (level.expect != Expect::kCommands) {
     if (level.expect == Expect::kPatterns && token == ")") level.expect = Expect::kCommands;
   } else if (token == "(") {
-    Open(script_.size(), Expect::kCommands);
+    Open(script_.size(), Compound::kGroup);
   } else if (token == ")") {
     Close();
   } else {
-    if (token == "|" && level.begin.has_value()) {
-      script_.insert(*level.begin, absl::StrCat(" (trap 'towline_guard $? ",
-                                                AnswersWithOne(level.program) ? 1 : 0, "' EXIT; "));
-      script_ += ") ";
-    }
+    if (token == "|" && level.command.begin.has_value()) GuardCommand();
     EndCommand();
     if (token == ";;") level.expect = Expect::kPatterns;
   }
@@ -85,23 +94,63 @@ void PipeGuard::BeforeOperator(absl::string_view token) {
 
 void PipeGuard::AddToCommand(size_t begin) {
   Level& level = levels_.back();
+  Command& command = level.command;
   const absl::string_view word = absl::string_view(script_).substr(begin);
-  if (!level.begin.has_value()) level.begin = begin;
-  if (level.program.empty() && !absl::StrContains(word, '=')) level.program = std::string(word);
-  level.is_compound = false;
+  if (!command.begin.has_value()) {
+    command.begin = begin;
+    level.question.reset();
+  }
+  command.is_compound = false;
+  const bool redirects = absl::StartsWith(word, "<") || absl::StartsWith(word, ">");
+  // The operator of a here-document comes with its delimiter.
+  const bool is_file = std::exchange(
+      command.awaits_file, redirects && word.find_first_not_of("<>&|") == absl::string_view::npos);
+  if (command.program.empty() && !redirects && !is_file && !PrecedesProgram(word)) {
+    command.program = std::string(word);
+  }
+  if (AnswersWithOne(command.program)) {
+    level.question = {.begin = *command.begin, .end = script_.size()};
+  }
 }
 
-void PipeGuard::EndCommand() { levels_.back() = {}; }
+void PipeGuard::EndCommand() { levels_.back().command = {}; }
 
-void PipeGuard::Open(size_t begin, Expect expect) {
-  if (!levels_.back().begin.has_value()) levels_.back().begin = begin;
-  levels_.push_back({.expect = expect});
+void PipeGuard::Open(size_t begin, Compound compound, Expect expect) {
+  Command& command = levels_.back().command;
+  if (!command.begin.has_value()) command.begin = begin;
+  levels_.push_back({.expect = expect, .compound = compound, .begin = begin});
 }
 
 void PipeGuard::Close() {
   if (levels_.size() == 1) return;  // The end of a command substitution, or a syntax error.
+  const Level closed = std::move(levels_.back());
   levels_.pop_back();
-  levels_.back().is_compound = true;
+  Level& level = levels_.back();
+  level.command.is_compound = true;
+  level.question = closed.compound == Compound::kGroup ? closed.question : std::nullopt;
+  if (closed.compound == Compound::kLoopOrIf) {
+    level.question = {.begin = closed.begin, .end = script_.size(), .is_loop_or_if = true};
+  }
+}
+
+void PipeGuard::GuardCommand() {
+  Level& level = levels_.back();
+  if (const std::optional<Question> question = std::exchange(level.question, std::nullopt)) {
+    if (question->is_loop_or_if) {
+      // Its redirections stay outside, so they can still fail it, as can `exit` and `set -e`.
+      Wrap(question->begin, question->end, "{ ", "; :; }");
+    } else {
+      Wrap(question->begin, question->end, "{ ( ", R"( ) || towline_allow_1 "$?"; })");
+    }
+  }
+  // The "&&" keeps `set -e` from acting on the old status. In the inner subshell, `exec` and `trap`
+  // cannot remove the guard.
+  Wrap(*level.command.begin, script_.size(), R"( (towline_arm "$?" && :; ( )", " ) ) ");
+}
+
+void PipeGuard::Wrap(size_t begin, size_t end, absl::string_view before, absl::string_view after) {
+  script_.insert(end, after.data(), after.size());
+  script_.insert(begin, before.data(), before.size());
 }
 
 }  // namespace towline::internal
