@@ -218,7 +218,7 @@ void Attempts::OnOutcome(Worker& worker, const Outcome& outcome) {
     ending.message = verdict = TimeoutMessage(options);
   }
   ++(ending.reason == v1::FAILURE_REASON_UNSPECIFIED ? worker.succeeded : worker.failed);
-  trials_.OnEnded(worker, outcome.id, *ended.line->lane, ending);
+  trials_.OnEnded(worker, ended, ending);
   ledger_.Report(task, ending);
 }
 

@@ -185,6 +185,9 @@ std::string Inspector::WhyWaiting(const Lane& lane) const {
   if (absl::c_none_of(lane.workers, [](const Worker* worker) { return worker->available(); })) {
     return absl::StrCat(workers, " are draining or paused");
   }
+  if (absl::c_any_of(lane.workers, [](const Worker* worker) { return worker->pause.pending(); })) {
+    return absl::StrCat(workers, " are busy or paused; `towline workers` says which");
+  }
   if (needs.isolation == Isolation::kAlone) {
     return "a task that was on two lost workers must run alone, and no worker is empty yet";
   }

@@ -29,15 +29,18 @@ constexpr absl::Duration kJudgingPeriod = absl::Milliseconds(100);
 constexpr absl::Duration kFirstPause = absl::Seconds(2);
 constexpr uint32_t kMaxPauseDoublings = 5;
 
-// What another worker shows about the tasks, from the least to the most.
+// What another worker shows about the tasks of a group, from the least to the most.
 enum class Evidence : uint8_t { kNone, kNotYet, kTheyRun };
 
-Evidence EvidenceOf(const Worker& other, absl::Time now) {
+Evidence EvidenceOf(const Worker& other, GroupId group, absl::Time now) {
   if (other.connection->draining || other.trial.stage >= Stage::kFailed) return Evidence::kNone;
-  if (other.succeeded > 0 && other.quick_failures == 0) return Evidence::kTheyRun;
+  if (other.last_success_group == group && other.quick_failures == 0) return Evidence::kTheyRun;
   Evidence evidence = Evidence::kNone;
-  other.attempts.ForEach([&](const Attempt& oldest) {
-    evidence = now - oldest.send_time >= kQuickFailure ? Evidence::kTheyRun : Evidence::kNotYet;
+  // Those after these have only been waiting for a slot.
+  size_t started = other.slots + other.parked_depths.size();
+  other.attempts.ForEach([&](const Attempt& attempt) {
+    if (attempt.task.group != group) return --started > 0;
+    evidence = now - attempt.send_time >= kQuickFailure ? Evidence::kTheyRun : Evidence::kNotYet;
     return false;
   });
   return evidence;
@@ -57,9 +60,14 @@ void Trials::OnBegun(Worker& worker, AttemptId id, uint32_t count) {
   });
 }
 
-void Trials::OnEnded(Worker& worker, AttemptId id, const Lane& lane, const Ending& ending) {
+void Trials::OnEnded(Worker& worker, const Attempt& attempt, const Ending& ending) {
+  const Lane& lane = *attempt.line->lane;
+  const GroupId group = attempt.task.group;
   const bool succeeded = ending.reason == v1::FAILURE_REASON_UNSPECIFIED;
-  if (succeeded) worker.pauses = 0;
+  if (succeeded) {
+    worker.pauses = 0;
+    worker.last_success_group = group;
+  }
   // A failed call on an instance says nothing of how its worker does with other tasks.
   if (!succeeded && lane.needs->pinned) return;
   if (ending.reason != v1::FAILURE_REASON_ERROR || ending.run_time >= kQuickFailure) {
@@ -69,9 +77,10 @@ void Trials::OnEnded(Worker& worker, AttemptId id, const Lane& lane, const Endin
 
   Trial& trial = worker.trial;
   if (trial.stage == Stage::kSampling) {
-    if (std::erase(trial.open_samples, id) == 0) return;
+    if (std::erase(trial.open_samples, attempt.id) == 0) return;
     if (trial.samples_left > 0 || !trial.open_samples.empty()) return;
     trial.lane = &lane;
+    trial.group = group;
     worker.pause_cause = absl::StrCat(
         worker.quick_failures,
         " tasks in a row failed at once, the last with: ", ToUtf8(ending.message, kMaxNameBytes));
@@ -81,9 +90,9 @@ void Trials::OnEnded(Worker& worker, AttemptId id, const Lane& lane, const Endin
 
   // With nobody to do better, a trial would only disturb the order of the tasks.
   const auto may_do_better = [&](const Worker* other) {
-    return other != &worker &&
-           (trial.stage == Stage::kNone ? !other->connection->draining
-                                        : EvidenceOf(*other, context_.now) != Evidence::kNone);
+    return other != &worker && (trial.stage == Stage::kNone
+                                    ? !other->connection->draining
+                                    : EvidenceOf(*other, group, context_.now) != Evidence::kNone);
   };
   if (absl::c_none_of(lane.workers, may_do_better)) return;
   Enter(worker, Stage::kSampling);
@@ -99,7 +108,7 @@ void Trials::Judge(Worker& worker) {
 
   Evidence best = Evidence::kNone;
   for (const Worker* other : lane->workers) {
-    best = std::max(best, EvidenceOf(*other, context_.now));
+    best = std::max(best, EvidenceOf(*other, worker.trial.group, context_.now));
   }
   if (best == Evidence::kTheyRun) return Pause(worker);
   if (best == Evidence::kNotYet) {
@@ -107,9 +116,11 @@ void Trials::Judge(Worker& worker) {
         context_.timers.At(context_.now + kJudgingPeriod, [this, &worker] { Judge(worker); });
     return;
   }
-  // The tasks fail everywhere, which also speaks for those that were judged before.
+  // Nobody does better with this group, which also speaks for those that were judged by it before.
   for (Worker* other : lane->workers) {
-    if (other->trial.stage == Stage::kFailed) Enter(*other, Stage::kExcused);
+    if (other->trial.stage == Stage::kFailed && other->trial.group == worker.trial.group) {
+      Enter(*other, Stage::kExcused);
+    }
   }
 }
 

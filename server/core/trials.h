@@ -16,7 +16,7 @@ namespace towline::core {
 // Failures in a row prove nothing, since bad inputs often lie side by side. They only begin a
 // trial, in which the worker gets a few samples: tasks from all over the waiting part of a group.
 // The trial ends when one succeeds or runs for a while. The worker is paused only if they all fail
-// at once too, while another worker does better.
+// at once too, while another worker does better with tasks of the same group.
 class Trials {
  public:
   explicit Trials(Context& context) : context_(context) {}
@@ -24,8 +24,8 @@ class Trials {
   // Notes that a worker has got `count` attempts that are not pinned, with ids from `id` on.
   void OnBegun(Worker& worker, AttemptId id, uint32_t count);
 
-  // Notes how a current attempt of a task in `lane` has ended.
-  void OnEnded(Worker& worker, AttemptId id, const Lane& lane, const Ending& ending);
+  // Notes how a current attempt has ended.
+  void OnEnded(Worker& worker, const Attempt& attempt, const Ending& ending);
 
  private:
   void Judge(Worker& worker);

@@ -44,6 +44,7 @@ struct Trial {
   std::vector<AttemptId> open_samples;
   uint64_t draws = 1;          // Counts its samples, over all trials.
   const Lane* lane = nullptr;  // Of the last sample. Valid only if it is among the worker's lanes.
+  GroupId group = 0;           // Of the last sample.
   Timers::Handle timer;
 };
 
@@ -117,6 +118,7 @@ struct Worker {
 
   uint64_t succeeded = 0;
   uint64_t failed = 0;
+  GroupId last_success_group = 0;
   uint32_t quick_failures = 0;  // In a row.
   uint32_t pauses = 0;          // Since its last success.
   Trial trial;

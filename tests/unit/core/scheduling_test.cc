@@ -322,6 +322,7 @@ TEST_F(Scheduling, PausesAWorkerThatFailsEverythingWhileAnotherSucceeds) {
   EXPECT_EQ(Info("g").counts().failed(), 15);
   EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_PAUSED);
   EXPECT_THAT(FirstWorker().state_detail(), HasSubstr("no such library"));
+  EXPECT_THAT(Info("g").waiting_reasons(), ElementsAre(HasSubstr("paused")));
 
   // It gets one more chance after a while, and a longer pause if it misses that.
   Advance(absl::Seconds(2));
@@ -331,6 +332,17 @@ TEST_F(Scheduling, PausesAWorkerThatFailsEverythingWhileAnotherSucceeds) {
   Advance(absl::Seconds(1));
   Succeed(broken);
   EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_ACTIVE);
+}
+
+TEST_F(Scheduling, AnotherGroupIsNoEvidenceAgainstAWorker) {
+  Submit("long", 2);
+  Succeed(Join("name: 'b'"));
+  Advance(absl::Seconds(2));
+  FakeWorker& healthy = Join("name: 'a'");
+  Submit("bad", 40);
+  while (!healthy.held.empty()) Fail(healthy);
+  EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_ACTIVE);
+  EXPECT_EQ(Info("bad").counts().failed(), 40);
 }
 
 TEST_F(Scheduling, PausesNobodyWhenTheTasksAreAtFault) {
