@@ -25,6 +25,16 @@ bool IsPadded(const CsvRow& row) {
                                  [](const CsvCell& cell) { return cell.indented; });
 }
 
+bool SpansLines(const CsvCell& cell) {
+  return cell.text.find_first_of("\r\n") != std::string::npos;
+}
+
+absl::Status MayEncloseRows(const CsvRow& row) {
+  return BadLine(row.line,
+                 "opens a quote that a later line closes; give --quotes csv if all between is "
+                 "one value, or --quotes text if those lines are rows");
+}
+
 }  // namespace
 
 size_t ColumnOf(const CsvRow& header, const std::string& name) {
@@ -57,6 +67,12 @@ CsvTable::CsvTable(const RecordOptions& options, const RecordSink& sink, char de
   }
 }
 
+absl::Status CsvTable::CheckHeader() const {
+  const bool doubtful =
+      !options_.quoting.has_value() && first_.used() == 1 && SpansLines(first_.cells[0]);
+  return doubtful ? MayEncloseRows(first_) : absl::OkStatus();
+}
+
 absl::Status CsvTable::Add(CsvRow row) {
   if (!row.problem.empty()) return BadLine(row.line, row.problem);
   TOWLINE_RETURN_IF_ERROR(CheckQuotes(row));
@@ -77,7 +93,8 @@ absl::Status CsvTable::Add(CsvRow row) {
 }
 
 // Spreadsheets quote the values of a tab-separated file, but most other programs do not. Where
-// quotes can be text, two unpaired ones would make one value of all the rows between them.
+// quotes can be text, two unpaired ones would make one value of all the rows between them. With one
+// column there are no delimiters that would show it.
 absl::Status CsvTable::CheckQuotes(const CsvRow& row) {
   if (options_.quoting.has_value()) return absl::OkStatus();
   const bool tabs = delimiter_ == '\t';
@@ -85,11 +102,10 @@ absl::Status CsvTable::CheckQuotes(const CsvRow& row) {
   const CsvCell* needlessly_quoted = nullptr;
   for (const CsvCell& cell : row.cells) {
     if (!cell.quoted) continue;
-    if ((tabs || leaves_quotes_bare_) && cell.text.find_first_of("\r\n") != std::string::npos &&
-        (row.cells.size() == 1 || absl::StrContains(cell.text, delimiter_))) {
-      return BadLine(row.line,
-                     "opens a quote that a later line closes; give --quotes csv if all between is "
-                     "one value, or --quotes text if those lines are rows");
+    if (SpansLines(cell) &&
+        (first_.used() == 1 || row.cells.size() == 1 ||
+         ((tabs || leaves_quotes_bare_) && absl::StrContains(cell.text, delimiter_)))) {
+      return MayEncloseRows(row);
     }
     if (cell.text.find_first_of("\"\t\r\n") != std::string::npos) {
       quotes_values_ = true;

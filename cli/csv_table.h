@@ -28,6 +28,9 @@ class CsvTable {
   CsvTable(const RecordOptions& options, const RecordSink& sink, char delimiter, CsvRow first,
            bool has_header);
 
+  // Refuses a header that could be meant in two ways.
+  absl::Status CheckHeader() const;
+
   // Hands the row's item to the sink. Refuses a row that could be meant in two ways.
   absl::Status Add(CsvRow row);
 

@@ -4,9 +4,11 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/sha256.h"
@@ -18,6 +20,21 @@ namespace {
 constexpr absl::string_view kUtf8Mark = "\xEF\xBB\xBF";
 constexpr absl::string_view kLittleEndianMark = "\xFF\xFE";
 constexpr absl::string_view kBigEndianMark = "\xFE\xFF";
+constexpr std::array<absl::string_view, 3> kMarks = {kUtf8Mark, kLittleEndianMark, kBigEndianMark};
+
+// Refuses an encoding in which the byte-order mark at the front of `head` would be text.
+absl::Status CheckMark(absl::string_view head, const std::string& encoding) {
+  for (const absl::string_view mark : kMarks) {
+    if (!absl::StartsWith(head, mark)) continue;
+    TOWLINE_ASSIGN_OR_RETURN(Decoder decoder, Decoder::Create(encoding));
+    std::string text;
+    if (decoder.Add(mark, text) && (text.empty() || text == kUtf8Mark)) break;
+    const absl::string_view marked = mark == kUtf8Mark ? "UTF-8" : "UTF-16";
+    return BadLine(1, absl::StrCat("begins with a byte-order mark of ", marked, ", so it is not ",
+                                   encoding, "; give --encoding ", marked));
+  }
+  return absl::OkStatus();
+}
 
 }  // namespace
 
@@ -31,7 +48,9 @@ ItemSplitter::ItemSplitter(Separator separator, Sink sink, std::string encoding)
 absl::Status ItemSplitter::Add(absl::string_view piece) {
   if (begun_) return Decode(piece);
   absl::StrAppend(&head_, piece);
-  const bool may_be_mark = separator_ != Separator::kNul && head_.size() < kLittleEndianMark.size();
+  const bool may_be_mark = absl::c_any_of(kMarks, [this](absl::string_view mark) {
+    return head_.size() < mark.size() && absl::StartsWith(mark, head_);
+  });
   return may_be_mark ? absl::OkStatus() : Begin();
 }
 
@@ -52,6 +71,7 @@ absl::Status ItemSplitter::Begin() {
     encoding_ = "UTF-16";
   }
   if (!encoding_.empty()) {
+    TOWLINE_RETURN_IF_ERROR(CheckMark(head_, encoding_));
     TOWLINE_ASSIGN_OR_RETURN(decoder_, Decoder::Create(encoding_));
   }
   return Decode(std::exchange(head_, ""));

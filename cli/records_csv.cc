@@ -12,9 +12,11 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "cli/csv_rows.h"
 #include "cli/csv_table.h"
 #include "cli/items.h"
@@ -131,6 +133,12 @@ class CsvFormat final : public LineFormat {
            !(options_.names.required.empty() && options_.names.possible.empty());
   }
 
+  bool awaits_header_line() const {
+    return options_.header_line.value_or(0) > 0 && !has_header_line_;
+  }
+
+  bool HasValues(absl::string_view line) const;
+  absl::Status RefuseHeaderLine(absl::string_view problem) const;
   void Consider(Reading& reading);
   bool HasSeenEnough() const;
   Evidence EvidenceFor(const Reading& reading) const;
@@ -143,7 +151,9 @@ class CsvFormat final : public LineFormat {
 
   std::list<Reading> readings_;  // Only one, once the table has begun.
   size_t bytes_ahead_ = 0;
-  std::optional<Match> match_;  // The fullest so far.
+  bool has_text_ = false;         // Some line so far was not blank.
+  bool has_header_line_ = false;  // The line that the options name has come, and has values.
+  std::optional<Match> match_;    // The fullest so far.
   std::optional<CsvTable> table_;
 };
 
@@ -157,7 +167,12 @@ absl::Status CsvFormat::Add(const InputLine& line) {
     if (!options_.delimiter.has_value()) ReadWith(line.text.substr(4));
     return absl::OkStatus();
   }
-  if (line.number < options_.header_line.value_or(0)) return absl::OkStatus();
+  has_text_ |= !absl::StripAsciiWhitespace(line.text).empty();
+  if (line.number == options_.header_line) has_header_line_ = HasValues(line.text);
+  if (awaits_header_line()) {
+    if (line.number < options_.header_line || !has_text_) return absl::OkStatus();
+    return RefuseHeaderLine("has no column names");
+  }
   bytes_ahead_ += line.text.size();
   for (Reading& reading : readings_) {
     std::optional<CsvRow> row = reading.parser.Add(line);
@@ -173,10 +188,25 @@ absl::Status CsvFormat::Finish() {
     std::optional<CsvRow> row = readings_.front().parser.Finish();
     return row.has_value() ? table_->Add(*std::move(row)) : absl::OkStatus();
   }
+  if (awaits_header_line() && has_text_) return RefuseHeaderLine("does not exist");
   for (Reading& reading : readings_) {
     if (auto row = reading.parser.Finish()) reading.rows.push_back(*std::move(row));
   }
   return Settle();
+}
+
+bool CsvFormat::HasValues(absl::string_view line) const {
+  std::string filler = " \t";
+  for (const Reading& reading : readings_) filler += reading.parser.delimiter();
+  return absl::StrReplaceAll(line, {{"\"\"", ""}}).find_first_not_of(filler) != std::string::npos;
+}
+
+absl::Status CsvFormat::RefuseHeaderLine(absl::string_view problem) const {
+  return BadLine(
+      options_.header_line.value_or(0),
+      absl::StrCat(
+          problem,
+          "; give --header-line the header's line, counting blank ones too, or give --no-header"));
 }
 
 // Weighs the latest row of a reading as the header.
@@ -292,6 +322,7 @@ absl::Status CsvFormat::Begin(Reading& reading, std::optional<size_t> header) {
         BadLine(first.line, "is the header, so all above it is a title, and is not run"));
   }
   table_.emplace(options_, sink_, reading.parser.delimiter(), first, header.has_value());
+  TOWLINE_RETURN_IF_ERROR(table_->CheckHeader());
   for (size_t place = header.has_value() ? *header + 1 : 0; place < rows.size(); ++place) {
     TOWLINE_RETURN_IF_ERROR(table_->Add(std::move(rows[place])));
   }

@@ -135,6 +135,19 @@ TEST(Csv, HeaderCanBeGivenOrAbsent) {
               FailsWith(kBadInput, "line 2 of the input has 3 fields, but the row in line 1"));
 }
 
+TEST(Csv, HeaderLineMustHaveTheHeader) {
+  EXPECT_THAT(Read("a,b\n1,2\n", CsvWithHeader(3)),
+              FailsWith(kBadInput, "line 3 of the input does not exist"));
+  for (const char* blank : {"", " ", ",", R"("";"")"}) {
+    EXPECT_THAT(Read(absl::StrCat("T\n", blank, "\na,b\n1,2\n"), CsvWithHeader(2)),
+                FailsWith(kBadInput, "line 2 of the input has no column names"));
+  }
+  EXPECT_THAT(Read("\na,b\n1,2\n", CsvWithHeader()), FailsWith(kBadInput, "line 1 of the input"));
+  for (const char* empty : {"", "\n", "\n \n\n"}) {
+    EXPECT_THAT(Read(empty, CsvWithHeader(2)).value(), IsEmpty());
+  }
+}
+
 TEST(Csv, RowAboveTheHeaderIsNoTitleIfItCouldBeAnItem) {
   for (const char* sorted : {"1,2\na,b\nc,d\n", "1,2,\na,b,c\n", "1,2,3\na,b\n", "1\na\nc\n"}) {
     EXPECT_THAT(ReadWith(sorted), FailsWith(kBadInput, "line 1 of the input is above the header"));
@@ -188,6 +201,18 @@ TEST(Csv, QuotesThatMayBeTextNeedAChoice) {
   // With commas, quotes enclose values, unless the file has shown that it leaves some bare.
   EXPECT_THAT(ReadWith("a,b\n1,\"x\n2,5\"\n").value(), ElementsAre("a=1|b=x\n2,5"));
   EXPECT_THAT(ReadWith("a,b\n0,3\"\n1,\"x\n2,5\"\n"), FailsWith(kBadInput, "line 3 of the input"));
+}
+
+TEST(Csv, LineBreaksInOneColumnNeedAChoice) {
+  const std::string rows = "\"x\ny\n5\"\nz\n";
+  EXPECT_THAT(ReadWith("a\n" + rows), FailsWith(kBadInput, "line 2 of the input opens a quote"));
+  EXPECT_THAT(ReadWith("a,\n\"x,\n5\",\n"), FailsWith(kBadInput, "--quotes csv"));
+  for (const uint64_t header_line : {0, 1}) {
+    EXPECT_THAT(Read(rows, CsvWithHeader(header_line)), FailsWith(kBadInput, "--quotes csv"));
+  }
+  EXPECT_THAT(ReadWith("a\n" + rows, {"--quotes", "text"}).value(),
+              ElementsAre("a=\"x", "a=y", "a=5\"", "a=z"));
+  EXPECT_THAT(ReadWith("a\n" + rows, {"--quotes", "csv"}).value(), ElementsAre("a=x\ny\n5", "a=z"));
 }
 
 TEST(Csv, LineBreaksInQuotesStayAsTheyAre) {
@@ -244,6 +269,20 @@ TEST(Encoding, OneThatIsNamedIsReadWhereverTheInputIsCut) {
   }
   const Parsed wide = ParseInPieces(std::string(60'000, '\x80'), {.encoding = "CP1252"}, 65536);
   EXPECT_EQ(wide.items.at(0).text.size(), 180'000);
+}
+
+TEST(Encoding, MustAgreeWithAByteOrderMark) {
+  const std::string wide("\xFF\xFEx\0", 4);
+  for (const size_t piece_bytes : {1, 4096}) {
+    const auto parse = [piece_bytes](const std::string& input, const char* encoding) {
+      return ParseInPieces(input, {.encoding = encoding}, piece_bytes);
+    };
+    EXPECT_THAT(parse("\uFEFFé", "CP1252").status, FailsWith(kBadInput, "mark of UTF-8"));
+    EXPECT_THAT(parse(wide, "UTF-16BE").status, FailsWith(kBadInput, "mark of UTF-16"));
+    EXPECT_EQ(parse("\uFEFFé", "utf8").items.at(0).text, "é");
+    EXPECT_EQ(parse(wide, "UTF-16LE").items.at(0).text, "x");
+    EXPECT_EQ(parse("\xEF\xBB", "CP1252").items.at(0).text, "ï»");
+  }
 }
 
 TEST(Encoding, ErrorsNameTheLine) {
