@@ -98,6 +98,12 @@ class Serve final : public Subcommand {
     LimitHandshakeLogs(/*of_server=*/true);
     RaiseOpenFileLimit();
     CatchSignals(1);
+    Latch stopped;
+    absl::Status deposed;
+    options_.on_deposed = [&](const absl::Status& cause) {
+      deposed = cause;
+      stopped.Set();
+    };
     TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options_));
     TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<WebServer> web, StartWeb(*server));
     Note(absl::StrCat("data in ", options_.store_url.empty() ? options_.data_folder : "PostgreSQL",
@@ -106,7 +112,6 @@ class Serve final : public Subcommand {
     if (web != nullptr) Note(web->Invitation());
     // A coordinator whose stdout nobody reads is still of use.
     Print(absl::StrCat("listening on ", server->address(), "\n")).IgnoreError();
-    Latch stopped;
     bool stdin_ended = false;
     std::thread watcher([&] { stdin_ended = !scratch_.empty() && StopWhenStdinEnds(stopped); });
     stopped.AwaitSignal();
@@ -115,6 +120,7 @@ class Serve final : public Subcommand {
     web.reset();
     server.reset();
     if (stdin_ended) DeleteScratch();
+    TOWLINE_RETURN_IF_ERROR(deposed);
     return kExitOk;
   }
 

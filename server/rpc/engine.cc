@@ -252,12 +252,26 @@ void Engine::Fail(const absl::Status& cause) {
   });
 }
 
+void Engine::GiveUp(const absl::Status& cause) {
+  if (stopping_) return;
+  if (options_.on_deposed) {
+    availability_ = Unavailable(cause);
+    options_.on_deposed(cause);
+  } else {
+    availability_ = absl::FailedPreconditionError(cause.message());
+  }
+}
+
 void Engine::KeepRecovering(uint64_t term, absl::Duration pause) {
   store_term_ = term;
   store_thread_.WhenIdle(pause, [this, term, pause] {
     auto core = std::make_shared<absl::StatusOr<std::unique_ptr<core::Core>>>(
         Recover(/*drop_damaged=*/false));
     const absl::Status status = core->status();
+    if (!status.ok() && options_.store_url.empty() &&
+        storage_->TenureLeft() <= absl::ZeroDuration()) {
+      return PostToCore([this, status] { GiveUp(status); });
+    }
     PostToCore([this, core] {
       if (stopping_) return;
       const absl::Status news = core->ok() ? absl::OkStatus() : Unavailable(core->status());

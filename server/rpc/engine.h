@@ -30,7 +30,7 @@ namespace towline {
 //
 // When the store fails or its lease lapses, the engine drops the core and all its peers, and is
 // unavailable until it has recovered a new core and committed once. A standby is an engine that has
-// yet to get that far.
+// yet to get that far. An engine that has lost its data folder never does.
 class Engine {
  public:
   // The other end of a stream to the core.
@@ -103,6 +103,7 @@ class Engine {
   void PostErasure(std::string digest);
   void CheckTenure();
   void Fail(const absl::Status& cause);
+  void GiveUp(const absl::Status& cause);
   void CloseAll(absl::Status status);
 
   // These run on the store's thread, or before it has any job.

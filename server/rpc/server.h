@@ -2,10 +2,12 @@
 #define TOWLINE_SERVER_RPC_SERVER_H_
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "common/endpoint.h"
@@ -39,6 +41,11 @@ struct ServerOptions {
 
   // Whether to take the data folder from an owner on another machine that has gone silent.
   bool take_over = true;
+
+  // Called once, on a thread of the server, if the data folder is taken over or removed, which is
+  // final. It should have the server destroyed; until then, calls get UNAVAILABLE and may turn to a
+  // successor. Without it they get FAILED_PRECONDITION, so that nobody waits for this server.
+  std::function<void(const absl::Status& cause)> on_deposed;
 
   // Delete the groups that have a damaged record, instead of refusing to start.
   bool drop_damaged = false;

@@ -146,7 +146,7 @@ absl::Status FolderLease::Confirm() {
     deposed_ = true;
   }
   return absl::AbortedError(absl::StrCat("the data folder ", folder_,
-                                         " was taken over or removed; stop this coordinator"));
+                                         " was taken over by another coordinator, or removed"));
 }
 
 absl::Duration FolderLease::Left() {

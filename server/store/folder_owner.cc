@@ -62,8 +62,7 @@ Record Describe(const FileDescriptor& file, const FileStamp& state) {
           {"process", absl::StrCat(getpid())},
           {"boot", boot},
           {"disk", IsOnLocalDisk(file) ? "local" : "shared"},
-          {"device", absl::StrCat(state.device)},
-          {"inode", absl::StrCat(state.inode)}};
+          {"device", absl::StrCat(state.device)}};
 }
 
 absl::StatusOr<Owner> ReadOwner(const std::string& path) {
@@ -88,7 +87,7 @@ absl::StatusOr<Owner> ReadOwner(const std::string& path) {
       .name = absl::CHexEscape(absl::StrCat("process ", theirs["process"], " on ", theirs["host"])),
       .shares_locks = (same("boot") && same("device")) || (same("disk") && ours["disk"] == "local"),
       .holds_lock = flock(file->get(), LOCK_SH | LOCK_NB) != 0,
-      .looks_left_over = same("host") || !same("inode"),
+      .looks_left_over = same("host") || text.empty(),
       .lease = std::clamp(lease, kShortestLease, kLongestLease),
       .touch_time = state->change_time};
 }

@@ -30,7 +30,8 @@ struct Owner {
   bool shares_locks = false;
   bool holds_lock = false;
 
-  // Whether the record looks left over from before a reboot, or copied from another folder.
+  // Whether the record looks left over from before a reboot of this machine. Its inode would
+  // not show a copy of the folder, since some filesystems number files anew on each machine.
   bool looks_left_over = false;
 
   absl::Duration lease;

@@ -33,9 +33,7 @@ class OwnerTest(TowlineTest):
         (record,) = self.data.glob("owner/*/record")
         fields = dict(line.split("=", 1) for line in record.read_text().splitlines())
         edited = self.home / "edited"
-        edited.touch()
-        fields |= {"host": "far", "boot": "another", "disk": "shared"}
-        fields |= {"inode": edited.stat().st_ino, **changes}
+        fields |= {"host": "far", "boot": "another", "disk": "shared", **changes}
         edited.write_text(lines(f"{key}={value}" for key, value in fields.items()))
         edited.replace(record)
         (self.data / "lock").unlink()
@@ -110,7 +108,7 @@ class SilentOwner(OwnerTest):
         self.towline("submit", "--group", "g", "true")
 
     def test_is_deposed_by_serve_and_then_acknowledges_and_harms_nothing(self):
-        old, old_address = self.serve_a_group(), self.address
+        old = self.serve_a_group()
         old.send_signal(signal.SIGSTOP)
         self.move_owner()
         late = self.start("submit", "--patience", "1s", "--group", "late", "true")
@@ -121,10 +119,7 @@ class SilentOwner(OwnerTest):
         before = self.files()
         old.send_signal(signal.SIGCONT)
         self.finish(late, 3)
-        self.until(lambda: "was taken over" in old.err, old)
-        self.towline("status", "--address", old_address, local=True, status=3, says="taken over")
-        old.terminate()
-        self.finish(old)
+        self.finish(old, 3, says="was taken over")
         self.assertEqual(self.files(), before)
 
         self.towline("submit", "--group", "i", "true")
@@ -137,6 +132,22 @@ class SilentOwner(OwnerTest):
         self.assertEqual(self.use("map", "--group", "h", "echo", stdin="a\n").out, "a\n")
         self.assertEqual(self.groups(), ["g", "h"])
 
+    def test_a_map_that_loses_its_folder_fails_without_waiting_out_its_patience(self):
+        flags = ["--data", "data", "--patience", "1h"]
+        job = self.start("map", *flags, "sh", "-c", HOLD, stdin="a\n", local=True)
+        self.await_started(1)
+        shutil.rmtree(self.data / "owner")
+        self.finish(job, 3, says="taken over")
+
+    def test_may_be_the_owner_of_what_looks_like_a_copy(self):
+        self.serve_a_group()
+        self.move_owner()
+        shutil.copytree(self.data, self.home / "copy")
+        self.use("status", folder="copy", status=3, says="on it, or delete ")
+        shutil.rmtree(self.home / "copy/owner")
+        self.assertEqual(self.groups("copy"), ["g"])
+        self.towline("submit", "--group", "g", "true")
+
     def test_deleting_the_record_of_a_busy_owner_loses_nothing_that_it_acknowledged(self):
         self.serve()
         self.worker("w")
@@ -147,7 +158,8 @@ class SilentOwner(OwnerTest):
         (self.data / "lock").unlink()
         shutil.rmtree(self.data / "owner")
         (group,) = self.use("status", "--json").objects
-        self.finish(busy, 3, says="taken over")
+        self.finish(self.server, 3, says="taken over")
+        self.finish(busy, 3)
         self.assertGreaterEqual(group["succeeded"], len(busy.out.splitlines()))
         with contextlib.closing(sqlite3.connect(self.data / "towline.db")) as database:
             self.assertEqual(database.execute("PRAGMA integrity_check").fetchall(), [("ok",)])
@@ -183,13 +195,6 @@ class NoManualStep(OwnerTest):
         self.move_owner(host=socket.gethostname())
         self.use("backup", "copy")
         self.assertEqual((self.groups("copy"), self.groups()), (["g"], ["g"]))
-
-    def test_a_copy_of_another_machines_folder(self):
-        self.serve_a_group()
-        self.move_owner()
-        shutil.copytree(self.data, self.home / "copy")
-        self.assertEqual(self.groups("copy"), ["g"])
-        self.towline("submit", "--group", "g", "true")
 
     def test_a_record_that_power_loss_has_emptied(self):
         self.serve_a_group().destroy()
