@@ -52,7 +52,19 @@ class Stretch {
   size_t bytes_ = 0;
 };
 
-AnyFuture FailedFuture(Submitter& submitter, const GroupRef& group, const absl::Status& status) {
+// Whether a call has run out of time or patience, as opposed to being refused.
+bool GaveUp(const absl::Status& status) {
+  return absl::IsDeadlineExceeded(status) || absl::IsUnavailable(status);
+}
+
+// The error for tasks that got into no batch, as when the upload of an input was cut short.
+absl::Status NotAdded(const absl::Status& cause, const GroupRef& group) {
+  if (!GaveUp(cause)) return cause;
+  return WithOutcome(cause, Reach::kUnsent, client_internal::HowToRepeatTasks(group, false));
+}
+
+AnyFuture FailedFuture(Submitter& submitter, const GroupRef& group, const absl::Status& cause) {
+  const absl::Status status = NotAdded(cause, group);
   auto promises = std::make_shared<Promises>(submitter.backend(), group, false);
   const Session::Lock lock(submitter.session());
   promises->Refuse(status, Reach::kRefused);
@@ -235,8 +247,8 @@ absl::Status Client::MapInto(absl::string_view handler, Inputs inputs, const Sub
       OpenMap(handler, options,
               {.max_pending = kListMapPending, .max_pending_bytes = kListMapPendingBytes});
   absl::Status status = RunMap(map, inputs, options.deadline, sink);
-  if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
-  return WithOutcome(status, Reach::kSent,
+  if (!GaveUp(status)) return status;
+  return WithOutcome(status, client_internal::GiveUpMap(map),
                      client_internal::HowToRepeatTasks(GroupRef::Anonymous(), false));
 }
 
@@ -244,9 +256,10 @@ absl::Status Client::BroadcastInto(absl::string_view handler, Inputs inputs,
                                    const SubmitOptions& options,
                                    absl::FunctionRef<void(const RawResult&)> sink) {
   std::vector<AnyFuture> futures;
-  TOWLINE_RETURN_IF_ERROR(
+  const absl::Status status =
       AddTasks(*submitter_, GroupRef::Anonymous(), handler, inputs, options, true,
-               [&futures](AnyFuture added) { futures.push_back(std::move(added)); }));
+               [&futures](AnyFuture added) { futures.push_back(std::move(added)); });
+  if (!status.ok()) return NotAdded(status, GroupRef::Anonymous());
   const client_internal::Blocking blocking(backend()->options.on_block);
   for (size_t rank = 0; rank < futures.size(); ++rank) {
     absl::StatusOr<RawResult> raw = futures[rank].Await(options.deadline);
@@ -319,6 +332,8 @@ absl::StatusOr<std::vector<v1::TaskRef>> Client::EnqueueAll(const GroupRef& grou
     tasks.resize(inputs.count);  // A call without inputs had a future, but has no task.
     return tasks;
   }
+
+  if (futures.empty()) return NotAdded(status, group);
 
   // These batches have no other call's tasks. The call has got as far as the furthest of them.
   const Session::Lock lock(submitter_->session());

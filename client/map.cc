@@ -86,6 +86,12 @@ class StreamingMap final : public Reader, public Inlet, private MapListener {
     return lane_->group_id == 0 ? std::nullopt : std::optional(lane_->group_id);
   }
 
+  Reach GiveUp() {
+    Cancel();
+    const Session::Lock lock(session());
+    return lane_->reach;
+  }
+
  private:
   bool anonymous() const { return map_.group.kind() == GroupRef::Kind::kAnonymous; }
 
@@ -222,5 +228,7 @@ MapEnds StartMap(std::shared_ptr<Submitter> submitter, absl::string_view handler
   Inlet* const inputs = map.get();
   return {inputs, std::move(map)};
 }
+
+Reach GiveUpMap(const MapEnds& map) { return static_cast<StreamingMap*>(map.inputs)->GiveUp(); }
 
 }  // namespace towline::client_internal

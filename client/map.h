@@ -5,6 +5,7 @@
 
 #include "absl/strings/string_view.h"
 #include "client/options.h"
+#include "client/outcome.h"
 #include "client/streams.h"
 #include "client/submitter.h"
 
@@ -13,6 +14,9 @@ namespace towline::client_internal {
 // See Client::StartMap. Needs no lock.
 MapEnds StartMap(std::shared_ptr<Submitter> submitter, absl::string_view handler,
                  const SubmitOptions& options, const MapOptions& map_options);
+
+// Cancels a Map that StartMap has made, and returns how far its tasks had got. Needs no lock.
+Reach GiveUpMap(const MapEnds& map);
 
 }  // namespace towline::client_internal
 

@@ -128,6 +128,7 @@ class Batch final : public Carrier, public std::enable_shared_from_this<Batch> {
   }
 
   size_t OnSend() override {
+    lane->reach = Reach::kSent;
     // A repeat must not make a new group where the one that it may have reached is gone.
     WriteAddress(*lane, lane->pinned || transmissions() > 0, *request().mutable_group());
     if (lane->first_index.has_value()) request().set_first_index(*lane->first_index + first_place);

@@ -56,6 +56,7 @@ struct Lane {
   std::optional<uint64_t> first_index;
 
   uint64_t size = 0;
+  Reach reach = Reach::kUnsent;  // kSent once any batch has been.
   std::list<Batch*> unanswered;  // Oldest first.
   Batch* newest = nullptr;       // While it may take more.
 

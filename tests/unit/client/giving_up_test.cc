@@ -113,8 +113,8 @@ TEST_F(GivingUpTest, AMapAndABroadcastAreWithdrawn) {
   }();
   const WorkerRef worker = {info.name(), info.incarnation()};
   BeginOutage(client_);
-  EXPECT_EQ(client_.Map("square", Numbers(50), {.deadline = Soon()}).status().code(),
-            Code::kDeadlineExceeded);
+  EXPECT_THAT(client_.Map("square", Numbers(50), {.deadline = Soon()}),
+              FailsWith(Code::kDeadlineExceeded, kWithdrawn));
   EXPECT_EQ(client_.Map("square", Numbers(2), {.workers = {worker, worker}, .deadline = Soon()})
                 .status()
                 .code(),
@@ -125,7 +125,20 @@ TEST_F(GivingUpTest, AMapAndABroadcastAreWithdrawn) {
   EXPECT_EQ(handlers_.squared, 2);
 }
 
-TEST_F(GivingUpTest, ALaunchThatWasSentSaysThatItMayHaveRun) {
+TEST_F(GivingUpTest, ATaskWhoseInputWasNotUploadedIsWithdrawn) {
+  BeginOutage(client_);
+  const std::vector<std::string> inputs = {std::string(8 * kMiB, 'x')};
+  const auto withdrawn = FailsWith(Code::kDeadlineExceeded, kWithdrawn);
+  EXPECT_THAT(client_.Enqueue("g", "echo", inputs, {.deadline = Soon()}).status(), withdrawn);
+  EXPECT_THAT(client_.Launch("echo", inputs[0], {.deadline = Soon()}).status(), withdrawn);
+  EXPECT_THAT(client_.Map("echo", inputs, {.deadline = Soon()}).status(), withdrawn);
+  cluster_.StartServer();
+  EXPECT_EQ(CountTasks(), 0);
+}
+
+TEST_F(GivingUpTest, ALaunchOrMapThatWasSentSaysThatItMayHaveRun) {
+  EXPECT_THAT(client_.Map("nobody", Numbers(2), {.deadline = Soon()}),
+              FailsWith(Code::kDeadlineExceeded, "outcome is unknown: a task may have run"));
   EXPECT_THAT(client_.Launch("nobody", 0, {.deadline = Soon()}).status(),
               FailsWith(Code::kDeadlineExceeded, "outcome is unknown: a task may have run"));
 }
