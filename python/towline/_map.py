@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence, Sized
 from typing import TypeVar
@@ -10,16 +11,20 @@ from towline import _limits as limits
 from towline._backend import Backend, size_of
 from towline._interrupts import Uninterrupted
 from towline._lane import Lane
+from towline._outcome import REPEAT_OWN_TASKS, explain
 from towline._tracker import TaskStream
 from towline._waiting import sleep
 from towline.codec import Packet, Payload, V
-from towline.errors import InvalidArgumentError, fresh
+from towline.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError, fresh
 from towline.options import SubmitOptions, make_recipe
 from towline.results import Result, Stream, wrap
 
 T = TypeVar("T")
 
 Inputs = Iterable[object] | AsyncIterable[object]
+
+# What a call raises when it gives up, as opposed to being refused.
+GAVE_UP = (DeadlineExceededError, UnavailableError, KeyboardInterrupt, asyncio.CancelledError)
 
 MAX_PENDING = 65536
 _MAX_PENDING_BYTES = 128 * limits.MIB
@@ -122,4 +127,13 @@ def start_map(
             async for batch in wrap(backend, rows, delivery.group_id, read, fetch, deadline):
                 yield batch
 
-    return Stream(batches(), tasks.give_up)
+    async def explained() -> AsyncGenerator[Sequence[Result[V]], None]:
+        try:
+            async for batch in batches():
+                yield batch
+        except GAVE_UP as error:
+            tasks.give_up()
+            explain(error, tasks.reach, REPEAT_OWN_TASKS)
+            raise
+
+    return Stream(explained(), tasks.give_up)

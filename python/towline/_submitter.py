@@ -8,8 +8,14 @@ from towline import _limits as limits
 from towline._backend import Backend
 from towline._interrupts import Uninterrupted
 from towline._lane import UNNAMED, Lane, Naming
-from towline._map import gulps
-from towline._outcome import REPEAT_NAMED_TASKS, REPEAT_OWN_TASKS, REPEAT_UNNAMED_TASKS, explain
+from towline._map import GAVE_UP, gulps
+from towline._outcome import (
+    REPEAT_NAMED_TASKS,
+    REPEAT_OWN_TASKS,
+    REPEAT_UNNAMED_TASKS,
+    Reach,
+    explain,
+)
 from towline._waiting import Signal
 from towline.codec import Packet, Payload, V
 from towline.errors import ClosedError, InvalidArgumentError, TowlineError, fresh
@@ -88,17 +94,19 @@ class Submitter:
     ) -> list[AsyncFuture[V]]:
         if group is None and (naming is not UNNAMED or "keep" in options) and not self.children:
             raise InvalidArgumentError("keys, first_index, seal and keep need a named group")
-        recipe = await self._recipe(handler, options, deadline)
         futures: list[AsyncFuture[V]] = []
 
         def push(payloads: list[Payload], part: Naming) -> None:
             futures.extend(self._tracker(group, recipe).submit(recipe, payloads, part, read))
 
         try:
+            recipe = await self._recipe(handler, options, deadline)
             await self._pour(push, recipe, values, naming, deadline)
         except BaseException as error:
             if futures:  # Nobody gets them now.
                 explain(error, withdraw(futures), _how_to_repeat(group, naming))
+            elif isinstance(error, GAVE_UP):
+                explain(error, Reach.UNSENT, _how_to_repeat(group, naming))
             raise
         return futures
 
@@ -111,7 +119,6 @@ class Submitter:
         options: SubmitOptions,
         deadline: float,
     ) -> list[TaskRef]:
-        recipe = await self._recipe(handler, options, deadline)
         lane = Lane(self._backend, to_group_ref(group))
         receipts = _Receipts()
         count = 0
@@ -125,6 +132,7 @@ class Submitter:
 
         backend = self._backend
         try:
+            recipe = await self._recipe(handler, options, deadline)
             await self._pour(push, recipe, values, naming, deadline)
             if not count and not naming.seal:
                 with Uninterrupted(), backend.lock:
@@ -136,7 +144,8 @@ class Submitter:
         except BaseException as error:
             with Uninterrupted(), backend.lock:
                 lane.give_up(ClosedError("the call has given up"))
-            explain(error, lane.reach, _how_to_repeat(group, naming))
+            reach = max(lane.reach, Reach.UNSENT) if isinstance(error, GAVE_UP) else lane.reach
+            explain(error, reach, _how_to_repeat(group, naming))
             raise
         finally:
             if receipts.runs and isinstance(group, str):

@@ -271,6 +271,7 @@ class TaskStream(Tracker):
     def __init__(self, backend: Backend, lane: Lane | None = None, **options: bool) -> None:
         self._deliveries: collections.deque[tuple[Delivery, Chunk | None]] = collections.deque()
         self._in_hand: Chunk | None = None
+        self.reach = Reach.UNSENT  # The furthest that any task has got, once it has given up.
         self.changed = Signal()
         super().__init__(backend, lane, **options)
 
@@ -299,8 +300,16 @@ class TaskStream(Tracker):
     def give_up(self) -> None:
         """Closes, and sends no more tasks, whatever their group."""
         with self.lock:
-            self.withdraw(list(self._unaccepted))
+            self.reach = max(self.reach, self.withdraw(list(self._unaccepted)))
             self.close()
+
+    def on_accepted(self, places: Sequence[int], group_id: int, indices: Sequence[int]) -> None:
+        self.reach = Reach.SENT
+        super().on_accepted(places, group_id, indices)
+
+    def on_refused(self, places: Sequence[int], error: TowlineError) -> None:
+        self.reach = max(self.reach, self.lane.reach)
+        super().on_refused(places, error)
 
     def _pop(self) -> Delivery | None:
         if self._deliveries:

@@ -16,7 +16,6 @@ from towline._endpoint import Endpoint, EndpointOptions
 from towline._interrupts import ends_by_ctrl_c
 from towline._lane import UNNAMED
 from towline._map import MAX_PENDING, Inputs, several, start_map, zip_inputs
-from towline._outcome import REPEAT_OWN_TASKS, Reach, explain
 from towline._publisher import Publisher
 from towline._route import Route
 from towline._submitter import Submitter, take_naming
@@ -147,11 +146,7 @@ class AsyncClient(Control):
         Several lists are zipped into arguments. If the call raises, its tasks are cancelled.
         """
         stream = self.imap(handler, *inputs, returns=returns, timeout=timeout, **options)
-        try:
-            return await stream.collect()
-        except (DeadlineExceededError, UnavailableError) as error:
-            explain(error, Reach.SENT, REPEAT_OWN_TASKS)
-            raise
+        return await stream.collect()
 
     def imap(
         self,

@@ -11,6 +11,7 @@ from support import ClientTest
 import towline
 
 WITHDRAWN = "withdrawn unsent"
+MAY_HAVE_RUN = "outcome is unknown: a task may have run"
 
 
 class GivingUpTest(ClientTest):
@@ -129,11 +130,67 @@ class GivingUpTest(ClientTest):
         self.assertEqual(self.count_tasks(), 7)
 
     def test_a_launch_says_whether_it_may_have_run(self):
-        with self.assertRaisesRegex(TimeoutError, "outcome is unknown: a task may have run"):
+        with self.assertRaisesRegex(TimeoutError, MAY_HAVE_RUN):
             self.client.launch("nobody", timeout=1)
         self.begin_outage()
         with self.assertRaisesRegex(TimeoutError, WITHDRAWN):
             self.client.launch("nobody", timeout=0)
+        self.serve()
+        self.assertEqual(self.count_tasks(), 1)
+
+    def test_a_map_says_whether_a_task_may_have_run(self):
+        with self.assertRaisesRegex(TimeoutError, MAY_HAVE_RUN):
+            self.client.map("nobody", ["accepted"], timeout=1)
+        with self.frozen(), self.assertRaisesRegex(TimeoutError, MAY_HAVE_RUN):
+            self.client.map("nobody", ["sent"], timeout=1)
+        self.assertEqual(self.count_tasks(), 0)
+        self.begin_outage()
+        with self.assertRaisesRegex(TimeoutError, WITHDRAWN):
+            self.client.map("nobody", range(20_000), timeout=0)
+        with self.assertRaisesRegex(TimeoutError, WITHDRAWN):
+            next(self.client.imap("nobody", ["a"], timeout=0))
+        self.serve()
+        self.assertEqual(self.count_tasks(), 0)
+
+    def test_an_interrupted_map_says_so_too(self):
+        def inputs(first):
+            yield "a"
+            first()
+            yield "b"
+            raise KeyboardInterrupt
+
+        def count_and_begin_outage():
+            self.assertEqual(self.count_tasks(), 1)
+            self.begin_outage()
+
+        for first, note in (count_and_begin_outage, MAY_HAVE_RUN), (self.begin_outage, WITHDRAWN):
+            with self.assertRaises(KeyboardInterrupt) as caught:
+                self.client.map("nobody", inputs(first))
+            self.assertIn(note, caught.exception.__notes__[0])
+
+    def test_giving_up_during_an_upload_says_what_became_of_the_tasks(self):
+        client, large = self.client, bytes(4 << 20)
+        calls = [
+            lambda: client.launch("echo", large, timeout=0),
+            lambda: client.launch("echo", shared=large, timeout=0),
+            lambda: client.map("echo", ["a", large], timeout=0),
+            lambda: client.submit("g", "echo", large, timeout=0),
+            lambda: client.submit_many("g", "echo", ["a", large], timeout=0),
+            lambda: client.enqueue("g", "echo", ["a", large], timeout=0),
+            lambda: client.enqueue("g", "echo", ["a"], shared=large, timeout=0),
+        ]
+
+        def inputs():
+            yield "accepted"
+            self.assertEqual(self.count_tasks(), 1)
+            self.begin_outage()
+            yield large
+
+        with self.assertRaisesRegex(OSError, "outcome is unknown"):
+            client.enqueue("g", "echo", inputs(), timeout=0)
+        for number, call in enumerate(calls):
+            with self.subTest(number), self.assertRaisesRegex(OSError, WITHDRAWN):
+                call()
         self.serve()
         self.assertEqual(self.count_tasks(), 1)
 
@@ -177,3 +234,4 @@ class GivingUpTest(ClientTest):
             self.assertRaisesRegex(ConnectionError, "outcome is unknown", sent.result)
             self.assertRaisesRegex(ConnectionError, "unknown: look at the topic", client.flush)
             self.assertRaisesRegex(ConnectionError, WITHDRAWN, queue.put, "unsent")
+            self.assertRaisesRegex(ConnectionError, WITHDRAWN, client.map, "echo", ["unsent"])
