@@ -8,8 +8,6 @@ import copy
 import inspect
 import math
 import os
-import signal
-import subprocess
 import time
 import traceback
 from collections.abc import Callable
@@ -21,6 +19,7 @@ from towline._waiting import block
 from towline.codec import Packet, Payload, to_payload
 from towline.errors import InvalidArgumentError, TaskError
 from towline.v1 import task_pb2
+from towline.worker import clues
 from towline.worker.context import CURRENT, AsyncTaskContext, Services
 from towline.worker.handlers import Handler
 from towline.worker.tasks import Outcome, Task
@@ -30,13 +29,6 @@ from towline.worker.yielder import Yielder
 ECHO = "echo"
 
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
-
-# The return codes of a process that a shutdown's signal has ended, and of its shell.
-_SIGNALLED_CODES = frozenset(
-    code
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
-    for code in (-number, 128 + number)
-)
 
 
 class Seats(Protocol):
@@ -62,7 +54,8 @@ class Attempt:
         call_time: When the handler was called, if it has been.
         serial: It is a call on an instance in sync mode.
         pinned: It can run on no other worker.
-        subprocess_was_signalled: It failed since a subprocess died of SIGTERM, SIGINT or SIGHUP.
+        mark: What clues.mark returned as it began.
+        clue: What its exception says of a shutdown.
     """
 
     def __init__(
@@ -74,7 +67,8 @@ class Attempt:
         self.is_async = bool(handler and handler.is_async)
         self.serial = bool(handler and handler.home)
         self.pinned = self._delivery.pinned
-        self.subprocess_was_signalled = False
+        self.mark = clues.mark()
+        self.clue: clues.Clue | None = None
         self.call_time: float | None = None
         self.asyncio_task: asyncio.Task[None] | None = None
         self.context = AsyncTaskContext(
@@ -203,10 +197,7 @@ class Attempt:
     def _failure_of(self, error: BaseException) -> task_pb2.Failure:
         if isinstance(error, _RefusedError):
             return error.failure
-        self.subprocess_was_signalled = any(
-            isinstance(each, subprocess.CalledProcessError) and each.returncode in _SIGNALLED_CODES
-            for each in (error, error.__cause__, error.__context__)
-        )
+        self.clue = clues.from_error(error)
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
             frames = frames.tb_next

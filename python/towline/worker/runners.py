@@ -65,7 +65,7 @@ class Runners:
         replaceable: bool,
     ) -> None:
         self.stuck = False
-        self.shutdown = Shutdown(stream)
+        self.shutdown = Shutdown(stream, supervised=replaceable)
         self._stream = stream
         self._handlers = handlers
         self._services = services
@@ -197,8 +197,8 @@ class Runners:
             attempt = self._await_attempt(crew)
         while attempt:
             outcome = attempt.run()
-            if self.shutdown.may_explain(attempt, outcome):
-                outcome = block(self.shutdown.review(attempt, outcome))
+            if clue := self.shutdown.find_clue(attempt, outcome):
+                outcome = block(self.shutdown.review(clue, outcome))
             with self._lock:
                 self._finish(attempt, outcome)
                 attempt = self._await_attempt(crew)
@@ -270,9 +270,9 @@ class Runners:
                 asyncio.get_running_loop().call_soon(self._end_head_start, attempt)
 
         outcome = await attempt.run_async(on_call)
-        if self.shutdown.may_explain(attempt, outcome):
+        if clue := self.shutdown.find_clue(attempt, outcome):
             with contextlib.suppress(asyncio.CancelledError):  # Meant for the handler, but late.
-                outcome = await self.shutdown.review(attempt, outcome)
+                outcome = await self.shutdown.review(clue, outcome)
         with self._lock:
             self._finish(attempt, outcome)
             self.on_work()

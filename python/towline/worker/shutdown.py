@@ -1,93 +1,108 @@
 """Tells the attempts that a shutdown has cut short from those that ended by themselves.
 
-A shutdown signals every process of a worker, one by one and in any order. What a handler makes of
-the end of its subprocess is then no result, so its task goes back to waiting. The times are those
-of worker/attempt.cc, which explains them.
+A shutdown signals every process of a worker, one by one and in any order. What a handler or an
+Executor's call makes of the end of its subprocess is then no result, so its task goes back to
+waiting.
 """
 
 from __future__ import annotations
 
-import os
-import resource
 import time
 from collections.abc import Callable
 
 from towline import _waiting
 from towline._failures import make_failure
 from towline.v1 import task_pb2
+from towline.worker import clues
 from towline.worker.attempt import Attempt
+from towline.worker.clues import Clue
 from towline.worker.stream import WorkStream
 from towline.worker.tasks import Outcome
 
-_WAIT_AFTER_SIGNAL_SECONDS = 0.5
-_RUN_TIME_PER_WAIT = 50
+# An outcome waits for the signal to reach the worker: for this long if it is known to have reached
+# the attempt,
+_WAIT_AFTER_SIGNAL_SECONDS = 1.0
+
+# and otherwise, since a process can catch it and exit like any other, for a share of the run time.
+_WAIT_SHARES = {Clue.CHILD_LIVES: 0.02, Clue.CHILD_ENDED: 0.1}
 _LONGEST_WAIT_SECONDS = 0.1
+
+# In the other order, it waits this long for a sign that the supervisor was not the only one.
 _WAIT_IN_DRAIN_SECONDS = 0.2
 
-# A quicker handler has not run a subprocess.
-_SUBPROCESS_NANOS = 500_000
+# From a worker that drains, this costs a task none of its retries.
+CUT_SHORT = make_failure("its worker was shut down", reason=task_pb2.FAILURE_REASON_WORKER_LOST)
 
 
 class Shutdown:
-    """The attributes are plain, so that a signal handler can set them.
+    """Thread-safe, and a signal handler may call `drain` and `drain_for_signal`.
 
-    Attributes:
-        drained: The worker's program or its supervisor has asked for a drain.
-        signalled: Whether the process has had a signal of its own, beside its supervisor's. None if
-            there is no supervisor, and so no way to tell a shutdown from a drain.
+    Without a supervisor there is no way to tell a shutdown from a drain. Then a success counts,
+    unless the signal is known to have reached it.
     """
 
-    def __init__(self, stream: WorkStream) -> None:
-        self.drained = False
-        self.signalled: bool | None = None
+    def __init__(self, stream: WorkStream, supervised: bool) -> None:
         self._stream = stream
-        self._earlier_faults = _faults_of_children()
+        self._supervised = supervised
+        self._drained = False
+        self._signalled = False
         self._turns = 0
         self._turned = _waiting.Signal()
+
+    def drain(self, grace: float) -> None:
+        """The worker's program or its supervisor asks for a drain."""
+        self._drained = True
+        self._stream.drain(grace)
+
+    def drain_for_signal(self, grace: float) -> None:
+        """The process has had a signal of its own, beside any from its supervisor."""
+        self._signalled = True
+        self._stream.drain(grace)
 
     def on_turn(self) -> None:
         """The worker's own thread has woken. As the main thread, it has handled signals."""
         self._turns += 1
         self._turned.notify()
 
-    def may_explain(self, attempt: Attempt, outcome: Outcome) -> bool:
-        """Whether the outcome needs `review`. It is quick."""
+    def find_clue(self, attempt: Attempt, outcome: Outcome) -> Clue | None:
+        """A reason to `review` the outcome of a handler. It is quick."""
         _, _, failure, nanos = outcome
         if failure is None:
-            if self.signalled is None:
-                return False
+            if not self._supervised:
+                return None
         elif failure.reason != task_pb2.FAILURE_REASON_ERROR:
-            return False
-        elif attempt.subprocess_was_signalled:
-            return True
-        elif self.signalled is None and attempt.pinned:
-            return False
-        return (self._was_told() or nanos >= _SUBPROCESS_NANOS) and self._has_had_children()
+            return None
+        elif attempt.clue:
+            return attempt.clue
+        elif attempt.pinned and not self._supervised:
+            return None
+        if nanos >= clues.SUBPROCESS_NANOS or self._was_told():
+            return clues.from_children(attempt.mark)
+        return None
 
-    async def review(self, attempt: Attempt, outcome: Outcome) -> Outcome:
-        """Waits a moment for a shutdown to show, and returns what to report."""
-        attempt_id, _, _, nanos = outcome
-        wait = min(nanos / 1e9 / _RUN_TIME_PER_WAIT, _LONGEST_WAIT_SECONDS)
-        if attempt.subprocess_was_signalled:
+    async def review(self, clue: Clue, outcome: Outcome) -> Outcome:
+        """Waits a moment for a shutdown to show. Returns `outcome`, or one that is CUT_SHORT."""
+        attempt_id, _, failure, nanos = outcome
+        if clue is Clue.SIGNAL:
             cut_short = await self._within(
                 _WAIT_AFTER_SIGNAL_SECONDS, lambda: self._was_told() and self._stream.draining
             )
-        elif await self._within(wait, self._was_told):
-            cut_short = await self._within(
-                _WAIT_AFTER_SIGNAL_SECONDS if self.signalled else _WAIT_IN_DRAIN_SECONDS,
-                lambda: self.drained and self.signalled is not False and self._stream.draining,
-            )
-        else:
+        elif failure is None and not self._supervised:
             cut_short = False
-        if not cut_short:
-            return outcome
-        failure = make_failure(
-            "its worker was shut down", reason=task_pb2.FAILURE_REASON_WORKER_LOST
-        )
-        return attempt_id, b"", failure, nanos
+        else:
+            wait = min(nanos / 1e9 * _WAIT_SHARES[clue], _LONGEST_WAIT_SECONDS)
+            cut_short = await self._within(wait, self._was_told) and await self._within(
+                _WAIT_AFTER_SIGNAL_SECONDS if self._signalled else _WAIT_IN_DRAIN_SECONDS,
+                self._has_reached_all,
+            )
+        return (attempt_id, b"", CUT_SHORT, nanos) if cut_short else outcome
 
     def _was_told(self) -> bool:
-        return self.drained or bool(self.signalled)
+        return self._drained or self._signalled
+
+    def _has_reached_all(self) -> bool:
+        told = self._drained and self._signalled if self._supervised else self._was_told()
+        return told and self._stream.draining
 
     async def _within(self, seconds: float, condition: Callable[[], bool]) -> bool:
         if await _waiting.until(condition, [self._turned], time.monotonic() + seconds):
@@ -98,15 +113,3 @@ class Shutdown:
         deadline = time.monotonic() + _WAIT_AFTER_SIGNAL_SECONDS
         await _waiting.until(lambda: self._turns > turns, [self._turned], deadline)
         return condition()
-
-    def _has_had_children(self) -> bool:
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return _faults_of_children() != self._earlier_faults
-        return True
-
-
-def _faults_of_children() -> int:
-    """A number that grows with each child that is waited for."""
-    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt

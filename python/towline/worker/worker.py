@@ -79,8 +79,6 @@ class Worker:
         self._runners = Runners(
             self._stream, found, Services(self.name, self._client), loop, slots, replaceable
         )
-        if replaceable:
-            self._runners.shutdown.signalled = False
         self._thread = threading.Thread(
             target=self._run_in_background, name="towline-worker", daemon=True
         )
@@ -114,19 +112,17 @@ class Worker:
         Tasks that outlast `grace` seconds are cancelled and run elsewhere, at no cost to their
         retries. It returns at once. Any thread may call it, and so may a signal handler.
 
-        The signal that it is called for may have ended subprocesses too. So if handlers have
-        started any, a task that raises from here on also runs elsewhere, unless it is pinned.
+        The signal that it is called for may have ended subprocesses too. So a task that raises from
+        here on also runs elsewhere if there was a subprocess while it ran, unless it is pinned.
         """
-        self._runners.shutdown.drained = True
-        self._stream.drain(grace)
+        self._runners.shutdown.drain(grace)
 
     def drain_for_signal(self, grace: float) -> None:
         """As `drain`, for a `replaceable` worker whose own process was signalled.
 
         If its supervisor calls for a `drain` too, everything is being shut down.
         """
-        self._runners.shutdown.signalled = True
-        self._stream.drain(grace)
+        self._runners.shutdown.drain_for_signal(grace)
 
     def __enter__(self) -> Self:
         self._thread.start()
