@@ -18,6 +18,7 @@ from towline import _processes
 from towline.executor import logs, notes, pickling, shared_blocks, wire
 from towline.executor.classes import MAIN_NAMES
 from towline.executor.main_module import MainModule
+from towline.worker import clues
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ class Runner:
         self._prepared = False  # For `_context`.
         self._initialized = False
         self._interruptible = False
+        self._mark = clues.mark()
         for name in MAIN_NAMES:
             sys.modules[name] = self._main
 
@@ -161,6 +163,7 @@ class Runner:
     def _run(self, inputs: list[bytes]) -> None:
         """A task's time includes the previous one's report, so that the times add up."""
         clock, read, write_frame = time.perf_counter_ns, os.read, wire.write_frame
+        self._mark = clues.mark()
         start = clock()
         for data in inputs:
             try:
@@ -175,8 +178,15 @@ class Runner:
                 self._report_error(wire.RAISED, error, (end := clock()) - start)
             else:
                 _flush()
-                write_frame(self._reports, wire.RETURNED, output, (end := clock()) - start)
+                if (end := clock()) - start >= clues.SUBPROCESS_NANOS:
+                    self._report_clue()
+                write_frame(self._reports, wire.RETURNED, output, end - start)
             start = end
+
+    def _report_clue(self, known: clues.Clue | None = None) -> None:
+        if clue := known or clues.from_children(self._mark):
+            self._mark = clues.mark()
+            wire.write_frame(self._reports, wire.CLUE, bytes([clue]))
 
     def _call(self, data: bytes) -> bytes:
         context = self._context
@@ -218,9 +228,7 @@ class Runner:
         for hint, kinds in self.hints.items():
             if isinstance(error, kinds) and type(error).__module__ == "builtins":
                 error.add_note(hint)
-        if _tells_of_sigterm(error):
-            with contextlib.suppress(BlockingIOError):
-                os.write(self._signals, bytes([signal.SIGTERM]))
+        self._report_clue(clues.from_error(error))
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
@@ -230,22 +238,6 @@ class Runner:
         _flush()
         report = marshal.dumps((message, "".join(summary.format()), pickled))
         wire.write_frame(self._reports, kind, report, nanos)
-
-
-def _tells_of_sigterm(error: BaseException) -> bool:
-    """Whether it may come of SIGTERM to a process that the call has started."""
-    chain = [error]
-    for link in chain:
-        status = link.code if isinstance(link, SystemExit) else vars(link).get("returncode")
-        if type(status) is int and status in wire.TERMINATED:
-            return True
-        if any(kind.__name__ == "BrokenProcessPool" for kind in type(link).__mro__):
-            return True
-        inner = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
-        for cause in link.__cause__, link.__context__, *inner:
-            if cause is not None and not any(cause is known for known in chain):
-                chain.append(cause)
-    return False
 
 
 def _flush() -> None:

@@ -14,6 +14,7 @@ import time
 
 from towline._processes import Child
 from towline.executor import wire
+from towline.worker import clues
 
 # As many tokens as any pipe takes in one write.
 MAX_DEAL = select.PIPE_BUF
@@ -180,12 +181,12 @@ class TaskProcess:
                     self._poll.unregister(fd)
         return printed
 
-    def met_sigterm(self) -> bool:
-        """Whether SIGTERM has ended it, or since the last time has reached it or its children."""
-        if self.child.process.returncode in wire.TERMINATED:
+    def met_signal(self) -> bool:
+        """Whether a shutdown's signal has ended it, or has reached it since the last time."""
+        if self.child.process.returncode in clues.SIGNALLED_CODES:
             return True
         try:
-            return signal.SIGTERM in os.read(self._signals, _PIPE_BYTES)
+            return not clues.SIGNALS.isdisjoint(os.read(self._signals, select.PIPE_BUF))
         except BlockingIOError:
             return False
 

@@ -17,7 +17,6 @@ from __future__ import annotations
 
 import marshal
 import os
-import signal
 import struct
 import sys
 
@@ -40,9 +39,6 @@ STDOUT_TYPE = ""
 STDERR_TYPE = "application/x-towline-stderr"
 NOTES_TYPE = "application/x-towline-notes"
 
-# How `subprocess` and a shell report that SIGTERM has ended a process.
-TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
-
 # A frame's kind, the nanoseconds that its task took, and the size of what follows.
 HEADER = struct.Struct("=BQQ")
 
@@ -60,6 +56,7 @@ STOPPED = 7  # There was no token for the next task.
 FETCH = 8  # Marshalled: the number, digest and size of a stored object.
 EXIT = 9
 WHICH = 10  # Empty. The answer is marshalled: the running task's index, and its earlier attempts.
+CLUE = 11  # A byte, the worker.clues.Clue of the task that is reported next.
 
 
 class Context:
