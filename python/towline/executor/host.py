@@ -19,13 +19,16 @@ from towline._backend import Backend, Connection
 from towline._channel import Channel
 from towline._endpoint import Endpoint
 from towline._failures import make_failure
+from towline._waiting import block
 from towline.blobs import Blobs
 from towline.codec import Packet, Payload
 from towline.executor import wire
 from towline.executor.process import MAX_DEAL, TaskProcess
 from towline.executor.tenants import Tenant, Tenants
 from towline.v1 import task_pb2
+from towline.worker.clues import Clue
 from towline.worker.options import WorkerOptions
+from towline.worker.shutdown import CUT_SHORT, Shutdown
 from towline.worker.stream import WorkStream
 from towline.worker.tasks import Outcome, Task
 
@@ -42,9 +45,6 @@ _LEAST_IDLE = 4
 # An Executor is broken if this many of its processes in a row die before their first task.
 _MAX_STILLBORN = 3
 
-# Slurm and systemd send SIGTERM to all processes. Ours comes within this time of a task's.
-_SIGTERM_LAG_SECONDS = 1.0
-
 _CANCELLED = make_failure("cancelled", reason=task_pb2.FAILURE_REASON_CANCELLED)
 
 
@@ -58,6 +58,8 @@ class _Slot:
         self.steal_time = math.inf  # Finite while the tasks after the first can be taken back.
         self.shortened = False  # Some were, so the process is going to say STOPPED.
         self.verdict: task_pb2.Failure | None = None  # Why the process is killed.
+        self.interrupted = False  # The host has passed Ctrl-C on, which is no shutdown.
+        self.clue: Clue | None = None  # About its next outcome. Only its own thread uses this.
 
 
 class Host:
@@ -78,9 +80,10 @@ class Host:
         self._wanted = threading.Condition(self._stream.lock)
         self._slots: list[_Slot] = []
         self._stopped = threading.Event()
-        self._draining = threading.Event()
         self._decoded = (b"", wire.Context())
-        self.drain = self._stream.drain
+        self._shutdown = Shutdown(self._stream, supervised=spare is None)
+        self.drain = self._shutdown.drain
+        self.drain_for_signal = self._shutdown.drain_for_signal
 
     def run(self) -> None:
         """Works until it is drained. Raises the error with which the coordinator refused it."""
@@ -107,6 +110,7 @@ class Host:
         """Raises KeyboardInterrupt in the running calls. A signal handler may call it."""
         for slot in self._slots.copy():
             if process := slot.process:
+                slot.interrupted = True
                 process.child.signal(signal.SIGINT)
 
     # As the stream's engine.
@@ -116,14 +120,13 @@ class Host:
         return bool(self._slots)
 
     def tend(self, now: float) -> float:
+        self._shutdown.on_turn()
         return math.inf
 
     def on_work(self) -> None:
         self._wanted.notify()
 
     def reclaim(self) -> None:
-        if self._stream.draining:
-            self._draining.set()
         for slot in reversed(self._slots):
             self._take_back(slot)
 
@@ -252,25 +255,29 @@ class Host:
         deadline = math.inf
         stopped = False
         ahead = len(slot.tasks)
+        call_time = time.monotonic()
         while True:
             process.let_gather(ahead)
             frames, printed = process.read(deadline)
             tenant.forward(printed)
+            if process.met_signal():
+                slot.clue = Clue.SIGNAL
             if frames is None:
-                self._bury(slot, process, tenant)
+                self._bury(slot, process, tenant, int((time.monotonic() - call_time) * 1e9))
                 return False
             outcomes: list[Outcome] = []
             position = slot.reported
             for kind, nanos, payload in frames:
-                if kind == wire.RETURNED and len(payload) <= _limits.MAX_PLAIN_BYTES:
+                is_plain = kind == wire.RETURNED and len(payload) <= _limits.MAX_PLAIN_BYTES
+                if is_plain and not slot.clue:
                     outcomes.append((slot.tasks[position][0], payload, None, nanos))
                     position += 1
-                elif kind in (wire.RAISED, wire.BROKEN) and self._is_shut_down(process):
-                    self._leave(slot, process, outcomes)
-                    return False
                 elif kind in (wire.RETURNED, wire.RAISED):
-                    outcomes.append((slot.tasks[position][0], *self._unpack(kind, payload), nanos))
+                    outcome = (slot.tasks[position][0], *self._unpack(kind, payload), nanos)
+                    outcomes.append(self._review(slot, outcome))
                     position += 1
+                elif kind == wire.CLUE:
+                    slot.clue = Clue(max(payload[0], slot.clue or 0))
                 elif kind == wire.STOPPED:
                     stopped = True
                 elif kind == wire.FETCH:
@@ -284,11 +291,13 @@ class Host:
                 else:
                     message, trace, _ = marshal.loads(payload)
                     failure = make_failure(f"the initializer failed: {message}", trace)
-                    self._fail(slot, failure, Packet(type=wire.BROKEN_TYPE))
+                    if not self._leaves(slot, process, failure, nanos):
+                        self._fail(slot, failure, Packet(type=wire.BROKEN_TYPE))
                     return False
 
             with self._wanted:
                 if outcomes:
+                    call_time = time.monotonic()
                     slot.reported = position
                     process.tasks_run += len(outcomes)
                     tenant.stillborn = 0
@@ -311,12 +320,13 @@ class Host:
             failure = make_failure(message, trace)
         return self._blobs.deflate(output, _limits.MAX_PACKET_BYTES), failure
 
-    def _bury(self, slot: _Slot, process: TaskProcess, tenant: Tenant) -> None:
+    def _bury(self, slot: _Slot, process: TaskProcess, tenant: Tenant, nanos: int) -> None:
         """Fails the task that a dead process was running, and puts back those that it was not."""
         process.child.close()
         end = process.child.describe_end()
-        if self._is_shut_down(process):
-            self._leave(slot, process, [])
+        crash = make_failure(f"the process that ran the call {end}")
+        slot.clue = Clue.SIGNAL if process.met_signal() else slot.clue or Clue.CHILD_ENDED
+        if self._leaves(slot, process, crash, nanos):
             return
         with self._wanted:
             slot.steal_time = math.inf
@@ -333,24 +343,28 @@ class Host:
                     self._fail(slot, failure, Packet(type=wire.BROKEN_TYPE))
                     return
             self._put_back(slot, unstarted)
-            failure = make_failure(f"the process that ran the call {end}")
-            self._fail(slot, failure, Packet(type=wire.CRASHED_TYPE))
+            self._fail(slot, crash, Packet(type=wire.CRASHED_TYPE))
 
-    def _is_shut_down(self, process: TaskProcess) -> bool:
-        """Whether the process has met a SIGTERM that is for the whole worker. It may wait."""
-        return process.met_sigterm() and self._draining.wait(_SIGTERM_LAG_SECONDS)
+    def _review(self, slot: _Slot, outcome: Outcome) -> Outcome:
+        """Uses up the slot's clue, and returns what to report. It may wait."""
+        clue, slot.clue = slot.clue, None
+        if not clue or slot.verdict or slot.interrupted:
+            return outcome
+        outcome = block(self._shutdown.review(clue, outcome))
+        if clue is Clue.SIGNAL and outcome[2] is CUT_SHORT:
+            slot.clue = clue  # The process may have begun its next call before the signal came.
+        return outcome
 
-    def _leave(self, slot: _Slot, process: TaskProcess, outcomes: list[Outcome]) -> None:
-        """Reports `outcomes`, and no more. The goodbye gives the rest back, at no cost to them."""
-        process.kill()
+    def _leaves(
+        self, slot: _Slot, process: TaskProcess, failure: task_pb2.Failure, nanos: int
+    ) -> bool:
+        """If a shutdown explains a process's failure, gives up its tasks at no cost to them."""
+        if self._review(slot, (0, b"", failure, nanos))[2] is not CUT_SHORT:
+            return False
         with self._wanted:
-            slot.steal_time = math.inf
-            slot.reported += len(outcomes)
-            self._stream.report(outcomes)
-            if slot.verdict:
-                self._fail(slot, slot.verdict)
-            else:
-                self._put_back(slot, process.take_tokens(MAX_DEAL))
+            self._put_back(slot, process.take_tokens(MAX_DEAL))
+            self._fail(slot, slot.verdict or CUT_SHORT)
+        return True
 
     def _put_back(self, slot: _Slot, unstarted: int) -> None:
         started = len(slot.tasks) - unstarted

@@ -1,7 +1,8 @@
 """A process that is one worker, as a supervisor or an embedded Executor starts it.
 
 Its supervisor drains it with the signal DRAIN, and with STOP ends it at once, which leaves its
-tasks to other workers. SIGTERM drains it too, but comes from somebody else.
+tasks to other workers. SIGTERM, SIGHUP and SIGINT drain it too, but come from somebody else. The
+host of an embedded Executor passes SIGINT on to its calls instead.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from towline import _processes
 
@@ -139,11 +140,13 @@ def _serve(settings: Mapping[str, Any], on_interrupt: list[Callable[[], None]]) 
     grace = SIGNAL_GRACE_SECONDS if grace is None else grace
     signal.signal(DRAIN, lambda *_: worker.drain(grace))
     signal.signal(STOP, lambda *_: worker.drain(0))
-    drain = getattr(worker, "drain_for_signal", worker.drain)
-    signal.signal(signal.SIGTERM, lambda *_: drain(grace))
-    if not settings.get("embedded") and signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, lambda *_: drain(grace))
-    on_interrupt.append(getattr(worker, "interrupt", lambda: drain(grace)))
+    signal.signal(signal.SIGTERM, lambda *_: worker.drain_for_signal(grace))
+    if settings.get("embedded"):
+        on_interrupt.append(cast("Host", worker).interrupt)
+    else:
+        on_interrupt.append(lambda: worker.drain_for_signal(grace))
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, lambda *_: worker.drain_for_signal(grace))
     try:
         worker.run()
     except TowlineError as error:
