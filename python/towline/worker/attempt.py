@@ -59,7 +59,7 @@ class Attempt:
     """
 
     def __init__(
-        self, task: Task, handler: Handler | None, services: Services, seats: Seats
+        self, task: Task, handler: Handler | None, services: Services, seats: Seats, mark: int
     ) -> None:
         self.id, self._delivery, self._input = task
         self.name = self._delivery.handler
@@ -67,7 +67,7 @@ class Attempt:
         self.is_async = bool(handler and handler.is_async)
         self.serial = bool(handler and handler.home)
         self.pinned = self._delivery.pinned
-        self.mark = clues.mark()
+        self.mark = mark
         self.clue: clues.Clue | None = None
         self.call_time: float | None = None
         self.asyncio_task: asyncio.Task[None] | None = None

@@ -239,7 +239,8 @@ class Runners:
     def _begin(self) -> Attempt:
         task = self._stream.backlog.popleft()
         handler = self._handlers.get(task[1].handler)
-        attempt = self._attempts[task[0]] = Attempt(task, handler, self._services, self)
+        attempt = Attempt(task, handler, self._services, self, self.shutdown.mark())
+        self._attempts[task[0]] = attempt
         self._seated.add(attempt)
         if task[1].pinned:
             self._latest_pinned = attempt

@@ -46,6 +46,8 @@ class Shutdown:
         self._supervised = supervised
         self._drained = False
         self._signalled = False
+        self._mark = 0
+        self._mark_expiry = 0
         self._turns = 0
         self._turned = _waiting.Signal()
 
@@ -63,6 +65,12 @@ class Shutdown:
         """The worker's own thread has woken. As the main thread, it has handled signals."""
         self._turns += 1
         self._turned.notify()
+
+    def mark(self) -> int:
+        """For an attempt that begins. Quick ones share a system call. Needs the stream's lock."""
+        if (now := time.monotonic_ns()) >= self._mark_expiry:
+            self._mark, self._mark_expiry = clues.mark(), now + clues.SUBPROCESS_NANOS
+        return self._mark
 
     def find_clue(self, attempt: Attempt, outcome: Outcome) -> Clue | None:
         """A reason to `review` the outcome of a handler. It is quick."""
