@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack
 
 from towline import _limits as limits
 from towline._backend import Backend, random_id, size_of
-from towline._outcome import Reach, explain, how_to_repeat
+from towline._outcome import GAVE_UP, Reach, explain, explain_unsent, how_to_repeat
 from towline._publisher import check_topic
 from towline._waiting import deadline_after
 from towline.codec import to_packet
@@ -126,13 +126,17 @@ class Control:
         check_names(options, TaskOptions.__annotations__)
         backend, deadline = self.backend, deadline_after(timeout)
         chosen = list(indices or ())
-        payloads = await backend.prepare_all(inputs or (), deadline)
+        try:
+            payloads = await backend.prepare_all(inputs or (), deadline)
+            if shared is not None:
+                shared = await backend.prepare(shared, deadline, limits.MAX_SHARED_BYTES)
+        except GAVE_UP as error:
+            explain_unsent(error)
+            raise
         if inputs is not None and len(payloads) != len(chosen):
             raise InvalidArgumentError(f"{len(payloads)} inputs are for {len(chosen)} indices")
         if indices is not None and not chosen:
             return 0
-        if shared is not None:
-            shared = await backend.prepare(shared, deadline, limits.MAX_SHARED_BYTES)
         requests = (
             pb.RetryRequest(
                 group=to_group_ref(group),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import collections
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence, Sized
 from typing import TypeVar
@@ -11,20 +10,17 @@ from towline import _limits as limits
 from towline._backend import Backend, size_of
 from towline._interrupts import Uninterrupted
 from towline._lane import Lane
-from towline._outcome import REPEAT_OWN_TASKS, explain
+from towline._outcome import GAVE_UP, REPEAT_OWN_TASKS, explain
 from towline._tracker import TaskStream
 from towline._waiting import sleep
 from towline.codec import Packet, Payload, V
-from towline.errors import DeadlineExceededError, InvalidArgumentError, UnavailableError, fresh
+from towline.errors import InvalidArgumentError, fresh
 from towline.options import SubmitOptions, make_recipe
 from towline.results import Result, Stream, wrap
 
 T = TypeVar("T")
 
 Inputs = Iterable[object] | AsyncIterable[object]
-
-# What a call raises when it gives up, as opposed to being refused.
-GAVE_UP = (DeadlineExceededError, UnavailableError, KeyboardInterrupt, asyncio.CancelledError)
 
 MAX_PENDING = 65536
 _MAX_PENDING_BYTES = 128 * limits.MIB

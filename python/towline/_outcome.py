@@ -5,13 +5,17 @@ client/outcome.cc has the same advice.
 
 from __future__ import annotations
 
+import asyncio
 import enum
 from typing import TypeVar
 
-from towline.errors import TaskError, TowlineError
+from towline.errors import DeadlineExceededError, TaskError, TowlineError, UnavailableError
 from towline.v1 import coordinator_pb2 as pb
 
 E = TypeVar("E", bound=BaseException)
+
+# What a call raises when it gives up, as opposed to being refused.
+GAVE_UP = (DeadlineExceededError, UnavailableError, KeyboardInterrupt, asyncio.CancelledError)
 
 
 class Reach(enum.IntEnum):
@@ -62,6 +66,11 @@ def how_to_repeat(request: pb.Call) -> str:
     if method == "publish" and not request.publish.publisher:  # It only configures its topic.
         return _SAFE
     return _ADVICE.get(method, "")
+
+
+def explain_unsent(error: BaseException) -> None:
+    """For a call that has given up before it had a request, as during an upload."""
+    explain(error, Reach.UNSENT, _SAFE)
 
 
 def explain(error: E, reach: Reach, advice: str) -> E:

@@ -8,6 +8,7 @@ from towline import _limits as limits
 from towline._backend import Backend, names_blob
 from towline._batch import Batch
 from towline._interrupts import Uninterrupted
+from towline._outcome import GAVE_UP, explain_unsent
 from towline._packs import add_packets
 from towline._waiting import NEVER
 from towline.errors import (
@@ -87,8 +88,12 @@ class Publisher:
         options: event_pb2.TopicOptions | None = None,
     ) -> None:
         backend = self.backend
-        payload = await backend.prepare(value, deadline)
-        await backend.room(deadline)
+        try:
+            payload = await backend.prepare(value, deadline)
+            await backend.room(deadline)
+        except GAVE_UP as error:
+            explain_unsent(error)
+            raise
         alone = names_blob(payload)
         with Uninterrupted(), backend.lock:
             backend.check_open()

@@ -8,13 +8,15 @@ from towline import _limits as limits
 from towline._backend import Backend
 from towline._interrupts import Uninterrupted
 from towline._lane import UNNAMED, Lane, Naming
-from towline._map import GAVE_UP, gulps
+from towline._map import gulps
 from towline._outcome import (
+    GAVE_UP,
     REPEAT_NAMED_TASKS,
     REPEAT_OWN_TASKS,
     REPEAT_UNNAMED_TASKS,
     Reach,
     explain,
+    explain_unsent,
 )
 from towline._waiting import Signal
 from towline.codec import Packet, Payload, V
@@ -106,7 +108,7 @@ class Submitter:
             if futures:  # Nobody gets them now.
                 explain(error, withdraw(futures), _how_to_repeat(group, naming))
             elif isinstance(error, GAVE_UP):
-                explain(error, Reach.UNSENT, _how_to_repeat(group, naming))
+                explain_unsent(error)
             raise
         return futures
 

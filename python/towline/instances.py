@@ -9,6 +9,7 @@ from typing import Self, TypedDict, Unpack
 from towline._limits import check_limit
 from towline._link import SHORTEST_PAUSE_SECONDS
 from towline._map import several
+from towline._outcome import GAVE_UP, explain_unsent
 from towline._submitter import broadcast_input_bytes
 from towline._waiting import block, blocking, deadline_after, sleep
 from towline.async_client import AsyncClient
@@ -155,9 +156,12 @@ class AsyncInstanceSet:
     async def _repeat(self, value: object, timeout: float | None) -> list[object]:
         """A value that is too large to be copied so often is uploaded once."""
         most = broadcast_input_bytes(len(self))
-        return [await self._client.backend.prepare(value, deadline_after(timeout), most)] * len(
-            self
-        )
+        try:
+            payload = await self._client.backend.prepare(value, deadline_after(timeout), most)
+        except GAVE_UP as error:
+            explain_unsent(error)
+            raise
+        return [payload] * len(self)
 
 
 class Instance:

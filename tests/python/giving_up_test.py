@@ -178,6 +178,8 @@ class GivingUpTest(ClientTest):
             lambda: client.submit_many("g", "echo", ["a", large], timeout=0),
             lambda: client.enqueue("g", "echo", ["a", large], timeout=0),
             lambda: client.enqueue("g", "echo", ["a"], shared=large, timeout=0),
+            lambda: client.publish("topic", large, timeout=0),
+            lambda: client.retry("g", shared=large, timeout=0),
         ]
 
         def inputs():
@@ -201,6 +203,8 @@ class GivingUpTest(ClientTest):
         self.begin_outage()
         with self.assertRaisesRegex(TimeoutError, WITHDRAWN):
             instances.broadcast("echo", "x", timeout=0)
+        with self.assertRaisesRegex(OSError, WITHDRAWN):
+            instances.broadcast("echo", bytes(4 << 20), timeout=0)
         self.serve()
         self.assertEqual(self.count_tasks(), 0)
 
