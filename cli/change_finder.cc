@@ -189,8 +189,9 @@ void ListFilesOfCommand(JobSpec& spec) {
   size_t bytes = 0;
   for (const std::string& path : paths) {
     std::optional<v1::FileState> file = ReadFileState(FolderOf(spec), path);
-    if (!file.has_value() || (bytes += file->ByteSizeLong()) > kMaxBytes) continue;
-    *spec.add_files() = *std::move(file);
+    if (!file.has_value()) continue;
+    bytes += file->ByteSizeLong();
+    if (bytes <= kMaxBytes) *spec.add_files() = *std::move(file);
   }
 }
 

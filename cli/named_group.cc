@@ -246,7 +246,7 @@ absl::Status NamedGroup::Review(std::vector<KnownTask>& tasks) {
       return absl::InvalidArgumentError(
           absl::StrCat(task.path, " has changed, but ", NameTask(index, &task.item),
                        " may run --at-most-once; give --retry-failed to run it again"));
-    } else if (changed && !(at_most_once && task.info.state() == v1::TASK_STATE_RUNNING)) {
+    } else if (changed && (!at_most_once || task.info.state() != v1::TASK_STATE_RUNNING)) {
       outdated.push_back(index);
       tally_.AddChanged(task.path);
     } else if (IsUnfinished(task.info) ||

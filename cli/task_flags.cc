@@ -30,7 +30,8 @@ absl::Status SetVariable(const std::string& variable, JobSpec& spec) {
     return absl::InvalidArgumentError("--env needs NAME or NAME=VALUE, with a name in UTF-8");
   }
   // NOLINTNEXTLINE(concurrency-mt-unsafe): none is set.
-  const char* value = equals == variable.npos ? std::getenv(name.c_str()) : &variable[equals + 1];
+  const char* value =
+      equals == std::string::npos ? std::getenv(name.c_str()) : &variable[equals + 1];
   if (value == nullptr) {
     return absl::InvalidArgumentError(
         absl::StrCat("--env ", name, ": it is not set here; export it, or give NAME=VALUE"));

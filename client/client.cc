@@ -346,8 +346,6 @@ absl::StatusOr<std::vector<v1::TaskRef>> Client::EnqueueAll(const GroupRef& grou
   return WithOutcome(status, reach, client_internal::HowToRepeatTasks(group, named));
 }
 
-void Client::Abandon(const AnyFuture& future) { client_internal::Abandon(future); }
-
 absl::Status Client::TakeUntoldError(const GroupRef& group) {
   const Session::Lock lock(submitter_->session());
   return submitter_->tracker().TakeUntoldError(&group);

@@ -94,7 +94,7 @@ class Client {
     const AnyFuture future = SubmitOne(GroupRef::Anonymous(), handler, std::move(input), options);
     const absl::StatusOr<client_internal::RawResult> raw = future.Await(options.deadline);
     if (raw.ok()) return Result<T>(*raw);
-    Abandon(future);
+    client_internal::Abandon(future);
     return Result<T>(raw.status());
   }
 
@@ -307,7 +307,6 @@ class Client {
                                                       absl::string_view handler,
                                                       client_internal::Inputs inputs,
                                                       const SubmitOptions& options);
-  void Abandon(const AnyFuture& future);
   absl::Status TakeUntoldError(const GroupRef& group);
   absl::StatusOr<std::unique_ptr<client_internal::EventSource>> Listen(
       const std::vector<std::string>& globs, const SubscribeOptions& options);

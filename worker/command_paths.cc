@@ -25,7 +25,7 @@ constexpr absl::string_view kSeparators = " \t\n;|&<>()`";
 
 // "." often stands for a missing value in a table, and no task depends on all of "/".
 bool CouldBePath(absl::string_view text) {
-  return text.size() < PATH_MAX && text.find_first_not_of("./") != text.npos &&
+  return text.size() < PATH_MAX && text.find_first_not_of("./") != absl::string_view::npos &&
          !absl::StrContains(text, '\0');
 }
 
@@ -56,7 +56,7 @@ std::string TakeWord(absl::string_view& script) {
       // A field's name can hold spaces, as in "{Batch Size}". A shell's group begins with one.
       if (first == '{' && !absl::StartsWith(script, "{ ")) {
         const size_t end = script.find_first_of("{}\n", 1);
-        if (end != script.npos && script[end] == '}') used = end + 1;
+        if (end != absl::string_view::npos && script[end] == '}') used = end + 1;
       }
       absl::StrAppend(&word, script.substr(0, used));
     }
@@ -70,7 +70,7 @@ class Collector {
   // `previous` is the word before it.
   void AddWord(absl::string_view previous, absl::string_view word) {
     Add(word, paths_.words);
-    if (const size_t equals = word.find('='); equals != word.npos) {
+    if (const size_t equals = word.find('='); equals != absl::string_view::npos) {
       Add(word.substr(equals + 1), paths_.words);
     }
     // As in "python -m tools.train".
@@ -100,7 +100,7 @@ class Collector {
   }
 
   void AddIfScript(absl::string_view word, int depth) {
-    if (depth < kMaxScriptDepth && word.find_first_of(kSeparators) != word.npos) {
+    if (depth < kMaxScriptDepth && word.find_first_of(kSeparators) != absl::string_view::npos) {
       AddScript(word, depth);
     }
   }

@@ -54,9 +54,8 @@ void PipeGuard::AfterWord(size_t begin) {
     case Expect::kCommands:
       break;
   }
-  if (level.command.begin.has_value() && !level.command.is_compound) {
-    AddToCommand(begin);
-  } else if (word == "{") {
+  if (level.command.begin.has_value() && !level.command.is_compound) return AddToCommand(begin);
+  if (word == "{") {
     Open(begin, Compound::kGroup);
   } else if (IsOneOf(word, {"if", "while", "until"})) {
     Open(begin, Compound::kLoopOrIf);

@@ -135,7 +135,7 @@ bool Scheduler::Gather(absl::Duration limit) {
 
 bool Scheduler::AwaitWork() {
   // In a shortage the threads that do nothing may be what is missing.
-  while (phase_ != Phase::kEnded && !(in_shortage() && idle_runners_ > 0)) {
+  while (phase_ != Phase::kEnded && (!in_shortage() || idle_runners_ == 0)) {
     const bool surplus = idle_runners_++ >= concurrency_.threads;
     const bool unneeded = work_waits_.WaitWithTimeout(
         &mutex_, surplus ? kSurplusRunnerLife : absl::InfiniteDuration());

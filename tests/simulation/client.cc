@@ -65,14 +65,12 @@ class Client::Job {
 
   void Advance() {
     if (steps_ > 0) return;
+    if (broken_ && phase_ < Phase::kReleasing) return Release();
     if (phase_ == Phase::kSubmitting) {
-      if (broken_) return Release();
       phase_ = Phase::kWaiting;
       if (following_ || random_.Chance(0.3)) Seal();
       if (!anonymous_ || !following_) Wait(DrawWait());
       if (random_.Chance(mix_.early_release)) Later(4 * mix_.task_time, [this] { broken_ = true; });
-    } else if (broken_ && phase_ < Phase::kReleasing) {
-      Release();
     } else if (waits_ > 0) {
       return;
     } else if (phase_ == Phase::kWaiting && !anonymous_ && !failures_.empty() &&

@@ -195,7 +195,7 @@ TEST(Script, PipesThatWorkDoWhatTheyWouldInAPlainShell) {
            "echo a | LC_ALL=C grep b | wc -l",
            "{ false || true; } | wc -l",
            "echo a | sh -c 'cat > /dev/null; exit 7'",
-           "echo 'a|b' \"c|d\" e\\|f ${u:-g|h} $((1|2)) # i|j",
+           R"(echo 'a|b' "c|d" e\|f ${u:-g|h} $((1|2)) # i|j)",
            "false || echo a >| /dev/null; echo b 2>&1 | cat",
            "echo if done } | cat; x=1 | cat; > /dev/null echo a | cat",
            "echo $(echo a | cat) $( (echo b) | cat) `echo 'c\\\\' | cat`",

@@ -77,7 +77,7 @@ TEST_F(TaskSecrets, AnAnonymousGroupForgetsThemWithItsTasks) {
   Succeed(Join());
   EXPECT_EQ(RowsWith("the-value"), 1);
   const uint64_t wait = Send("wait_all { group { token: 't' } follow: true }");
-  v1::Call acknowledge = Parse<v1::Call>("acknowledge { position: 1 }");
+  auto acknowledge = Parse<v1::Call>("acknowledge { position: 1 }");
   acknowledge.set_id(wait);
   core_->OnCall(kClient, acknowledge);
   Advance(absl::Seconds(1));
