@@ -118,8 +118,8 @@ bool BeginsAsScript(const std::string& path) {
 
 // Returns where $PATH has a script of this name, or "". The system's own programs are left out: an
 // upgrade of those is no change of the user's command.
-std::string FindScript(const std::string& name) {
-  for (const absl::string_view folder : absl::StrSplit(GetEnv("PATH"), ':', absl::SkipEmpty())) {
+std::string FindScript(const std::string& name, const std::string& search_path) {
+  for (const absl::string_view folder : absl::StrSplit(search_path, ':', absl::SkipEmpty())) {
     std::string path = absl::StrCat(folder, "/", name);
     if (!ChangeTime(path).has_value()) continue;
     if (folder == "/usr/bin" || folder == "/usr/sbin" || folder == "/bin" || folder == "/sbin")
@@ -175,6 +175,9 @@ void ListFilesOfCommand(JobSpec& spec) {
   constexpr size_t kMaxBytes = kMaxNoteBytes / 2;
   const v1::Command& command = spec.command();
   std::set<std::string> paths;
+  const auto& variables = spec.options().secrets();
+  const std::string search_path =
+      variables.contains("PATH") ? variables.at("PATH") : GetEnv("PATH");
   const CommandPaths named = CommandPaths::Of(command);
   for (const std::string& word : named.words) {
     const auto is_returned = [&word](const std::string& path) {
@@ -183,7 +186,7 @@ void ListFilesOfCommand(JobSpec& spec) {
     if (HasPlaceholder(word, spec.has_fields()) || absl::c_any_of(command.returns(), is_returned))
       continue;
     paths.insert(word);
-    if (!absl::StrContains(word, '/')) paths.insert(FindScript(word));
+    if (!absl::StrContains(word, '/')) paths.insert(FindScript(word, search_path));
   }
   spec.clear_files();
   size_t bytes = 0;
@@ -208,13 +211,28 @@ absl::StatusOr<std::optional<std::string>> ChangeFinder::FindInCommand(const Job
   const std::string folder = FolderOf(job_.spec());
   for (const v1::FileState& file : note.files()) {
     if (FindChange(folder, file, *folder_digests_) != FileChange::kChanged) continue;
+    if (IsProgram(folder, file.path())) return file.path();
     // The user's edit is also reported, by the tasks that were running. They all saw one state.
     TOWLINE_ASSIGN_OR_RETURN(const Writers writers, WritersOf(file.path()));
     if (writers.left_it_differently && writers.count > reports_ / 2) continue;
     const v1::FileState now = StatFile(folder, file.path());
     const bool is_as_left = writers.count > 0 && now.size_bytes() == writers.size_bytes &&
                             now.modify_nanos() == writers.modify_nanos;
-    if (!is_as_left || IsProgram(folder, file.path())) return file.path();
+    if (!is_as_left) return file.path();
+  }
+  return std::nullopt;
+}
+
+absl::StatusOr<std::optional<std::string>> ChangeFinder::FindNewOrGone(const JobSpec& old,
+                                                                       const JobSpec& now) {
+  std::map<std::string, int> counts;
+  for (const JobSpec* spec : {&old, &now}) {
+    for (const v1::FileState& file : spec->files()) ++counts[file.path()];
+  }
+  for (const auto& [path, count] : counts) {
+    if (count > 1) continue;
+    TOWLINE_ASSIGN_OR_RETURN(const Writers writers, WritersOf(path));
+    if (writers.count == 0) return path;
   }
   return std::nullopt;
 }
@@ -272,7 +290,10 @@ absl::Status ChangeFinder::FindForCommand(absl::Span<KnownTask> tasks,
     } else if (index >= first_watched_index) {
       task.Note(FileChange::kUnknown, ItemLabel(task.item));  // Its worker makes no reports.
     }
-    return task.change == FileChange::kChanged ? CheckReturned(check, head) : absl::OkStatus();
+    // In the user's folder, the program itself would replace the files.
+    const bool may_replace =
+        task.change == FileChange::kChanged || (task.is_retried && head.file_report().in_folder());
+    return may_replace ? CheckReturned(check, head) : absl::OkStatus();
   };
 
   TasksByIndex finished;
@@ -331,11 +352,13 @@ absl::Status ChangeFinder::CheckReport(Check& check, const v1::FileReport& repor
     absent.erase(file.path());
     TOWLINE_RETURN_IF_ERROR(CheckFile(check, folder, file));
   }
+  // Another machine may never have had what is here.
+  if (!report.in_folder()) return absl::OkStatus();
   for (const std::string& path : absent) {
-    if (StatFile(folder, path).kind() != v1::FileState::KIND_FILE) continue;
+    if (StatFile(folder, path).kind() == v1::FileState::KIND_UNSPECIFIED) continue;
     TOWLINE_ASSIGN_OR_RETURN(const Writers writers, WritersOf(path));
     if (writers.count > 0) continue;
-    if (of_item.contains(path)) {
+    if (of_item.contains(path) && task.item.fields.size() <= 1) {
       task.Note(FileChange::kChanged, path);
     } else {
       task.doubtful_path = path;
@@ -347,20 +370,26 @@ absl::Status ChangeFinder::CheckReport(Check& check, const v1::FileReport& repor
 absl::Status ChangeFinder::CheckFile(Check& check, const std::string& folder,
                                      const v1::FileState& file) {
   if (file.use() == v1::FileState::USE_OUTPUT) return absl::OkStatus();
+  const bool is_workplace = file.use() == v1::FileState::USE_WORKPLACE;
   std::map<std::string, FileChange> news;
   const auto look_at = [&](const v1::FileState& state) {
     const FileChange change = FindChange(folder, state, *folder_digests_);
     if (change != FileChange::kNone) news[state.path()] = change;
   };
-  if (file.use() != v1::FileState::USE_WORKPLACE) look_at(file);
-  absl::c_for_each(file.inputs(), look_at);
-  if (file.lacks_inputs()) news[file.path()] = FileChange::kUnknown;
-  if (news.empty()) return absl::OkStatus();
+  if (!is_workplace) look_at(file);
+  if (!is_workplace && news.empty()) return absl::OkStatus();
 
   if (file.use() != v1::FileState::USE_UNSPECIFIED) {
     // What several tasks write, such as a log or a folder of results, is their output.
     TOWLINE_ASSIGN_OR_RETURN(const Writers writers, WritersOf(file.path()));
     if (writers.count > 1) return absl::OkStatus();
+  }
+  for (const v1::FileState& input : file.inputs()) look_at(input);
+  if (file.lacks_inputs()) {
+    news[file.path()] = FileChange::kUnknown;
+  } else if (is_workplace && news.empty() &&
+             FolderListing::Read(folder, file.path()).DigestOfPaths() != file.digest()) {
+    check.task.doubtful_path = file.path();
   }
   for (const auto& [path, change] : news) {
     if (file.use() != v1::FileState::USE_REWRITTEN) {
@@ -393,10 +422,11 @@ absl::Status ChangeFinder::CheckReturned(const Check& check, const v1::CommandRe
     TOWLINE_RETURN_IF_ERROR(AddFiles(location, path, parcel));
     TOWLINE_ASSIGN_OR_RETURN(const Manifest now, ManifestOf(parcel));
     if (Lists(now, path, digest)) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat(NameTask(index, &task.item), " must run again, since ", task.path,
-                     " has changed, but that would replace your changes to ", location,
-                     "; move that file away"));
+    const std::string why =
+        task.change == FileChange::kChanged ? ", since " + task.path + " has changed" : "";
+    return absl::InvalidArgumentError(absl::StrCat(NameTask(index, &task.item), " must run again",
+                                                   why, ", but that would replace your changes to ",
+                                                   location, "; move that file away"));
   }
   return absl::OkStatus();
 }

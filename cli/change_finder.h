@@ -35,6 +35,8 @@ struct KnownTask {
 
   const v1::TaskInfo& info;
   const CommandItem& item;
+  bool is_retried = false;  // It runs again in any case.
+
   FileChange change = FileChange::kNone;
   std::string path;
 
@@ -49,6 +51,9 @@ class ChangeFinder {
 
   // Returns one of the note's `files` that has changed, unless the group's tasks write to it.
   absl::StatusOr<std::optional<std::string>> FindInCommand(const JobSpec& note);
+
+  // Returns a file that only one of the two has, unless the group's tasks have made or removed it.
+  absl::StatusOr<std::optional<std::string>> FindNewOrGone(const JobSpec& old, const JobSpec& now);
 
   // Fills in the rest of each task. `note` is the group's. INVALID_ARGUMENT if a task is out of
   // date, and running it again would replace a returned file that the user has changed.

@@ -126,7 +126,14 @@ absl::Status NamedGroup::Adopt(bool same_secrets) {
   if (!corrects && !difference.empty()) return Refuse(info_, difference, same_handler);
 
   if (corrects || !was_watched || !info_.has_finish_time()) TOWLINE_RETURN_IF_ERROR(Survey());
-  if (!difference.empty() && info_.counts().succeeded() > 0) {
+  if (difference.empty() && was_watched) {
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<std::string> file,
+                             changes_.FindNewOrGone(*old, note_));
+    if (file.has_value()) {
+      Note(absl::StrCat("the command names ", *file, ", which has come or gone since the group ",
+                        "was made; if that matters, give --fresh"));
+    }
+  } else if (!difference.empty() && info_.counts().succeeded() > 0) {
     Note(absl::StrCat("keeping ", Count(info_.counts().succeeded(), "result"),
                       " that the group made ", difference));
   }
@@ -231,6 +238,7 @@ absl::Status NamedGroup::ReviveAll() {
 
 // Decides for each task whether it runs again, and has it do so.
 absl::Status NamedGroup::Review(std::vector<KnownTask>& tasks) {
+  for (KnownTask& task : tasks) task.is_retried = failed_.contains(task.info.index());
   TOWLINE_RETURN_IF_ERROR(changes_.Find(tasks, note_));
   const bool at_most_once = job_.spec().options().at_most_once();
   std::vector<uint64_t> failed;

@@ -17,6 +17,7 @@ namespace {
 // Each path costs every task a system call. Only a long script reaches this, and words of the
 // command line itself are taken first.
 constexpr size_t kMaxPaths = 1024;
+constexpr size_t kMaxBases = 8;
 
 // As in `--shell 'sh -c "cat data/{}"'`.
 constexpr int kMaxScriptDepth = 3;
@@ -74,15 +75,22 @@ class Collector {
       Add(word.substr(equals + 1), paths_.words);
     }
     // As in "python -m tools.train".
-    if (previous == "-m") Add(absl::StrReplaceAll(word, {{".", "/"}}) + ".py", paths_.words);
+    if (previous == "-m") {
+      const std::string module = absl::StrReplaceAll(word, {{".", "/"}});
+      Add(module + ".py", paths_.words);
+      Add(module + "/__main__.py", paths_.words);
+    }
+    // As in "awk -fsum.awk".
+    if (absl::ConsumePrefix(&word, "-f")) Add(word, paths_.words);
   }
 
-  void AddScript(absl::string_view script, int depth) {
+  // Unless it `is_code` for sure, a ">" may be only text.
+  void AddScript(absl::string_view script, int depth, bool is_code) {
     std::string previous;
     bool redirected = false;
     while (!script.empty()) {
       if (absl::StrContains(kSeparators, script.front())) {
-        redirected = redirected || script.front() == '>';
+        redirected = redirected || (is_code && script.front() == '>');
         script.remove_prefix(1);
         continue;
       }
@@ -90,18 +98,19 @@ class Collector {
       if (std::exchange(redirected, false)) {
         Add(word, paths_.targets);
       } else if (previous == "cd") {
-        base_ = ResolveVariable(word);
+        Enter(word);
       } else {
         AddWord(previous, word);
-        AddIfScript(word, depth + 1);
+        AddIfScript(previous, word, depth + 1);
       }
       previous = std::move(word);
     }
   }
 
-  void AddIfScript(absl::string_view word, int depth) {
+  void AddIfScript(absl::string_view previous, absl::string_view word, int depth) {
     if (depth < kMaxScriptDepth && word.find_first_of(kSeparators) != absl::string_view::npos) {
-      AddScript(word, depth);
+      // As in "sh -c" and "bash -ec".
+      AddScript(word, depth, absl::StartsWith(previous, "-") && absl::EndsWith(previous, "c"));
     }
   }
 
@@ -112,12 +121,22 @@ class Collector {
     const std::string path = ResolveVariable(word);
     if (paths.size() >= kMaxPaths || !CouldBePath(path)) return;
     paths.insert(path);
-    if (base_.empty() || path.starts_with('/')) return;
-    paths.insert(absl::StrCat(base_, "/", absl::StripPrefix(path, "./")));
+    if (path.starts_with('/')) return;
+    for (const std::string& base : bases_) {
+      paths.insert(absl::StrCat(base, "/", absl::StripPrefix(path, "./")));
+    }
+  }
+
+  void Enter(absl::string_view folder) {
+    Add(folder, paths_.words);
+    if (bases_.size() >= kMaxBases) return;
+    std::set<std::string> entered;
+    Add(folder, entered);
+    bases_.merge(entered);
   }
 
   CommandPaths paths_;
-  std::string base_;  // Of the latest `cd`.
+  std::set<std::string> bases_;  // Where the script may be after its `cd` commands.
 };
 
 }  // namespace
@@ -134,14 +153,16 @@ std::set<std::string> PathsOfItem(const CommandItem& item) {
 CommandPaths CommandPaths::Of(const v1::Command& command) {
   Collector collector;
   if (command.shell()) {
-    collector.AddScript(absl::StrJoin(command.argv(), " "), /*depth=*/0);
+    collector.AddScript(absl::StrJoin(command.argv(), " "), /*depth=*/0, /*is_code=*/true);
     return collector.Finish();
   }
   absl::string_view previous;
   for (const std::string& word : command.argv()) {
     collector.AddWord(std::exchange(previous, word), word);
   }
-  for (const std::string& word : command.argv()) collector.AddIfScript(word, /*depth=*/0);
+  for (const std::string& word : command.argv()) {
+    collector.AddIfScript(std::exchange(previous, word), word, /*depth=*/0);
+  }
   return collector.Finish();
 }
 

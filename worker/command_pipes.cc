@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
-#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_replace.h"
 
 namespace towline::internal {
 namespace {
@@ -16,18 +16,21 @@ bool IsOneOf(absl::string_view word, std::initializer_list<absl::string_view> wo
 
 // For these, exit code 1 means "no match" or "they differ", and an error is 2. Under xargs both
 // become 123, which therefore stays a failure.
-bool AnswersWithOne(absl::string_view program) {
+bool AnswersWithOne(absl::string_view word) {
+  const std::string program = absl::StrReplaceAll(word, {{"\"", ""}, {"'", ""}, {"\\", ""}});
   return IsOneOf(program.substr(program.rfind('/') + 1),
                  {"grep", "egrep", "fgrep", "zgrep", "rg", "diff", "cmp"});
 }
 
 // Whether a word at the front of a command leaves its program yet to come: an assignment, the
 // number of a redirected file, or a launcher that passes the program's exit code on, and its
-// options.
+// options, times and signals.
 bool PrecedesProgram(absl::string_view word) {
-  return absl::StrContains(word, '=') || absl::c_all_of(word, absl::ascii_isdigit) ||
+  const bool is_number = word.find_first_not_of("0123456789.") != 0 &&
+                         word.find_first_not_of("0123456789.smhd") == absl::string_view::npos;
+  return absl::StrContains(word, '=') || is_number || IsOneOf(word, {"INT", "KILL", "TERM"}) ||
          absl::StartsWith(word, "-") ||
-         IsOneOf(word, {"command", "env", "exec", "nice", "time", "timeout"});
+         IsOneOf(word, {"command", "env", "exec", "git", "nice", "stdbuf", "time", "timeout"});
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "common/limits.h"
 #include "worker/command_files.h"
 #include "worker/command_paths.h"
@@ -18,6 +20,17 @@ using v1::FileState;
 // Of a folder that the program writes into.
 constexpr int kMaxInputsInFolder = 256;
 constexpr uint64_t kMaxSealedBytesInFolder = 16 * kMiB;
+
+// A column that the command does not use can hold the name of a folder by chance. And "{//}" tells
+// only where the item's file is.
+bool MayBeInput(const std::string& folder, const std::set<std::string>& of_item,
+                const std::vector<std::string>& argv) {
+  if (of_item.contains(folder)) {
+    return absl::c_any_of(argv, [&](const auto& word) { return absl::StrContains(word, folder); });
+  }
+  const std::string prefix = absl::StrCat(absl::StripSuffix(folder, "/"), "/");
+  return absl::c_none_of(of_item, [&](const auto& path) { return path.starts_with(prefix); });
+}
 
 }  // namespace
 
@@ -33,17 +46,21 @@ FileWatch::FileWatch(const v1::Command& command, const Bindings& bindings,
   const std::set<std::string> in_words = ExpandPaths(paths.words, bindings);
   const std::set<std::string> targets = ExpandPaths(paths.targets, bindings);
 
+  const std::set<std::string> of_item = PathsOfItem(bindings.item);
+  const auto is_returned = [&returns](const std::string& path) {
+    return absl::c_linear_search(returns, InnerPath(path));
+  };
+
   std::map<std::string, Source> sources;
-  for (const std::string& path : PathsOfItem(bindings.item)) {
+  for (const std::string& path : of_item) {
     // A line that is returned is edited in place. A field that is returned names an output.
-    const bool is_target = (targets.contains(path) && !in_words.contains(path)) ||
-                           (has_fields && absl::c_linear_search(returns, InnerPath(path)));
-    sources[path] = is_target ? Source::kTarget : Source::kItem;
+    const bool is_output =
+        (targets.contains(path) && !in_words.contains(path)) || (has_fields && is_returned(path));
+    const Source as_input = bindings.item.fields.size() > 1 ? Source::kPart : Source::kItem;
+    sources[path] = is_output ? Source::kNoInput : as_input;
   }
   for (const std::string& path : in_words) {
-    const bool is_target =
-        targets.contains(path) || absl::c_linear_search(returns, InnerPath(path));
-    sources.emplace(path, is_target ? Source::kTarget : Source::kWordWithPlaceholder);
+    sources.emplace(path, is_returned(path) ? Source::kNoInput : Source::kPart);
   }
   for (const std::string& word : paths.words) {
     if (!HasPlaceholder(word, has_fields)) sources.emplace(word, Source::kPlainWord);
@@ -51,16 +68,11 @@ FileWatch::FileWatch(const v1::Command& command, const Bindings& bindings,
 
   for (const auto& [path, source] : sources) {
     Watched file = {source, StatFile(folder_, path)};
-    const FileState::Kind kind = file.before.kind();
-    if (source == Source::kPlainWord && kind != FileState::KIND_FILE) continue;
-    if (source == Source::kItem && kind == FileState::KIND_FILE) ++files_of_item_;
-    if (source != Source::kTarget && kind == FileState::KIND_FOLDER) {
-      // A column that the command does not use can hold the name of a folder by chance.
-      const auto has_it = [&file](const std::string& word) {
-        return absl::StrContains(word, file.before.path());
-      };
-      if (source == Source::kItem && absl::c_none_of(argv, has_it)) continue;
-      if (std::optional<std::string> digest = digests_.Find(folder_, path)) {
+    if (file.before.kind() == FileState::KIND_FOLDER) {
+      if (source == Source::kPlainWord) continue;
+      if (source == Source::kNoInput || !MayBeInput(path, of_item, argv)) {
+        file.source = Source::kNoInput;
+      } else if (std::optional<std::string> digest = digests_.Find(folder_, path)) {
         file.before.set_digest(*std::move(digest));
       } else {
         file.listing = FolderListing::Read(folder_, path);
@@ -73,13 +85,12 @@ FileWatch::FileWatch(const v1::Command& command, const Bindings& bindings,
 std::optional<FileState> FileWatch::ReportFile(const Watched& file) const {
   FileState after = StatFile(folder_, file.before.path());
   const bool existed = file.before.kind() != FileState::KIND_UNSPECIFIED;
-  if (SameStat(file.before, after) && file.source != Source::kTarget) {
+  if (SameStat(file.before, after) && file.source != Source::kNoInput) {
     if (!existed || file.source == Source::kPlainWord) return std::nullopt;
-  } else if (!existed || file.source == Source::kTarget || file.source == Source::kPlainWord) {
+  } else if (!existed || file.source == Source::kNoInput || file.source == Source::kPlainWord) {
     after.set_use(FileState::USE_OUTPUT);
     return after;
-  } else if (after.kind() == FileState::KIND_UNSPECIFIED ||
-             (file.source == Source::kItem && files_of_item_ == 1)) {
+  } else if (after.kind() == FileState::KIND_UNSPECIFIED || file.source == Source::kItem) {
     after.set_use(FileState::USE_EDITED);
   } else {
     after.set_use(FileState::USE_REWRITTEN);
@@ -104,6 +115,7 @@ FileState FileWatch::ReportFolder(const Watched& file) const {
   }
 
   after.set_use(FileState::USE_WORKPLACE);
+  after.set_digest(listing.DigestOfPaths());
   uint64_t sealed_bytes = 0;
   after.set_lacks_inputs(listing.digest.empty());
   for (auto& [below, entry] : listing.entries) {
@@ -132,7 +144,7 @@ void FileWatch::Report(v1::CommandResult& result) const {
   report.set_in_folder(!folder_.empty());
   for (const Watched& file : watched_) {
     const bool is_folder =
-        file.before.kind() == FileState::KIND_FOLDER && file.source != Source::kTarget;
+        file.before.kind() == FileState::KIND_FOLDER && file.source != Source::kNoInput;
     std::optional<FileState> state = is_folder ? ReportFolder(file) : ReportFile(file);
     if (state.has_value()) *report.add_files() = *std::move(state);
   }

@@ -29,7 +29,12 @@ class FileWatch {
 
  private:
   // What a path was found in.
-  enum class Source : uint8_t { kItem, kWordWithPlaceholder, kPlainWord, kTarget };
+  enum class Source : uint8_t {
+    kItem,  // A line, or a record's only field.
+    kPart,  // One of several fields, or a word with a placeholder.
+    kPlainWord,
+    kNoInput,  // Anything, but it is an output or has no bearing on the task.
+  };
 
   struct Watched {
     Source source;
@@ -45,7 +50,6 @@ class FileWatch {
   const std::string folder_;
   FolderDigests& digests_;
   std::vector<Watched> watched_;
-  int files_of_item_ = 0;
 };
 
 }  // namespace towline

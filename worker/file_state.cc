@@ -49,6 +49,10 @@ std::string DigestFile(const std::string& folder, const FileState& state) {
   return hash.Finish();
 }
 
+bool IsDataFolder(const std::string& folder, const std::string& path) {
+  return StatFile(folder, path + "/towline.db").kind() == FileState::KIND_FILE;
+}
+
 bool IsWhollyDigested(const FileState& file) {
   return file.size_bytes() <= kMaxDigestedBytes && !file.digest().empty();
 }
@@ -108,7 +112,10 @@ FolderListing FolderListing::Read(const std::string& folder, const std::string& 
        !error && entry != end(entry); entry.increment(error)) {
     if (listing.entries.size() == kMaxFolderEntries) return {.read_time = absl::Now() - start_time};
     const std::string below = path + entry->path().native().substr(location.size());
-    listing.entries[below] = StatFile(folder, below);
+    const FileState& file = listing.entries[below] = StatFile(folder, below);
+    if (file.kind() == FileState::KIND_FOLDER && IsDataFolder(folder, below)) {
+      entry.disable_recursion_pending();
+    }
   }
   Sha256 hash;
   for (const auto& [below, file] : listing.entries) {
@@ -119,6 +126,12 @@ FolderListing FolderListing::Read(const std::string& folder, const std::string& 
   listing.digest = hash.Finish();
   listing.read_time = absl::Now() - start_time;
   return listing;
+}
+
+std::string FolderListing::DigestOfPaths() const {
+  Sha256 hash;
+  for (const auto& [below, file] : entries) hash.Add({below.c_str(), below.size() + 1});
+  return hash.Finish();
 }
 
 std::optional<std::string> FolderDigests::Find(const std::string& folder, const std::string& path) {

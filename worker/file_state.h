@@ -30,9 +30,11 @@ void SealFile(const std::string& folder, v1::FileState& state);
 // Both at once. Nothing if there is no file at `path`, or it is a folder.
 std::optional<v1::FileState> ReadFileState(const std::string& folder, const std::string& path);
 
-// What is below a folder, at any depth.
+// What is below a folder, at any depth, but for the content of data folders.
 struct FolderListing {
   static FolderListing Read(const std::string& folder, const std::string& path);
+
+  std::string DigestOfPaths() const;
 
   std::map<std::string, v1::FileState> entries;  // From StatFile, by their paths.
   std::string digest;                            // Empty, like `entries`, if there are too many.

@@ -110,6 +110,9 @@ class Inputs(Changes):
             "day=1/a": ["--shell", "cat day=1/{}"],
             "a.home": ["--shell", "cat ~/{}.home"],
             "sub/a.txt": ["--shell", "cd sub && cat {}.txt"],
+            "dir/a/x.txt": ["--shell", "cd dir/{} && cat *.txt"],
+            "up/down/a": ["--shell", "cd up && cd down && cat {}"],
+            "in/a.log": ["--shell", 'echo "==> in/{}.log"; cat in/{}.log'],
             "in/a.txt": ["gzip", "-f", "in/{}.txt"],
         }
         for name, job in jobs.items():
@@ -129,6 +132,7 @@ class Inputs(Changes):
             self.write(name, "2")
         run = self.map(*job, stdin="x\ny\n", says="1 with a changed file (x/in)")
         self.assertEqual((run.out, self.ran()), ("21", "xxy"))
+        self.assertIn("may be its output (y)", run.err)
 
         for number in range(300):
             self.write(f"z/{number}", "")
@@ -162,6 +166,27 @@ class Inputs(Changes):
             self.map("--group", name, *job, stdin="in,out\na,a.1\n", says=says)
             self.assertEqual(self.read(name), "mine")
 
+    def test_so_is_the_only_file_among_the_fields(self):
+        self.write("old", "of an earlier run")
+        job = ["--csv", "sh", "-c", '[ "$0" = 2 ] || echo made > "$1"', "{id}", "{out}"]
+        rows = "id,out\n1,old\n2,new\n"
+        self.map(*job, stdin=rows)
+        for name in ["old", "new"]:
+            self.write(name, "mine")
+        self.map(*job, stdin=rows, says="2 with a new or changed file that may be its output")
+        self.assertEqual(self.read("old") + self.read("new"), "minemine")
+
+    def test_neither_the_store_nor_a_neighbour_is_an_input(self):
+        self.map("--group", "whole", "ls", stdin=f"{self.home}/in\n", status=1)
+        self.write("in/a", "")
+        self.map("--group", "whole", "ls", stdin=f"{self.home}/in\n", says="changed file")
+        self.map("--group", "part", "echo", "{//}", "{/}", stdin="in/a\n")
+        self.write("in/b", "")
+        self.map("--group", "part", "echo", "{//}", "{/}", stdin="in/a\n", says="running 0 items")
+        inside = ["map", "--data", "in/state", "ls"]
+        self.towline(*inside, local=True, stdin="in\n")
+        self.towline(*inside, local=True, stdin="in\n", says="1 result; running 0 items")
+
     def test_an_item_that_is_only_written_to_is_an_output(self):
         self.map("--shell", "echo made > {}")
         self.write("a", "mine")
@@ -191,6 +216,17 @@ class Inputs(Changes):
         self.write("a", "1")
         self.write("b", "x" * (LARGE - 1) + "2")
         self.assertEqual((self.map(*job).out, self.ran()), ("12", "aabb"))
+
+    def test_a_sent_file_that_its_worker_could_not_see_is_not_new(self):
+        job = ["--send", "{}", "cat", "{/}"]
+        self.serve()
+        items = {"stdin": f"{self.home}/a\n"}
+        self.towline("map", "--detach", "--group", "g", *job, **items)
+        (self.home / "a").rename(self.home / "hidden")
+        self.worker("w")
+        self.assertEqual(self.towline("wait", "g").out, "A")
+        (self.home / "hidden").rename(self.home / "a")
+        self.towline("map", "--group", "g", *job, **items, says="1 result; running 0 items")
 
     def test_an_unfinished_task_gets_the_file_as_it_is_now(self):
         job = ["-j1", "--send", "{}", "sh", "-c", f'cat "$0"; cd; {HOLD}']
@@ -245,6 +281,13 @@ class Scripts(Changes):
         self.map("sh", "job", says="reusing 2")
         self.write("job", "echo new")
         self.map("sh", "job", status=2, says="job was changed")
+
+    def test_a_file_of_the_command_that_comes_is_named_unless_tasks_made_it(self):
+        job = ["--shell", "[ -f extra ] && cat extra; echo {} | tee -a log"]
+        self.map(*job)
+        self.assertNotIn("come or gone", self.map(*job).err)
+        self.write("extra", "")
+        self.map(*job, says="names extra, which has come or gone")
 
     def test_wait_does_not_run_the_rest_with_another_script(self):
         self.write("job.sh", HOLD)
@@ -323,6 +366,14 @@ class Returns(Changes):
         finished = self.write("a", "good").stat().st_ctime + 0.1
         self.until(lambda: self.write("a.o", "mine").stat().st_ctime > finished)
         self.map(*job, stdin="a\n", status=2, says="would replace your changes to a.o")
+
+    def test_a_retry_does_not_write_over_an_edit(self):
+        job = ["--return", "{}.o", "--shell", "grep good {} > {}.o"]
+        self.map(*job, stdin="a\n", status=1)
+        self.map("--retry-failed", *job, stdin="a\n", status=1)
+        finished = self.write("clock", "").stat().st_ctime + 0.1
+        self.until(lambda: self.write("a.o", "mine").stat().st_ctime > finished)
+        self.map("--retry-failed", *job, stdin="a\n", status=2, says="your changes to a.o")
 
     def test_an_old_file_that_is_moved_into_place_is_kept(self):
         self.write("mine/a", "mine")

@@ -210,6 +210,7 @@ TEST(Script, PipesThatWorkDoWhatTheyWouldInAPlainShell) {
            "IFS=01; false; echo \"$?\" | grep 1 | grep 2 | cat",
            "< /dev/null grep x | wc -l; 2>&1 <&0 grep x /dev/null | wc -l",
            "<<E grep x | wc -l\na\nE",
+           "timeout -s KILL 9m stdbuf -oL 'grep' x /dev/null | wc -l",
            "exec grep x /dev/null | wc -l; env -i timeout 600 grep x /dev/null | wc -l",
            "yes | grep y | head -1",
            "echo b | while read l; do [ $l = a ] && echo $l; done | wc -l",
