@@ -29,9 +29,8 @@ absl::Status SetVariable(const std::string& variable, JobSpec& spec) {
   if (name.empty() || !IsUtf8(name)) {
     return absl::InvalidArgumentError("--env needs NAME or NAME=VALUE, with a name in UTF-8");
   }
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): none is set.
-  const char* value =
-      equals == std::string::npos ? std::getenv(name.c_str()) : &variable[equals + 1];
+  const char* own = std::getenv(name.c_str());  // NOLINT(concurrency-mt-unsafe): none is set.
+  const char* value = equals == std::string::npos ? own : &variable[equals + 1];
   if (value == nullptr) {
     return absl::InvalidArgumentError(
         absl::StrCat("--env ", name, ": it is not set here; export it, or give NAME=VALUE"));

@@ -108,7 +108,10 @@ class _Copy:
         self._generator = generator
 
     def __reduce__(self) -> Any:
-        return self._generator.__reduce__()
+        if isinstance(self._generator, random.Random):
+            return self._generator.__reduce__()
+        # In a pickle of its own, or it would share its bit generator with the stream, and reset it.
+        return pickle.loads, (pickle.dumps(self._generator),)
 
 
 def _state_of(generator: Any) -> bytes:
