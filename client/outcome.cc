@@ -9,8 +9,9 @@ absl::string_view HowToRepeatTasks(const GroupRef& group, bool named) {
     return "a task may have run, so repeat only what may run twice";
   }
   if (named) return "repeat the call with the same keys or first_index, which adds no task twice";
-  return "to add no task twice, repeat the call with first_index set to the number of tasks that "
-         "the group had before; where others add to the group too, always give keys";
+  return "to add no task twice, repeat the call with first_index set to the group's first_index "
+         "plus the number of tasks that it had before; where others add to the group too, always "
+         "give keys";
 }
 
 absl::string_view HowToRepeat(const v1::Call& request) {

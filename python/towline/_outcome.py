@@ -30,8 +30,8 @@ class Reach(enum.IntEnum):
 REPEAT_OWN_TASKS = "a task may have run, so repeat only what may run twice"
 REPEAT_NAMED_TASKS = "repeat the call with the same keys or first_index, which adds no task twice"
 REPEAT_UNNAMED_TASKS = (
-    "to add no task twice, repeat the call with first_index set to the number of tasks that the "
-    "group had before; where others add to the group too, always give keys"
+    "to add no task twice, repeat the call with first_index set to the group's first_index plus "
+    "the number of tasks that it had before; where others add to the group too, always give keys"
 )
 
 _SAFE = "the call is safe to repeat"
