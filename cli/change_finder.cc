@@ -1,7 +1,6 @@
 #include "cli/change_finder.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -106,9 +105,9 @@ bool Lists(const Manifest& manifest, const std::string& path, const std::string&
 
 // When the regular file at `path` last changed in any way.
 std::optional<absl::Time> ChangeTime(const std::string& path) {
-  struct stat file = {};
-  if (stat(path.c_str(), &file) != 0 || !S_ISREG(file.st_mode)) return std::nullopt;
-  return absl::TimeFromTimespec(file.st_ctim);
+  const v1::FileState file = StatFile(".", path);
+  if (file.kind() != v1::FileState::KIND_FILE) return std::nullopt;
+  return absl::FromUnixNanos(file.change_nanos());
 }
 
 bool BeginsAsScript(const std::string& path) {
@@ -345,15 +344,15 @@ absl::Status ChangeFinder::CheckSent(Check& check, const Packet& input) {
 absl::Status ChangeFinder::CheckReport(Check& check, const v1::FileReport& report) {
   KnownTask& task = check.task;
   const std::string folder = report.in_folder() ? job_.spec().command().folder() : "";
-  const std::set<std::string> of_item = PathsOfItem(task.item);
-  std::set<std::string> absent = ExpandPaths(paths_.words, {task.item, task.info.index()});
-  absent.insert(of_item.begin(), of_item.end());
   for (const v1::FileState& file : report.files()) {
-    absent.erase(file.path());
     TOWLINE_RETURN_IF_ERROR(CheckFile(check, folder, file));
   }
   // Another machine may never have had what is here.
   if (!report.in_folder()) return absl::OkStatus();
+  const std::set<std::string> of_item = PathsOfItem(task.item);
+  std::set<std::string> absent = ExpandPaths(paths_.words, {task.item, task.info.index()});
+  absent.insert(of_item.begin(), of_item.end());
+  for (const v1::FileState& file : report.files()) absent.erase(file.path());
   for (const std::string& path : absent) {
     if (StatFile(folder, path).kind() == v1::FileState::KIND_UNSPECIFIED) continue;
     TOWLINE_ASSIGN_OR_RETURN(const Writers writers, WritersOf(path));

@@ -113,6 +113,11 @@ std::string ToJson(const TaskRecord& task) {
   return Line(object);
 }
 
+std::string DescribeExpiry(const v1::GroupInfo& group) {
+  return absl::StrCat("the group `", group.name(), "` expired at ",
+                      FormatUtc(FromProto(group.predecessor_expire_time())));
+}
+
 std::string ToJson(const v1::GroupInfo& group) {
   Json object;
   object["name"] = group.name();

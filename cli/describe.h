@@ -32,6 +32,9 @@ struct TaskRecord {
 // How long ago that was: "3m05s".
 std::string Age(const google::protobuf::Timestamp& time);
 
+// Says when the earlier group of its name expired.
+std::string DescribeExpiry(const v1::GroupInfo& group);
+
 // "timed_out", "draining".
 std::string ReasonName(v1::FailureReason reason);
 std::string StateName(v1::WorkerState state);

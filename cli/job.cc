@@ -66,8 +66,8 @@ absl::Status Job::Prepare(Blobs& blobs) {
 }
 
 absl::StatusOr<Input> Job::MakeInput(const CommandItem& item, uint64_t position, Blobs& blobs) {
-  if (!command_.has_value()) return Input(item.text);
-  return command_->MakeInput(item, position, blobs);
+  if (command_.has_value()) return command_->MakeInput(item, position, blobs);
+  return Input(item.text);
 }
 
 absl::Status Job::ClaimReturns(const CommandItem& item, uint64_t position) {

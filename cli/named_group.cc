@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/types/span.h"
+#include "cli/describe.h"
 #include "cli/records.h"
 #include "cli/signals.h"
 #include "cli/task_items.h"
@@ -100,9 +101,8 @@ absl::StatusOr<NamedGroup> NamedGroup::Open(Client& client, const std::string& n
 absl::Status NamedGroup::Adopt(bool same_secrets) {
   if (info_.counts().total() == 0) {
     if (info_.has_predecessor_expire_time()) {
-      Note(absl::StrCat("the group `", info_.name(), "` expired at ",
-                        FormatUtc(FromProto(info_.predecessor_expire_time())),
-                        ", so every item runs anew, from index ", info_.first_index()));
+      Note(absl::StrCat(DescribeExpiry(info_), ", so every item runs anew, from index ",
+                        info_.first_index()));
     }
     return same_secrets && info_.note() == MakeNote(note_) ? absl::OkStatus() : SaveNote();
   }

@@ -7,6 +7,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "cli/connection.h"
+#include "cli/describe.h"
 #include "cli/items.h"
 #include "cli/job.h"
 #include "cli/subcommand.h"
@@ -15,7 +16,6 @@
 #include "cli/terminal.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "common/time.h"
 
 namespace towline::cli {
 namespace {
@@ -23,9 +23,7 @@ namespace {
 void NoteIfKeysHaveExpired(Client& client, const v1::TaskRef& task) {
   const absl::StatusOr<v1::GroupInfo> group = client.GetGroup(GroupRef::Id(task.group_id()));
   if (!group.ok() || group->first_index() != task.index()) return;
-  Note(absl::StrCat("the group `", group->name(), "` expired at ",
-                    FormatUtc(FromProto(group->predecessor_expire_time())),
-                    ", and its keys with it"));
+  Note(DescribeExpiry(*group) + ", and its keys with it");
 }
 
 // Adds the tasks that "GROUP" or "GROUP:INDEX" stands for.

@@ -20,6 +20,7 @@ namespace towline {
 namespace {
 
 using client_internal::Backend;
+using client_internal::GaveUp;
 using client_internal::Inputs;
 using client_internal::Promises;
 using client_internal::RawResult;
@@ -51,11 +52,6 @@ class Stretch {
   size_t inputs_ = 0;
   size_t bytes_ = 0;
 };
-
-// Whether a call has run out of time or patience, as opposed to being refused.
-bool GaveUp(const absl::Status& status) {
-  return absl::IsDeadlineExceeded(status) || absl::IsUnavailable(status);
-}
 
 // The error for tasks that got into no batch, as when the upload of an input was cut short.
 absl::Status NotAdded(const absl::Status& cause, const GroupRef& group) {

@@ -20,6 +20,11 @@ enum class Reach : uint8_t {
   kSent,  // It may have taken effect.
 };
 
+// Whether a call has run out of time or patience, as opposed to being refused.
+inline bool GaveUp(const absl::Status& status) {
+  return absl::IsDeadlineExceeded(status) || absl::IsUnavailable(status);
+}
+
 // How to repeat a Submit, whose tasks are `named` if they have keys or a first index.
 absl::string_view HowToRepeatTasks(const GroupRef& group, bool named);
 

@@ -78,7 +78,7 @@ absl::StatusOr<RawResult> Promises::AwaitResult(size_t slot, absl::Time deadline
     if (!Accepted()) return refusal_;
     status = errors_.at(slot);
   }
-  if (!absl::IsDeadlineExceeded(status) && !absl::IsUnavailable(status)) return status;
+  if (!GaveUp(status)) return status;
   // This is how a Launch gives up. A client's withdraws its task if it can, but a child goes on.
   const bool in_doubt = group_.kind() == GroupRef::Kind::kChildren ||
                         (group_.kind() == GroupRef::Kind::kAnonymous && reach() == Reach::kSent);

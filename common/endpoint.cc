@@ -1,10 +1,13 @@
 #include "common/endpoint.h"
 
+#include <arpa/inet.h>
 #include <fcntl.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <cstdint>
 #include <cstdlib>
 #include <filesystem>
@@ -153,6 +156,19 @@ absl::Status ValidateNamespace(absl::string_view name) {
 }
 
 bool IsUnixSocket(absl::string_view address) { return absl::StartsWith(address, "unix:"); }
+
+bool IsLoopback(const std::string& host) {
+  in_addr v4{};
+  in6_addr v6{};
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24U == IN_LOOPBACKNET;
+  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
+  return host == "localhost";
+}
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name = {};
+  return gethostname(name.data(), HOST_NAME_MAX) == 0 ? name.data() : "localhost";
+}
 
 std::string HostOf(absl::string_view address) {
   const absl::string_view host = address.substr(0, address.rfind(':'));

@@ -77,6 +77,12 @@ bool IsUnixSocket(absl::string_view address);
 // The host of "HOST:PORT", without the brackets of an IPv6 address.
 std::string HostOf(absl::string_view address);
 
+// Whether `host` is "localhost" or a loopback address. It looks no name up.
+bool IsLoopback(const std::string& host);
+
+// This machine's.
+std::string HostName();
+
 // Where `towline serve` puts its token unless told otherwise: towline/token in the user's
 // configuration folder. Empty if the environment names none.
 std::string DefaultTokenFile();

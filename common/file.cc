@@ -78,4 +78,16 @@ absl::Status CreateFolder(const std::string& path) {
   return absl::OkStatus();
 }
 
+absl::Status MakeFolder(const std::string& path) {
+  if (mkdir(path.c_str(), S_IRWXU) == 0) return absl::OkStatus();
+  return SystemError(errno, absl::StrCat("cannot create the folder ", path));
+}
+
+absl::Status RemoveFolder(const std::string& path) {
+  std::error_code error;
+  std::filesystem::remove_all(path, error);
+  if (!error || error == std::errc::no_such_file_or_directory) return absl::OkStatus();
+  return SystemError(error.value(), absl::StrCat("cannot remove ", path));
+}
+
 }  // namespace towline

@@ -58,6 +58,12 @@ absl::Status SyncPath(const std::string& path);
 // Creates a folder and its missing parents durably, for their owner alone. It may exist.
 absl::Status CreateFolder(const std::string& path);
 
+// Creates one new folder for its owner alone, and does not wait for the disk.
+absl::Status MakeFolder(const std::string& path);
+
+// Removes a folder with all that is in it. It may be missing.
+absl::Status RemoveFolder(const std::string& path);
+
 }  // namespace towline
 
 #endif  // TOWLINE_COMMON_FILE_H_

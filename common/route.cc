@@ -15,13 +15,9 @@ namespace {
 
 // Connecting to the address that stands for every interface reaches this machine, too.
 bool IsThisMachine(const std::string& host) {
-  if (in_addr v4{}; inet_pton(AF_INET, host.c_str(), &v4) == 1) {
-    return v4.s_addr == INADDR_ANY || ntohl(v4.s_addr) >> 24U == IN_LOOPBACKNET;
-  }
-  if (in6_addr v6{}; inet_pton(AF_INET6, host.c_str(), &v6) == 1) {
-    return IN6_IS_ADDR_UNSPECIFIED(&v6) || IN6_IS_ADDR_LOOPBACK(&v6);
-  }
-  return host == "localhost";
+  if (IsLoopback(host) || host == "0.0.0.0") return true;
+  in6_addr v6{};
+  return inet_pton(AF_INET6, host.c_str(), &v6) == 1 && IN6_IS_ADDR_UNSPECIFIED(&v6);
 }
 
 // Where OpenSSL's variable points, or else where the Debian, Red Hat, SUSE or Alpine family has it.

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <climits>
 #include <optional>
@@ -50,9 +49,8 @@ std::string ContainerMark() {
 
 std::string DefaultName() {
   static std::atomic<uint64_t> workers = 0;
-  std::array<char, HOST_NAME_MAX + 1> host = {};
-  gethostname(host.data(), host.size() - 1);
-  std::string name = absl::StrCat(ToUtf8(host.data(), host.size()), ContainerMark(), "-", getpid());
+  std::string name =
+      absl::StrCat(ToUtf8(HostName(), HOST_NAME_MAX + 1), ContainerMark(), "-", getpid());
   if (const uint64_t number = ++workers; number > 1) absl::StrAppend(&name, "-", number);
   return name;
 }

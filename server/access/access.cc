@@ -1,6 +1,5 @@
 #include "server/access/access.h"
 
-#include <arpa/inet.h>
 #include <glog/logging.h>
 #include <openssl/crypto.h>
 
@@ -35,14 +34,6 @@ constexpr absl::Duration kPollInterval = absl::Milliseconds(400);
 
 // From this long before the certificate expires, a warning comes each day.
 constexpr absl::Duration kExpiryNotice = absl::Hours(7 * 24);
-
-bool IsLoopback(const std::string& host) {
-  in_addr v4{};
-  in6_addr v6{};
-  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24U == IN_LOOPBACKNET;
-  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
-  return host == "localhost";
-}
 
 absl::Status Validate(const AccessOptions& options, const std::string& listen) {
   const bool automatic = !options.credentials_folder.empty();

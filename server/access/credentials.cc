@@ -4,8 +4,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <climits>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
@@ -21,11 +19,6 @@
 
 namespace towline {
 namespace {
-
-std::string MachineName() {
-  std::array<char, HOST_NAME_MAX + 1> name = {};
-  return gethostname(name.data(), HOST_NAME_MAX) == 0 ? name.data() : "localhost";
-}
 
 bool IsWildcard(const std::string& host) { return host == "0.0.0.0" || host == "::"; }
 
@@ -51,7 +44,7 @@ absl::StatusOr<CredentialsFolder> CredentialsFolder::Open(const AccessOptions& o
   folder.authority_pem_ = ToPem(authority.chain.front());
 
   // For browsers, Prometheus and other tools that know nothing of join files.
-  std::vector<std::string> hosts = {"localhost", "127.0.0.1", "::1", MachineName(), HostOf(listen)};
+  std::vector<std::string> hosts = {"localhost", "127.0.0.1", "::1", HostName(), HostOf(listen)};
   for (const std::string& address : folder.advertised_) {
     hosts.push_back(HostOf(WithPort(address, listen)));
   }
@@ -80,7 +73,7 @@ absl::Status CredentialsFolder::ReadAdvertised() {
 
 std::string CredentialsFolder::AddressFor(const std::string& listen) const {
   if (advertised_.empty()) {
-    return IsWildcard(HostOf(listen)) ? WithPort(MachineName(), listen) : listen;
+    return IsWildcard(HostOf(listen)) ? WithPort(HostName(), listen) : listen;
   }
   return absl::StrJoin(advertised_, ",", [&listen](std::string* out, const std::string& address) {
     out->append(WithPort(address, listen));

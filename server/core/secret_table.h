@@ -32,8 +32,8 @@ Secrets Overlay(Secrets below, const Secrets& above);
 // Returns what an ordinary row may hold of a request's options.
 v1::TaskOptions OptionsToStore(v1::TaskOptions options);
 
-// Keeps tasks' secrets in rows of their own, which a store erases without a trace. Other rows name
-// them. The row 0 stands for no secrets.
+// Keeps tasks' secrets in rows of their own, which a store keeps apart to erase them. Other rows
+// name them. The row 0 stands for no secrets.
 class SecretTable {
  public:
   // `journal` must outlive it.

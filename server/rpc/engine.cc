@@ -8,12 +8,12 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
+#include "common/endpoint.h"
 #include "common/limits.h"
 #include "common/program.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "server/store/copy.h"
-#include "server/store/folder_owner.h"
 
 namespace towline {
 namespace {

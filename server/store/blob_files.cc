@@ -1,5 +1,4 @@
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -33,12 +32,9 @@ class BlobFiles final : public BlobShelf {
 
   absl::Status Take() {
     const std::string uploads = std::filesystem::path(own_folder_).parent_path();
-    std::error_code error;
-    std::filesystem::remove_all(uploads, error);
-    if (error) return SystemError(error.value(), absl::StrCat("cannot remove ", uploads));
+    TOWLINE_RETURN_IF_ERROR(RemoveFolder(uploads));
     TOWLINE_RETURN_IF_ERROR(CreateFolder(uploads));
-    if (mkdir(own_folder_.c_str(), S_IRWXU) == 0) return absl::OkStatus();
-    return SystemError(errno, absl::StrCat("cannot create the folder ", own_folder_));
+    return MakeFolder(own_folder_);
   }
 
   absl::StatusOr<std::vector<v1::BlobRef>> List() override {

@@ -30,19 +30,6 @@ std::string CopiesPath(const std::string& owner_path) { return owner_path + "/co
 
 std::string LogPath(const std::string& folder) { return DatabasePath(folder) + "-wal"; }
 
-// Unlike CreateFolder it does not wait for the disk, since no owner outlives its machine.
-absl::Status MakeFolder(const std::string& path) {
-  if (mkdir(path.c_str(), S_IRWXU) == 0) return absl::OkStatus();
-  return SystemError(errno, absl::StrCat("cannot create the folder ", path));
-}
-
-absl::Status RemoveTree(const std::string& path) {
-  std::error_code error;
-  std::filesystem::remove_all(path, error);
-  if (!error || error == std::errc::no_such_file_or_directory) return absl::OkStatus();
-  return SystemError(error.value(), absl::StrCat("cannot remove ", path));
-}
-
 absl::StatusOr<std::array<FileStamp, 2>> StateOfDatabase(const std::string& folder) {
   TOWLINE_ASSIGN_OR_RETURN(const FileStamp database, CurrentStamp(DatabasePath(folder)));
   TOWLINE_ASSIGN_OR_RETURN(const FileStamp log, CurrentStamp(LogPath(folder)));
@@ -78,7 +65,7 @@ absl::StatusOr<std::unique_ptr<FolderLease>> FolderLease::Take(const std::string
   for (const Owner& owner : owners) {
     LOG_IF(WARNING, !owner.name.empty() && !owner.has_ended())
         << "Taking " << folder << " over from " << owner.name << ", which is silent";
-    TOWLINE_RETURN_IF_ERROR(RemoveTree(owner.path));
+    TOWLINE_RETURN_IF_ERROR(RemoveFolder(owner.path));
   }
   auto lease = absl::WrapUnique(new FolderLease(folder, length));
   TOWLINE_RETURN_IF_ERROR(lease->Claim(must_fence));
@@ -88,10 +75,11 @@ absl::StatusOr<std::unique_ptr<FolderLease>> FolderLease::Take(const std::string
 }
 
 // A folder can be renamed only onto one that is empty or missing, so one of several claims wins.
+// It does not wait for the disk, since no owner outlives its machine.
 absl::Status FolderLease::Claim(bool must_fence) {
   const std::string claim = absl::StrCat(OwnersPath(folder_), ".", token_);
   const std::string mine = absl::StrCat(claim, "/", token_);
-  const absl::Cleanup remove_claim = [&claim] { RemoveTree(claim).IgnoreError(); };
+  const absl::Cleanup remove_claim = [&claim] { RemoveFolder(claim).IgnoreError(); };
   TOWLINE_RETURN_IF_ERROR(MakeFolder(claim));
   TOWLINE_RETURN_IF_ERROR(MakeFolder(mine));
   if (must_fence) TOWLINE_RETURN_IF_ERROR(MakeFolder(CopiesPath(mine)));
@@ -111,7 +99,7 @@ absl::Status FolderLease::FenceDatabase() const {
   for (int copy = 0; copy < kMostCopies; ++copy) {
     const absl::StatusOr<std::array<FileStamp, 2>> before = StateOfDatabase(folder_);
     // There is a log for as long as anybody has the database open.
-    if (absl::IsNotFound(before.status())) return RemoveTree(copies);
+    if (absl::IsNotFound(before.status())) return RemoveFolder(copies);
     TOWLINE_RETURN_IF_ERROR(before.status());
     absl::Status copied = CopyDurably(DatabasePath(folder_), DatabasePath(copies));
     copied.Update(CopyDurably(LogPath(folder_), LogPath(copies)));
@@ -124,7 +112,7 @@ absl::Status FolderLease::FenceDatabase() const {
       return SystemError(errno, absl::StrCat("cannot replace ", DatabasePath(folder_)));
     }
     TOWLINE_RETURN_IF_ERROR(SyncPath(folder_));
-    return RemoveTree(copies);
+    return RemoveFolder(copies);
   }
   return FolderInUse(folder_);
 }
@@ -133,7 +121,7 @@ FolderLease::~FolderLease() {
   released_.Notify();
   if (toucher_.joinable()) toucher_.join();
   lock_.Close();  // NFS cannot remove a folder that has an open file.
-  RemoveTree(path_).IgnoreError();
+  RemoveFolder(path_).IgnoreError();
   rmdir(OwnersPath(folder_).c_str());
 }
 

@@ -11,7 +11,6 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <climits>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -24,6 +23,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "common/endpoint.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "server/store/storage.h"
@@ -89,7 +89,7 @@ absl::StatusOr<Owner> ReadOwner(const std::string& path) {
       .holds_lock = flock(file->get(), LOCK_SH | LOCK_NB) != 0,
       .looks_left_over = same("host") || text.empty(),
       .lease = std::clamp(lease, kShortestLease, kLongestLease),
-      .touch_time = state->change_time};
+      .touch_time = state->modify_time};
 }
 
 absl::Status InUseBy(const std::string& folder, const Owner& owner) {
@@ -103,12 +103,6 @@ absl::Status InUseBy(const std::string& folder, const Owner& owner) {
 
 }  // namespace
 
-std::string HostName() {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  gethostname(host.data(), HOST_NAME_MAX);
-  return host.data();
-}
-
 absl::StatusOr<FileStamp> CurrentStamp(const std::string& path) {
   struct statx file{};
   int error = 0;
@@ -121,7 +115,7 @@ absl::StatusOr<FileStamp> CurrentStamp(const std::string& path) {
   return FileStamp{.device = makedev(file.stx_dev_major, file.stx_dev_minor),
                    .inode = file.stx_ino,
                    .size_bytes = file.stx_size,
-                   .change_time = absl::FromUnixSeconds(file.stx_mtime.tv_sec) +
+                   .modify_time = absl::FromUnixSeconds(file.stx_mtime.tv_sec) +
                                   absl::Nanoseconds(file.stx_mtime.tv_nsec)};
 }
 

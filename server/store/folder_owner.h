@@ -64,16 +64,13 @@ using FolderCheck = std::function<absl::Status()>;
 // machine. This, and later the check, fail if another machine has the folder. It changes nothing.
 absl::StatusOr<FolderCheck> AdmitReader(const std::string& folder);
 
-// For records and messages.
-std::string HostName();
-
 struct FileStamp {
   bool operator==(const FileStamp&) const = default;
 
   uint64_t device = 0;
   uint64_t inode = 0;
   uint64_t size_bytes = 0;
-  absl::Time change_time;
+  absl::Time modify_time;
 };
 
 // As the file server has it, whatever this machine has cached. NOT_FOUND if the file is gone.

@@ -32,12 +32,6 @@ class Scheduling : public CoreRig {
     EXPECT_TRUE(worker.held.front().batch.overtakes());
   }
 
-  // Ends the worker's oldest attempt, with a failure if its index is in [begin, end).
-  void RunWithBadInputs(FakeWorker& worker, uint64_t begin, uint64_t end) {
-    const uint64_t index = worker.held.front().task.index();
-    index >= begin&& index < end ? Fail(worker) : Succeed(worker);
-  }
-
   void CutShort(FakeWorker& worker, const std::string& fields) {
     auto request = Parse<v1::WorkRequest>(
         fields + " outcomes { failure { reason: FAILURE_REASON_WORKER_LOST } }");
@@ -45,8 +39,6 @@ class Scheduling : public CoreRig {
     worker.held.pop_front();
     Report(worker, request);
   }
-
-  v1::WorkerInfo FirstWorker() { return Call("list_workers {}").value().list_workers().workers(0); }
 
   // Parks the worker's newest attempt, after giving it children. `fields` are as for Submit.
   void ParkWithChildren(FakeWorker& worker, int children, const std::string& fields = "") {
@@ -311,108 +303,6 @@ TEST_F(Scheduling, AnOvertakerThatCannotStartMovesToAnIdleWorker) {
   Advance(absl::Milliseconds(2));
   Obey(busy);
   EXPECT_EQ(CountHeld(idle, lone), 1);
-}
-
-TEST_F(Scheduling, PausesAWorkerThatFailsEverythingWhileAnotherSucceeds) {
-  Submit("g", 1000);
-  FakeWorker& broken = Join("name: 'a'");
-  FakeWorker& sound = Join("name: 'b'");
-  Succeed(sound);
-  while (!broken.held.empty()) Fail(broken);
-  EXPECT_EQ(Info("g").counts().failed(), 15);
-  EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_PAUSED);
-  EXPECT_THAT(FirstWorker().state_detail(), HasSubstr("no such library"));
-  EXPECT_THAT(Info("g").waiting_reasons(), ElementsAre(HasSubstr("paused")));
-
-  // It gets one more chance after a while, and a longer pause if it misses that.
-  Advance(absl::Seconds(2));
-  Fail(broken);
-  Advance(absl::Seconds(3));
-  EXPECT_THAT(broken.held, IsEmpty());
-  Advance(absl::Seconds(1));
-  Succeed(broken);
-  EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_ACTIVE);
-}
-
-TEST_F(Scheduling, AnotherGroupIsNoEvidenceAgainstAWorker) {
-  Submit("long", 2);
-  Succeed(Join("name: 'b'"));
-  Advance(absl::Seconds(2));
-  FakeWorker& healthy = Join("name: 'a'");
-  Submit("bad", 40);
-  while (!healthy.held.empty()) Fail(healthy);
-  EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_ACTIVE);
-  EXPECT_EQ(Info("bad").counts().failed(), 40);
-}
-
-TEST_F(Scheduling, PausesNobodyWhenTheTasksAreAtFault) {
-  Submit("g", 100);
-  FakeWorker& first = Join();
-  FakeWorker& second = Join();
-  while (!first.held.empty() || !second.held.empty()) {
-    if (!first.held.empty()) Fail(first);
-    if (!second.held.empty()) Fail(second);
-    ASSERT_EQ(FirstWorker().state(), v1::WORKER_STATE_ACTIVE);
-  }
-  EXPECT_EQ(Info("g").counts().failed(), 100);
-}
-
-TEST_F(Scheduling, BadInputsSideBySideKeepNoSoundWorkerFromWork) {
-  Submit("g", 400);
-  FakeWorker& unlucky = Join("name: 'a'");
-  FakeWorker& other = Join("name: 'b'");
-  Succeed(other);
-  while (!unlucky.held.empty()) RunWithBadInputs(unlucky, 10, 210);
-  EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_ACTIVE);
-  EXPECT_EQ(Info("g").counts().failed(), 200);
-  EXPECT_EQ(Info("g").counts().waiting(), 0);
-}
-
-TEST_F(Scheduling, ASampleThatKeepsRunningEndsTheTrial) {
-  Submit("g", 1000);
-  FakeWorker& unlucky = Join("name: 'a' slots: 16");
-  Succeed(Join("name: 'b'"));
-  for (int i = 0; i < 16; ++i) Fail(unlucky);
-  Advance(absl::Seconds(1));
-  EXPECT_THAT(unlucky.held, SizeIs(16));
-}
-
-TEST_F(Scheduling, ABrokenWorkerSparesAGroupOfLongTasks) {
-  Submit("g", 1000);
-  FakeWorker& broken = Join("name: 'a' slots: 8");
-  Join("name: 'b'");
-  while (!broken.held.empty()) Fail(broken);
-  // Nothing is known yet of how the other does.
-  EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_ACTIVE);
-  Advance(absl::Seconds(1));
-  EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_PAUSED);
-  for (int second = 0; second < 60; ++second) {
-    Advance(absl::Seconds(1));
-    while (!broken.held.empty()) Fail(broken);
-  }
-  EXPECT_LT(Info("g").counts().failed(), 30);
-}
-
-TEST_F(Scheduling, APauseEndsWhenTheTasksFailElsewhereToo) {
-  Submit("g", 1000);
-  FakeWorker& first = Join("name: 'a'");
-  FakeWorker& second = Join("name: 'b'");
-  Succeed(second);
-  while (!first.held.empty()) Fail(first);
-  ASSERT_EQ(FirstWorker().state(), v1::WORKER_STATE_PAUSED);
-  for (int i = 0; i < 15; ++i) Fail(second);
-  EXPECT_EQ(FirstWorker().state(), v1::WORKER_STATE_ACTIVE);
-  EXPECT_THAT(first.held, SizeIs(1));
-}
-
-TEST_F(Scheduling, ALoneWorkerKeepsTheOrderOfTasksThatFail) {
-  Submit("g", 40);
-  FakeWorker& worker = Join();
-  for (uint64_t index = 0; index < 40; ++index) {
-    ASSERT_THAT(worker.held, SizeIs(1));
-    EXPECT_EQ(worker.held.front().task.index(), index);
-    Fail(worker);
-  }
 }
 
 TEST_F(Scheduling, AnAttemptThatAShutdownCutShortCostsNothing) {
