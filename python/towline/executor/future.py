@@ -31,6 +31,13 @@ class Future(concurrent.futures.Future[Any]):
         self._group = group
         self._keeps = keeps
 
+    def result(self, timeout: float | None = None) -> Any:
+        self._group.was_read = True
+        try:
+            return super().result(timeout)
+        finally:
+            del self  # The exception that it holds would hold it in turn.
+
     def cancel(self) -> bool:
         """Returns True only if the call never runs."""
         deadline = time.monotonic() + RETRACTION_SECONDS
