@@ -186,10 +186,12 @@ void Connection::AwaitTurnAsHost() {
 }
 
 absl::Status Connection::Host(bool take_over) {
-  EmbeddedOptions options = {.data_folder = flags_.data_folder,
-                             .take_over = take_over,
-                             .run_worker = false,
-                             .client = flags_.client};
+  EmbeddedOptions options = {
+      .data_folder = flags_.data_folder,
+      .take_over = take_over,
+      .had_clients = remote_.has_value() || (folder_.has_value() && folder_->HasCompany()),
+      .run_worker = false,
+      .client = flags_.client};
   options.worker.endpoint.name_space = flags_.endpoint.name_space;
   TOWLINE_ASSIGN_OR_RETURN(embedded_, Embedded::Start(std::move(options)));
   if (folder_.has_value()) folder_->Announce(embedded_->endpoint());

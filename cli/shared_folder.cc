@@ -17,6 +17,9 @@ namespace towline::cli {
 
 absl::StatusOr<SharedFolder> SharedFolder::Open(const std::string& path) {
   TOWLINE_ASSIGN_OR_RETURN(FileDescriptor folder, OpenFile(path, O_RDONLY | O_DIRECTORY));
+  // A lock of this kind does not meet the host's. HasCompany looks for it.
+  struct flock presence = {.l_type = F_RDLCK};
+  fcntl(folder.get(), F_OFD_SETLK, &presence);
   return SharedFolder(std::move(folder));
 }
 
@@ -30,6 +33,11 @@ SharedFolder::~SharedFolder() {
 bool SharedFolder::TryToHost() {
   // A filesystem that cannot lock a folder leaves it to the store to keep others out.
   return flock(folder_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+bool SharedFolder::HasCompany() const {
+  struct flock other = {.l_type = F_WRLCK};
+  return fcntl(folder_.get(), F_OFD_GETLK, &other) != 0 || other.l_type != F_UNLCK;
 }
 
 void SharedFolder::Announce(const Endpoint& coordinator) {

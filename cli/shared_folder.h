@@ -27,6 +27,9 @@ class SharedFolder {
   // may yet turn out to be another machine's.
   bool TryToHost();
 
+  // Whether another command on this machine may have the folder open.
+  bool HasCompany() const;
+
   // For the host: points the link to its coordinator, which must have opened the store and listen
   // on a Unix socket.
   void Announce(const Endpoint& coordinator);

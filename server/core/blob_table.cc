@@ -21,9 +21,22 @@ void BlobTable::RemoveUser(const std::string& digest) {
 }
 
 void BlobTable::RemoveUserNow(const std::string& digest) {
-  if (--blobs_.at(digest).users > 0) return;
+  Blob& blob = blobs_.at(digest);
+  if (--blob.users > 0) return;
+  if (blob.size_bytes.has_value()) unused_.push_back(digest);
   blobs_.erase(digest);
-  unused_.push_back(digest);
+}
+
+void PageBlobs::Add(BlobTable& table, size_t place, const std::string& digest) {
+  table.AddUser(digests_.emplace(place, digest)->second);
+}
+
+void PageBlobs::Remove(BlobTable& table, size_t place) {
+  if (const auto entry = digests_.extract(place)) table.RemoveUser(entry.mapped());
+}
+
+void PageBlobs::RemoveAll(BlobTable& table) {
+  for (const auto& [place, digest] : std::exchange(digests_, {})) table.RemoveUser(digest);
 }
 
 }  // namespace towline::core

@@ -1,12 +1,14 @@
 #ifndef TOWLINE_SERVER_CORE_BLOB_TABLE_H_
 #define TOWLINE_SERVER_CORE_BLOB_TABLE_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/time/time.h"
@@ -35,7 +37,7 @@ class BlobTable {
 
   void AddUser(const std::string& digest) { ++blobs_[digest].users; }
 
-  // Call it after erasing the row that named the blob.
+  // Call it after erasing or superseding what named the blob.
   void RemoveUser(const std::string& digest);
 
   std::vector<std::string> TakeUnused() { return std::exchange(unused_, {}); }
@@ -54,6 +56,38 @@ class BlobTable {
   Timers& timers_;
   absl::flat_hash_map<std::string, Blob> blobs_;
   std::vector<std::string> unused_;
+};
+
+// Notes in the record of a Chunk, Revision or Update that entry `place` of its page is `packet`.
+template <typename Record>
+void NoteBlob(const v1::Packet& packet, size_t place, Record& record) {
+  if (!packet.has_blob()) return;
+  record.add_blobs(packet.blob().sha256());
+  record.add_blob_places(place);
+}
+
+// The blobs that the entries of one page keep in a BlobTable.
+class PageBlobs {
+ public:
+  void Add(BlobTable& table, size_t place, const std::string& digest);
+
+  // For a record as NoteBlob makes it.
+  template <typename Record>
+  void AddAll(BlobTable& table, const Record& record) {
+    for (int i = 0; i < record.blobs_size(); ++i) {
+      Add(table, i < record.blob_places_size() ? record.blob_places(i) : kUnknownPlace,
+          record.blobs(i));
+    }
+  }
+
+  // As for BlobTable::RemoveUser.
+  void Remove(BlobTable& table, size_t place);
+  void RemoveAll(BlobTable& table);
+
+ private:
+  static constexpr size_t kUnknownPlace = SIZE_MAX;
+
+  absl::btree_multimap<size_t, std::string> digests_;
 };
 
 }  // namespace towline::core

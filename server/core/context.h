@@ -92,6 +92,11 @@ struct Agenda {
 struct Context {
   Context(const Options& options, absl::Time now) : options(options), now(now) {}
 
+  void EraseRow(const Group& group, RowId row) {
+    if (group.durable) journal.Erase(row);
+    pages.Erase(row);
+  }
+
   const Options options;
   absl::Time now;
 

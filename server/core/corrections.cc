@@ -1,5 +1,6 @@
 #include "server/core/corrections.h"
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,8 +15,15 @@ namespace towline::core {
 namespace {
 
 void AddPacket(const v1::Packet& packet, records::Revision& record, PageBuilder& builder) {
+  NoteBlob(packet, builder.size(), record);
   builder.AddInput(packet);
-  if (packet.has_blob()) record.add_blobs(packet.blob().sha256());
+}
+
+// Whether nothing is left of `earlier` in a task that gets `later`.
+bool Replaces(const Revision& later, const Revision& earlier) {
+  return (later.has_inputs || !earlier.has_inputs) && (later.has_shared || !earlier.has_shared) &&
+         (later.has_options || !earlier.has_options) &&
+         std::ranges::includes(later.secret_names, earlier.secret_names);
 }
 
 }  // namespace
@@ -89,11 +97,13 @@ void Corrections::Store(Group& group, records::Record& record, PageBuilder& buil
 }
 
 bool Corrections::Add(Group& group, RowId row, const records::Revision& record) {
-  Revision& revision = group.revisions.emplace_back(Revision{.row = row});
-  for (const std::string& digest : record.blobs()) {
-    context_.blobs.AddUser(revision.blobs.emplace_back(digest));
-  }
+  Revision& revision = group.revisions[row] = {.has_inputs = record.has_inputs(),
+                                               .has_shared = record.has_shared_hash(),
+                                               .has_options = record.has_options(),
+                                               .secrets_row = record.secrets_row()};
+  revision.blobs.AddAll(context_.blobs, record);
   const Secrets& secrets = context_.secrets.AddUser(group, record.secrets_row());
+  for (const auto& [name, value] : secrets) revision.secret_names.insert(name);
   // Tasks that had one spec get one spec.
   absl::flat_hash_map<std::shared_ptr<Spec>, std::shared_ptr<Spec>> successors;
   const auto size = static_cast<size_t>(record.indices_size());
@@ -104,8 +114,7 @@ bool Corrections::Add(Group& group, RowId row, const records::Revision& record) 
         group.corrections
             .try_emplace(task.index, Correction{task.chunk->spec, task.input(), task.shared()})
             .first->second;
-    if (record.has_inputs()) correction.input = {row, size, i};
-    if (record.has_shared_hash()) correction.shared = {{row, 1, 0}, record.shared_hash()};
+    Apply(task, row, record, i, correction);
 
     std::shared_ptr<Spec>& successor = successors[correction.spec];
     if (successor == nullptr) {
@@ -118,6 +127,39 @@ bool Corrections::Add(Group& group, RowId row, const records::Revision& record) 
     correction.spec = successor;
   }
   return true;
+}
+
+// Gives the task the revision's packets, and lets go of what they replace.
+void Corrections::Apply(const TaskHandle& task, RowId row, const records::Revision& record,
+                        size_t place, Correction& correction) {
+  Group& group = *task.group;
+  Chunk& chunk = *task.chunk;
+  if (record.has_inputs()) {
+    const PageEntry old =
+        std::exchange(correction.input, {row, static_cast<size_t>(record.indices_size()), place});
+    PageBlobs& blobs = old.row == chunk.row ? chunk.blobs : group.revisions.at(old.row).blobs;
+    blobs.Remove(context_.blobs, old.offset);
+  }
+  if (record.has_shared_hash()) {
+    const auto old = std::exchange(correction.shared, {{{row, 1, 0}, record.shared_hash()}});
+    if (old && old->entry.row == chunk.row && ++chunk.with_other_shared == chunk.tasks.size()) {
+      chunk.blobs.Remove(context_.blobs, old->entry.offset);
+    }
+  }
+
+  Revision& revision = group.revisions.at(row);
+  ++revision.users;
+  for (const RowId earlier_row : std::exchange(correction.revisions, {row})) {
+    Revision& earlier = group.revisions.at(earlier_row);
+    if (!Replaces(revision, earlier)) {
+      correction.revisions.push_back(earlier_row);
+    } else if (--earlier.users == 0) {
+      context_.EraseRow(group, earlier_row);
+      context_.secrets.RemoveUser(group, earlier.secrets_row);
+      earlier.blobs.RemoveAll(context_.blobs);
+      group.revisions.erase(earlier_row);
+    }
+  }
 }
 
 }  // namespace towline::core

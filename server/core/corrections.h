@@ -12,7 +12,7 @@
 namespace towline::core {
 
 // Keeps the new content that a Retry gives to tasks. Chunks are never rewritten: a correction is a
-// row of its own, which lasts as long as its group.
+// row of its own, which lasts until later ones have replaced it.
 class Corrections {
  public:
   // A task to revive, and its place in RetryRequest.indices, if that has any.
@@ -35,6 +35,8 @@ class Corrections {
 
  private:
   void Store(Group& group, records::Record& record, PageBuilder& builder);
+  void Apply(const TaskHandle& task, RowId row, const records::Revision& record, size_t place,
+             Correction& correction);
 
   Context& context_;
 };

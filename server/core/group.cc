@@ -32,7 +32,7 @@ Chunk* Group::ChunkFrom(uint64_t index) {
 ResultHandle Group::SearchResultFrom(uint64_t position) const {
   const auto found = log.upper_bound(position);
   if (found != log.end()) recent_update = found->second;
-  const Update* update = found == log.end() ? open_update.get() : found->second;
+  Update* update = found == log.end() ? open_update.get() : found->second;
   if (update == nullptr || position >= results || update->record.indices().empty()) return {};
   const uint64_t first = update->record.first_position();
   return {update, static_cast<int>(std::max(position, first) - first)};

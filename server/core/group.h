@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "server/core/blob_table.h"
 #include "server/core/journal.h"
 #include "server/core/page.h"
 #include "server/core/records.pb.h"
@@ -135,8 +137,15 @@ struct SharedPacket {
 
 // A row of corrections.
 struct Revision {
-  RowId row = 0;
-  std::vector<std::string> blobs;
+  // The parts of a task that it replaces.
+  bool has_inputs = false;
+  bool has_shared = false;
+  bool has_options = false;
+  std::set<std::string> secret_names;
+
+  RowId secrets_row = 0;
+  PageBlobs blobs;
+  size_t users = 0;  // The corrections that list it.
 };
 
 // What a corrected task has in place of its chunk's.
@@ -144,17 +153,20 @@ struct Correction {
   std::shared_ptr<Spec> spec;
   PageEntry input;
   std::optional<SharedPacket> shared;
+  std::vector<RowId> revisions;  // Those that it is made of.
 };
 
 // One row of results and histories, kept in memory without its page.
 struct Update {
   size_t page_size() const { return record.indices_size(); }
+  uint64_t end_position() const { return record.first_position() + page_size(); }
 
   RowId row = 0;
   records::Update record;
+  PageBlobs blobs;
 
-  // How many chunks it tells of. The row is erased after the last of them.
-  size_t chunks = 0;
+  // The tasks whose latest result or history it has, and one more until it is published.
+  size_t users = 1;
 };
 
 // Consecutive tasks that were submitted together, and are stored as one row.
@@ -170,12 +182,12 @@ struct Chunk {
   std::unique_ptr<Gate> gate;  // Null without dependencies.
   std::optional<uint64_t> shared_hash;
   RowId secrets_row = 0;
-  std::vector<std::string> blobs;
-  std::vector<Update*> updates;
+  PageBlobs blobs;
   std::vector<absl::uint128> keys;  // Only in an anonymous group, which forgets them.
 
   uint32_t unfinished = 0;
   uint32_t consumed = 0;
+  uint32_t with_other_shared = 0;  // By a correction.
 
   // How many unfinished chunks depend on one of its tasks.
   size_t pins = 0;
@@ -215,7 +227,7 @@ struct ResultHandle {
   v1::FailureReason reason() const { return update->record.reasons(offset); }
   uint64_t position() const { return update->record.first_position() + offset; }
 
-  const Update* update = nullptr;
+  Update* update = nullptr;
   int offset = 0;
 };
 
@@ -291,8 +303,9 @@ struct Group {
   Chunk* recent_chunk = nullptr;
   absl::flat_hash_map<absl::uint128, uint64_t> index_of_key;
   absl::flat_hash_map<uint64_t, records::History> histories;
+  absl::flat_hash_map<uint64_t, Update*> update_of_history;  // If it is stored.
   absl::flat_hash_map<uint64_t, Correction> corrections;
-  std::vector<Revision> revisions;
+  std::map<RowId, Revision> revisions;
   bool has_pins = false;
 
   std::array<uint64_t, Task::kStates> counts{};  // Of the tasks in `chunks`.
@@ -302,8 +315,8 @@ struct Group {
   uint64_t results = 0;
   uint64_t published_results = 0;
   std::map<RowId, std::unique_ptr<Update>> updates;
-  absl::btree_map<uint64_t, const Update*> log;   // Those with results, by their end position.
-  mutable const Update* recent_update = nullptr;  // One of `log`, or null.
+  absl::btree_map<uint64_t, Update*> log;   // Those with results, by their end position.
+  mutable Update* recent_update = nullptr;  // One of `log`, or null.
 
   // The update that is still being added to, or null, and its page.
   std::unique_ptr<Update> open_update;

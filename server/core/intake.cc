@@ -306,9 +306,6 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
     }
 
     PageBuilder builder;
-    const auto note_blob = [&](const v1::Packet& packet) {
-      if (packet.has_blob()) stored.add_blobs(packet.blob().sha256());
-    };
     // A chunk's tasks suit the same workers, and only some workers read blobs. But every chunk
     // repeats the shared packet and the dependencies, so there is a bound on such cuts.
     const auto needs_blobs = [&](int i) {
@@ -325,16 +322,16 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
     for (; input != end && !builder.full() &&
            (needs_blobs(*input) == blobs || repeated_bytes > kMaxRequestBytes);
          ++input) {
+      NoteBlob(plan.inputs.packet(*input), builder.size(), stored);
       plan.inputs.AddTo(*input, builder);
-      note_blob(plan.inputs.packet(*input));
       stored.add_fingerprints(plan.fingerprints[*input]);
       if (plan.keys.empty()) continue;
       stored.add_key_hashes(absl::Uint128High64(plan.keys[*input]));
       stored.add_key_hashes(absl::Uint128Low64(plan.keys[*input]));
     }
     if (request.has_shared()) {
+      NoteBlob(request.shared(), builder.size(), stored);
       builder.AddInput(request.shared());
-      note_blob(request.shared());
       stored.set_shared_hash(plan.shared_hash);
     }
 

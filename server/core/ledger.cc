@@ -101,9 +101,7 @@ Chunk& Ledger::AddChunk(Group& group, RowId row, const records::Chunk& record) {
     if (group.anonymous()) chunk.keys.push_back(key);
   }
   if (record.has_shared_hash()) chunk.shared_hash = record.shared_hash();
-  for (const std::string& digest : record.blobs()) {
-    context_.blobs.AddUser(chunk.blobs.emplace_back(digest));
-  }
+  chunk.blobs.AddAll(context_.blobs, record);
   if (!record.dependencies().empty()) chunk.gate = std::make_unique<Gate>();
   for (const v1::TaskRef& dependency : record.dependencies()) {
     chunk.gate->dependencies.push_back(TaskKey::Of(dependency));
@@ -259,7 +257,9 @@ void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
   const uint32_t generation = history.generation();
   const uint32_t attempts = history.attempts() + (task->state == State::kRunning ? 1 : 0);
 
-  records::Update& record = OpenUpdate(task).record;
+  Update& update = OpenUpdate(group);
+  records::Update& record = update.record;
+  ++update.users;
   if (ending.cause != nullptr) {
     ending.cause->CopyTo((*record.mutable_causes())[record.indices_size()]);
   }
@@ -270,8 +270,8 @@ void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
   record.add_run_nanos(absl::ToInt64Nanoseconds(ending.run_time));
   record.add_workers(InternWorker(ending.worker, record));
   if (ending.output != nullptr && ending.output->has_blob()) {
-    record.add_blobs(ending.output->blob().sha256());
-    context_.blobs.AddUser(ending.output->blob().sha256());
+    NoteBlob(*ending.output, group.open_page.size(), record);
+    update.blobs.Add(context_.blobs, group.open_page.size(), ending.output->blob().sha256());
   }
   std::optional<v1::Failure> failure;
   if (ending.reason != v1::FAILURE_REASON_UNSPECIFIED) failure = MakeFailure(ending, attempts);
@@ -280,6 +280,7 @@ void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
   Group::SetState(task, State::kDone);
   task->position = group.results++;
   CountEnding(ending.reason, +1, group.ended);
+  MoveHistory(task, nullptr);
   OnEnded(task, failure.has_value() ? &*failure : nullptr);
   if (task.chunk->unfinished == 0 && group.unfinished() == 0 && group.record.ref().has_name()) {
     context_.agenda.notices.push_back(Notice::GroupFinished(group));
@@ -299,7 +300,8 @@ void Ledger::Succeed(TaskHandle first, size_t count, Successes& successes,
   Group::SetState(first, State::kDone, count);
   CountEnding(v1::FAILURE_REASON_UNSPECIFIED, static_cast<int>(count), group.ended);
   for (const uint64_t end = first.index + count; first.index < end;) {
-    records::Update& record = OpenUpdate(first).record;
+    Update& update = OpenUpdate(group);
+    records::Update& record = update.record;
     const size_t added = group.open_page.AddPacked(successes.outputs, end - first.index);
     const int size = record.indices_size() + static_cast<int>(added);
     record.mutable_indices()->Resize(size, 0);
@@ -313,6 +315,7 @@ void Ledger::Succeed(TaskHandle first, size_t count, Successes& successes,
     record.mutable_workers()->Resize(size, InternWorker(worker, record));
     for (uint64_t position = group.results; Task & task : first.Span(added))
       task.position = position++;
+    update.users += added;
     group.results += added;
     first.index += added;
     successes.Skip(added);
@@ -323,11 +326,17 @@ void Ledger::Succeed(TaskHandle first, size_t count, Successes& successes,
 void Ledger::Revive(const TaskHandle& task) {
   Group& group = *task.group;
   const ResultHandle result = group.ResultFrom(task->position);
-  CountEnding(result.reason(), -1, group.ended);
   context_.statistics.OnRetry(task, RetryCause::kRequest);
   EditHistory(task).set_generation(result.update->record.generations(result.offset) + 1);
   SaveHistory(task);
+  DropResult(group, result);
   Delay(task);
+}
+
+void Ledger::DropResult(Group& group, ResultHandle result) {
+  CountEnding(result.reason(), -1, group.ended);
+  result.update->blobs.Remove(context_.blobs, result.offset);
+  Leave(group, *result.update);
 }
 
 void Ledger::Withdraw(const TaskHandle& task) {
@@ -368,26 +377,30 @@ records::History& Ledger::EditHistory(const TaskHandle& task) {
 
 void Ledger::SaveHistory(const TaskHandle& task) {
   if (!task.group->durable) return;
-  records::Update& record = OpenUpdate(task).record;
-  *record.add_histories() = task.group->HistoryOf(task.index);
-  if (record.histories_size() >= kMaxHistoriesPerUpdate) CloseUpdate(*task.group);
+  Update& update = OpenUpdate(*task.group);
+  *update.record.add_histories() = task.group->HistoryOf(task.index);
+  MoveHistory(task, &update);
+  if (update.record.histories_size() >= kMaxHistoriesPerUpdate) CloseUpdate(*task.group);
 }
 
-void Ledger::Link(Update& update, Chunk& chunk) {
-  if (!chunk.updates.empty() && chunk.updates.back() == &update) return;
-  chunk.updates.push_back(&update);
-  ++update.chunks;
+void Ledger::MoveHistory(const TaskHandle& task, Update* update) {
+  auto& updates = task.group->update_of_history;
+  if (update == nullptr && updates.empty()) return;
+  const auto earlier = updates.extract(task.index);
+  if (update != nullptr) {
+    updates[task.index] = update;
+    ++update->users;
+  }
+  if (earlier) Leave(*task.group, *earlier.mapped());
 }
 
-Update& Ledger::OpenUpdate(const TaskHandle& task) {
-  Group& group = *task.group;
+Update& Ledger::OpenUpdate(Group& group) {
   if (group.open_update == nullptr) {
     group.open_update = std::make_unique<Update>();
     group.open_update->record.set_first_position(group.results);
     (group.durable ? open_durable_ : open_volatile_).insert(group.id);
     if (group.durable) group.last_commit = context_.journal.Touch();
   }
-  Link(*group.open_update, *task.chunk);
   return *group.open_update;
 }
 
@@ -416,33 +429,50 @@ void Ledger::CloseUpdate(Group& group) {
     commit = context_.journal.Put(update->row, group.id, record, page.bytes());
     record.mutable_update()->Swap(&update->record);
   }
-  if (page.size() > 0) {
-    context_.pages.Add(update->row, std::move(page), commit);
-    context_.journal.After(commit.value_or(0),
-                           [this, id = group.id, end = group.results] { Publish(id, end); });
-  }
-  AddUpdate(group, std::move(update));
+  Update& closed = AddUpdate(group, std::move(update));
+  if (page.size() == 0) return Leave(group, closed);
+  context_.pages.Add(closed.row, std::move(page), commit);
+  context_.journal.After(commit.value_or(0),
+                         [this, id = group.id, end = group.results] { Publish(id, end); });
 }
 
-void Ledger::AddUpdate(Group& group, std::unique_ptr<Update> update) {
+Update& Ledger::AddUpdate(Group& group, std::unique_ptr<Update> update) {
   records::Update& record = update->record;
   google::protobuf::RepeatedPtrField<records::History>().Swap(record.mutable_histories());
+  google::protobuf::RepeatedPtrField<std::string>().Swap(record.mutable_blobs());
   if (!record.indices().empty()) {
-    group.log[record.first_position() + record.indices_size()] = update.get();
+    group.log[update->end_position()] = update.get();
     group.last_result_time = absl::FromUnixMicros(record.time_micros());
   }
-  group.updates[update->row] = std::move(update);
+  const RowId row = update->row;
+  return *(group.updates[row] = std::move(update));
+}
+
+void Ledger::Erase(Group& group, Update& update) {
+  if (update.page_size() > 0) {
+    group.log.erase(update.end_position());
+    if (group.record.min_results() < update.end_position()) {
+      group.record.set_min_results(group.results);
+      Save(group);
+    }
+  }
+  context_.EraseRow(group, update.row);
+  update.blobs.RemoveAll(context_.blobs);
+  group.recent_update = nullptr;
+  group.updates.erase(group.updates.find(update.row));
 }
 
 void Ledger::Publish(GroupId id, uint64_t end_position) {
   Group* group = context_.groups.Find(id);
   if (group == nullptr) return;
-  const uint64_t begin = std::exchange(group->published_results, end_position);
+  Update& update = *group->ResultFrom(std::exchange(group->published_results, end_position)).update;
   context_.agenda.changed.insert(id);
-  if (group->dependants.empty()) return;
-  for (const uint64_t index : group->ResultFrom(begin).update->record.indices()) {
-    if (group->dependants.contains(index)) context_.agenda.decided.push_back({id, index});
+  if (!group->dependants.empty()) {
+    for (const uint64_t index : update.record.indices()) {
+      if (group->dependants.contains(index)) context_.agenda.decided.push_back({id, index});
+    }
   }
+  Leave(*group, update);
 }
 
 }  // namespace towline::core

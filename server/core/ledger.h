@@ -112,18 +112,27 @@ class Ledger {
   bool CloseUpdates();
 
   // Takes an update that is closed, or was read from the store, into its group.
-  static void AddUpdate(Group& group, std::unique_ptr<Update> update);
+  static Update& AddUpdate(Group& group, std::unique_ptr<Update> update);
 
-  // Notes that an update tells of a chunk.
-  static void Link(Update& update, Chunk& chunk);
+  // Notes which update has the task's latest history, if any does now.
+  void MoveHistory(const TaskHandle& task, Update* update);
+
+  // Forgets a result. The task's next generation must be in the journal already.
+  void DropResult(Group& group, ResultHandle result);
+
+  // Takes a user off an update, and erases it after the last.
+  void Leave(Group& group, Update& update) {
+    if (--update.users == 0) Erase(group, update);
+  }
 
  private:
   static records::History& EditHistory(const TaskHandle& task);
   void SaveHistory(const TaskHandle& task);
   void Queue(Group& group, Chunk& chunk, Task::State from);
   void OnEnded(const TaskHandle& task, const v1::Failure* failure);
-  Update& OpenUpdate(const TaskHandle& task);
+  Update& OpenUpdate(Group& group);
   void CloseUpdate(Group& group);
+  void Erase(Group& group, Update& update);
   void Publish(GroupId id, uint64_t end_position);
 
   Context& context_;

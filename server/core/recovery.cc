@@ -160,34 +160,46 @@ class Recovery {
 
   bool AddUpdate(Group& group, RowId row, records::Update record) {
     if (!IsWellFormed(record) || record.first_position() > group.results) return false;
-    auto update = std::make_unique<Update>(Update{row, std::move(record)});
-    const records::Update& stored = update->record;
+    const auto histories = std::move(*record.mutable_histories());
+    auto restored = std::make_unique<Update>(Update{row, std::move(record)});
+    restored->blobs.AddAll(context_.blobs, restored->record);
+    Update& update = Ledger::AddUpdate(group, std::move(restored));
+    group.results = std::max(group.results, update.end_position());
 
-    for (const records::History& history : stored.histories()) {
+    for (const records::History& history : histories) {
       const TaskHandle task = group.Find(history.index());
       if (!task) continue;
-      Ledger::Link(*update, *task.chunk);
-      if (task->state == State::kDone) {
-        CountEnding(group.ResultFrom(task->position).reason(), -1, group.ended);
-        Group::SetState(task, State::kDelayed);
-        task->ticket = Task::kChunkTicket;
-      }
+      if (!Reopen(task, history.generation())) return false;
       group.histories[task.index] = history;
+      parts_.ledger.MoveHistory(task, &update);
     }
+    const records::Update& stored = update.record;
     for (int i = 0; i < stored.indices_size(); ++i) {
       const TaskHandle task = group.Find(stored.indices(i));
-      if (!task) continue;
-      Ledger::Link(*update, *task.chunk);
-      if (stored.generations(i) < group.HistoryOf(task.index).generation()) continue;
-      if (task->state == State::kDone) return false;
+      if (!task || stored.generations(i) < group.HistoryOf(task.index).generation()) {
+        update.blobs.Remove(context_.blobs, i);
+        continue;
+      }
+      if (!Reopen(task, stored.generations(i))) return false;
       Group::SetState(task, State::kDone);
       task->position = stored.first_position() + i;
       CountEnding(stored.reasons(i), +1, group.ended);
+      ++update.users;
       if (!group.histories.empty()) group.histories.erase(task.index);
+      parts_.ledger.MoveHistory(task, nullptr);
     }
-    group.results = std::max(group.results, stored.first_position() + stored.indices_size());
-    for (const std::string& digest : stored.blobs()) context_.blobs.AddUser(digest);
-    Ledger::AddUpdate(group, std::move(update));
+    parts_.ledger.Leave(group, update);
+    return true;
+  }
+
+  // Drops the result that an earlier row gave the task, if any. False unless it is outdated.
+  bool Reopen(const TaskHandle& task, uint32_t generation) {
+    if (task->state != State::kDone) return true;
+    const ResultHandle result = task.group->ResultFrom(task->position);
+    if (result.update->record.generations(result.offset) >= generation) return false;
+    parts_.ledger.DropResult(*task.group, result);
+    Group::SetState(task, State::kDelayed);
+    task->ticket = Task::kChunkTicket;
     return true;
   }
 
@@ -239,9 +251,9 @@ class Recovery {
 
 absl::Status RecoverState(Parts& parts, Core::Scan scan, const std::vector<v1::BlobRef>& blobs) {
   Context& context = parts.context;
-  for (const v1::BlobRef& blob : blobs) {
-    context.blobs.Keep(blob, context.now + context.options.blob_grace);
-  }
+  const absl::Duration grace =
+      context.options.had_clients ? context.options.blob_grace : absl::ZeroDuration();
+  for (const v1::BlobRef& blob : blobs) context.blobs.Keep(blob, context.now + grace);
   Recovery recovery(parts);
   TOWLINE_RETURN_IF_ERROR(scan([&recovery](const Row& row) { return recovery.AddRow(row); }));
   recovery.Finish();

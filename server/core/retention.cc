@@ -85,47 +85,32 @@ void Retention::Shed(TaskKey key) {
 
   group.counts[static_cast<size_t>(Task::State::kDone)] -= chunk.tasks.size();
   for (const absl::uint128 hash : chunk.keys) group.index_of_key.erase(hash);
-  for (Update* update : chunk.updates) {
-    if (--update->chunks > 0) continue;
-    Erase(group, *update);
-    if (!update->record.indices().empty()) {
-      group.log.erase(update->record.first_position() + update->record.indices_size());
-    }
-    group.updates.erase(group.updates.find(update->row));
-  }
+  for (const Task& done : chunk.tasks)
+    ledger_.Leave(group, *group.ResultFrom(done.position).update);
   dependencies_.Detach(chunk);
   Erase(group, chunk);
   group.recent_chunk = nullptr;
-  group.recent_update = nullptr;
   group.chunks.erase(chunk.end_index());
 }
 
 void Retention::Erase(Group& group, Chunk& chunk) {
-  EraseRow(group, chunk.row);
+  context_.EraseRow(group, chunk.row);
   context_.secrets.RemoveUser(group, chunk.secrets_row);
-  for (const std::string& digest : chunk.blobs) context_.blobs.RemoveUser(digest);
+  chunk.blobs.RemoveAll(context_.blobs);
   context_.kept_tasks -= chunk.tasks.size();
 }
 
-void Retention::Erase(Group& group, Update& update) {
-  // An update that is still open has no row yet.
-  if (update.row != 0) EraseRow(group, update.row);
-  for (const std::string& digest : update.record.blobs()) context_.blobs.RemoveUser(digest);
-}
-
-void Retention::EraseRow(const Group& group, RowId row) {
-  if (group.durable) context_.journal.Erase(row);
-  context_.pages.Erase(row);
-}
-
 void Retention::Destroy(Group& group) {
-  EraseRow(group, group.id);
+  context_.EraseRow(group, group.id);
   for (auto& [end_index, chunk] : group.chunks) Erase(group, chunk);
-  for (const auto& [row, update] : group.updates) Erase(group, *update);
-  if (group.open_update != nullptr) Erase(group, *group.open_update);
-  for (const Revision& revision : group.revisions) {
-    EraseRow(group, revision.row);
-    for (const std::string& digest : revision.blobs) context_.blobs.RemoveUser(digest);
+  for (const auto& [row, update] : group.updates) {
+    context_.EraseRow(group, row);
+    update->blobs.RemoveAll(context_.blobs);
+  }
+  if (group.open_update != nullptr) group.open_update->blobs.RemoveAll(context_.blobs);
+  for (auto& [row, revision] : group.revisions) {
+    context_.EraseRow(group, row);
+    revision.blobs.RemoveAll(context_.blobs);
   }
   context_.groups.Erase(group.id);
 }

@@ -48,8 +48,6 @@ class Retention {
 
  private:
   void Erase(Group& group, Chunk& chunk);
-  void Erase(Group& group, Update& update);
-  void EraseRow(const Group& group, RowId row);
 
   Context& context_;
   Scheduler& scheduler_;

@@ -36,6 +36,10 @@ struct EmbeddedOptions {
   // only be suspended, so a program that just looks should not.
   bool take_over = true;
 
+  // Whether clients of the folder's last coordinator go on with this one. If not, the blobs that
+  // nothing names are deleted at once.
+  bool had_clients = false;
+
   // With false there is no worker, so nothing runs: for looking into a data folder.
   bool run_worker = true;
 

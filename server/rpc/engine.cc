@@ -109,8 +109,10 @@ absl::StatusOr<std::unique_ptr<core::Core>> Engine::Recover(bool drop_damaged) {
           "again");
     });
   };
+  core::Options limits = options_.limits;
+  limits.had_clients |= term_ > 0;
   TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<core::Core> core,
-                           core::Core::Recover(options_.limits, Now(), scan, blobs));
+                           core::Core::Recover(limits, Now(), scan, blobs));
 
   // With no peers there are no messages.
   core::Effects effects = core->Flush();
