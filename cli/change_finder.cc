@@ -1,10 +1,6 @@
 #include "cli/change_finder.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <filesystem>
 #include <map>
 #include <set>
@@ -14,13 +10,11 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/functional/function_ref.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_split.h"
 #include "cli/printer.h"
+#include "cli/script_files.h"
 #include "cli/signals.h"
 #include "cli/task_items.h"
-#include "common/file.h"
 #include "common/limits.h"
 #include "common/sha256.h"
 #include "common/status.h"
@@ -110,40 +104,9 @@ std::optional<absl::Time> ChangeTime(const std::string& path) {
   return absl::FromUnixNanos(file.change_nanos());
 }
 
-bool BeginsAsScript(const std::string& path) {
-  const absl::StatusOr<FileDescriptor> file = OpenFile(path, O_RDONLY);
-  return file.ok() && ReadAt(file->get(), 0, 2).value_or("") == "#!";
-}
-
-// Returns where $PATH has a script of this name, or "". The system's own programs are left out: an
-// upgrade of those is no change of the user's command.
-std::string FindScript(const std::string& name, const std::string& search_path) {
-  for (const absl::string_view folder : absl::StrSplit(search_path, ':', absl::SkipEmpty())) {
-    std::string path = absl::StrCat(folder, "/", name);
-    if (!ChangeTime(path).has_value()) continue;
-    if (folder == "/usr/bin" || folder == "/usr/sbin" || folder == "/bin" || folder == "/sbin")
-      break;
-    return BeginsAsScript(path) ? path : "";
-  }
-  return "";
-}
-
-// No task is taken to write such a file.
-bool IsProgram(const std::string& folder, const std::string& path) {
-  const std::filesystem::path location = std::filesystem::path(folder) / path;
-  constexpr std::array kExtensions = {".py", ".sh", ".R", ".r", ".pl", ".rb", ".js", ".jl", ".awk"};
-  return access(location.c_str(), X_OK) == 0 || BeginsAsScript(location) ||
-         absl::c_linear_search(kExtensions, location.extension().native());
-}
-
 bool IsWorkingFolder(const std::string& folder) {
   std::error_code ignored;
   return std::filesystem::equivalent(folder, ".", ignored);
-}
-
-// A task that is sent files runs in a scratch folder.
-std::string FolderOf(const JobSpec& spec) {
-  return spec.send().empty() ? spec.command().folder() : "";
 }
 
 absl::Status ForEachResult(ResultStream<> results,
@@ -170,40 +133,15 @@ absl::Status ForEachResultOf(Client& client, const GroupRef& group, const TasksB
 
 }  // namespace
 
-void ListFilesOfCommand(JobSpec& spec) {
-  constexpr size_t kMaxBytes = kMaxNoteBytes / 2;
-  const v1::Command& command = spec.command();
-  std::set<std::string> paths;
-  const auto& variables = spec.options().secrets();
-  const std::string search_path =
-      variables.contains("PATH") ? variables.at("PATH") : GetEnv("PATH");
-  const CommandPaths named = CommandPaths::Of(command);
-  for (const std::string& word : named.words) {
-    const auto is_returned = [&word](const std::string& path) {
-      return InnerPath(path) == InnerPath(word);
-    };
-    if (HasPlaceholder(word, spec.has_fields()) || absl::c_any_of(command.returns(), is_returned))
-      continue;
-    paths.insert(word);
-    if (!absl::StrContains(word, '/')) paths.insert(FindScript(word, search_path));
-  }
-  spec.clear_files();
-  size_t bytes = 0;
-  for (const std::string& path : paths) {
-    std::optional<v1::FileState> file = ReadFileState(FolderOf(spec), path);
-    if (!file.has_value()) continue;
-    bytes += file->ByteSizeLong();
-    if (bytes <= kMaxBytes) *spec.add_files() = *std::move(file);
-  }
-}
-
 ChangeFinder::ChangeFinder(Client& client, const Job& job, uint64_t group_id,
-                           std::string return_folder)
+                           std::string return_folder, bool doubts_are_changes)
     : client_(client),
       job_(job),
       group_(GroupRef::Id(group_id)),
       return_folder_(std::move(return_folder)),
       returns_here_(IsWorkingFolder(return_folder_)),
+      doubts_are_changes_(doubts_are_changes),
+      guard_(return_folder_),
       paths_(CommandPaths::Of(job.spec().command())) {}
 
 absl::StatusOr<std::optional<std::string>> ChangeFinder::FindInCommand(const JobSpec& note) {
@@ -289,6 +227,10 @@ absl::Status ChangeFinder::FindForCommand(absl::Span<KnownTask> tasks,
     } else if (index >= first_watched_index) {
       task.Note(FileChange::kUnknown, ItemLabel(task.item));  // Its worker makes no reports.
     }
+    if (doubts_are_changes_ && !task.doubtful_path.empty()) {
+      task.Note(FileChange::kChanged, task.doubtful_path);
+      check.changed_inputs.insert(InnerPath(task.doubtful_path).value_or(""));
+    }
     // In the user's folder, the program itself would replace the files.
     const bool may_replace =
         task.change == FileChange::kChanged || (task.is_retried && head.file_report().in_folder());
@@ -347,11 +289,16 @@ absl::Status ChangeFinder::CheckReport(Check& check, const v1::FileReport& repor
   for (const v1::FileState& file : report.files()) {
     TOWLINE_RETURN_IF_ERROR(CheckFile(check, folder, file));
   }
-  // Another machine may never have had what is here.
-  if (!report.in_folder()) return absl::OkStatus();
   const std::set<std::string> of_item = PathsOfItem(task.item);
   std::set<std::string> absent = ExpandPaths(paths_.words, {task.item, task.info.index()});
   absent.insert(of_item.begin(), of_item.end());
+  for (const CommonFolder& common : common_folders()) {
+    if (!common.HasChangedFor(report, absent)) continue;
+    TOWLINE_RETURN_IF_ERROR(ReadReports());
+    if (!common.is_output()) task.doubtful_path = common.path();
+  }
+  // Another machine may never have had what is here.
+  if (!report.in_folder()) return absl::OkStatus();
   for (const v1::FileState& file : report.files()) absent.erase(file.path());
   for (const std::string& path : absent) {
     if (StatFile(folder, path).kind() == v1::FileState::KIND_UNSPECIFIED) continue;
@@ -387,7 +334,7 @@ absl::Status ChangeFinder::CheckFile(Check& check, const std::string& folder,
   if (file.lacks_inputs()) {
     news[file.path()] = FileChange::kUnknown;
   } else if (is_workplace && news.empty() &&
-             FolderListing::Read(folder, file.path()).DigestOfPaths() != file.digest()) {
+             FolderListing::Read(folder, file).DigestOfPaths() != file.digest()) {
     check.task.doubtful_path = file.path();
   }
   for (const auto& [path, change] : news) {
@@ -405,18 +352,24 @@ absl::Status ChangeFinder::CheckReturned(const Check& check, const v1::CommandRe
   const KnownTask& task = check.task;
   const uint64_t index = task.info.index();
   TOWLINE_ASSIGN_OR_RETURN(Manifest returned, ManifestOf(check.output, client_.blobs()));
-  absl::Time since = FromProto(head.request_time());
   if (task.info.state() != v1::TASK_STATE_SUCCEEDED) {
     // It has returned nothing, but may have written these where it ran.
     const auto paths = job_.command()->ReturnPaths(task.item, index);
     for (const std::string& path : paths.value_or(std::vector<std::string>())) returned[path] = "";
-    since = FromProto(head.end_time());
   }
   for (const auto& [path, digest] : returned) {
     // What the user has made of an input goes into the next run.
     if (returns_here_ && check.changed_inputs.contains(path)) continue;
     const std::string location = (std::filesystem::path(return_folder_) / path).lexically_normal();
-    if (ChangeTime(location) < since) continue;
+    const v1::FileState there = StatFile(return_folder_, path);
+    const auto left_it_so = [&there](const v1::FileState& file) {
+      return InnerPath(file.path()) == there.path() && SameStat(file, there);
+    };
+    if (there.kind() != v1::FileState::KIND_FILE ||
+        absl::c_any_of(head.file_report().files(), left_it_so) ||
+        guard_.Predates(path, absl::FromUnixNanos(there.change_nanos()), head)) {
+      continue;
+    }
     Parcel parcel{v1::CommandInput()};
     TOWLINE_RETURN_IF_ERROR(AddFiles(location, path, parcel));
     TOWLINE_ASSIGN_OR_RETURN(const Manifest now, ManifestOf(parcel));
@@ -430,29 +383,38 @@ absl::Status ChangeFinder::CheckReturned(const Check& check, const v1::CommandRe
   return absl::OkStatus();
 }
 
+std::vector<CommonFolder>& ChangeFinder::common_folders() {
+  if (!common_folders_.has_value()) common_folders_ = CommonFolder::Find(job_.spec(), paths_);
+  return *common_folders_;
+}
+
+absl::Status ChangeFinder::ReadReports() {
+  if (writers_.has_value()) return absl::OkStatus();
+  writers_.emplace();
+  const auto count = [&](const Result<>& result) -> absl::Status {
+    if (!IsCommandResult(OutputOf(result))) return absl::OkStatus();
+    TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult head,
+                             ReadResultHead(OutputOf(result), client_.blobs()));
+    if (!head.has_file_report()) return absl::OkStatus();
+    ++reports_;
+    for (CommonFolder& common : common_folders()) common.Learn(head.file_report());
+    for (const v1::FileState& file : head.file_report().files()) {
+      if (file.use() == v1::FileState::USE_UNSPECIFIED) continue;
+      Writers& writers = (*writers_)[ShortSha256<sizeof(PathDigest)>(file.path())];
+      const auto seen = std::pair(file.modify_nanos(), file.size_bytes());
+      const auto latest = std::pair(writers.modify_nanos, writers.size_bytes);
+      if (writers.count++ > 0 && seen != latest) writers.left_it_differently = true;
+      std::tie(writers.modify_nanos, writers.size_bytes) = std::max(seen, latest);
+    }
+    return absl::OkStatus();
+  };
+  return ForEachResult(client_.Results(group_, {.only_finished = true, .leave_blobs = true}),
+                       count);
+}
+
 absl::StatusOr<ChangeFinder::Writers> ChangeFinder::WritersOf(const std::string& path) {
-  const auto digest_of = ShortSha256<sizeof(PathDigest)>;
-  if (!writers_.has_value()) {
-    writers_.emplace();
-    const auto count = [&](const Result<>& result) -> absl::Status {
-      if (!IsCommandResult(OutputOf(result))) return absl::OkStatus();
-      TOWLINE_ASSIGN_OR_RETURN(const v1::CommandResult head,
-                               ReadResultHead(OutputOf(result), client_.blobs()));
-      if (head.has_file_report()) ++reports_;
-      for (const v1::FileState& file : head.file_report().files()) {
-        if (file.use() == v1::FileState::USE_UNSPECIFIED) continue;
-        Writers& writers = (*writers_)[digest_of(file.path())];
-        const auto seen = std::pair(file.modify_nanos(), file.size_bytes());
-        const auto latest = std::pair(writers.modify_nanos, writers.size_bytes);
-        if (writers.count++ > 0 && seen != latest) writers.left_it_differently = true;
-        std::tie(writers.modify_nanos, writers.size_bytes) = std::max(seen, latest);
-      }
-      return absl::OkStatus();
-    };
-    TOWLINE_RETURN_IF_ERROR(ForEachResult(
-        client_.Results(group_, {.only_finished = true, .leave_blobs = true}), count));
-  }
-  const auto found = writers_->find(digest_of(path));
+  TOWLINE_RETURN_IF_ERROR(ReadReports());
+  const auto found = writers_->find(ShortSha256<sizeof(PathDigest)>(path));
   return found == writers_->end() ? Writers() : found->second;
 }
 

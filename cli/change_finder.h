@@ -14,15 +14,14 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "cli/common_folder.h"
 #include "cli/job.h"
+#include "cli/return_guard.h"
 #include "client/client.h"
 #include "worker/command_paths.h"
 #include "worker/file_state.h"
 
 namespace towline::cli {
-
-// Sets JobSpec.files to the files here that the command names, as they are now.
-void ListFilesOfCommand(JobSpec& spec);
 
 // An item for which the group has a task.
 struct KnownTask {
@@ -40,14 +39,15 @@ struct KnownTask {
   FileChange change = FileChange::kNone;
   std::string path;
 
-  // A new or changed file that may be its input or its output. To run it again could destroy that.
+  // A new or changed file that may be its input. If it is its output, a rerun would destroy it.
   std::string doubtful_path;
 };
 
 // Not thread-safe. The client and the job must outlive it.
 class ChangeFinder {
  public:
-  ChangeFinder(Client& client, const Job& job, uint64_t group_id, std::string return_folder);
+  ChangeFinder(Client& client, const Job& job, uint64_t group_id, std::string return_folder,
+               bool doubts_are_changes = false);
 
   // Returns one of the note's `files` that has changed, unless the group's tasks write to it.
   absl::StatusOr<std::optional<std::string>> FindInCommand(const JobSpec& note);
@@ -82,6 +82,8 @@ class ChangeFinder {
   absl::Status CheckFile(Check& check, const std::string& folder, const v1::FileState& file);
   absl::Status CheckReturned(const Check& check, const v1::CommandResult& head);
 
+  std::vector<CommonFolder>& common_folders();
+  absl::Status ReadReports();
   absl::StatusOr<Writers> WritersOf(const std::string& path);
 
   Client& client_;
@@ -89,7 +91,10 @@ class ChangeFinder {
   GroupRef group_;
   std::string return_folder_;
   bool returns_here_;  // Into the folder that files are sent from.
+  bool doubts_are_changes_;
+  ReturnGuard guard_;
   CommandPaths paths_;
+  std::optional<std::vector<CommonFolder>> common_folders_;
   std::unique_ptr<FolderDigests> folder_digests_ = std::make_unique<FolderDigests>();
 
   // After a correction, the job can send other paths than a finished task was sent.

@@ -315,6 +315,7 @@ absl::StatusOr<v1::CommandResult> ReturnedFiles::Write(uint64_t index, const Pac
                          " too; give each task a path of its own, with a placeholder"));
       }
     }
+    if (!path.empty() && guard_.has_value()) guard_->LookAbove(path);
     if (!receiver.has_value()) {
       std::error_code error;
       std::filesystem::create_directories(folder_, error);
@@ -339,9 +340,11 @@ absl::StatusOr<v1::CommandResult> ReturnedFiles::Write(uint64_t index, const Pac
 }
 
 absl::Status ReturnedFiles::Commit(const v1::CommandResult& result, FileReceiver& receiver) {
-  if (!spare_changed_) return receiver.Commit();
-  TOWLINE_ASSIGN_OR_RETURN(const auto spared,
-                           receiver.SpareChangedSince(FromProto(result.request_time())));
+  if (!guard_.has_value()) return receiver.Commit();
+  const auto replaceable = [&](const std::string& path, absl::Time change_time) {
+    return guard_->Predates(path, change_time, result);
+  };
+  TOWLINE_ASSIGN_OR_RETURN(const auto spared, receiver.Spare(replaceable));
   absl::Status status = receiver.Commit();
   for (const auto& [path, change_time] : spared) {
     if (change_time >= FromProto(result.end_time())) {

@@ -16,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 #include "absl/time/time.h"
+#include "cli/return_guard.h"
 #include "client/blobs.h"
 #include "client/codec.h"
 #include "towline/v1/command.pb.h"
@@ -105,7 +106,9 @@ class ReturnedFiles {
   // The folder is made when the first file comes. With `spare_changed`, a file that has changed
   // since its task was asked for is never replaced.
   explicit ReturnedFiles(std::string folder = ".", bool spare_changed = false)
-      : folder_(std::move(folder)), spare_changed_(spare_changed) {}
+      : folder_(std::move(folder)) {
+    if (spare_changed) guard_.emplace(folder_);
+  }
 
   // Takes the bytes of a CommandResult's two streams. An error ends the reading.
   using Sink = Blobs::Sink;
@@ -129,7 +132,7 @@ class ReturnedFiles {
   absl::Status Commit(const v1::CommandResult& result, FileReceiver& receiver);
 
   std::string folder_;
-  bool spare_changed_;
+  std::optional<ReturnGuard> guard_;
   std::vector<std::string> edited_;
   absl::flat_hash_map<PathDigest, uint64_t> owners_;  // The index of the task that returned it.
 };

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "cli/items.h"
 #include "cli/record_formats.h"
 #include "common/status.h"
@@ -27,6 +28,18 @@ bool IsPadded(const CsvRow& row) {
 
 bool SpansLines(const CsvCell& cell) {
   return cell.text.find_first_of("\r\n") != std::string::npos;
+}
+
+// Whether each line of the cell at `column` would be a whole row, if its quotes were text.
+bool CouldBeRows(const CsvRow& row, size_t column, char delimiter) {
+  const std::vector<absl::string_view> lines =
+      absl::StrSplit(row.cells[column].text, absl::ByAnyChar("\r\n"), absl::SkipEmpty());
+  const size_t after = row.cells.size() - 1 - column;
+  for (size_t i = 0; i < lines.size(); ++i) {
+    const size_t outside = (i == 0 ? column : 0) + (i + 1 == lines.size() ? after : 0);
+    if (outside + absl::c_count(lines[i], delimiter) != row.cells.size() - 1) return false;
+  }
+  return lines.size() > 1;
 }
 
 absl::Status MayEncloseRows(const CsvRow& row) {
@@ -104,10 +117,11 @@ absl::Status CsvTable::CheckQuotes(const CsvRow& row) {
     if (!cell.quoted) continue;
     if (SpansLines(cell) &&
         (first_.used() == 1 || row.cells.size() == 1 ||
-         ((tabs || leaves_quotes_bare_) && absl::StrContains(cell.text, delimiter_)))) {
+         ((tabs || leaves_quotes_bare_) && absl::StrContains(cell.text, delimiter_)) ||
+         (!quotes_values_ && CouldBeRows(row, &cell - row.cells.data(), delimiter_)))) {
       return MayEncloseRows(row);
     }
-    if (cell.text.find_first_of("\"\t\r\n") != std::string::npos) {
+    if (cell.text.find_first_of({'"', '\r', '\n', delimiter_}) != std::string::npos) {
       quotes_values_ = true;
     } else if (needlessly_quoted == nullptr) {
       needlessly_quoted = &cell;

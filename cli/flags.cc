@@ -203,4 +203,12 @@ absl::Status Flags::NoSuchFlag(const std::string& word) const {
       absl::StrCat("there is no flag ", name, DidYouMean(name, known)));
 }
 
+absl::StatusOr<std::optional<bool>> ParseChoice(absl::string_view flag, const std::string& text,
+                                                absl::string_view yes, absl::string_view no) {
+  if (text.empty()) return std::nullopt;
+  if (text == yes || text == no) return text == yes;
+  return absl::InvalidArgumentError(
+      absl::StrCat(flag, " `", text, "`: expected `", yes, "` or `", no, "`"));
+}
+
 }  // namespace towline::cli

@@ -127,6 +127,10 @@ class Flags {
   bool flags_among_rest_ = false;
 };
 
+// Returns whether a flag's value is `yes` rather than `no`, or nothing if it is empty.
+absl::StatusOr<std::optional<bool>> ParseChoice(absl::string_view flag, const std::string& text,
+                                                absl::string_view yes, absl::string_view no);
+
 }  // namespace towline::cli
 
 #endif  // TOWLINE_CLI_FLAGS_H_

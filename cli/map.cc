@@ -102,6 +102,8 @@ class Map final : public Subcommand {
     flags.Value("--group", "NAME", group_, "Keep the results: a later run does only what is new");
     flags.Switch("--retry-failed", retry_failed_, "Rerun its failures, with any corrections given");
     flags.Switch("--fresh", fresh_, "Forget the group, and start over");
+    flags.Value("--if-unsure", "WHAT", if_unsure_,
+                "If a changed file may not be an input: rerun or keep");
     flags.Switch("--detach", detach_, "Submit, print the group's name, and do not wait");
     input_.Declare(flags);
     task_.Declare(flags);
@@ -117,6 +119,8 @@ class Map final : public Subcommand {
       return absl::InvalidArgumentError("give a command or --handler, not both");
     }
     TOWLINE_RETURN_IF_ERROR(RefuseColons(task_.words()));
+    TOWLINE_ASSIGN_OR_RETURN(reruns_if_unsure_,
+                             ParseChoice("--if-unsure", if_unsure_, "rerun", "keep"));
     if (dry_run_) return DryRun();
     TOWLINE_RETURN_IF_ERROR(ChoosePlace());
     // A mistake in the flags is told before anything is opened, unless they amend a group's job.
@@ -299,7 +303,8 @@ class Map final : public Subcommand {
       TOWLINE_ASSIGN_OR_RETURN(
           NamedGroup group,
           NamedGroup::Open(client(), group_, mode, *job_, options_,
-                           detach_ ? std::nullopt : std::optional(output_.return_folder)));
+                           detach_ ? std::nullopt : std::optional(output_.return_folder),
+                           reruns_if_unsure_));
       named_.emplace(std::move(group));
       options_.match_keys_only = true;
       output_.spare_changed_files = true;
@@ -423,6 +428,7 @@ class Map final : public Subcommand {
   std::string group_;
   bool retry_failed_ = false;
   bool fresh_ = false;
+  std::string if_unsure_;
   bool detach_ = false;
   RecordFlags input_;
   TaskFlags task_;
@@ -430,6 +436,7 @@ class Map final : public Subcommand {
   ConnectionFlags flags_;
 
   RecordOptions records_;
+  std::optional<bool> reruns_if_unsure_;
   bool remote_ = false;
   LocalWorker worker_;
   std::optional<Job> job_;

@@ -11,6 +11,8 @@
 #include "absl/types/span.h"
 #include "cli/describe.h"
 #include "cli/records.h"
+#include "cli/return_guard.h"
+#include "cli/script_files.h"
 #include "cli/signals.h"
 #include "cli/task_items.h"
 #include "cli/terminal.h"
@@ -66,26 +68,33 @@ absl::Status Refuse(const v1::GroupInfo& group, absl::string_view how, bool corr
 }  // namespace
 
 NamedGroup::NamedGroup(Client& client, Job& job, Mode mode, v1::GroupInfo info, JobSpec note,
-                       std::optional<std::string> return_folder)
+                       std::optional<std::string> return_folder,
+                       std::optional<bool> reruns_if_unsure)
     : client_(client),
       job_(job),
       mode_(mode),
+      asks_if_unsure_(!reruns_if_unsure.has_value()),
       info_(std::move(info)),
       note_(std::move(note)),
       return_folder_(std::move(return_folder)),
-      changes_(client, job, info_.id(), return_folder_.value_or(".")),
+      changes_(client, job, info_.id(), return_folder_.value_or("."),
+               reruns_if_unsure.value_or(false)),
       position_(info_.first_index()) {}
 
 absl::StatusOr<NamedGroup> NamedGroup::Open(Client& client, const std::string& name, Mode mode,
                                             Job& job, SubmitOptions options,
-                                            std::optional<std::string> return_folder) {
+                                            std::optional<std::string> return_folder,
+                                            std::optional<bool> reruns_if_unsure) {
   const GroupRef named = ParseGroup(name);
   if (mode == Mode::kFresh) {
     const absl::Status released = client.Release(named);
     if (!absl::IsNotFound(released)) TOWLINE_RETURN_IF_ERROR(released);
   }
   JobSpec note = job.spec();
-  ListFilesOfCommand(note);
+  if (!ListFilesOfCommand(note)) {
+    Note(absl::StrCat("the command has too many files, so only ", note.files_size(),
+                      " are watched; give --fresh after a change"));
+  }
   note.set_first_watched_index(0);
   options.note = MakeNote(note);
   options.match_secrets = true;
@@ -93,7 +102,8 @@ absl::StatusOr<NamedGroup> NamedGroup::Open(Client& client, const std::string& n
       client.Enqueue(named, job.spec().handler(), std::vector<std::string>(), options).status();
   if (!absl::IsAlreadyExists(opened)) TOWLINE_RETURN_IF_ERROR(opened);
   TOWLINE_ASSIGN_OR_RETURN(v1::GroupInfo info, client.GetGroup(named));
-  NamedGroup group(client, job, mode, std::move(info), std::move(note), std::move(return_folder));
+  NamedGroup group(client, job, mode, std::move(info), std::move(note), std::move(return_folder),
+                   reruns_if_unsure);
   TOWLINE_RETURN_IF_ERROR(group.Adopt(/*same_secrets=*/opened.ok()));
   return group;
 }
@@ -260,6 +270,11 @@ absl::Status NamedGroup::Review(std::vector<KnownTask>& tasks) {
     } else if (IsUnfinished(task.info) ||
                (place < was_unfinished_.size() && was_unfinished_[place])) {
       tally_.AddUnfinished();
+    } else if (!task.doubtful_path.empty() && !HasFailed(task.info) && asks_if_unsure_) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          task.doubtful_path, " has changed since ", NameTask(index, &task.item),
+          " ran, and may or may not be its input; give --if-unsure rerun to run such items again, "
+          "or --if-unsure keep to reuse their results"));
     } else {
       tally_.AddReused(HasFailed(task.info));
       if (!task.doubtful_path.empty()) {
@@ -303,19 +318,23 @@ absl::Status NamedGroup::Rework(
   return Send(revival);
 }
 
-// Its timestamp becomes CommandResult.request_time: the task may replace what is older.
+// Its timestamp and metadata come back with the result, for a ReturnGuard.
 absl::StatusOr<Input> NamedGroup::MakeInput(const CommandItem& item, uint64_t index) {
   const absl::Time now = absl::Now();  // Before any file is read.
   TOWLINE_ASSIGN_OR_RETURN(Input input, job_.MakeInput(item, index, client_.blobs()));
   if (job_.spec().command().returns().empty()) return input;
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> paths,
                            job_.command()->ReturnPaths(item, index));
-  // If nothing is there yet, any file is the user's, even an old one in a folder that was moved.
+  // If nothing is there yet, any file is the user's, whatever a file server's clock says.
   const bool may_replace = std::ranges::any_of(paths, [this](const std::string& path) {
     return !return_folder_.has_value() ||
            StatFile(*return_folder_, path).kind() != v1::FileState::KIND_UNSPECIFIED;
   });
   ToProto(may_replace ? now : absl::UnixEpoch(), input.packet().mutable_timestamp());
+  if (may_replace) {
+    (*input.packet().mutable_metadata())[kPlacesKey] =
+        ReturnGuard(return_folder_.value_or(".")).NamePlaces(paths);
+  }
   return input;
 }
 
@@ -333,6 +352,7 @@ absl::StatusOr<Packet> NamedGroup::RemakeInput(const v1::TaskInfo& task) {
     if (task.state() != v1::TASK_STATE_SUCCEEDED && task.input().has_timestamp() && returns.ok() &&
         std::ranges::none_of(*returns, is_sent)) {
       *input->packet().mutable_timestamp() = task.input().timestamp();
+      *input->packet().mutable_metadata() = task.input().metadata();
     }
     return std::move(input->packet());
   }

@@ -37,10 +37,12 @@ class NamedGroup {
       absl::FunctionRef<absl::Status(CommandItem& item, Input input, const std::string& key)>;
 
   // Finds the group, or creates it with `options`. It tells the user what becomes of changes.
-  // `return_folder` is absent if another process will write the returned files.
+  // `return_folder` is absent if another process will write the returned files. Without
+  // `reruns_if_unsure`, a success with a KnownTask::doubtful_path is INVALID_ARGUMENT.
   static absl::StatusOr<NamedGroup> Open(Client& client, const std::string& name, Mode mode,
                                          Job& job, SubmitOptions options,
-                                         std::optional<std::string> return_folder);
+                                         std::optional<std::string> return_folder,
+                                         std::optional<bool> reruns_if_unsure);
 
   // As it was found.
   const v1::GroupInfo& info() const { return info_; }
@@ -71,7 +73,7 @@ class NamedGroup {
   };
 
   NamedGroup(Client& client, Job& job, Mode mode, v1::GroupInfo info, JobSpec note,
-             std::optional<std::string> return_folder);
+             std::optional<std::string> return_folder, std::optional<bool> reruns_if_unsure);
 
   uint64_t end_index() const { return info_.first_index() + info_.counts().total(); }
 
@@ -94,6 +96,7 @@ class NamedGroup {
   Client& client_;
   Job& job_;
   Mode mode_;
+  bool asks_if_unsure_;
   v1::GroupInfo info_;
   JobSpec note_;  // What the group's note is to be.
   std::optional<std::string> return_folder_;

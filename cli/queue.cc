@@ -165,10 +165,10 @@ class Get final : public QueueAction {
 
   Help help() const override {
     return {"get", "Take items from a queue, until it is closed and empty", "NAME",
-            "Each item is a line, and leaves the queue once it is written. So take a few with\n"
-            "--count: `| head` would discard what it does not show. The exit status is 1 if a\n"
-            "writer of the queue failed. To run a command for each item and lose none, let\n"
-            "`towline pipeline` read the queue: `| towline map` would empty it at once.\n\n"
+            "Each item is a line, and leaves the queue once it is written, or through a pipe once\n"
+            "it is read. The exit status is 1 if a writer of the queue failed. To run a command\n"
+            "for each item and lose none, let `towline pipeline` read the queue: `| towline map`\n"
+            "would empty it at once.\n\n"
             "Example:\n"
             "  towline queue get photos --count 10\n"};
   }
@@ -199,6 +199,7 @@ class Get final : public QueueAction {
     CatchSignals(1);
     Consumer consumer = queue.NewConsumer({.lease = kLease, .leave_blobs = !output_.json});
     Printer printer(output_, client.blobs());
+    const ReaderWatch reader;
     while (left_ > 0) {
       const absl::StatusOr<std::vector<Item>> items = NextItems(consumer);
       if (peek_ && absl::IsResourceExhausted(items.status())) {
@@ -206,11 +207,17 @@ class Get final : public QueueAction {
         break;
       }
       if (!items.ok() || items->empty()) return items.status();
-      for (const Item& item : *items) TOWLINE_RETURN_IF_ERROR(Show(item, printer));
-      TOWLINE_RETURN_IF_ERROR(printer.Flush());
+      // One at a time, a reader such as `head` cannot take more than it wants.
+      const bool one_by_one = reader.is_pipe() && !peek_;
+      const size_t step = one_by_one ? 1 : items->size();
+      for (size_t first = 0; first < items->size(); first += step) {
+        const auto some = absl::MakeConstSpan(*items).subspan(first, step);
+        for (const Item& item : some) TOWLINE_RETURN_IF_ERROR(Show(item, printer));
+        TOWLINE_RETURN_IF_ERROR(printer.Flush());
+        if (one_by_one) TOWLINE_RETURN_IF_ERROR(reader.AwaitRead());
+        if (!peek_) TOWLINE_RETURN_IF_ERROR(consumer.Ack(some));
+      }
       left_ -= items->size();
-      if (peek_) continue;
-      TOWLINE_RETURN_IF_ERROR(consumer.Ack(*items));
       absl::Status flushed;
       while (absl::IsDeadlineExceeded(flushed = consumer.Flush(absl::Now() + kTick))) {
         TOWLINE_RETURN_IF_ERROR(CheckSignal());

@@ -133,15 +133,6 @@ absl::StatusOr<char> ParseDelimiter(const std::string& text) {
       absl::StrCat("--delimiter `", text, "`: expected one ASCII character, or `tab`"));
 }
 
-// For a flag that takes one of two words. Returns nothing if it was not given.
-absl::StatusOr<std::optional<bool>> ParseChoice(absl::string_view flag, const std::string& text,
-                                                absl::string_view yes, absl::string_view no) {
-  if (text.empty()) return std::nullopt;
-  if (text == yes || text == no) return text == yes;
-  return absl::InvalidArgumentError(
-      absl::StrCat(flag, " `", text, "`: expected `", yes, "` or `", no, "`"));
-}
-
 // Items are read on a thread of their own, which must not use Note.
 void WriteDoubt(const absl::Status& doubt) {
   const std::string line = absl::StrCat(CanShowProgress() ? "\r\x1b[K" : "",

@@ -36,8 +36,7 @@ std::string ResumeTally::Describe() const {
   reused.Add(reused_failures_, "failed")
       .Add(unchecked_.count,
            "with a file that is gone or cannot be checked " + unchecked_.Example())
-      .Add(doubtful_.count,
-           "with a new or changed file that may be its output " + doubtful_.Example());
+      .Add(doubtful_.count, "with a changed file that may not be its input " + doubtful_.Example());
   Breakdown running;
   running.Add(new_, "new")
       .Add(unfinished_, "unfinished")

@@ -17,7 +17,7 @@ class ResumeTally {
   // For a reused item whose file could not be compared.
   void AddUnchecked(const std::string& path) { unchecked_.Add(path); }
 
-  // For a reused item with a new or changed file that may be its output.
+  // For a reused item with a new or changed file that may not be its input.
   void AddDoubtful(const std::string& path) { doubtful_.Add(path); }
 
   void AddNew() { ++new_; }

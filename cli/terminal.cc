@@ -150,6 +150,24 @@ absl::Status CheckReader() {
   return printed && poll(&out, 1, 0) > 0 ? ClosedPipe() : absl::OkStatus();
 }
 
+ReaderWatch::ReaderWatch() : pipe_bytes_(fcntl(STDOUT_FILENO, F_GETPIPE_SZ)) {}
+
+ReaderWatch::~ReaderWatch() {
+  if (is_pipe()) fcntl(STDOUT_FILENO, F_SETPIPE_SZ, pipe_bytes_);
+}
+
+absl::Status ReaderWatch::AwaitRead() const {
+  constexpr int kTickMillis = 50;
+  for (pollfd out = {STDOUT_FILENO, 0, 0};; poll(&out, 1, kTickMillis)) {
+    int unread = 0;
+    if (ioctl(STDOUT_FILENO, FIONREAD, &unread) != 0 || unread == 0) return absl::OkStatus();
+    if ((out.revents & POLLERR) != 0) return ClosedPipe();
+    TOWLINE_RETURN_IF_ERROR(CheckSignal());
+    // A pipe of one page has room only when it is empty. One that holds more cannot shrink yet.
+    out.events = fcntl(STDOUT_FILENO, F_SETPIPE_SZ, 1) > 0 ? POLLOUT : 0;
+  }
+}
+
 bool IsClosedPipe(const absl::Status& status) { return status == ClosedPipe(); }
 
 void WriteStderr(absl::string_view bytes) {

@@ -65,6 +65,24 @@ absl::Status Print(absl::string_view bytes);
 // Returns an error if Print has written something, and whoever read it has gone.
 absl::Status CheckReader();
 
+// If stdout is a pipe, tells when its reader has taken all that was printed. Meanwhile it keeps the
+// pipe small, so that `poll` can wait for that.
+class ReaderWatch {
+ public:
+  ReaderWatch();
+  ReaderWatch(const ReaderWatch&) = delete;
+  ReaderWatch& operator=(const ReaderWatch&) = delete;
+  ~ReaderWatch();
+
+  bool is_pipe() const { return pipe_bytes_ > 0; }
+
+  // Fails as Print does if the reader leaves first, or a signal is caught.
+  absl::Status AwaitRead() const;
+
+ private:
+  const int pipe_bytes_;
+};
+
 // Whether an error of Print or CheckReader means only that the reader has gone.
 bool IsClosedPipe(const absl::Status& status);
 

@@ -230,6 +230,8 @@ absl::Status CommandRunner::Run(TaskContext& context, bool& started) {
   if (!returns.empty()) {
     ToProto(request_time, result.mutable_request_time());
     ToProto(absl::Now(), result.mutable_end_time());
+    const auto& metadata = context.input().metadata();
+    if (metadata.contains(kPlacesKey)) result.set_request_places(metadata.at(kPlacesKey));
   }
   std::string trouble = Interpret(end, command, program.argv[0], result);
   Parcel parcel = output.MakeParcel(result);

@@ -201,7 +201,8 @@ absl::Status FileReceiver::EndFile() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::map<std::string, absl::Time>> FileReceiver::SpareChangedSince(absl::Time time) {
+absl::StatusOr<std::map<std::string, absl::Time>> FileReceiver::Spare(
+    absl::FunctionRef<bool(const std::string& path, absl::Time change_time)> replaceable) {
   TOWLINE_RETURN_IF_ERROR(EndFile());
   std::map<std::string, absl::Time> different;
   for (Staged& file : staged_) {
@@ -211,7 +212,7 @@ absl::StatusOr<std::map<std::string, absl::Time>> FileReceiver::SpareChangedSinc
     if (fstatat(parent.get(), name.c_str(), &there, AT_SYMLINK_NOFOLLOW) != 0) continue;
     // Unlike its time of modification, nothing can set this back.
     const absl::Time changed = absl::TimeFromTimespec(there.st_ctim);
-    if (changed < time) continue;
+    if (replaceable(file.path, changed)) continue;
     if (!SameContent(parent, name, file.hidden_name)) different[file.path] = changed;
     unlinkat(parent.get(), std::exchange(file.hidden_name, "").c_str(), 0);
   }

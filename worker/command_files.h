@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
@@ -18,6 +19,9 @@
 #include "worker/command_line.h"
 
 namespace towline {
+
+// See CommandResult.request_places.
+inline constexpr char kPlacesKey[] = "towline.places";
 
 // Returns `path` without its empty and "." parts, which can leave "". Nothing if it could lead out
 // of the folder that it starts from.
@@ -46,9 +50,10 @@ class FileReceiver {
   absl::Status Add(const v1::FilePiece& piece);
   absl::Status Commit();
 
-  // Before Commit: withdraws each file that would replace one which has changed since `time`.
-  // Returns those of the latter that have other content, each with the time of its change.
-  absl::StatusOr<std::map<std::string, absl::Time>> SpareChangedSince(absl::Time time);
+  // Before Commit: withdraws each file that would replace one which is not `replaceable`. Returns
+  // those of the latter that have other content, each with the time of its last change.
+  absl::StatusOr<std::map<std::string, absl::Time>> Spare(
+      absl::FunctionRef<bool(const std::string& path, absl::Time change_time)> replaceable);
 
   // Makes the folders that an InnerPath lies in.
   absl::Status MakeParents(const std::string& path) const;

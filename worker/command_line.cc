@@ -285,6 +285,23 @@ absl::StatusOr<Template> ParseScript(const v1::Command& command, const Bindings&
       "the script does not end in a command that the item can follow; put {} where it belongs");
 }
 
+// The holes that are the whole value of an option which names an output.
+std::vector<size_t> OutputHoles(absl::string_view text) {
+  constexpr std::array kOptions = {" -o ",       " --out ",     " --out=",     " --output ",
+                                   " --output=", " --outfile ", " --outfile=", " of="};
+  const std::vector<absl::string_view> parts = absl::StrSplit(text, kHole);
+  std::vector<size_t> holes;
+  for (size_t hole = 0; hole + 1 < parts.size(); ++hole) {
+    const absl::string_view before = absl::StripSuffix(parts[hole], "\"");
+    const absl::string_view after = absl::StripPrefix(parts[hole + 1], "\"");
+    const auto precedes = [before](const char* option) { return absl::EndsWith(before, option); };
+    const bool ends_word =
+        after.empty() ? hole + 2 == parts.size() : absl::StrContains(" \t\n;|&)", after[0]);
+    if (ends_word && absl::c_any_of(kOptions, precedes)) holes.push_back(hole);
+  }
+  return holes;
+}
+
 // Without an extension, `tool {} > {.}` would empty the file before the tool has read it.
 absl::Status CheckOverwrites(const Template& script, const std::vector<size_t>& overwritten) {
   for (const size_t output : overwritten) {
@@ -297,7 +314,7 @@ absl::Status CheckOverwrites(const Template& script, const std::vector<size_t>& 
         continue;
       }
       return absl::InvalidArgumentError(absl::StrCat(
-          "`> {", script.placeholders[output], "}` would empty ",
+          "the output {", script.placeholders[output], "} would overwrite ",
           ToUtf8(QuoteWord(script.values[input]), 200), ", which is also {",
           script.placeholders[input], "}; leave this item out, or give the output another name"));
     }
@@ -328,6 +345,7 @@ absl::StatusOr<std::vector<std::string>> ShellArguments(const Template& script) 
   TOWLINE_ASSIGN_OR_RETURN(const FilledScript filled, internal::FillScript(script.text, variable));
   TOWLINE_RETURN_IF_ERROR(status);
   TOWLINE_RETURN_IF_ERROR(CheckOverwrites(script, filled.overwritten_holes));
+  TOWLINE_RETURN_IF_ERROR(CheckOverwrites(script, OutputHoles(script.text)));
   TOWLINE_ASSIGN_OR_RETURN(const std::string guarded, internal::GuardPipes(filled.text));
 
   std::string text;
@@ -364,13 +382,16 @@ absl::StatusOr<std::vector<std::string>> ExpandCommand(const v1::Command& comman
   }
   std::vector<std::string> argv(command.argv().begin(), command.argv().end());
   if (command.literal()) return argv;
-  bool replaced = false;
+  Template line;
   for (std::string& word : argv) {
-    TOWLINE_ASSIGN_OR_RETURN(const Template parsed, Parse(word, bindings, /*script=*/false));
-    replaced |= !parsed.values.empty();
+    TOWLINE_ASSIGN_OR_RETURN(Template parsed, Parse(word, bindings, /*script=*/false));
     word = Fill(parsed);
+    absl::StrAppend(&line.text, " ", parsed.text);
+    absl::c_move(parsed.values, std::back_inserter(line.values));
+    absl::c_move(parsed.placeholders, std::back_inserter(line.placeholders));
   }
-  if (replaced) return argv;
+  TOWLINE_RETURN_IF_ERROR(CheckOverwrites(line, OutputHoles(line.text)));
+  if (!line.values.empty()) return argv;
   TOWLINE_RETURN_IF_ERROR(CheckValue(bindings.item.text));
   argv.push_back(bindings.item.text);
   return argv;

@@ -10,6 +10,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "common/endpoint.h"
+#include "worker/file_state.h"
 
 namespace towline {
 namespace {
@@ -41,7 +42,7 @@ std::string ResolveVariable(absl::string_view word) {
 }
 
 // Removes a word from the front of `script`, and returns it without its quotes.
-std::string TakeWord(absl::string_view& script) {
+std::string TakeWord(absl::string_view& script, bool& has_wildcard) {
   std::string word;
   while (!script.empty() && !absl::StrContains(kSeparators, script.front())) {
     const char first = script.front();
@@ -59,6 +60,7 @@ std::string TakeWord(absl::string_view& script) {
         const size_t end = script.find_first_of("{}\n", 1);
         if (end != absl::string_view::npos && script[end] == '}') used = end + 1;
       }
+      has_wildcard |= first == '*' || first == '?';
       absl::StrAppend(&word, script.substr(0, used));
     }
     script.remove_prefix(std::min(used, script.size()));
@@ -94,11 +96,14 @@ class Collector {
         script.remove_prefix(1);
         continue;
       }
-      std::string word = TakeWord(script);
+      bool has_wildcard = false;
+      std::string word = TakeWord(script, has_wildcard);
       if (std::exchange(redirected, false)) {
         Add(word, paths_.targets);
       } else if (previous == "cd") {
         Enter(word);
+      } else if (has_wildcard && is_code && word != "*") {  // That is mostly in `case` or a sum.
+        Add(word, paths_.patterns);
       } else {
         AddWord(previous, word);
         AddIfScript(previous, word, depth + 1);
@@ -129,10 +134,10 @@ class Collector {
 
   void Enter(absl::string_view folder) {
     Add(folder, paths_.words);
-    if (bases_.size() >= kMaxBases) return;
     std::set<std::string> entered;
     Add(folder, entered);
-    bases_.merge(entered);
+    paths_.entered.insert(entered.begin(), entered.end());
+    if (bases_.size() < kMaxBases) bases_.merge(entered);
   }
 
   CommandPaths paths_;
@@ -177,6 +182,15 @@ std::set<std::string> ExpandPaths(const std::set<std::string>& words, const Bind
     if (path.ok() && CouldBePath(*path)) paths.insert(*std::move(path));
   }
   return paths;
+}
+
+std::set<std::string> ExpandPatterns(const std::set<std::string>& patterns,
+                                     const Bindings& bindings) {
+  if (patterns.empty()) return {};
+  CommandItem item = bindings.item;
+  item.text = EscapePattern(item.text);
+  for (CommandItem::Field& field : item.fields) field.value = EscapePattern(field.value);
+  return ExpandPaths(patterns, {item, bindings.index});
 }
 
 }  // namespace towline

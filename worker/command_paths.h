@@ -20,11 +20,17 @@ struct CommandPaths {
   static CommandPaths Of(const v1::Command& command);
 
   std::set<std::string> words;
-  std::set<std::string> targets;  // Of `>`.
+  std::set<std::string> targets;   // Of `>`.
+  std::set<std::string> entered;   // By `cd`. They are among `words` too.
+  std::set<std::string> patterns;  // The words in which a shell expands "*" or "?".
 };
 
 // What those of `words` that have a placeholder come to.
 std::set<std::string> ExpandPaths(const std::set<std::string>& words, const Bindings& bindings);
+
+// The same for `patterns`. Wildcards in the item stay text.
+std::set<std::string> ExpandPatterns(const std::set<std::string>& patterns,
+                                     const Bindings& bindings);
 
 }  // namespace towline
 

@@ -1,6 +1,7 @@
 #include "worker/command_pipes.h"
 
 #include <initializer_list>
+#include <iterator>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -20,6 +21,11 @@ bool AnswersWithOne(absl::string_view word) {
   const std::string program = absl::StrReplaceAll(word, {{"\"", ""}, {"'", ""}, {"\\", ""}});
   return IsOneOf(program.substr(program.rfind('/') + 1),
                  {"grep", "egrep", "fgrep", "zgrep", "rg", "diff", "cmp"});
+}
+
+// These give a status that is an answer or is meant, and is no failure of theirs.
+bool IsTest(absl::string_view program) {
+  return IsOneOf(program, {"[", "test", "expr", "let", "read", "break", "continue", "return"});
 }
 
 // Whether a word at the front of a command leaves its program yet to come: an assignment, the
@@ -73,6 +79,9 @@ void PipeGuard::AfterWord(size_t begin) {
   } else if (IsOneOf(word, {"}", "fi", "done", "esac"})) {
     Close();
   } else if (IsOneOf(word, {"!", "then", "elif", "else", "do"})) {
+    if (word == "elif" || word == "else") EndBranch();
+    level.last.clear();
+    level.negated = word == "!";
     EndCommand();
   } else {
     AddToCommand(begin);
@@ -90,7 +99,11 @@ void PipeGuard::BeforeOperator(absl::string_view token) {
   } else {
     if (token == "|" && level.command.begin.has_value()) GuardCommand();
     EndCommand();
-    if (token == ";;") level.expect = Expect::kPatterns;
+    if (token != "|") level.negated = false;
+    if (token == ";;") {
+      EndBranch();
+      level.expect = Expect::kPatterns;
+    }
   }
 }
 
@@ -101,6 +114,7 @@ void PipeGuard::AddToCommand(size_t begin) {
   if (!command.begin.has_value()) {
     command.begin = begin;
     level.question.reset();
+    level.last.clear();
   }
   command.is_compound = false;
   const bool redirects = absl::StartsWith(word, "<") || absl::StartsWith(word, ">");
@@ -113,9 +127,17 @@ void PipeGuard::AddToCommand(size_t begin) {
   if (AnswersWithOne(command.program)) {
     level.question = {.begin = *command.begin, .end = script_.size()};
   }
+  if (!command.program.empty() && !IsTest(command.program) && !level.negated) {
+    level.last = {{*command.begin, script_.size(), AnswersWithOne(command.program)}};
+  }
 }
 
 void PipeGuard::EndCommand() { levels_.back().command = {}; }
+
+void PipeGuard::EndBranch() {
+  Level& level = levels_.back();
+  absl::c_copy(std::exchange(level.last, {}), std::back_inserter(level.last_of_branches));
+}
 
 void PipeGuard::Open(size_t begin, Compound compound, Expect expect) {
   Command& command = levels_.back().command;
@@ -125,10 +147,12 @@ void PipeGuard::Open(size_t begin, Compound compound, Expect expect) {
 
 void PipeGuard::Close() {
   if (levels_.size() == 1) return;  // The end of a command substitution, or a syntax error.
-  const Level closed = std::move(levels_.back());
+  EndBranch();
+  Level closed = std::move(levels_.back());
   levels_.pop_back();
   Level& level = levels_.back();
   level.command.is_compound = true;
+  level.last = level.negated ? std::vector<Span>() : std::move(closed.last_of_branches);
   level.question = closed.compound == Compound::kGroup ? closed.question : std::nullopt;
   if (closed.compound == Compound::kLoopOrIf) {
     level.question = {.begin = closed.begin, .end = script_.size(), .is_loop_or_if = true};
@@ -139,12 +163,20 @@ void PipeGuard::GuardCommand() {
   Level& level = levels_.back();
   if (const std::optional<Question> question = std::exchange(level.question, std::nullopt)) {
     if (question->is_loop_or_if) {
-      // Its redirections stay outside, so they can still fail it, as can `exit` and `set -e`.
-      Wrap(question->begin, question->end, "{ ", "; :; }");
+      // Its own status is often that of a test, and only that of the last round. Its redirections
+      // stay outside, so they can still fail it, as can `exit` and `set -e`.
+      const size_t old_size = script_.size();
+      for (auto span = level.last.rbegin(); span != level.last.rend(); ++span) {
+        Wrap(span->begin, span->end, "{ ",
+             span->answers_with_one ? R"( || towline_allow_1 "$?"; towline_guard "$?"; })"
+                                    : R"(; towline_guard "$?"; })");
+      }
+      Wrap(question->begin, question->end + (script_.size() - old_size), "{ ", "; :; }");
     } else {
       Wrap(question->begin, question->end, "{ ( ", R"( ) || towline_allow_1 "$?"; })");
     }
   }
+  level.last.clear();
   // The "&&" keeps `set -e` from acting on the old status. In the inner subshell, `exec` and `trap`
   // cannot remove the guard.
   Wrap(*level.command.begin, script_.size(), R"( (towline_arm "$?" && :; ( )", " ) ) ");

@@ -68,6 +68,13 @@ class PipeGuard {
     bool is_loop_or_if = false;  // Otherwise it is a program that answers with exit code 1.
   };
 
+  // A simple command.
+  struct Span {
+    size_t begin = 0;
+    size_t end = 0;
+    bool answers_with_one = false;
+  };
+
   struct Command {
     std::optional<size_t> begin;
     std::string program;
@@ -82,10 +89,17 @@ class PipeGuard {
     size_t begin = 0;
     Command command;                   // The one under way.
     std::optional<Question> question;  // What gives the latest command its status, if it is one.
+    bool negated = false;              // The pipeline under way began with "!".
+
+    // The commands, other than tests, that can give the latest command its status; and those that
+    // have done so for an earlier branch.
+    std::vector<Span> last;
+    std::vector<Span> last_of_branches;
   };
 
   void AddToCommand(size_t begin);
   void EndCommand();
+  void EndBranch();
   void Open(size_t begin, Compound compound, Expect expect = Expect::kCommands);
   void Close();
   void GuardCommand();

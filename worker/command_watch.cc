@@ -1,5 +1,6 @@
 #include "worker/command_watch.h"
 
+#include <ctime>
 #include <map>
 #include <set>
 #include <utility>
@@ -8,6 +9,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "common/limits.h"
 #include "worker/command_files.h"
 #include "worker/command_paths.h"
@@ -66,19 +68,36 @@ FileWatch::FileWatch(const v1::Command& command, const Bindings& bindings,
     if (!HasPlaceholder(word, has_fields)) sources.emplace(word, Source::kPlainWord);
   }
 
+  for (const std::string& path : returns) sources.emplace(path, Source::kNoInput);
+
   for (const auto& [path, source] : sources) {
-    Watched file = {source, StatFile(folder_, path)};
-    if (file.before.kind() == FileState::KIND_FOLDER) {
-      if (source == Source::kPlainWord) continue;
-      if (source == Source::kNoInput || !MayBeInput(path, of_item, argv)) {
-        file.source = Source::kNoInput;
-      } else if (std::optional<std::string> digest = digests_.Find(folder_, path)) {
-        file.before.set_digest(*std::move(digest));
-      } else {
-        file.listing = FolderListing::Read(folder_, path);
-      }
+    FileState before = StatFile(folder_, path);
+    if (before.kind() != FileState::KIND_FOLDER) {
+      watched_.push_back({source, std::move(before)});
+    } else if (source == Source::kPlainWord) {
+      continue;
+    } else if (source == Source::kNoInput || !MayBeInput(path, of_item, argv)) {
+      watched_.push_back({Source::kNoInput, std::move(before)});
+    } else {
+      WatchFolder(std::move(before));
     }
-    watched_.push_back(std::move(file));
+  }
+  for (const std::string& pattern : ExpandPatterns(paths.patterns, bindings)) {
+    WatchFolder(PatternState(pattern));
+  }
+
+  // Files get their times from this clock, which lags behind the exact one.
+  timespec now = {};
+  clock_gettime(CLOCK_REALTIME_COARSE, &now);
+  start_nanos_ = absl::ToUnixNanos(absl::TimeFromTimespec(now));
+}
+
+void FileWatch::WatchFolder(FileState state) {
+  Watched& file = watched_.emplace_back(Watched{Source::kPart, std::move(state)});
+  if (std::optional<std::string> digest = digests_.Find(folder_, file.before.path())) {
+    file.before.set_digest(*std::move(digest));
+  } else {
+    file.listing = FolderListing::Read(folder_, file.before);
   }
 }
 
@@ -102,12 +121,13 @@ std::optional<FileState> FileWatch::ReportFile(const Watched& file) const {
 FileState FileWatch::ReportFolder(const Watched& file) const {
   if (!file.listing.has_value()) return file.before;
   const std::string& path = file.before.path();
-  FileState after = StatFile(folder_, path);
-  if (after.kind() != FileState::KIND_FOLDER) {
+  const bool is_pattern = file.before.kind() == FileState::KIND_PATTERN;
+  FileState after = is_pattern ? file.before : StatFile(folder_, path);
+  if (after.kind() != file.before.kind()) {
     after.set_use(FileState::USE_EDITED);
     return after;
   }
-  FolderListing listing = FolderListing::Read(folder_, path);
+  FolderListing listing = FolderListing::Read(folder_, after);
   if (listing.digest == file.listing->digest) {
     digests_.Keep(folder_, path, listing);
     after.set_digest(listing.digest);
@@ -142,9 +162,12 @@ void FileWatch::Report(v1::CommandResult& result) const {
   if (!wanted_) return;
   v1::FileReport& report = *result.mutable_file_report();
   report.set_in_folder(!folder_.empty());
+  report.set_start_nanos(start_nanos_);
+  report.set_end_nanos(absl::GetCurrentTimeNanos());
   for (const Watched& file : watched_) {
     const bool is_folder =
-        file.before.kind() == FileState::KIND_FOLDER && file.source != Source::kNoInput;
+        file.before.kind() == FileState::KIND_PATTERN ||
+        (file.before.kind() == FileState::KIND_FOLDER && file.source != Source::kNoInput);
     std::optional<FileState> state = is_folder ? ReportFolder(file) : ReportFile(file);
     if (state.has_value()) *report.add_files() = *std::move(state);
   }

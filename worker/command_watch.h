@@ -39,8 +39,10 @@ class FileWatch {
   struct Watched {
     Source source;
     v1::FileState before;
-    std::optional<FolderListing> listing;  // Of a folder, unless its digest was at hand.
+    std::optional<FolderListing> listing;  // Of a folder or pattern, unless its digest was at hand.
   };
+
+  void WatchFolder(v1::FileState state);
 
   // The first returns nothing for a file that is left out of the report.
   std::optional<v1::FileState> ReportFile(const Watched& file) const;
@@ -50,6 +52,7 @@ class FileWatch {
   const std::string folder_;
   FolderDigests& digests_;
   std::vector<Watched> watched_;
+  int64_t start_nanos_ = 0;
 };
 
 }  // namespace towline

@@ -1,6 +1,7 @@
 #include "worker/file_state.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "common/file.h"
 #include "common/limits.h"
@@ -53,6 +55,44 @@ bool IsDataFolder(const std::string& folder, const std::string& path) {
   return StatFile(folder, path + "/towline.db").kind() == FileState::KIND_FILE;
 }
 
+using Entries = std::map<std::string, FileState>;
+
+// These two stop once they have too many.
+
+Entries ListBelow(const std::string& folder, const std::string& path) {
+  namespace fs = std::filesystem;
+  const std::string location = Locate(folder, path);
+  Entries entries;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(location,
+                                              fs::directory_options::skip_permission_denied, error);
+       !error && entry != end(entry) && entries.size() <= kMaxFolderEntries;
+       entry.increment(error)) {
+    const std::string below = path + entry->path().native().substr(location.size());
+    FileState file = StatFile(folder, below);
+    if (file.kind() == FileState::KIND_FOLDER && IsDataFolder(folder, below)) {
+      entry.disable_recursion_pending();
+    } else {
+      entries[below] = std::move(file);
+    }
+  }
+  return entries;
+}
+
+Entries ListMatches(const std::string& folder, const std::string& pattern) {
+  const size_t prefix_bytes = pattern.starts_with('/') ? 0 : folder.size() + 1;
+  glob_t matches = {};
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it is safe without GLOB_TILDE.
+  glob(Locate(EscapePattern(folder), pattern).c_str(), GLOB_NOSORT, nullptr, &matches);
+  Entries entries;
+  for (size_t i = 0; i < std::min(matches.gl_pathc, kMaxFolderEntries + 1); ++i) {
+    const std::string path = matches.gl_pathv[i] + prefix_bytes;
+    entries[path] = StatFile(folder, path);
+  }
+  globfree(&matches);
+  return entries;
+}
+
 bool IsWhollyDigested(const FileState& file) {
   return file.size_bytes() <= kMaxDigestedBytes && !file.digest().empty();
 }
@@ -88,6 +128,17 @@ bool SameStat(const FileState& a, const FileState& b) {
          a.modify_nanos() == b.modify_nanos() && a.change_nanos() == b.change_nanos();
 }
 
+FileState PatternState(const std::string& pattern) {
+  FileState state;
+  state.set_path(pattern);
+  state.set_kind(FileState::KIND_PATTERN);
+  return state;
+}
+
+std::string EscapePattern(absl::string_view text) {
+  return absl::StrReplaceAll(text, {{"\\", "\\\\"}, {"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}});
+}
+
 void SealFile(const std::string& folder, FileState& state) {
   state.set_digest(DigestFile(folder, state));
   const bool recent = absl::FromUnixNanos(state.change_nanos()) + kFileClockTick > absl::Now();
@@ -101,22 +152,11 @@ std::optional<FileState> ReadFileState(const std::string& folder, const std::str
   return state;
 }
 
-FolderListing FolderListing::Read(const std::string& folder, const std::string& path) {
-  namespace fs = std::filesystem;
+FolderListing FolderListing::Read(const std::string& folder, const FileState& state) {
   const absl::Time start_time = absl::Now();
-  const std::string location = Locate(folder, path);
-  FolderListing listing;
-  std::error_code error;
-  for (fs::recursive_directory_iterator entry(location,
-                                              fs::directory_options::skip_permission_denied, error);
-       !error && entry != end(entry); entry.increment(error)) {
-    if (listing.entries.size() == kMaxFolderEntries) return {.read_time = absl::Now() - start_time};
-    const std::string below = path + entry->path().native().substr(location.size());
-    const FileState& file = listing.entries[below] = StatFile(folder, below);
-    if (file.kind() == FileState::KIND_FOLDER && IsDataFolder(folder, below)) {
-      entry.disable_recursion_pending();
-    }
-  }
+  const auto list = state.kind() == FileState::KIND_PATTERN ? ListMatches : ListBelow;
+  FolderListing listing = {.entries = list(folder, state.path())};
+  if (listing.entries.size() > kMaxFolderEntries) return {.read_time = absl::Now() - start_time};
   Sha256 hash;
   for (const auto& [below, file] : listing.entries) {
     hash.Add({below.c_str(), below.size() + 1});
@@ -151,7 +191,8 @@ void FolderDigests::Keep(const std::string& folder, const std::string& path,
 }
 
 FileChange FindChange(const std::string& folder, const FileState& state, FolderDigests& digests) {
-  const FileState now = StatFile(folder, state.path());
+  const bool is_pattern = state.kind() == FileState::KIND_PATTERN;
+  const FileState now = is_pattern ? state : StatFile(folder, state.path());
   if (now.kind() == FileState::KIND_UNSPECIFIED) {
     return state.kind() == FileState::KIND_UNSPECIFIED ? FileChange::kNone : FileChange::kUnknown;
   }
@@ -162,7 +203,10 @@ FileChange FindChange(const std::string& folder, const FileState& state, FolderD
   if (state.digest().empty()) return FileChange::kUnknown;
   std::optional<std::string> digest = digests.Find(folder, state.path());
   if (!digest.has_value()) {
-    const FolderListing listing = FolderListing::Read(folder, state.path());
+    const FolderListing listing = FolderListing::Read(folder, state);
+    const bool matches_are_gone =
+        is_pattern && listing.entries.empty() && listing.digest != state.digest();
+    if (matches_are_gone) return FileChange::kUnknown;
     digests.Keep(folder, state.path(), listing);
     digest = listing.digest;
   }

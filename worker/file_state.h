@@ -14,6 +14,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/string_view.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "towline/v1/command.pb.h"
@@ -24,15 +25,21 @@ namespace towline {
 v1::FileState StatFile(const std::string& folder, const std::string& path);
 bool SameStat(const v1::FileState& a, const v1::FileState& b);
 
+// Stands for what a shell's pattern matches.
+v1::FileState PatternState(const std::string& pattern);
+
+// Returns a pattern that matches only `text`.
+std::string EscapePattern(absl::string_view text);
+
 // Completes a file's state from StatFile, for keeping.
 void SealFile(const std::string& folder, v1::FileState& state);
 
 // Both at once. Nothing if there is no file at `path`, or it is a folder.
 std::optional<v1::FileState> ReadFileState(const std::string& folder, const std::string& path);
 
-// What is below a folder, at any depth, but for the content of data folders.
+// What a pattern matches, or what is below a folder at any depth but for data folders.
 struct FolderListing {
-  static FolderListing Read(const std::string& folder, const std::string& path);
+  static FolderListing Read(const std::string& folder, const v1::FileState& state);
 
   std::string DigestOfPaths() const;
 

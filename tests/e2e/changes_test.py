@@ -4,38 +4,11 @@ import os
 import shutil
 import signal
 
-from fixture import HOLD, TowlineTest
+from changes import LARGE, NOTE, Changes
+from fixture import HOLD
 
-# Shell text for tasks: note the run of item $0 where a scratch folder does not hide it.
-NOTE = 'echo "$0" >> "$HOME/ran"; '
-LARGE = 5 << 20
-
-
-class Changes(TowlineTest):
-    def write(self, name, text):
-        path = self.home / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-        return path
-
-    def read(self, name):
-        return (self.home / name).read_text()
-
-    def setUp(self):
-        super().setUp()
-        self.write("a", "A")
-        self.write("b", "B")
-
-    def map(self, *arguments, stdin="a\nb\n", **options):
-        return self.towline(
-            "map", "--data", "state", *arguments, local=True, stdin=stdin, **options
-        )
-
-    def ran(self):
-        """The items that have run since the last call."""
-        items = "".join(sorted(self.words("ran")))
-        self.write("ran", "")
-        return items
+KEEP = ("--if-unsure", "keep")
+RERUN = ("--if-unsure", "rerun")
 
 
 class Inputs(Changes):
@@ -113,6 +86,7 @@ class Inputs(Changes):
             "dir/a/x.txt": ["--shell", "cd dir/{} && cat *.txt"],
             "up/down/a": ["--shell", "cd up && cd down && cat {}"],
             "in/a.log": ["--shell", 'echo "==> in/{}.log"; cat in/{}.log'],
+            "parts/a_1.csv": ["--shell", "cat parts/{}_*.csv"],
             "in/a.txt": ["gzip", "-f", "in/{}.txt"],
         }
         for name, job in jobs.items():
@@ -130,9 +104,10 @@ class Inputs(Changes):
         self.map(*job, stdin="x\ny\n")
         for name in ["x/in", "y/out", "y/of a later step"]:
             self.write(name, "2")
-        run = self.map(*job, stdin="x\ny\n", says="1 with a changed file (x/in)")
+        self.map(*job, stdin="x\ny\n", status=2, says="y has changed since task 1 (y) ran")
+        run = self.map(*KEEP, *job, stdin="x\ny\n", says="1 with a changed file (x/in)")
         self.assertEqual((run.out, self.ran()), ("21", "xxy"))
-        self.assertIn("may be its output (y)", run.err)
+        self.assertIn("may not be its input (y)", run.err)
 
         for number in range(300):
             self.write(f"z/{number}", "")
@@ -151,7 +126,7 @@ class Inputs(Changes):
         self.map(*job, stdin=rows)
         self.assertEqual(self.ran(), "ab")
 
-    def test_what_may_be_an_output_is_named_and_left_alone(self):
+    def test_what_may_be_an_output_is_asked_about(self):
         jobs = {
             "a.1": ["--csv", "cp", "{in}", "{out}"],
             "a.2": ["--csv", "cp", "{in}", "{in}.2"],
@@ -162,8 +137,10 @@ class Inputs(Changes):
         for name, job in jobs.items():
             self.map("--group", name, *job, stdin="in,out\na,a.1\n")
             self.write(name, "mine")
-            says = f"may be its output ({name}); running 0 items"
-            self.map("--group", name, *job, stdin="in,out\na,a.1\n", says=says)
+            says = f"{name} has changed since task 0"
+            self.map("--group", name, *job, stdin="in,out\na,a.1\n", status=2, says=says)
+            says = f"may not be its input ({name}); running 0 items"
+            self.map(*KEEP, "--group", name, *job, stdin="in,out\na,a.1\n", says=says)
             self.assertEqual(self.read(name), "mine")
 
     def test_so_is_the_only_file_among_the_fields(self):
@@ -173,8 +150,49 @@ class Inputs(Changes):
         self.map(*job, stdin=rows)
         for name in ["old", "new"]:
             self.write(name, "mine")
-        self.map(*job, stdin=rows, says="2 with a new or changed file that may be its output")
+        self.map(*KEEP, *job, stdin=rows, says="2 with a changed file that may not be its input")
         self.assertEqual(self.read("old") + self.read("new"), "minemine")
+
+    def test_a_field_that_is_edited_in_place_runs_again_if_asked(self):
+        job = ["--csv", "sed", "-i", "s/$/{mark}/", "{file}"]
+        rows = "file,mark\na,1\nb,2\n"
+        self.map(*job, stdin=rows)
+        self.write("a", "new")
+        self.map(*job, stdin=rows, status=2, says="give --if-unsure rerun")
+        self.map(*RERUN, *job, stdin=rows, says="1 with a changed file (a)")
+        self.map(*job, stdin=rows, says="running 0 items")
+        self.assertEqual(self.read("a") + self.read("b"), "new1B2")
+
+    def test_what_a_wildcard_matches(self):
+        job = ["--shell", "echo {} >> ran; cat in/{}_*"]
+        for name in ["in/a_1", "in/*_1", "in/b_1"]:
+            self.write(name, "1")
+        self.map(*job, stdin="a\n*\nb\n")
+        self.ran()
+        self.write("in/a_2", "2")
+        self.assertEqual((self.map(*job, stdin="a\n*\nb\n").out, self.ran()), ("1211", "a"))
+
+    def test_a_folder_or_pattern_for_all_items_is_asked_about(self):
+        jobs = {"model": ["grep", "-rh", "{}", "model"], "ref": ["--shell", "grep {} ref/*.fa"]}
+        for name, job in jobs.items():
+            self.write(f"{name}/x.fa", "ab old\n")
+            job = ["--group", name, *job]
+            self.map(*job)
+            self.map(*job, says="running 0 items")
+            self.edit_later(f"{name}/x.fa", "ab new\n")
+            self.map(*job, status=2, says="may or may not be its input")
+            self.assertEqual(self.map(*KEEP, *job).out, "ab old\n" * 2)
+            self.assertEqual(self.map(*RERUN, *job).out, "ab new\n" * 2)
+            self.map(*job, says="running 0 items")
+
+    def test_but_not_one_of_results_or_of_the_items(self):
+        for name in ["out/old", "in/a", "in/b"]:
+            self.write(name, "1")
+        job = ["sh", "-c", 'cp "$0" "$2"', "{}", "in", "out"]
+        self.map(*job, stdin="in/a\nin/b\n")
+        self.edit_later("out/a", "mine")
+        self.write("in/c", "")
+        self.map(*job, stdin="in/a\nin/b\nin/c\n", says="2 results; running 1 item: 1 new")
 
     def test_neither_the_store_nor_a_neighbour_is_an_input(self):
         self.map("--group", "whole", "ls", stdin=f"{self.home}/in\n", status=1)
@@ -241,8 +259,7 @@ class Inputs(Changes):
 
     def test_a_handler_runs_again_for_a_file_that_is_newer_than_its_result(self):
         self.map("--handler", "echo")
-        finished = self.write("clock", "").stat().st_ctime + 0.1
-        self.until(lambda: self.write("b", "new").stat().st_ctime > finished)
+        self.edit_later("b", "new")
         self.map("--handler", "echo", says="reusing 1 result; running 1 item: 1 with a changed")
 
 
@@ -268,6 +285,30 @@ class Scripts(Changes):
                 self.map("--group", name, *job, says="reusing 2")
                 self.write(name, "#!/bin/sh\necho new\n")
                 self.map("--group", name, *job, status=2, says=f"{name} was changed; give --retry")
+
+    def test_so_is_what_it_imports(self):
+        files = {
+            "tools/main.py": "import os, helper\nfrom pack import (\n    member,\n)\n",
+            "tools/helper.py": "import deep.er.est\n",
+            "tools/deep/er/est.py": "",
+            "tools/pack/__init__.py": "from .inner import *\n",
+            "tools/pack/inner.py": "",
+            "tools/pack/member.py": "",
+            "tools/run.sh": '. "$(dirname "$0")/lib.sh"\n/usr/bin/python3 tools/main.py\n',
+            "tools/lib.sh": "",
+            "inline.py": "",
+        }
+        for name, text in {**files, "tools/other.py": "", "tools/pack/other.py": ""}.items():
+            self.write(name, text)
+        job = ["--shell", "sh tools/run.sh {} && /usr/bin/python3 -c 'import inline'"]
+        self.map(*job)
+        for name, text in files.items():
+            self.write(name, text + "# edited")
+            self.map(*job, status=2, says=f"before {name} was changed")
+            self.write(name, text)
+        for name in ["tools/other.py", "tools/pack/other.py"]:
+            self.write(name, "# edited")
+        self.map(*job, says="reusing 2 results; running 0 items")
 
     def test_an_edit_during_the_run_excuses_no_later_one(self):
         script = self.write("job", HOLD)
@@ -307,127 +348,3 @@ class Scripts(Changes):
         self.assertEqual(self.map("--retry-failed", "sh", "run.sh", says=says).out, "old\nnew\n")
         self.assertEqual(self.map("sh", "run.sh").out, "old\nnew\n")
         self.assertEqual(self.map("--fresh", "sh", "run.sh").out, "new\nnew\n")
-
-
-class Returns(Changes):
-    COPY = ("--send", "{}", "--return", "out/{}", "sh", "-c", NOTE + 'cp "$0" out/')
-
-    def test_an_edited_file_is_kept_and_a_missing_one_is_written(self):
-        self.write("out/a", "from long ago")
-        self.map(*self.COPY)
-        self.assertEqual(self.read("out/a"), "A")
-        finished = self.write("clock", "").stat().st_ctime + 0.1
-        self.until(lambda: self.write("out/a", "mine").stat().st_ctime > finished)
-        (self.home / "out/b").unlink()
-        self.map(*self.COPY, says="kept out/a, which differs from what task 0 (a) returned")
-        self.towline("wait", "--data", "state", "default", local=True, says="kept out/a")
-        self.assertEqual((self.read("out/a"), self.read("out/b"), self.ran()), ("mine", "B", "ab"))
-        self.assertCountEqual(os.listdir(self.home / "out"), "ab")
-
-    def test_a_new_result_replaces_only_the_old_one(self):
-        self.map(*self.COPY)
-        self.write("a", "2")
-        self.map(*self.COPY)
-        self.assertEqual(self.read("out/a"), "2")
-        self.write("a", "3")
-        self.write("out/a", "mine")
-        self.map(*self.COPY, status=2, says="would replace your changes to out/a")
-        self.assertEqual(self.read("out/a"), "mine")
-        (self.home / "out/a").unlink()
-        self.map(*self.COPY)
-        self.assertEqual(self.read("out/a"), "3")
-
-    def test_a_file_made_while_the_task_runs_is_kept(self):
-        job = [*self.COPY[:-1], f'cp "$0" out/; cd; {HOLD}']
-        process = self.start("map", "--data", "state", *job, local=True, stdin="a\n")
-        self.await_started(1)
-        started = (self.home / "started").stat().st_ctime + 0.1
-        self.until(lambda: self.write("out/a", "mine").stat().st_ctime > started)
-        self.go()
-        self.finish(process, 1, says="out/a has changed since the task was submitted")
-        self.assertEqual(self.read("out/a"), "mine")
-
-    def test_an_output_in_a_sent_folder_is_no_input(self):
-        job = ["--send", "{}", "--return", "{}/out", "cp", "{}/in", "{}/out"]
-        for text in "12":  # The second time, the output is sent too.
-            self.write("x/in", text)
-            self.map(*job, stdin="x\n")
-            finished = self.write("clock", "").stat().st_ctime + 0.1
-            self.until(lambda t=finished: self.write("x/out", "mine").stat().st_ctime > t)
-            self.map(*job, stdin="x\n", says="kept x/out")
-            self.assertEqual(self.read("x/out"), "mine")
-            (self.home / "x/out").unlink()
-            self.map(*job, stdin="x\n", says="running 0 items")
-            self.assertEqual(self.read("x/out"), text)
-
-    def test_an_edit_after_a_failure_is_kept(self):
-        job = ["--return", "{}.o", "--shell", "grep -q good {} && cp {} {}.o"]
-        self.map(*job, stdin="a\n", status=1)
-        finished = self.write("a", "good").stat().st_ctime + 0.1
-        self.until(lambda: self.write("a.o", "mine").stat().st_ctime > finished)
-        self.map(*job, stdin="a\n", status=2, says="would replace your changes to a.o")
-
-    def test_a_retry_does_not_write_over_an_edit(self):
-        job = ["--return", "{}.o", "--shell", "grep good {} > {}.o"]
-        self.map(*job, stdin="a\n", status=1)
-        self.map("--retry-failed", *job, stdin="a\n", status=1)
-        finished = self.write("clock", "").stat().st_ctime + 0.1
-        self.until(lambda: self.write("a.o", "mine").stat().st_ctime > finished)
-        self.map("--retry-failed", *job, stdin="a\n", status=2, says="your changes to a.o")
-
-    def test_an_old_file_that_is_moved_into_place_is_kept(self):
-        self.write("mine/a", "mine")
-        self.map(*self.COPY)
-        (self.home / "out").rename(self.home / "made")
-        (self.home / "mine").rename(self.home / "out")
-        self.map(*self.COPY, status=1, says="out/a has changed")
-        self.assertEqual(self.read("out/a"), "mine")
-
-    def test_a_file_that_goes_there_and_back(self):
-        job = ["--send", "{}", "--return", "{}", "sh", "-c", NOTE + 'sed -i s/$/+/ "$0"']
-        self.map(*job)
-        self.map(*job, says="running 0 items")
-        self.write("b", "new")
-        self.map(*job)
-        self.assertEqual((self.read("a"), self.read("b"), self.ran()), ("A+", "new+", "abb"))
-
-
-class Expiry(TowlineTest):
-    def expire(self, group):
-        expired = f"group `{group}` expired at 20"
-        self.until(lambda: expired in self.start_and_wait("status", group).err)
-
-    def start_and_wait(self, *arguments):
-        process = self.start(*arguments)
-        process.wait()
-        return process
-
-    def setUp(self):
-        super().setUp()
-        self.serve()
-        self.worker("w")
-
-    def test_an_index_is_not_handed_out_again(self):
-        self.towline("submit", "--group", "jobs", "--keep", "1ms", "echo", "first")
-        self.expire("jobs")
-        self.restart()
-        run = self.towline(
-            "submit", "--group", "jobs", "--key", "k", "echo", "next", says="expired"
-        )
-        self.assertEqual(run.out, "jobs:1\n")
-        expired = {"status": 3, "says": "task 0 of group `jobs` expired at 20"}
-        self.towline("wait", "jobs", "--index", 0, **expired)
-        self.towline("submit", "--after", "jobs:0", "true", **expired)
-        self.towline("submit", "--after", "jobs", "true")
-        self.assertEqual(self.towline("wait", "jobs").out, "next\n")
-        self.assertEqual(self.towline("logs", "jobs", "-f").out, "next\n")
-        self.towline("wait", "default")
-
-    def test_map_says_that_its_group_has_expired(self):
-        job = ["--group", "g", "--shell", "echo {#}{}; [ {} = a ]"]
-        self.towline("map", "--detach", "--keep", "1s", *job, stdin="a\nb\n")
-        self.expire("g")
-        run = self.towline("map", *job, stdin="a\nb\n", status=1, says="`g` expired at 20")
-        self.assertEqual(run.out, "3a\n4b\n")
-        self.assertEqual(self.towline("map", "--retry-failed", *job[:2], "echo").out, "3a\nb\n")
-        self.assertEqual(self.towline("map", "--fresh", *job, stdin="a\n").out, "1a\n")

@@ -38,7 +38,7 @@ class ScriptTest(TowlineTest):
         for name in ["a.txt", ".env"]:
             (self.home / name).write_text("abc\n")
         run = ["map", "--shell", "rev {} > {.}"]
-        self.towline(*run, stdin="a.txt\n.env\n", local=True, status=2, says="would empty .env")
+        self.towline(*run, stdin="a.txt\n.env\n", local=True, status=2, says="would overwrite .env")
         self.assertEqual([self.words("a"), self.words(".env")], [["cba"], ["abc"]])
 
 

@@ -166,3 +166,21 @@ class NoProcessOutlives(Faults):
     def test_death_of_the_worker(self):
         self.start_family().send_signal(signal.SIGKILL)
         self.await_their_end()
+
+
+class BrokenWorker(Faults):
+    def test_it_is_paused_while_another_runs_the_same_group(self):
+        self.worker("sound", slots=1)
+        script = f'[ -z "$BROKEN" ] || exit 9; [ "$0" = 0 ] || {{ {HOLD}; }}'
+        self.towline("map", "--detach", "--group", "g", "sh", "-c", script, stdin=lines(range(500)))
+        self.await_started(1)
+        self.start("worker", "--exec", "--name", "broken", "--slots", 1, env={"BROKEN": "1"})
+        self.until(lambda: self.workers().get("broken", {}).get("state") == "paused")
+        self.assertLess(self.group("g")["failed"], 50)
+
+    def test_inputs_that_fail_anywhere_pause_nobody(self):
+        self.worker("w")
+        run = self.start("map", "--group", "g", "false", stdin=lines(range(100)))
+        states = set()
+        self.until(lambda: states.add(self.workers()["w"]["state"]) or run.poll() is not None)
+        self.assertEqual((states, self.group("g")["failed"]), ({"active"}, 100))

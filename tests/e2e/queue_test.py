@@ -73,6 +73,13 @@ class Items(Queues):
         self.assertRegex(self.queue("list").out, r"\nlive +open +2 +2 +0 +3 +1 +0 +0\n")
         self.assertEqual(self.queue("get", "live", "--no-wait").out, "b\nc\n")
 
+    def test_head_takes_only_what_it_shows(self):
+        self.queue("put", "q", stdin=lines(range(3000)))
+        script = f"towline queue get q --address {self.address} | head -n $0"
+        shown = [self.finish(self.spawn(["sh", "-c", script, n])).out for n in [1, 2, 2000]]
+        rest = self.queue("get", "q", "--no-wait").out
+        self.assertEqual("".join(shown) + rest, lines(range(3000)))
+
     def test_what_was_not_written_stays(self):
         consumer = self.start("queue", "get", "q", stdout=subprocess.PIPE)
         self.until(lambda: "there was no queue" in consumer.err, consumer)

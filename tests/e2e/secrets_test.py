@@ -2,14 +2,14 @@
 
 import functools
 
-from fixture import TowlineTest
+from web import WebTest
 
 VALUE = "hunter2-4f1c9e"
 # It proves that the value came, and prints none of it.
 CHECK = ["sh", "-c", 'echo "${#KEY}"']
 
 
-class Secrets(TowlineTest):
+class Secrets(WebTest):
     def files_with_the_value(self, folder):
         files = (path for path in (self.home / folder).rglob("*") if path.is_file())
         return [path.name for path in files if VALUE.encode() in path.read_bytes()]
@@ -26,6 +26,23 @@ class Secrets(TowlineTest):
         self.assertNotEqual(self.files_with_the_value("data"), [])
         self.towline("release", "g")
         self.assertEqual(self.files_with_the_value("data"), [])
+
+    def test_a_read_only_token_does_not_see_it(self):
+        self.serve("--role-tokens", "roles", "--token-file", self.home / ".config/towline/token")
+        self.worker("w")
+        flags = ["--group", "g", "--env", f"KEY={VALUE}"]
+        self.towline("map", *flags, "false", stdin="a\n", status=1)
+        roles = (self.home / "roles").read_text()
+        self.token = roles.partition("\nread-only ")[2].split()[0]
+        group = self.group_id("g")
+        seen = [self.api("group", id=group), self.api("task", id=group, index=0), self.metrics()]
+        for arguments in [["status", "--json"], ["status", "--failed"], ["logs"], ["trace"]]:
+            process = self.start(*arguments, "g", env={"TOWLINE_TOKEN": self.token})
+            process.wait()
+            self.assertNotEqual(process.out + process.err, "")
+            self.assertIn(process.returncode, [0, 1], process.err)
+            seen.append(process.out + process.err)
+        self.assertNotIn(VALUE, str(seen) + self.server.err)
 
     def test_another_value_is_another_command(self):
         def run(value, *flags, **options):

@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "tests/support/parse.h"
 #include "tests/support/status_matchers.h"
 #include "worker/command_gpus.h"
 
@@ -166,6 +167,13 @@ TEST(Script, FailsWhenACommandBeforeAPipeFails) {
            "for i in 1 2; do false | cat; done | cat",
            "set -e; for i in 1 2; do false; true; done | cat",
            "for i in 1 2; do false || exit; done | cat",
+           "for i in /absent /dev/null; do cat $i; done | cat",
+           "for i in /absent /dev/null; do grep x $i\ndone < /dev/null | cat",
+           "for i in 1; do [ $i = 1 ] && false; done | cat",
+           "for i in 1; do for j in 1; do { true | false; } done done | cat",
+           "for i in 1; do case $i in 1) false;; 2) true;; esac; done | cat",
+           "if false; then true; elif true; then false; else true; fi | cat",
+           "{ true; for i in 1; do false; done; } | cat",
            "while read l; do :; done < /absent | cat",
            "{ false && while false; do :; done; } | cat",
            "{ grep x /dev/null; false; } | cat",
@@ -216,6 +224,12 @@ TEST(Script, PipesThatWorkDoWhatTheyWouldInAPlainShell) {
            "echo b | while read l; do [ $l = a ] && echo $l; done | wc -l",
            "set -e; for i in b; do [ $i = a ] && echo $i; done 2>&1 | wc -l",
            "if true; then false && echo a; fi | wc -l",
+           "for i in 1 2; do echo a | grep b; done | wc -l",
+           "for i in 1 2; do echo $i; [ $i = 3 ]; done | cat; for i in 1; do ! true; done | cat",
+           "for i in 1; do false || echo a; done | cat; for i in 1; do n=$(false); done | cat",
+           "for i in 1 2; do cat <<E\n$i $(echo a | cat)\nE\ndone | cat",
+           "for i in 1; do if false; then false; fi; done | cat; while false; do :; done | cat",
+           "for i in 1; do false; done; for i in 1; do echo $(false) a; done | cat",
            "{ echo a; for i in b; do [ $i = a ] && echo $i; done } | wc -l",
            "(cd / && echo a | grep x) | wc -l; { grep x <<E\na\nE\n} | wc -l",
        }) {
@@ -230,12 +244,16 @@ TEST(Script, PipesThatWorkDoWhatTheyWouldInAPlainShell) {
 }
 
 TEST(Script, OutputThatWouldEmptyTheInputIsRefused) {
-  for (const char* text : {"zcat {} > {.}", "zcat <{} >\"{.}\"", "> '{.}' zcat {}"}) {
+  for (const char* text : {"zcat {} > {.}", "zcat <{} >\"{.}\"", "> '{.}' zcat {}",
+                           "tool {} -o \"{.}\"; true", "dd if={} of={.}"}) {
     EXPECT_OK(ExpandCommand(Script(text), {{"d/a.gz"}}));
     for (const char* item : {"d/plain", "d/.env"}) {
-      EXPECT_THAT(ExpandCommand(Script(text), {{item}}), FailsWith(kInvalid, "would empty d/"));
+      EXPECT_THAT(ExpandCommand(Script(text), {{item}}), FailsWith(kInvalid, "would overwrite d/"));
     }
   }
+  EXPECT_THAT(ExpandCommand(Parse<v1::Command>("argv: ['cc', '{}', '-o', '{.}']"), {{"a"}}),
+              FailsWith(kInvalid, "would overwrite a"));
+  EXPECT_OK(ExpandCommand(Parse<v1::Command>("argv: ['cc', '{}', '-o', '{.}.o']"), {{"a"}}));
   const CommandItem row = {"", {{"in", "a.txt"}, {"n", "a.txt"}}};
   EXPECT_THAT(ExpandCommand(Script("sort {in} > {in/}"), {row}), FailsWith(kInvalid, "{in}"));
   for (const char* text : {"echo {n} > {in/}", "date > {in/}", "cat {in} > {in/}.new"}) {

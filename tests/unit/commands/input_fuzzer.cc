@@ -51,7 +51,7 @@ void FuzzCommand(absl::string_view text, bool shell) {
   CHECK_EQ(DescribeCommand(command, {second}).ok(), other.ok());
   FieldNames().Add(text);
   // Only `first` has values without an extension.
-  if (!other.ok() || absl::StrContains(one.status().message(), "would empty")) return;
+  if (!other.ok() || absl::StrContains(one.status().message(), "would overwrite")) return;
   CHECK(one.ok()) << one.status();
   CHECK_EQ(one->size(), other->size());
   for (const std::string& word : *other) CHECK(!absl::StrContains(word, '\0'));

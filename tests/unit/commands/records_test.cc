@@ -198,8 +198,13 @@ TEST(Csv, QuotesThatMayBeTextNeedAChoice) {
     EXPECT_THAT(ReadWith(open, {"--no-header"}), FailsWith(kBadInput, "line 1 of the input opens"));
   }
 
-  // With commas, quotes enclose values, unless the file has shown that it leaves some bare.
-  EXPECT_THAT(ReadWith("a,b\n1,\"x\n2,5\"\n").value(), ElementsAre("a=1|b=x\n2,5"));
+  // With commas, quotes enclose values, unless the lines could be rows, and the file has not shown
+  // that it quotes; or it has shown that it leaves some quotes bare.
+  EXPECT_THAT(ReadWith("a,b\n1,\"x\n2,5\"\n"), FailsWith(kBadInput, "line 2 of the input opens"));
+  EXPECT_THAT(ReadWith("a,b\n\"x,1\n2,2\n5\",3\n"), FailsWith(kBadInput, "--quotes text"));
+  EXPECT_THAT(ReadWith("a,b\n1,\"x,\n2,5\"\n").value(), ElementsAre("a=1|b=x,\n2,5"));
+  EXPECT_THAT(ReadWith("a,b\n0,\",\"\n1,\"x\n2,5\"\n").value(),
+              ElementsAre("a=0|b=,", "a=1|b=x\n2,5"));
   EXPECT_THAT(ReadWith("a,b\n0,3\"\n1,\"x\n2,5\"\n"), FailsWith(kBadInput, "line 3 of the input"));
 }
 
