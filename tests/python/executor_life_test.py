@@ -230,6 +230,26 @@ class LifeTest(PythonTest):
             self.assertEqual(program.err.count("Traceback"), 1, program.err)
             self.assert_nothing_is_left()
 
+    def test_ctrl_c_that_another_thread_takes_ends_every_wait(self):
+        source = """
+            import signal, sys, threading, executor_tasks as tasks, towline
+
+            def strike():
+                tasks.wait_for("started")
+                signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+
+            threading.Thread(target=strike).start()
+            with towline.Executor(1) as pool:
+                eval(sys.argv[1])
+            """
+        submit = "pool.submit(tasks.hold, '.')"
+        waits = f"{submit}.result()", f"{submit}.exception()", "[*pool.map(tasks.hold, '.')]"
+        for wait in *waits, submit:
+            (self.home / "started").unlink(missing_ok=True)
+            program = self.python(source, wait, preexec_fn=allow_ctrl_c)
+            self.finish(program, -signal.SIGINT, "KeyboardInterrupt")
+        self.assert_nothing_is_left()
+
     def test_ctrl_c_is_not_lost_in_the_import_of_grpc(self):
         source = """
             import contextlib, signal, sys, towline

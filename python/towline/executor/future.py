@@ -5,9 +5,10 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import time
-from concurrent.futures._base import CANCELLED, PENDING
+from concurrent.futures._base import CANCELLED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any
 
+from towline._waiting import Signal, block, deadline_after, until
 from towline.errors import TowlineError
 from towline.executor.failures import load_result
 from towline.v1 import task_pb2
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 # A task that a worker has prefetched soon starts or is given back. This bounds the wait for that.
 RETRACTION_SECONDS = 2.0
 RETRACTION_POLL_SECONDS = 0.01
+
+_UNDONE = (PENDING, RUNNING)
 
 
 class Future(concurrent.futures.Future[Any]):
@@ -30,13 +33,19 @@ class Future(concurrent.futures.Future[Any]):
         super().__init__()
         self._group = group
         self._keeps = keeps
+        self._settled = Signal()
 
     def result(self, timeout: float | None = None) -> Any:
         self._group.was_read = True
+        self._wait(timeout)
         try:
-            return super().result(timeout)
+            return super().result(0)
         finally:
             del self  # The exception that it holds would hold it in turn.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception(0)
 
     def cancel(self) -> bool:
         """Returns True only if the call never runs."""
@@ -85,6 +94,16 @@ class Future(concurrent.futures.Future[Any]):
     def try_settle(self, indices: list[int], outputs: list[bytes]) -> bool:
         return False  # Unpickling and callbacks are the user's code.
 
+    def _wait(self, timeout: float | None) -> None:
+        """The base class's wait can sleep through Ctrl-C."""
+        if self._state in _UNDONE:
+            deadline = deadline_after(timeout)
+            block(until(lambda: self._state not in _UNDONE, [self._settled], deadline))
+
+    def _invoke_callbacks(self) -> None:
+        self._settled.notify()
+        super()._invoke_callbacks()  # type: ignore[misc]
+
     def _mark_cancelled(self) -> None:
         with self._condition:
             if self.done():
@@ -92,4 +111,4 @@ class Future(concurrent.futures.Future[Any]):
             self._state = CANCELLED
             self._condition.notify_all()
             self.set_running_or_notify_cancel()  # For `wait` and `as_completed`.
-        self._invoke_callbacks()  # type: ignore[attr-defined]
+        self._invoke_callbacks()

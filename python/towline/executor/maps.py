@@ -5,12 +5,10 @@ from __future__ import annotations
 import collections
 import itertools
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from towline._waiting import NEVER, deadline_after
+from towline._waiting import Signal, block, deadline_after, until
 from towline.executor.failures import load_result
 from towline.executor.options import CallOptions
 
@@ -50,7 +48,7 @@ class Map:
         self._order: collections.deque[range | Exception] = collections.deque()
         self._results: dict[int, bytes | BaseException] = {}
         self._awaited: int | None = None
-        self._arrived = threading.Event()
+        self._arrived = Signal()
         self._send_block = pool.sender.for_map(options, function, starred, self._chunked)
 
     def start(self, timeout: float | None, buffersize: int | None) -> Iterator[Any]:
@@ -63,18 +61,18 @@ class Map:
     def settle(self, index: int, result: bytes | BaseException) -> None:
         self._results[index] = result
         if index == self._awaited:
-            self._arrived.set()
+            self._arrived.notify()
 
     def try_settle(self, indices: list[int], outputs: list[bytes]) -> bool:
         self._results.update(zip(indices, outputs, strict=True))
         if self._awaited in self._results:
-            self._arrived.set()
+            self._arrived.notify()
         return True
 
     def _send(self, count: int) -> None:
-        while count and (block := list(itertools.islice(self._inputs, min(count, self._block)))):
-            count -= len(block)
-            for sent in self._send_block(self, block):
+        while count and (items := list(itertools.islice(self._inputs, min(count, self._block)))):
+            count -= len(items)
+            for sent in self._send_block(self, items):
                 last = self._order[-1] if self._order else None
                 if isinstance(sent, Exception):
                     self._inputs = iter(())
@@ -110,11 +108,8 @@ class Map:
                 self._pool.cancel_soon(unwanted)
 
     def _await(self, index: int, deadline: float) -> bytes | BaseException:
-        self._arrived.clear()
         self._awaited = index
-        while index not in self._results:
-            if not self._arrived.wait(None if deadline == NEVER else deadline - time.monotonic()):
-                raise TimeoutError
-            self._arrived.clear()
+        if not block(until(lambda: index in self._results, [self._arrived], deadline)):
+            raise TimeoutError
         self._awaited = None
         return self._results.pop(index)

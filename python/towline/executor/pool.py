@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from towline._feed import read_packed
-from towline._waiting import block
+from towline._waiting import Signal, block, deadline_after, until
 from towline.async_client import AsyncClient
 from towline.errors import TowlineError
 from towline.executor import failures, wire
@@ -59,7 +59,8 @@ class Pool:
         self._embedded = embedded
         self._on_end = on_end
         self._inbox: queue.SimpleQueue[News | Callable[[], object]] = queue.SimpleQueue()
-        self._ended = threading.Event()
+        self._has_ended = False
+        self._ended = Signal()
         self._aborted = False
         # Tasks to cancel, or None for all, and until when those that workers hold may come back.
         self._unwanted: list[tuple[list[int] | None, float]] = []
@@ -94,7 +95,7 @@ class Pool:
                     self._group.cancel(None)
             self.shutdown_soon()
             if wait and threading.current_thread() is not self._thread:
-                self._ended.wait(_ABORT_SECONDS if abort else None)
+                self._await_end(_ABORT_SECONDS if abort else None)
         except KeyboardInterrupt:
             if not abort:
                 self.shutdown(wait, cancel_futures, abort=True)
@@ -103,11 +104,11 @@ class Pool:
     def await_calls(self) -> None:
         """Waits for the calls that were made so far, and for their callbacks."""
         for index in list(self._group.owners):
-            while index in self._group.owners and not self._ended.wait(_POLL_SECONDS):
+            while index in self._group.owners and not self._await_end(_POLL_SECONDS):
                 pass
         settled = threading.Event()
         self._inbox.put(settled.set)
-        while not (self._ended.is_set() or settled.wait(_POLL_SECONDS)):
+        while not (self._has_ended or settled.wait(_POLL_SECONDS)):
             pass
 
     # These two only post, so the garbage collector may call them.
@@ -119,6 +120,10 @@ class Pool:
         self._inbox.put(
             lambda: self._unwanted.append((indices, time.monotonic() + RETRACTION_SECONDS))
         )
+
+    def _await_end(self, timeout: float | None) -> bool:
+        """Not with an Event, which can sleep through Ctrl-C, or be left locked by it."""
+        return bool(block(until(lambda: self._has_ended, [self._ended], deadline_after(timeout))))
 
     def _refuse(self, why: Callable[[], Exception]) -> None:
         with self._group.backend.lock:
@@ -251,9 +256,13 @@ class Pool:
                     "an Executor's calls wait for `python -m towline.worker --pickle`: %s", reasons
                 )
 
+    def _mark_ended(self) -> None:
+        self._has_ended = True
+        self._ended.notify()
+
     def _end(self) -> None:
         with contextlib.ExitStack() as steps:  # The last first, and all whatever happens.
-            steps.callback(self._ended.set)
+            steps.callback(self._mark_ended)
             steps.callback(self._on_end)
             if self._embedded:
                 steps.callback(self._embedded.close)
