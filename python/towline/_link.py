@@ -20,7 +20,7 @@ SHORTEST_PAUSE_SECONDS = 0.01
 LONGEST_PAUSE_SECONDS = 1.0
 
 # A stream that the coordinator has served for this long has made progress, even if it was idle.
-STEADY_SECONDS = 1.0
+_STEADY_SECONDS = 1.0
 
 
 class _Backoff:
@@ -83,18 +83,34 @@ class Link:
         self._write: Write | None = None  # While no write is in flight.
         self._duplex: Duplex | None = None
         self._backoff = _Backoff()
-        self._progress_time = NEVER  # From when the present stream counts as having progressed.
+        self._first_heard = NEVER  # On the present stream, or the one that has just ended.
+        self._noted_progress = False
+
+    # The properties are for `on_message` and `on_disconnect`.
+
+    @property
+    def was_heard(self) -> bool:
+        return self._first_heard != NEVER
+
+    @property
+    def served_seconds(self) -> float:
+        """Since the coordinator's first word on the stream. Negative without one."""
+        return time.monotonic() - self._first_heard
+
+    @property
+    def progressed(self) -> bool:
+        return self._noted_progress or self.served_seconds >= _STEADY_SECONDS
 
     @property
     def stalled(self) -> bool:
         """Whether streams keep breaking without progress, as they do when a proxy refuses the same
-        message each time. For `on_message` and `on_disconnect`."""
-        return self._backoff.stalled and time.monotonic() < self._progress_time
+        message each time."""
+        return self._backoff.stalled and not self.progressed
 
     def note_progress(self) -> None:
         """For `on_message`: the stream has got something done that the next need not repeat. A
         greeting is no such thing."""
-        self._progress_time = -NEVER
+        self._noted_progress = True
 
     def start(self) -> None:
         """Begins to connect, unless it has. Not from two threads at once."""
@@ -150,10 +166,8 @@ class Link:
         while True:
             error = self._converse()
             # A proxy's refusal can come before the coordinator's first word.
-            answered = self._progress_time != NEVER or isinstance(error, CutOffError)
-            progressed = time.monotonic() >= self._progress_time
-            pause = self._backoff.after(answered=answered, progressed=progressed)
-            self._progress_time = NEVER
+            answered = self.was_heard or isinstance(error, CutOffError)
+            pause = self._backoff.after(answered=answered, progressed=self.progressed)
             if answered and self.stalled:
                 error = fresh(error, "the stream keeps breaking before anything gets through")
             with self._peer.lock:
@@ -168,6 +182,7 @@ class Link:
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         with self._peer.lock:
             self._bell, self._rung = bell, False
+            self._first_heard, self._noted_progress = NEVER, False
             self._peer.on_connect()
         try:
             threading.Thread(
@@ -178,8 +193,8 @@ class Link:
             if self._stopping.is_set():
                 self._duplex.cancel()
             for data in self._duplex:
-                if self._progress_time == NEVER:
-                    self._progress_time = time.monotonic() + STEADY_SECONDS
+                if not self.was_heard:
+                    self._first_heard = time.monotonic()
                 with self._peer.lock:
                     self._peer.on_message(data)
             return UnavailableError("the coordinator ended the stream")

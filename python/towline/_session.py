@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from towline._channel import Channel
 from towline._limits import BATCH_BYTES
-from towline._link import STEADY_SECONDS, Link
+from towline._link import Link
 from towline._outcome import E, Reach, explain, how_to_repeat
 from towline._waiting import NEVER, Signal, until
 from towline.errors import (
@@ -138,8 +138,6 @@ class Session:
         self._queue: collections.deque[Call] = collections.deque()
         self._notes: list[pb.Call] = []  # Acknowledge and HangUp, which pass the queue.
         self._unanswered_batches = 0
-        self._first_heard = NEVER
-        self._progressed = False
 
     def open(self, call: Call, patience: float | None = None) -> None:
         """Queues a call that is not open."""
@@ -240,9 +238,7 @@ class Session:
         return request.SerializeToString()
 
     def on_message(self, data: bytes) -> None:
-        if self._first_heard == NEVER:
-            self._first_heard = time.monotonic()
-            self.outage = None
+        self.outage = None
         for reply in pb.SessionResponse.FromString(data).replies:
             if call := self._calls.get(reply.id):  # Otherwise it was abandoned.
                 self._route(call, reply)
@@ -250,17 +246,16 @@ class Session:
 
     def on_disconnect(self, error: TowlineError) -> bool:
         now = time.monotonic()
-        lasted = now - self._first_heard
-        healthy = self._progressed or lasted >= STEADY_SECONDS
+        healthy, lasted = self.link.progressed, self.link.served_seconds
         final = not isinstance(error, UnavailableError)
         # A stream that was refused at its start, as for its token, has done nothing.
-        turned_away = final and self._first_heard == NEVER
+        turned_away = final and not self.link.was_heard
         if self.link.stalled and not self._was_stalled and self._calls:
             _log.warning("the client keeps trying to connect: %s", error)
         self._was_stalled = self.link.stalled
         self._queue.clear()
         self._notes.clear()
-        self._unanswered_batches, self._first_heard, self._progressed = 0, NEVER, False
+        self._unanswered_batches = 0
         self.outage = error
         self._quiet.notify()
         # Each call has its own clock, so a connection that serves others but never this one, as
@@ -298,7 +293,6 @@ class Session:
         if reply.last or not call.is_stream:
             self._forget(call)
         if call.on_reply(reply):
-            self._progressed = True
             self.link.note_progress()
 
     def _forget(self, call: Call) -> None:
