@@ -18,10 +18,10 @@
 #include "absl/strings/str_cat.h"
 #include "bench/floor.pb.h"
 #include "bench/measure.h"
-#include "common/channel.h"
 #include "common/file.h"
+#include "common/net/channel.h"
+#include "common/net/stream.h"
 #include "common/status.h"
-#include "common/stream.h"
 
 namespace towline::bench {
 namespace {

@@ -6,7 +6,7 @@
 #include <csignal>
 #include <cstdio>
 
-#include "cli/subcommand.h"
+#include "cli/shell/subcommand.h"
 
 namespace towline::cli {
 namespace {

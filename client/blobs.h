@@ -13,7 +13,7 @@
 #include "absl/strings/string_view.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "common/channel.h"
+#include "common/net/channel.h"
 #include "towline/v1/packet.pb.h"
 
 namespace towline {

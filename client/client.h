@@ -31,8 +31,8 @@
 #include "client/options.h"
 #include "client/result.h"
 #include "client/streams.h"
-#include "common/channel.h"
 #include "common/endpoint.h"
+#include "common/net/channel.h"
 #include "common/status.h"
 #include "towline/v1/coordinator.pb.h"
 
@@ -45,7 +45,7 @@ namespace client_internal {
 class Submitter;
 struct Backend;
 
-// The client's connection, for the libraries that are built on it. See //client:internals.
+// The client's connection, for the libraries that are built on it. See //client/internal.
 const std::shared_ptr<Backend>& BackendOf(const Client& client);
 
 // Yields `count` inputs, one for each call of `next`.

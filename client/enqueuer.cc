@@ -10,7 +10,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
-#include "client/backend.h"
+#include "client/internal/backend.h"
 #include "client/queue/remote.h"
 #include "common/text.h"
 

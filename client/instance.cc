@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "client/backend.h"
-#include "client/requests.h"
+#include "client/internal/backend.h"
+#include "client/internal/requests.h"
 #include "common/limits.h"
 
 namespace towline {

@@ -5,11 +5,11 @@
 
 #include <tuple>
 #include "absl/strings/str_cat.h"
-#include "client/backend.h"
 #include "client/client.h"
-#include "client/pages.h"
-#include "client/requests.h"
-#include "client/submitter.h"
+#include "client/internal/backend.h"
+#include "client/internal/pages.h"
+#include "client/internal/requests.h"
+#include "client/internal/submitter.h"
 #include "common/limits.h"
 #include "common/text.h"
 

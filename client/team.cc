@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "client/backend.h"
 #include "client/client.h"
-#include "client/requests.h"
-#include "client/session.h"
+#include "client/internal/backend.h"
+#include "client/internal/requests.h"
+#include "client/internal/session.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"

@@ -34,10 +34,11 @@ build() (
       tests/simulation/memory_store.cc)
     libraries=(bazel-bin/server/core/librecords.a)
   else
-    bazel build //proto:messages //cli:shell //client:codec //common:{base,endpoint,file,pack,sha256}
-    sources=(cli/{csv_*,items,records*}.cc worker/command_{encoding,line,pipes,script}.cc
-      tests/unit/commands/input_fuzzer.cc)
-    libraries=(bazel-bin/{cli/libshell,client/libcodec,common/lib{endpoint,file,pack,sha256,base}}.a
+    bazel build //proto:messages //cli/shell //client:codec //common:{base,endpoint,file,pack,sha256}
+    sources=(cli/input/{csv_*,decoder,items,records*}.cc
+      client/command/{command_line,encoding,pipes,script}.cc
+      tests/cli/input_fuzzer.cc)
+    libraries=(bazel-bin/{cli/shell/libshell,client/libcodec,common/lib{endpoint,file,pack,sha256,base}}.a
       -lcrypto)
   fi
   mkdir -p "$out/corpus"

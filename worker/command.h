@@ -4,9 +4,9 @@
 #define TOWLINE_WORKER_COMMAND_H_
 
 #include "absl/status/status.h"
+#include "client/command/command_line.h"
 #include "towline/v1/command.pb.h"
-#include "worker/command_gpus.h"
-#include "worker/command_line.h"
+#include "worker/exec/gpus.h"
 #include "worker/worker.h"
 
 namespace towline {

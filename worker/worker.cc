@@ -15,13 +15,13 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
-#include "common/channel.h"
 #include "common/limits.h"
+#include "common/net/channel.h"
 #include "common/status.h"
 #include "common/text.h"
-#include "worker/cpus.h"
-#include "worker/exceptions.h"
-#include "worker/scheduler.h"
+#include "worker/machine/cpus.h"
+#include "worker/runtime/exceptions.h"
+#include "worker/runtime/runtime.h"
 
 namespace towline {
 namespace {
@@ -130,9 +130,9 @@ struct Worker::State {
   std::string reason_for_most_slots ABSL_GUARDED_BY(mutex);
   bool started ABSL_GUARDED_BY(mutex) = false;
   bool drained ABSL_GUARDED_BY(mutex) = false;
-  std::shared_ptr<internal::Scheduler> scheduler ABSL_GUARDED_BY(mutex);
+  std::shared_ptr<internal::Runtime> runtime ABSL_GUARDED_BY(mutex);
   std::optional<absl::Status> end ABSL_GUARDED_BY(mutex);
-  std::thread thread;  // Runs the scheduler.
+  std::thread thread;  // Runs the runtime.
 };
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): `emplace` moves it.
@@ -186,9 +186,8 @@ absl::Status Worker::State::Launch() {
   }
 
   registry[kEchoHandler] = {Echo, {.stream_input = true}, std::source_location::current()};
-  scheduler =
-      std::make_shared<internal::Scheduler>(options, concurrency, std::move(registry), channel);
-  thread = std::thread([this, running = scheduler] {
+  runtime = std::make_shared<internal::Runtime>(options, concurrency, std::move(registry), channel);
+  thread = std::thread([this, running = runtime] {
     absl::Status status = running->Run();
     const absl::MutexLock lock(&mutex);
     end = std::move(status);
@@ -202,9 +201,9 @@ Worker::~Worker() {
   Stop();
   if (state_->thread.joinable()) state_->thread.join();
   absl::ReleasableMutexLock lock(&state_->mutex);
-  const std::shared_ptr<internal::Scheduler> scheduler = state_->scheduler;
+  const std::shared_ptr<internal::Runtime> runtime = state_->runtime;
   lock.Release();
-  if (scheduler != nullptr) scheduler->DropHandlers();
+  if (runtime != nullptr) runtime->DropHandlers();
 }
 
 absl::Status Worker::HandleRaw(absl::string_view name, Handler handler, HandlerOptions options,
@@ -250,7 +249,7 @@ absl::Status Worker::Start() {
 absl::Status Worker::WaitUntilConnected(absl::Duration timeout) {
   const absl::Duration deadline = internal::MonotonicNow() + timeout;
   const auto launched = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(state_->mutex) {
-    return state_->scheduler != nullptr || state_->end.has_value();
+    return state_->runtime != nullptr || state_->end.has_value();
   };
   absl::ReleasableMutexLock lock(&state_->mutex);
   if (!state_->mutex.AwaitWithTimeout(absl::Condition(&launched), timeout)) {
@@ -259,9 +258,9 @@ absl::Status Worker::WaitUntilConnected(absl::Duration timeout) {
   if (state_->end.has_value()) {
     return state_->end->ok() ? absl::CancelledError("the worker has ended") : *state_->end;
   }
-  const std::shared_ptr<internal::Scheduler> scheduler = state_->scheduler;
+  const std::shared_ptr<internal::Runtime> runtime = state_->runtime;
   lock.Release();
-  return scheduler->WaitUntilConnected(deadline);
+  return runtime->WaitUntilConnected(deadline);
 }
 
 absl::Status Worker::Wait() {
@@ -280,9 +279,9 @@ absl::Status Worker::Run() {
 void Worker::Drain(absl::Duration grace) {
   absl::ReleasableMutexLock lock(&state_->mutex);
   state_->drained = true;
-  const std::shared_ptr<internal::Scheduler> scheduler = state_->scheduler;
+  const std::shared_ptr<internal::Runtime> runtime = state_->runtime;
   lock.Release();
-  if (scheduler != nullptr) scheduler->Drain(grace);
+  if (runtime != nullptr) runtime->Drain(grace);
 }
 
 void Worker::Stop() {

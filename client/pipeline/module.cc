@@ -106,7 +106,7 @@ Runner::Runner(ModuleOptions options, Step step, AsyncStep async_step)
       options_status_(AboutModule(context_, CheckOptions(context_))) {}
 
 Runner::~Runner() {
-  if (engine_.has_value()) engine_->Leave(true);
+  if (run_.has_value()) run_->Leave(true);
 }
 
 Progress Runner::Spin(Mode mode) {
@@ -117,7 +117,7 @@ Progress Runner::Spin(Mode mode) {
       LOG(ERROR) << "module `" << context_.options.name << "` is spinning already";
       return Progress::kEnded;
     }
-    if (!engine_.has_value()) elapsed_.Start(absl::Now());
+    if (!run_.has_value()) elapsed_.Start(absl::Now());
   }
   // Steps and callbacks have guards of their own. This one is for initialisers and join policies.
   const absl::StatusOr<Progress> progress = Guarded([&] { return Drive(mode); });
@@ -133,7 +133,7 @@ absl::Status Runner::Begin() {
     TOWLINE_RETURN_IF_ERROR(WithContext(Guarded(context_.options.initializer), "initialising"));
   }
   initialized_ = true;
-  engine_.emplace(context_);
+  run_.emplace(context_);
   return absl::OkStatus();
 }
 
@@ -142,16 +142,16 @@ absl::StatusOr<Progress> Runner::Drive(Mode mode) {
     const uint64_t epoch = context_.waker->epoch();
     const Intent intent = intent_;
     if (intent >= Intent::kStop) return Progress::kEnded;
-    if (!engine_.has_value()) TOWLINE_RETURN_IF_ERROR(Begin());
+    if (!run_.has_value()) TOWLINE_RETURN_IF_ERROR(Begin());
     if (waiting_) NoteWait(Progress::kAgain);
-    TOWLINE_ASSIGN_OR_RETURN(const Progress progress, engine_->Advance(intent == Intent::kDrain));
+    TOWLINE_ASSIGN_OR_RETURN(const Progress progress, run_->Advance(intent == Intent::kDrain));
     if (progress == Progress::kEnded) {
       finished_outputs_ = true;
       return progress;
     }
     if (progress == Progress::kAgain) continue;
     if (progress == Progress::kPass && mode == Mode::kParallel) continue;
-    TOWLINE_RETURN_IF_ERROR(engine_->Pause());
+    TOWLINE_RETURN_IF_ERROR(run_->Pause());
     if (progress != Progress::kPass) NoteWait(progress);
     if (mode == Mode::kSequential) return progress;
     context_.waker->Wait(epoch, absl::InfiniteFuture());
@@ -171,8 +171,8 @@ void Runner::NoteWait(Progress progress) {
 void Runner::End(absl::Status status) {
   const bool aborted = intent_ == Intent::kAbort;
   if (aborted) status = absl::OkStatus();  // Its queues are being closed under it.
-  if (engine_.has_value()) engine_->Leave(!aborted);
-  engine_.reset();
+  if (run_.has_value()) run_->Leave(!aborted);
+  run_.reset();
   finished_outputs_ = finished_outputs_ || aborted;
   if (finished_outputs_) {
     for (const Queue& output : context_.options.outputs) {
@@ -228,7 +228,7 @@ absl::Status Runner::Restart(absl::Time deadline) {
     const std::scoped_lock lock(mutex_);
     occupied_ = false;
   };
-  if (engine_.has_value()) End(absl::OkStatus());  // It was spun in sequential mode.
+  if (run_.has_value()) End(absl::OkStatus());  // It was spun in sequential mode.
   // Reopening an open queue would only forget its other writers.
   const auto reopen = [&](const Queue& queue, bool has_finished) -> absl::Status {
     TOWLINE_ASSIGN_OR_RETURN(const v1::QueueInfo info, queue.Info(deadline));

@@ -10,13 +10,13 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "client/pipeline/context.h"
-#include "client/pipeline/engine.h"
 #include "client/pipeline/module.h"
+#include "client/pipeline/module_run.h"
 
 namespace towline::pipeline::internal {
 
-// The life of a module: it begins, drives and ends an Engine, and does the waiting. The calls that
-// Module has too are documented there.
+// The life of a module: it begins, drives and ends a ModuleRun, and does the waiting. The calls
+// that Module has too are documented there.
 class Runner {
  public:
   // What the module has been asked to do. A later one overrides an earlier one.
@@ -69,7 +69,7 @@ class Runner {
   std::atomic<Intent> intent_ = Intent::kRun;
 
   // These belong to the thread that has set `occupied_`.
-  std::optional<Engine> engine_;
+  std::optional<ModuleRun> run_;
   bool initialized_ = false;
   bool waiting_ = false;
   bool finished_outputs_ = false;

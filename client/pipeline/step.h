@@ -20,7 +20,7 @@
 namespace towline::pipeline {
 
 namespace internal {
-class Engine;
+class ModuleRun;
 class Intake;
 class Promise;
 struct Pass;
@@ -77,7 +77,7 @@ class Output {
   Kind kind() const { return kind_; }
 
  private:
-  friend class internal::Engine;
+  friend class internal::ModuleRun;
 
   explicit Output(Kind kind) : kind_(kind) {}
 

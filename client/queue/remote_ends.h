@@ -14,9 +14,9 @@
 #include <utility>
 #include <vector>
 
-#include "client/backend.h"
+#include "client/internal/backend.h"
+#include "client/internal/session.h"
 #include "client/queue/store.h"
-#include "client/session.h"
 #include "common/range_set.h"
 #include "towline/v1/queue.pb.h"
 

@@ -18,7 +18,7 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "common/endpoint.h"
-#include "common/pem.h"
+#include "common/net/pem.h"
 #include "common/status.h"
 #include "server/access/credentials.h"
 #include "server/access/secret_file.h"

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/pem.h"
+#include "common/net/pem.h"
 #include "server/access/access.h"
 
 namespace towline {

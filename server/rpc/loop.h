@@ -12,7 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "common/stream.h"
+#include "common/net/stream.h"
 
 namespace towline {
 

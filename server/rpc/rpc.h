@@ -12,7 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "common/boxed.h"
-#include "common/stream.h"
+#include "common/net/stream.h"
 #include "google/protobuf/message_lite.h"
 #include "server/access/access.h"
 #include "server/rpc/lending.h"

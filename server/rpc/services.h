@@ -8,7 +8,7 @@
 
 #include "absl/container/flat_hash_set.h"
 #include "google/protobuf/descriptor.h"
-#include "server/rpc/engine.h"
+#include "server/engine/engine.h"
 #include "server/rpc/rpc.h"
 
 namespace towline {

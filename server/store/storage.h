@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/store/blob_shelf.h"
+#include "server/store/blobs/blob_shelf.h"
 #include "server/store/store.h"
 
 namespace towline {

@@ -2,7 +2,7 @@
 #define TOWLINE_SERVER_WEB_API_H_
 
 #include "absl/status/statusor.h"
-#include "server/rpc/engine_view.h"
+#include "server/engine/engine_view.h"
 #include "server/web/http.h"
 #include "server/web/json.h"
 #include "server/web/pulse.h"

@@ -11,7 +11,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
-#include "common/pem.h"
+#include "common/net/pem.h"
 #include "server/access/access.h"
 
 namespace towline::web {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/time/time.h"
-#include "server/rpc/engine_view.h"
+#include "server/engine/engine_view.h"
 
 namespace towline::web {
 

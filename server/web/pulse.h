@@ -12,7 +12,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
-#include "server/rpc/engine_view.h"
+#include "server/engine/engine_view.h"
 #include "server/web/history.h"
 
 namespace towline::web {

@@ -16,9 +16,6 @@ _INLINING = ["-fno-semantic-interposition"]
 # A test's own files take longer to optimise than to run. The libraries under test are optimised.
 _UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 
-# More would save little, and leave cores idle.
-_FILES_PER_UNIT = 20
-
 # Where Towline's files are, if it is a dependency of another workspace. Otherwise it is empty.
 _EXTERNAL_ROOT = Label("//:WORKSPACE").workspace_root
 
@@ -39,7 +36,7 @@ def _compile(prelude, copts, deps):
     }
 
 def _join(name, attributes):
-    """Returns `attributes`, changed so that the .cc files compile as a few large units.
+    """Returns `attributes`, changed so that the .cc files compile as one unit.
 
     Most of a file's time goes into the templates that its neighbours instantiate too. The price is
     that two files of one target must not define the same name, even in an unnamed namespace.
@@ -48,19 +45,17 @@ def _join(name, attributes):
     files = sorted([src for src in srcs if src.endswith(".cc") and ":" not in src])
     if len(files) < 2:
         return attributes
-    count = (len(files) + _FILES_PER_UNIT - 1) // _FILES_PER_UNIT
-    units = ["%s.unit%d.cc" % (name, i) for i in range(count)]
-    for i, unit in enumerate(units):
-        paths = [native.package_name() + "/" + file for file in files[i::count]]
-        native.genrule(
-            name = unit + "_generated",
-            outs = [unit],
-            cmd = "printf '#include \"%%s\"\\n' %s > $@" % " ".join(paths),
-        )
+    unit = name + ".unit.cc"
+    paths = [native.package_name() + "/" + file for file in files]
+    native.genrule(
+        name = unit + "_generated",
+        outs = [unit],
+        cmd = "printf '#include \"%%s\"\\n' %s > $@" % " ".join(paths),
+    )
     native.cc_library(name = name + ".files", textual_hdrs = files)
     return dict(
         attributes,
-        srcs = [src for src in srcs if src not in files] + _unless("separate", units, files),
+        srcs = [src for src in srcs if src not in files] + _unless("separate", [unit], files),
         deps = attributes["deps"] + _unless("separate", [name + ".files"]),
     )
 

@@ -1,0 +1,93 @@
+#include "worker/worker.h"
+
+#include <memory>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "cli/connect/connection.h"
+#include "cli/shell/signals.h"
+#include "cli/shell/subcommand.h"
+#include "cli/shell/terminal.h"
+#include "cli/subcommands/probe.h"
+#include "common/status.h"
+#include "worker/command.h"
+
+namespace towline::cli {
+namespace {
+
+class RunWorker final : public Subcommand {
+ public:
+  Help help() const override {
+    return {"worker", "Run a worker", "",
+            "It keeps trying until the coordinator is there. SIGTERM or Ctrl-C drains it, and a\n"
+            "second signal stops it at once. Neither costs a task a retry.\n\n"
+            "A command with --resource gpu=N gets N GPUs to itself, as $CUDA_VISIBLE_DEVICES. If\n"
+            "that is set here, the worker uses no others.\n\n"
+            "Example:\n"
+            "  towline worker --exec --slots 8 --label gpu=a100 --resource licence=2\n"
+            "  towline worker --exec --gpus 0,1\n"};
+  }
+
+  void Declare(Flags& flags) override {
+    flags.Switch("--exec", exec_, "Run commands: any client can then run anything as this user");
+    flags.Value("--slots", "N", options_.slots, "Run N tasks at once (the usable CPUs)");
+    flags.Value("--name", "NAME", options_.name, "Replaces any worker of this name (HOST-PID)");
+    flags.Value("--label", "LABEL=VALUE", options_.labels, "What tasks can --require; repeatable");
+    flags.Value("--resource", "NAME=N", options_.resources, "Units for tasks to hold; repeatable");
+    flags.Value("--gpus", "LIST", gpus_, "GPUs for commands, as in 0,1 ($CUDA_VISIBLE_DEVICES)");
+    flags.Value("--grace", "TIME", grace_,
+                "How long a drain lets tasks finish (signal: 25s, else no limit)");
+    flags.Value("--adoption-grace", "TIME", options_.adoption_grace,
+                "How long its tasks stay its own when it is cut off (10s)");
+    flags.Value("--probe-socket", "PATH", probe_path_, "Answer `towline probe` on this socket");
+    DeclareEndpoint(flags, options_.endpoint);
+  }
+
+  absl::StatusOr<int> Run() override {
+    CatchSignals(2);
+    options_.drain_grace = grace_.value_or(absl::InfiniteDuration());
+    if (!exec_ && !gpus_.empty()) return absl::InvalidArgumentError("--gpus needs --exec");
+    TOWLINE_ASSIGN_OR_RETURN(const Gpus gpus,
+                             exec_ ? ChooseGpus(gpus_, options_.resources) : Gpus());
+    Worker worker(options_);
+    if (exec_) TOWLINE_RETURN_IF_ERROR(HandleCommands(worker, gpus));
+    std::unique_ptr<ProbeSocket> probe;
+    if (!probe_path_.empty()) {
+      const auto check = [&worker] { return worker.WaitUntilConnected(absl::ZeroDuration()); };
+      TOWLINE_ASSIGN_OR_RETURN(probe, ProbeSocket::Listen(probe_path_, check));
+    }
+    TOWLINE_RETURN_IF_ERROR(worker.Start());
+    Note(absl::StrCat("worker ", worker.name(), " has ", Count(worker.slots(), "slot"),
+                      gpus.ids.empty() ? ""
+                                       : absl::StrCat(" and ", Count(gpus.ids.size(), "GPU"), " (",
+                                                      absl::StrJoin(gpus.ids, ","), ")"),
+                      exec_ ? ", and runs commands" : "; it runs commands only with --exec"));
+
+    const SignalThread signals([&](int count) {
+      const absl::Duration grace =
+          count == 1 ? grace_.value_or(kSignalGrace) : absl::ZeroDuration();
+      worker.Drain(grace);
+      Note(count == 1 ? absl::StrCat("draining for up to ", absl::FormatDuration(grace),
+                                     "; a second signal stops at once")
+                      : "stopping");
+    });
+    TOWLINE_RETURN_IF_ERROR(worker.Wait());
+    return kExitOk;
+  }
+
+ private:
+  // Less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
+  static constexpr absl::Duration kSignalGrace = absl::Seconds(25);
+
+  WorkerOptions options_;
+  bool exec_ = false;
+  std::string gpus_;
+  std::string probe_path_;
+  std::optional<absl::Duration> grace_;
+};
+
+}  // namespace
+
+std::unique_ptr<Subcommand> WorkerSubcommand() { return std::make_unique<RunWorker>(); }
+
+}  // namespace towline::cli

@@ -1,0 +1,386 @@
+#include "client/internal/promises.h"
+
+#include <algorithm>
+#include <iterator>
+#include <optional>
+
+#include "absl/container/btree_map.h"
+#include "client/future.h"
+#include "client/internal/reader.h"
+#include "common/status.h"
+
+namespace towline {
+
+absl::StatusOr<v1::TaskRef> AnyFuture::Accepted(absl::Time deadline) const {
+  return promises_->AwaitTask(slot_, deadline);
+}
+
+bool AnyFuture::ready() const { return promises_->Ready(slot_); }
+
+absl::StatusOr<client_internal::RawResult> AnyFuture::Await(absl::Time deadline) const {
+  return promises_->AwaitResult(slot_, deadline);
+}
+
+absl::StatusOr<v1::TaskRef> Dependency::Resolve(absl::Time deadline) const {
+  if (promises_ == nullptr) return task_;
+  absl::StatusOr<v1::TaskRef> task = promises_->AwaitTask(slot_, deadline);
+  if (!task.ok()) return WithContext(task.status(), "a dependency was not accepted");
+  if (promises_->group().kind() != GroupRef::Kind::kAnonymous) return task;
+  return absl::InvalidArgumentError(
+      "a dependency is in an anonymous group, which forgets results; submit it to a named group");
+}
+
+namespace client_internal {
+namespace {
+
+// Past this many, further errors that nobody has looked at are left to their futures.
+constexpr size_t kMaxUntoldErrors = 256;
+
+absl::Status WithdrawnError() {
+  return absl::CancelledError("the task was withdrawn before it was sent");
+}
+
+}  // namespace
+
+void Abandon(const AnyFuture& future) {
+  const Session::Lock lock(future.promises_->session());
+  future.promises_->Abandon(future.slot_);
+}
+
+absl::StatusOr<v1::TaskRef> Promises::AwaitTask(size_t slot, absl::Time deadline) {
+  Session::Lock lock(backend_->session);
+  if (withdrawn(slot)) return WithdrawnError();
+  const auto answered = [this] { return Accepted() || !refusal_.ok(); };
+  TOWLINE_RETURN_IF_ERROR(lock.Await(answered_, answered, deadline, "a task to be accepted"));
+  if (!refusal_.ok()) {
+    error_told_ = true;
+    return refusal_;
+  }
+  v1::TaskRef task;
+  task.set_group_id(receipt_.group_id());
+  task.set_index(IndexOf(receipt_, slot));
+  return task;
+}
+
+absl::StatusOr<RawResult> Promises::AwaitResult(size_t slot, absl::Time deadline) {
+  std::optional<Blocking> blocking;
+  if (backend_->options.on_block && !Ready(slot)) blocking.emplace(backend_->options.on_block);
+  Session::Lock lock(backend_->session);
+  const auto settled = [this, slot] { return Settled(slot); };
+  lock.ReadUntil(settled, deadline);
+  absl::Status status = lock.Await(settled_, settled, deadline, "a task's result");
+  if (status.ok()) {
+    if (withdrawn(slot)) return WithdrawnError();
+    if (Accepted() && results_[slot] != nullptr) {
+      return RawResult{results_[slot], receipt_.group_id(), results_[slot]->index()};
+    }
+    error_told_ = true;
+    if (!Accepted()) return refusal_;
+    status = errors_.at(slot);
+  }
+  if (!GaveUp(status)) return status;
+  // This is how a Launch gives up. A client's withdraws its task if it can, but a child goes on.
+  const bool in_doubt = group_.kind() == GroupRef::Kind::kChildren ||
+                        (group_.kind() == GroupRef::Kind::kAnonymous && reach() == Reach::kSent);
+  return in_doubt ? WithOutcome(status, Reach::kSent, HowToRepeatTasks(group_, false)) : status;
+}
+
+bool Promises::Ready(size_t slot) {
+  const Session::Lock lock(backend_->session);
+  return Settled(slot);
+}
+
+bool Promises::Settled(size_t slot) const {
+  if (withdrawn(slot)) return true;
+  return Accepted() ? results_[slot] != nullptr || errors_.contains(slot) : !refusal_.ok();
+}
+
+void Promises::Accept(const v1::SubmitResponse& receipt, size_t count) {
+  receipt_ = receipt;
+  final_reach_ = Reach::kSent;
+  // A batch that only seals is accepted too.
+  results_.resize(std::max<size_t>(count + withdrawn_.size(), 1));
+  if (!withdrawn_.empty()) {
+    receipt_.clear_indices();
+    for (size_t slot = 0, position = 0; slot < slots(); ++slot) {
+      receipt_.add_indices(IndexOf(receipt, withdrawn(slot) ? 0 : position++));
+    }
+  }
+  for (const size_t slot : std::exchange(abandoned_, {})) Abandon(slot);
+  answered_.SignalAll();
+}
+
+void Promises::Refuse(absl::Status status, Reach reach) {
+  refusal_ = std::move(status);
+  final_reach_ = reach;
+  answered_.SignalAll();
+  settled_.SignalAll();
+}
+
+void Promises::Fulfil(size_t slot, v1::Result& result, const std::shared_ptr<const void>& owner) {
+  results_[slot] = &result;
+  if (owners_.empty() || owners_.back() != owner) owners_.push_back(owner);
+  settled_.SignalAll();
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): `emplace` moves it.
+void Promises::Break(size_t slot, absl::Status status) {
+  errors_.emplace(slot, std::move(status));
+  settled_.SignalAll();
+}
+
+void Promises::Abandon(size_t slot) {
+  if (Settled(slot)) return;
+  if (const std::shared_ptr<Carrier> carrier = carrier_.lock();
+      carrier != nullptr && carrier->is_open() && carrier->reach() == Reach::kUnsent &&
+      carrier->Withdraw(slot - std::distance(withdrawn_.begin(), withdrawn_.lower_bound(slot)))) {
+    withdrawn_.insert(slot);
+    return settled_.SignalAll();
+  }
+  if (!Accepted()) return abandoned_.push_back(slot);
+  v1::Call call;
+  call.mutable_cancel()->mutable_group()->set_id(receipt_.group_id());
+  call.mutable_cancel()->add_indices(IndexOf(receipt_, slot));
+  backend_->session.Post(call);
+}
+
+void Promises::GiveUp(const absl::Status& cause) {
+  if (const std::shared_ptr<Carrier> carrier = carrier_.lock()) session().Fail(*carrier, cause);
+}
+
+Reach Promises::reach() const {
+  const std::shared_ptr<Carrier> carrier = carrier_.lock();
+  return carrier == nullptr ? final_reach_ : carrier->reach();
+}
+
+// A WaitAll in completion order that gives each result to the futures that wait for it.
+class Router final : public Wait, public std::enable_shared_from_this<Router> {
+ public:
+  // Consecutive tasks in consecutive slots. If their futures are dropped, so are their results.
+  struct Run {
+    std::weak_ptr<Promises> promises;
+    size_t first_slot;
+    std::vector<bool> waiting;
+    size_t left;
+  };
+
+  Router(Tracker& tracker, GroupRef group, uint64_t group_id)
+      : Wait(tracker.backend_.session),
+        tracker_(tracker),
+        group_(std::move(group)),
+        group_id_(group_id) {
+    request().mutable_group()->set_id(group_id);
+    request().set_order(v1::ORDER_COMPLETION);
+  }
+
+  void Follow(uint64_t first_index) {
+    request().set_follow(true);
+    request().set_first_index(first_index);
+    horizon_ = first_index;
+  }
+
+  // Whether this follower is sure to bring these results, and no other run has them.
+  bool CanServe(uint64_t first_index, size_t count) const {
+    if (first_index < horizon_) return false;
+    const auto after = runs_.lower_bound(first_index + count);
+    return after == runs_.begin() || End(*std::prev(after)) <= first_index;
+  }
+
+  // Runs must be disjoint, except that runs of one task can coincide.
+  void Add(uint64_t first_index, size_t count, const std::shared_ptr<Promises>& promises,
+           size_t first_slot) {
+    runs_.emplace(first_index, Run{promises, first_slot, std::vector<bool>(count, true), count});
+  }
+
+  // Makes the request ask for just the tasks that were added.
+  void ListIndices() {
+    for (auto run = runs_.begin(); run != runs_.end(); run = runs_.upper_bound(run->first)) {
+      for (uint64_t index = run->first; index < End(*run); ++index) request().add_indices(index);
+    }
+  }
+
+  void OnDownloaded() {
+    if (--downloads_ == 0) Acknowledge();
+  }
+
+  void Excuse() { excused_ = true; }
+
+  uint64_t group_id() const { return group_id_; }
+  bool idle() const { return runs_.empty() && downloads_ == 0; }
+  bool broken() const { return broken_; }
+
+ private:
+  static uint64_t End(const std::pair<const uint64_t, Run>& run) {
+    return run.first + run.second.waiting.size();
+  }
+
+  void OnChunk(Chunk chunk) override {
+    const std::shared_ptr<const void> owner = chunk.envelope;
+    for (v1::Result& result : *chunk.response->mutable_results()) {
+      horizon_ = std::max(horizon_, result.index() + 1);
+      auto run = runs_.upper_bound(result.index());
+      while (run != runs_.begin() && result.index() < End(*--run)) {
+        Deliver(run->second, result.index() - run->first, result, owner);
+        if (run->second.left == 0) run = runs_.erase(run);
+      }
+    }
+    Consume(chunk);
+    if (downloads_ == 0) Acknowledge();
+    if (!is_open() && !runs_.empty())
+      OnError(absl::InternalError("the coordinator left out results"));
+  }
+
+  void Deliver(Run& run, size_t offset, v1::Result& result,
+               const std::shared_ptr<const void>& owner) {
+    if (!run.waiting[offset]) return;  // A later generation.
+    run.waiting[offset] = false;
+    --run.left;
+    std::shared_ptr<Promises> promises = run.promises.lock();
+    if (promises != nullptr && result.output().has_blob()) {
+      ++downloads_;
+      return tracker_.StartDownload({shared_from_this(), std::move(promises),
+                                     run.first_slot + offset,
+                                     std::make_shared<v1::Result>(result)});
+    }
+    if (promises != nullptr) promises->Fulfil(run.first_slot + offset, result, owner);
+    tracker_.Settle(1);
+  }
+
+  void OnError(absl::Status status) override {
+    broken_ = true;
+    for (const auto& [first_index, run] : std::exchange(runs_, {})) {
+      const std::shared_ptr<Promises> promises = run.promises.lock();
+      for (size_t offset = 0; promises != nullptr && offset < run.waiting.size(); ++offset) {
+        if (run.waiting[offset]) promises->Break(run.first_slot + offset, status);
+      }
+      // A wait that merely ended has lost no task.
+      if (absl::IsNotFound(status) && !excused_) tracker_.Remember(group_, status, promises);
+      tracker_.Settle(run.left);
+    }
+  }
+
+  Tracker& tracker_;
+  const GroupRef group_;
+  const uint64_t group_id_;
+  absl::btree_multimap<uint64_t, Run> runs_;
+  uint64_t horizon_ = 0;  // No result from this index on has come yet.
+  size_t downloads_ = 0;  // While there are any, an Acknowledge could lose their blobs.
+  bool broken_ = false;
+  bool excused_ = false;
+};
+
+bool Tracker::Following::idle() const { return router_ == nullptr || router_->idle(); }
+
+bool Tracker::Following::broken() const { return router_ != nullptr && router_->broken(); }
+
+void Tracker::Following::HangUp(Session& session) {
+  if (router_ != nullptr) session.Abandon(*router_);
+  router_ = nullptr;
+}
+
+void Tracker::Following::Excuse() {
+  if (router_ != nullptr) router_->Excuse();
+}
+
+void Tracker::Watch(const std::shared_ptr<Promises>& promises, size_t count, Following& following) {
+  if (count == 0) return;
+  const v1::SubmitResponse& receipt = promises->receipt();
+  const auto make_router = [&] {
+    return std::make_shared<Router>(*this, promises->group(), receipt.group_id());
+  };
+  // A follower of an earlier group of this name ends by itself, since that group is gone.
+  std::shared_ptr<Router>& follower = following.router_;
+  const bool fresh =
+      follower == nullptr || !follower->is_open() || follower->group_id() != receipt.group_id();
+  if (fresh) {
+    follower = make_router();
+    follower->Follow(IndexOf(receipt, 0));
+  }
+
+  // Tasks that the group had before may be behind the follower, and get a WaitAll of their own.
+  std::shared_ptr<Router> latecomers;
+  const size_t run_length = receipt.indices().empty() ? count : 1;
+  for (size_t slot = 0; slot < promises->slots(); slot += run_length) {
+    if (promises->withdrawn(slot)) continue;
+    const uint64_t index = IndexOf(receipt, slot);
+    const bool ahead = follower->CanServe(index, run_length);
+    if (!ahead && latecomers == nullptr) latecomers = make_router();
+    (ahead ? follower : latecomers)->Add(index, run_length, promises, slot);
+  }
+  if (fresh) backend_.session.Open(follower);
+  if (latecomers != nullptr) {
+    latecomers->ListIndices();
+    backend_.session.Open(std::move(latecomers));
+  }
+}
+
+void Tracker::Refuse(const std::shared_ptr<Promises>& promises, size_t count,
+                     const absl::Status& status) {
+  Remember(promises->group(), status, promises);
+  Settle(count);
+}
+
+absl::Status Tracker::AwaitAll(Session::Lock& lock, absl::Time deadline) {
+  return lock.Await(drained_, [this] { return idle(); }, deadline, "the submitted tasks");
+}
+
+void Tracker::Settle(size_t count) {
+  outstanding_ -= count;
+  if (idle()) drained_.SignalAll();
+}
+
+void Tracker::Remember(const GroupRef& group, const absl::Status& status,
+                       std::shared_ptr<Promises> promises) {
+  std::erase_if(untold_, [](const Untold& untold) {
+    return untold.promises != nullptr && untold.promises->error_told();
+  });
+  if (untold_.size() < kMaxUntoldErrors) untold_.push_back({group, status, std::move(promises)});
+}
+
+absl::Status Tracker::TakeUntoldError(const GroupRef* group) {
+  absl::Status first;
+  std::erase_if(untold_, [&](const Untold& untold) {
+    if (group != nullptr && untold.group != *group) return false;
+    if (untold.promises == nullptr || !untold.promises->error_told()) first.Update(untold.status);
+    return true;
+  });
+  return WithContext(first, "an earlier Submit failed");
+}
+
+void Tracker::StartDownload(Download download) {
+  downloads_.push_back(std::move(download));
+  download_added_.Signal();
+  if (!downloader_.joinable()) downloader_ = std::thread(&Tracker::RunDownloads, this);
+}
+
+void Tracker::RunDownloads() {
+  while (true) {
+    Download download;
+    {
+      Session::Lock lock(backend_.session);
+      const auto added = [this] { return !downloads_.empty(); };
+      if (!lock.Await(download_added_, added, absl::InfiniteFuture(), "a blob").ok()) return;
+      download = std::move(downloads_.front());
+      downloads_.pop_front();
+    }
+    const absl::Status status =
+        backend_.SecureOutput(*download.result->mutable_output(), download.promises->leave_blobs(),
+                              absl::InfiniteFuture());
+    const Session::Lock lock(backend_.session);
+    if (status.ok()) {
+      download.promises->Fulfil(download.slot, *download.result, download.result);
+    } else {
+      download.promises->Break(download.slot, WithContext(status, "cannot download a result"));
+    }
+    download.router->OnDownloaded();
+    Settle(1);
+  }
+}
+
+void Tracker::Stop() {
+  backend_.blobs.Stop();
+  if (downloader_.joinable()) downloader_.join();
+}
+
+}  // namespace client_internal
+}  // namespace towline

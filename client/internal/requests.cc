@@ -1,0 +1,244 @@
+#include "client/internal/requests.h"
+
+#include <algorithm>
+#include <cstddef>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/text.h"
+#include "common/time.h"
+#include "google/protobuf/io/coded_stream.h"
+#include "google/protobuf/io/zero_copy_stream_impl_lite.h"
+
+namespace towline::client_internal {
+namespace {
+
+// How long an anonymous group outlives a client that has vanished, on top of the client's patience.
+constexpr absl::Duration kAnonymousKeep = absl::Minutes(1);
+constexpr absl::Duration kLongestAnonymousKeep = absl::Hours(24);
+
+absl::Status CheckText(absl::string_view what, absl::string_view text, size_t max_bytes) {
+  TOWLINE_RETURN_IF_ERROR(CheckLimit(what, text.size(), max_bytes, "bytes"));
+  if (IsUtf8(text) && std::ranges::none_of(text, absl::ascii_iscntrl)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(what, " must be UTF-8 without control characters"));
+}
+
+absl::Status WritePlacement(const SubmitOptions& options, v1::SubmitRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(
+      CheckLimit("required_labels", options.required_labels.size(), kMaxLabels, "entries"));
+  TOWLINE_RETURN_IF_ERROR(CheckLimit("resources", options.resources.size(), kMaxLabels, "entries"));
+  for (const auto& [name, value] : options.required_labels) {
+    TOWLINE_RETURN_IF_ERROR(CheckName("a label's name", name));
+    TOWLINE_RETURN_IF_ERROR(CheckText("a label's value", value, kMaxNameBytes));
+    (*request.mutable_options()->mutable_required_labels())[name] = value;
+  }
+  for (const auto& [name, units] : options.resources) {
+    TOWLINE_RETURN_IF_ERROR(CheckName("a resource's name", name));
+    (*request.mutable_options()->mutable_resources())[name] = units;
+  }
+  if (options.priority != 0) request.mutable_options()->set_priority(options.priority);
+  return absl::OkStatus();
+}
+
+// Leaves `request.options` out where all is default, since it is costly to build.
+void WriteFailurePolicy(const SubmitOptions& options, v1::SubmitRequest& request) {
+  if (options.retries != 0) request.mutable_options()->set_retries(options.retries);
+  if (options.retry_backoff.has_value()) {
+    towline::ToProto(*options.retry_backoff, request.mutable_options()->mutable_retry_backoff());
+  }
+  if (options.loss_retries.has_value()) {
+    request.mutable_options()->set_loss_retries(*options.loss_retries);
+  }
+  if (options.timeout != absl::InfiniteDuration()) {
+    towline::ToProto(options.timeout, request.mutable_options()->mutable_timeout());
+  }
+  if (options.at_most_once) request.mutable_options()->set_at_most_once(true);
+}
+
+absl::Status WriteTaskOptions(const SubmitOptions& options, v1::SubmitRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(WritePlacement(options, request));
+  WriteFailurePolicy(options, request);
+  for (const auto& [name, value] : options.secrets) {
+    TOWLINE_RETURN_IF_ERROR(CheckName("a secret's name", name));
+    (*request.mutable_options()->mutable_secrets())[name] = value;
+  }
+  if (!options.yield_to.has_value()) return absl::OkStatus();
+  TOWLINE_RETURN_IF_ERROR(CheckName("the queue to yield to", options.yield_to->queue));
+  v1::YieldTo& yield_to = *request.mutable_options()->mutable_yield_to();
+  yield_to.set_queue(options.yield_to->queue);
+  yield_to.set_deterministic(options.yield_to->deterministic);
+  return absl::OkStatus();
+}
+
+absl::Status WritePins(const std::vector<WorkerRef>& workers, v1::SubmitRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(
+      CheckLimit("a broadcast", workers.size(), kMaxBroadcastWorkers, "workers"));
+  for (const WorkerRef& worker : workers) {
+    TOWLINE_RETURN_IF_ERROR(CheckName("the worker's name", worker.name));
+    v1::WorkerRef& pin = *request.add_workers();
+    pin.set_name(worker.name);
+    pin.set_incarnation(worker.incarnation);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WriteGroupOptions(const Backend& backend, const GroupRef& group,
+                               const SubmitOptions& options, v1::GroupOptions& out) {
+  out.set_durable(options.durable.value_or(backend.options.durable));
+  if (!options.note.empty()) {
+    TOWLINE_RETURN_IF_ERROR(CheckLimit("the note", options.note.size(), kMaxNoteBytes, "bytes"));
+    out.set_note(options.note);
+  }
+  if (group.kind() == GroupRef::Kind::kAnonymous) {
+    if (!options.keys.empty() || options.first_index || options.seal || options.keep) {
+      return absl::InvalidArgumentError("keys, first_index, seal and keep need a named group");
+    }
+    towline::ToProto(std::min(kAnonymousKeep + backend.options.patience, kLongestAnonymousKeep),
+                     out.mutable_keep());
+    return absl::OkStatus();
+  }
+  if (options.keep.has_value()) towline::ToProto(*options.keep, out.mutable_keep());
+  if (group.kind() != GroupRef::Kind::kName) return absl::OkStatus();
+  return CheckName("the group's name", group.name());
+}
+
+// Maps are written in order, so that equal options give equal bytes.
+std::string EncodeCanonically(const v1::SubmitRequest& request) {
+  std::string bytes(request.ByteSizeLong(), '\0');
+  google::protobuf::io::ArrayOutputStream array(bytes.data(), static_cast<int>(bytes.size()));
+  {
+    google::protobuf::io::CodedOutputStream stream(&array);
+    stream.SetSerializationDeterministic(true);
+    request.SerializeWithCachedSizes(&stream);
+  }
+  return bytes;
+}
+
+}  // namespace
+
+absl::StatusOr<Recipe> MakeRecipe(Backend& backend, const GroupRef& group,
+                                  absl::string_view handler, const SubmitOptions& options) {
+  v1::SubmitRequest request;
+  TOWLINE_RETURN_IF_ERROR(CheckText("the handler's name", handler, kMaxNameBytes));
+  request.set_handler(std::string(handler));
+  TOWLINE_RETURN_IF_ERROR(
+      WriteGroupOptions(backend, group, options, *request.mutable_group_options()));
+  TOWLINE_RETURN_IF_ERROR(WriteTaskOptions(options, request));
+  TOWLINE_RETURN_IF_ERROR(WritePins(options.workers, request));
+  request.set_match_keys_only(options.match_keys_only);
+  request.set_match_secrets(options.match_secrets);
+
+  TOWLINE_RETURN_IF_ERROR(
+      CheckLimit("dependencies", options.dependencies.size(), kMaxDependencies, "tasks"));
+  for (const Dependency& dependency : options.dependencies) {
+    TOWLINE_ASSIGN_OR_RETURN(*request.add_dependencies(), dependency.Resolve(options.deadline));
+  }
+  if (options.shared.has_value()) {
+    *request.mutable_shared() = *options.shared;
+    TOWLINE_RETURN_IF_ERROR(
+        PreparePacket(backend, *request.mutable_shared(), kMaxSharedBytes, options.deadline));
+  }
+  return Recipe{.header = EncodeCanonically(request),
+                .durable = request.group_options().durable(),
+                .leave_blobs = options.leave_blobs,
+                .pinned = !options.workers.empty()};
+}
+
+absl::Status CheckPacket(const Packet& packet) {
+  TOWLINE_RETURN_IF_ERROR(CheckText("a packet's type", packet.type(), kMaxNameBytes));
+  size_t metadata_bytes = 0;
+  for (const auto& [key, value] : packet.metadata()) {
+    if (!IsUtf8(key) || !IsUtf8(value)) {
+      return absl::InvalidArgumentError("a packet's metadata is not valid UTF-8");
+    }
+    metadata_bytes += key.size() + value.size();
+  }
+  TOWLINE_RETURN_IF_ERROR(
+      CheckLimit("a packet's metadata", metadata_bytes, kMaxMetadataBytes, "bytes"));
+  if (packet.has_blob() && !packet.data().empty()) {
+    return absl::InvalidArgumentError("a packet has both data and a blob");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PreparePacket(Backend& backend, Packet& packet, size_t max_bytes,
+                           absl::Time deadline) {
+  TOWLINE_RETURN_IF_ERROR(CheckPacket(packet));
+  return backend.blobs.Deflate(packet, max_bytes, deadline);
+}
+
+size_t MaxBroadcastInputBytes(size_t count) {
+  return std::min(kMaxPacketBytes, kMaxRequestBytes / 2 / std::max<size_t>(count, 1));
+}
+
+absl::Status WriteCorrections(Backend& backend, const RetryOptions& options,
+                              v1::RetryRequest& out) {
+  if (options.options.has_value()) {
+    v1::SubmitRequest request;
+    TOWLINE_RETURN_IF_ERROR(WriteTaskOptions(*options.options, request));
+    *out.mutable_options() = request.options();
+  }
+  out.set_even_if_succeeded(options.even_if_succeeded);
+  if (options.note.has_value()) {
+    TOWLINE_RETURN_IF_ERROR(CheckLimit("the note", options.note->size(), kMaxNoteBytes, "bytes"));
+    out.set_note(*options.note);
+  }
+  if (!options.shared.has_value()) return absl::OkStatus();
+  *out.mutable_shared() = *options.shared;
+  return PreparePacket(backend, *out.mutable_shared(), kMaxSharedBytes, options.deadline);
+}
+
+absl::Status PrepareInput(Backend& backend, Input& input, const std::string* key,
+                          absl::Time deadline) {
+  if (key != nullptr)
+    TOWLINE_RETURN_IF_ERROR(CheckLimit("a key", key->size(), kMaxKeyBytes, "bytes"));
+  if (input.is_plain() && input.size_bytes() <= kMaxPacketBytes) return absl::OkStatus();
+  return PreparePacket(backend, input.packet(), kMaxPacketBytes, deadline);
+}
+
+absl::Status CheckLimit(absl::string_view what, size_t size, size_t limit, absl::string_view unit) {
+  if (size <= limit) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrCat(what, ": ", size, " ", unit, " is over the limit of ", limit));
+}
+
+absl::Status CheckName(absl::string_view what, absl::string_view name) {
+  if (name.empty()) return absl::InvalidArgumentError(absl::StrCat(what, " is empty"));
+  return CheckText(what, name, kMaxNameBytes);
+}
+
+absl::Status WriteGroup(const GroupRef& group, v1::GroupRef& out) {
+  switch (group.kind()) {
+    case GroupRef::Kind::kName:
+      TOWLINE_RETURN_IF_ERROR(CheckName("the group's name", group.name()));
+      out.set_name(group.name());
+      return absl::OkStatus();
+    case GroupRef::Kind::kId:
+      out.set_id(group.id());
+      return absl::OkStatus();
+    case GroupRef::Kind::kChildren:
+      out.mutable_parent()->set_group_id(group.id());
+      out.mutable_parent()->set_index(group.parent_index());
+      return absl::OkStatus();
+    case GroupRef::Kind::kAnonymous:
+      break;
+  }
+  return absl::InvalidArgumentError(
+      "the tasks of an anonymous group are reached only through their futures; name the group");
+}
+
+absl::Status WriteIndices(const std::vector<uint64_t>& indices,
+                          google::protobuf::RepeatedField<uint64_t>& out) {
+  TOWLINE_RETURN_IF_ERROR(CheckLimit("indices", indices.size(), kMaxTasksPerCall, "tasks"));
+  out.Add(indices.begin(), indices.end());
+  return absl::OkStatus();
+}
+
+v1::Order ToProto(Order order) {
+  return order == Order::kIndex ? v1::ORDER_INDEX : v1::ORDER_COMPLETION;
+}
+
+}  // namespace towline::client_internal

@@ -1,0 +1,430 @@
+#include "client/internal/submitter.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <iterator>
+#include <numeric>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/time/clock.h"
+#include "common/limits.h"
+#include "common/pack.h"
+#include "common/status.h"
+#include "common/text.h"
+
+namespace towline::client_internal {
+namespace {
+
+// Lanes that nothing waits for are kept, with their WaitAll, until there are this many.
+constexpr size_t kIdleLanes = 64;
+
+// How long Close waits for its releases. An anonymous group that it misses expires.
+constexpr absl::Duration kReleaseTimeout = absl::Seconds(5);
+
+bool IsAnonymous(const GroupRef& group) { return group.kind() == GroupRef::Kind::kAnonymous; }
+
+bool IsIdle(const Lane& lane) { return lane.unanswered.empty() && lane.following.idle(); }
+
+void WriteAddress(const Lane& lane, bool by_id, v1::GroupRef& out) {
+  if (by_id && lane.group_id != 0) {
+    out.set_id(lane.group_id);
+  } else if (IsAnonymous(lane.group)) {
+    out.set_token(lane.token);
+  } else {
+    CHECK(WriteGroup(lane.group, out).ok()) << "MakeRecipe has checked the group";
+  }
+}
+
+}  // namespace
+
+// One Submit call.
+class Batch final : public Carrier, public std::enable_shared_from_this<Batch> {
+ public:
+  Batch(Submitter& submitter, const Submission& first)
+      : submitter_(submitter),
+        recipe_(first.recipe),
+        company_(first.company),
+        keyed_(first.key != nullptr),
+        wants_results_(first.wants_result),
+        encoded_bytes_(recipe_.header.size()) {
+    CHECK(request().ParseFromString(recipe_.header));
+    if (first.index.has_value()) request().set_first_index(*first.index);
+  }
+
+  bool Suits(const Submission& next) const {
+    return (growing() || next.whole) && company_ == next.company &&
+           keyed_ == (next.key != nullptr) && wants_results_ == next.wants_result &&
+           (lane->for_map || recipe_ == next.recipe);  // A Map has one recipe.
+  }
+
+  void Add(const Submission& submission) {
+    if (submission.seal) request().set_seal(true);
+    if (submission.input == nullptr) return;
+    encoded_bytes_ += submission.input->size_bytes();
+    AddInput(std::move(*submission.input));
+    if (keyed_) {
+      encoded_bytes_ += submission.key->size();
+      request().add_keys(*submission.key);
+    }
+  }
+
+  // Only anonymous tasks are withdrawn. They have no keys, and their lane numbers them.
+  bool Withdraw(size_t position) override {
+    if (!IsAnonymous(lane->group)) return false;
+    const size_t bytes_before = memory_bytes();
+    RemoveInput(static_cast<int>(position));
+    submitter_.OnWithdrawn(*this, bytes_before - memory_bytes());
+    return true;
+  }
+
+  v1::SubmitRequest& request() { return *message().mutable_submit(); }
+  const Recipe& recipe() const { return recipe_; }
+  size_t count() const { return count_; }
+  bool wants_results() const { return wants_results_; }
+  size_t memory_bytes() const {
+    return kBatchOverheadBytes + encoded_bytes_ + (count_ - packed_) * kInputOverheadBytes;
+  }
+
+  std::shared_ptr<Lane> lane;
+  std::list<Batch*>::iterator entry;  // In the lane's `unanswered`.
+  uint64_t first_place = 0;
+  std::shared_ptr<Promises> promises;  // Null for a Map.
+
+ private:
+  bool growing() const override {
+    return lane->newest == this && batch_bytes() - recipe_.header.size() < kBatchBytes;
+  }
+
+  size_t batch_bytes() const {
+    return encoded_bytes_ + packed_ * kPackedItemBytes + (count_ - packed_) * kBatchItemBytes;
+  }
+
+  void AddInput(Input&& input) {
+    // The packed inputs come first.
+    if (packed_ == count_++ && input.is_plain() && input.plain_bytes().size() <= kMaxPackedBytes) {
+      ++packed_;
+      AddToPack(input.plain_bytes(), *request().mutable_packed_inputs());
+    } else {
+      std::move(input).MoveTo(*request().add_inputs());
+    }
+  }
+
+  void RemoveInput(int position) {
+    --count_;
+    if (request().workers_size() > 1) request().mutable_workers()->DeleteSubrange(position, 1);
+    const int packed = static_cast<int>(packed_);
+    if (position >= packed) {
+      // Its bytes stay counted until the batch ends.
+      return request().mutable_inputs()->DeleteSubrange(position - packed, 1);
+    }
+    --packed_;
+    v1::Pack& pack = *request().mutable_packed_inputs();
+    const auto size = pack.sizes().begin() + position;
+    encoded_bytes_ -= *size;
+    pack.mutable_data()->erase(std::accumulate(pack.sizes().begin(), size, size_t{0}), *size);
+    pack.mutable_sizes()->erase(size);
+  }
+
+  size_t OnSend() override {
+    lane->reach = Reach::kSent;
+    // A repeat must not make a new group where the one that it may have reached is gone.
+    WriteAddress(*lane, lane->pinned || transmissions() > 0, *request().mutable_group());
+    if (lane->first_index.has_value()) request().set_first_index(*lane->first_index + first_place);
+    if (!keyed_ && !request().has_first_index() && request().request_id().empty()) {
+      request().set_request_id(RandomId());
+    }
+    return batch_bytes();
+  }
+
+  bool OnReply(v1::Reply& reply, const Envelope& /*envelope*/) override {
+    const size_t indices = reply.submit().indices_size();
+    if (reply.has_submit() && indices == (keyed_ ? count_ : 0)) {
+      submitter_.OnAccepted(*this, reply.submit());
+    } else {
+      OnError(absl::InternalError("the coordinator's answer does not match the Submit"));
+    }
+    return true;
+  }
+
+  // Enqueue and an anonymous Map tell the outcome of all their batches together.
+  void OnError(absl::Status status) override {
+    if (wants_results_ || (lane->for_map && !IsAnonymous(lane->group))) {
+      const bool named = keyed_ || request().has_first_index();
+      status = WithOutcome(status, reach(), HowToRepeatTasks(lane->group, named));
+    }
+    submitter_.OnRefused(shared_from_this(), status);
+  }
+
+  Submitter& submitter_;
+  const Recipe recipe_;
+  const uint64_t company_;
+  const bool keyed_;
+  const bool wants_results_;
+  size_t count_ = 0;
+  size_t packed_ = 0;
+  size_t encoded_bytes_;
+};
+
+Lane::Lane(GroupRef group_ref)
+    : group(std::move(group_ref)), token(IsAnonymous(group) ? RandomId() : "") {
+  if (IsAnonymous(group)) {
+    pinned = true;
+    first_index = 0;
+  }
+}
+
+Submitter::Submitter(std::shared_ptr<Backend> backend)
+    : backend_(std::move(backend)), tracker_(*backend_) {}
+
+absl::Status Submitter::AwaitRoom(Session::Lock& lock, absl::Time deadline, const Lane* map) {
+  const auto room = [this, map] {
+    return unaccepted_bytes_ <= backend_->options.max_unaccepted_bytes || closing_ ||
+           (map != nullptr && map->listener == nullptr);
+  };
+  if (!room()) {
+    TOWLINE_RETURN_IF_ERROR(
+        lock.Await(batch_answered_, room, deadline, "earlier tasks to be accepted"));
+  }
+  return CheckOpen();
+}
+
+absl::Status Submitter::AwaitOrder(Session::Lock& lock, const GroupRef& group, bool durable,
+                                   absl::Time deadline) {
+  const auto in_order = [&] {
+    if (stranded_batches_ > 0) return false;
+    if (newest_pinned_ == nullptr) return true;
+    const std::shared_ptr<Lane>& lane = newest_pinned_->lane;
+    if (lane->for_map || !IsAnonymous(lane->group)) return true;
+    // While another thread waits to change lanes this one waits too, or that might never end.
+    return awaiting_order_ == 1 && IsAnonymous(group) && lane == anonymous_[durable ? 1 : 0] &&
+           !lane->following.broken();
+  };
+  ++awaiting_order_;
+  const absl::Status waited =
+      lock.Await(batch_answered_, in_order, deadline, "earlier tasks to be accepted");
+  --awaiting_order_;
+  TOWLINE_RETURN_IF_ERROR(waited);
+  return CheckOpen();
+}
+
+AnyFuture Submitter::Add(const GroupRef& group, const Submission& submission) {
+  if (submission.wants_result) tracker_.Expect();
+  const Batch& batch = Add(SharedLane(group, submission.recipe.durable), submission);
+  return {batch.promises, std::max<size_t>(batch.count(), 1) - 1};
+}
+
+Batch& Submitter::Add(const std::shared_ptr<Lane>& lane, const Submission& submission) {
+  Batch* batch = lane->newest;
+  if (submission.recipe.pinned && batch != newest_pinned_) batch = nullptr;
+  if (batch == nullptr || !session().MayAmend(*batch) || !batch->Suits(submission)) {
+    const auto fresh = std::make_shared<Batch>(*this, submission);
+    if (!lane->for_map) {
+      fresh->promises =
+          std::make_shared<Promises>(backend_, lane->group, submission.recipe.leave_blobs, fresh);
+    }
+    if (lane->group.kind() == GroupRef::Kind::kName) {
+      made_.try_emplace(lane->group.name(), Made{.order = ++last_made_});
+    }
+    Send(fresh, lane);  // The session holds it: it is open, since Close has not begun.
+    batch = fresh.get();
+  }
+  const size_t bytes_before = batch->memory_bytes();
+  batch->Add(submission);
+  unaccepted_bytes_ += batch->memory_bytes() - bytes_before;
+  lane->size = batch->first_place + batch->count();
+  return *batch;
+}
+
+void Submitter::Send(const std::shared_ptr<Batch>& batch, const std::shared_ptr<Lane>& lane) {
+  batch->lane = lane;
+  batch->first_place = lane->size;
+  lane->size += batch->count();
+  lane->newest = batch.get();
+  if (batch->recipe().pinned) newest_pinned_ = batch.get();
+  batch->entry = lane->unanswered.insert(lane->unanswered.end(), batch.get());
+  unaccepted_bytes_ += batch->memory_bytes();
+  session().Open(batch);
+}
+
+void Submitter::SendBounced(Lane& lane) {
+  if (!lane.unanswered.empty()) return;
+  for (const auto& [place, batch] : std::exchange(lane.bounced, {})) {
+    Send(batch, SharedLane(lane.group, batch->recipe().durable));
+  }
+}
+
+void Submitter::OnWithdrawn(Batch& batch, size_t memory_bytes) {
+  Lane& lane = *batch.lane;
+  // Calls are sent in order, so the later batches are unsent too, and can close the gap.
+  for (auto later = std::next(batch.entry); later != lane.unanswered.end(); ++later) {
+    --(*later)->first_place;
+  }
+  --lane.size;
+  if (lane.newest == &batch) lane.newest = nullptr;  // A new task would get a slot that is taken.
+  unaccepted_bytes_ -= memory_bytes;
+  if (batch.wants_results()) tracker_.Settle(1);
+  if (batch.count() > 0) return;
+  session().Abandon(batch);
+  OnAnswered(batch);
+  SendBounced(lane);
+}
+
+void Submitter::OnAnswered(Batch& batch) {
+  Lane& lane = *batch.lane;
+  if (lane.newest == &batch) lane.newest = nullptr;
+  if (newest_pinned_ == &batch) newest_pinned_ = nullptr;
+  lane.unanswered.erase(batch.entry);
+  if (lane.broken) --stranded_batches_;
+  unaccepted_bytes_ -= batch.memory_bytes();
+  batch_answered_.SignalAll();
+}
+
+void Submitter::OnAccepted(Batch& batch, const v1::SubmitResponse& receipt) {
+  OnAnswered(batch);
+  Lane& lane = *batch.lane;
+  if (lane.pinned && lane.group_id != 0 && lane.group_id != receipt.group_id() &&
+      lane.listener != nullptr) {
+    return lane.listener->OnRefused(absl::NotFoundError("the group was released during the Map"));
+  }
+  lane.group_id = receipt.group_id();
+  if (lane.group.kind() == GroupRef::Kind::kName) {
+    const auto made = made_.try_emplace(lane.group.name(), Made{.order = ++last_made_}).first;
+    made->second.group_id = receipt.group_id();
+  }
+  if (lane.listener != nullptr)
+    lane.listener->OnAccepted(batch.first_place, batch.count(), receipt);
+  if (batch.promises == nullptr) return;
+  const std::shared_ptr<Promises> promises = std::move(batch.promises);
+  promises->Accept(receipt, batch.count());
+  if (batch.wants_results()) tracker_.Watch(promises, batch.count(), lane.following);
+  SendBounced(lane);
+}
+
+void Submitter::OnRefused(const std::shared_ptr<Batch>& batch, const absl::Status& status) {
+  OnAnswered(*batch);
+  const std::shared_ptr<Lane> lane = batch->lane;
+  if (const auto made = made_.find(lane->group.name());
+      made != made_.end() && made->second.group_id == 0 && lane->unanswered.empty()) {
+    made_.erase(made);
+  }
+  if (lane->listener != nullptr) lane->listener->OnRefused(status);
+  if (batch->promises == nullptr) return;
+
+  if (IsAnonymous(lane->group)) {
+    // The numbering of this group has a gap now, or the group is lost, so later tasks need another.
+    // So does this batch, if it surely was not accepted and that is not its own fault.
+    std::shared_ptr<Lane>& current = anonymous_[batch->recipe().durable ? 1 : 0];
+    if (current == lane) current = nullptr;
+    if (!std::exchange(lane->broken, true)) stranded_batches_ += lane->unanswered.size();
+    const bool behind_gap = absl::IsOutOfRange(status) && batch->first_place > 0;
+    const bool group_lost = absl::IsNotFound(status) && batch->request().group().has_id() &&
+                            batch->transmissions() == 1;
+    const bool bounces = behind_gap || group_lost;
+    if (bounces) lane->bounced.emplace(batch->first_place, batch);
+    SendBounced(*lane);
+    if (bounces) return;
+  }
+  batch->promises->Refuse(status, batch->reach());
+  if (batch->wants_results()) tracker_.Refuse(batch->promises, batch->count(), status);
+}
+
+const std::shared_ptr<Lane>& Submitter::SharedLane(const GroupRef& group, bool durable) {
+  if (IsAnonymous(group)) {
+    std::shared_ptr<Lane>& lane = anonymous_[durable ? 1 : 0];
+    if (lane == nullptr || lane->following.broken()) {
+      lane = OpenLane(group);
+      Sweep();
+    }
+    return lane;
+  }
+  if (const auto found = lanes_.find(group); found != lanes_.end()) return found->second;
+  if (lanes_.size() >= sweep_size_) Sweep();
+  return lanes_.emplace(group, OpenLane(group)).first->second;
+}
+
+void Submitter::Sweep() {
+  absl::erase_if(lanes_, [this](const auto& entry) {
+    if (!IsIdle(*entry.second)) return false;
+    entry.second->following.HangUp(session());
+    return true;
+  });
+  sweep_size_ = std::max(kIdleLanes, 2 * lanes_.size());
+
+  std::vector<std::shared_ptr<Lane>> retired;
+  for (const std::shared_ptr<Lane>& lane : to_release_) {
+    const bool current = lane->for_map || std::ranges::find(anonymous_, lane) != anonymous_.end();
+    if (!current && IsIdle(*lane)) retired.push_back(lane);
+  }
+  for (const std::shared_ptr<Lane>& lane : retired) CloseLane(lane);
+}
+
+std::shared_ptr<Lane> Submitter::OpenLane(const GroupRef& group) {
+  auto lane = std::make_shared<Lane>(group);
+  if (IsAnonymous(group)) to_release_.insert(lane);
+  return lane;
+}
+
+void Submitter::CloseLane(const std::shared_ptr<Lane>& lane) {
+  lane->listener = nullptr;
+  batch_answered_.SignalAll();
+  lane->following.HangUp(session());
+  if (to_release_.erase(lane) == 0) return;
+  // Otherwise a worker could start their tasks before the release arrives.
+  while (!lane->unanswered.empty()) {
+    session().Fail(*lane->unanswered.back()->shared_from_this(),
+                   absl::CancelledError("the client was closed"));
+  }
+  if (lane->size == 0) return;
+  v1::Call call;
+  WriteAddress(*lane, true, *call.mutable_release()->mutable_group());
+  session().Post(call);
+}
+
+std::vector<std::string> Submitter::groups() const {
+  std::vector<std::string> names;
+  names.reserve(made_.size());
+  for (const auto& [name, made] : made_) names.push_back(name);
+  std::ranges::sort(names, {}, [this](const std::string& name) { return made_.at(name).order; });
+  return names;
+}
+
+void Submitter::ForgetGroup(const GroupRef& group) {
+  if (group.kind() == GroupRef::Kind::kId) {
+    const auto made = absl::c_find_if(
+        made_, [&group](const auto& entry) { return entry.second.group_id == group.id(); });
+    if (made != made_.end()) ForgetGroup(GroupRef(made->first));
+  }
+  made_.erase(group.name());
+  if (const auto found = lanes_.find(group); found != lanes_.end()) {
+    // Its futures end with NOT_FOUND, as the caller meant them to.
+    found->second->group_id = 0;
+    found->second->following.Excuse();
+  }
+  tracker_.TakeUntoldError(&group).IgnoreError();
+}
+
+absl::Status Submitter::Close(absl::Time deadline) {
+  const absl::MutexLock one_at_a_time(&close_mutex_);
+  absl::Status status = backend_->outlet.Close(deadline);
+  {
+    Session::Lock lock(session());
+    if (std::exchange(closing_, true)) return absl::OkStatus();
+    batch_answered_.SignalAll();
+    const auto accepted = [this] { return unaccepted_bytes_ == 0; };
+    status.Update(lock.Await(batch_answered_, accepted, deadline, "the last tasks to be accepted"));
+    status.Update(tracker_.TakeUntoldError(nullptr));
+    session().EndStreams();
+    for (const std::shared_ptr<Lane>& lane : std::vector(to_release_.begin(), to_release_.end())) {
+      CloseLane(lane);
+    }
+  }
+  session().Close(std::min(deadline, absl::Now() + kReleaseTimeout));
+  tracker_.Stop();
+  const Session::Lock lock(session());
+  tracker_.TakeUntoldError(nullptr).IgnoreError();  // What closing cut short is in `status`.
+  return status;
+}
+
+}  // namespace towline::client_internal

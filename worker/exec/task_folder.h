@@ -1,0 +1,75 @@
+// The folder that a command runs in, and the files that are sent into it.
+
+#ifndef TOWLINE_WORKER_EXEC_TASK_FOLDER_H_
+#define TOWLINE_WORKER_EXEC_TASK_FOLDER_H_
+
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/blobs.h"
+#include "client/command/encoding.h"
+#include "client/command/files.h"
+#include "common/file.h"
+#include "towline/v1/command.pb.h"
+#include "worker/task_context.h"
+
+namespace towline::internal {
+
+// One task's folder. If that is a scratch folder, it goes with this object. Not thread-safe.
+class TaskFolder {
+ public:
+  TaskFolder() = default;
+  TaskFolder(const TaskFolder&) = delete;
+  TaskFolder& operator=(const TaskFolder&) = delete;
+  ~TaskFolder();
+
+  // These take the files that the task is sent.
+  ParcelReader::Sinks sinks();
+
+  // Chooses the folder, once all files have come, and makes it ready for those in `returns`.
+  absl::StatusOr<FileDescriptor> Open(const v1::Command& command,
+                                      const std::vector<std::string>& returns);
+
+  // The rest are for after Open.
+  const std::string& path() const { return path_; }
+  bool is_scratch() const { return receiver_.has_value(); }
+  bool Has(const std::string& inner_path) const;
+
+  // Returns what to add to the message of a failure, which may be nothing.
+  std::string Explain(const v1::Command& command) const;
+
+ private:
+  absl::Status MakeScratch();
+
+  std::string path_;
+  std::optional<FileReceiver> receiver_;
+  bool was_sent_files_ = false;
+};
+
+// The latest shared packets that came as blobs, in nameless files, so that each is fetched once and
+// not once per task. Thread-safe.
+class CommandCache {
+ public:
+  // Passes the bytes of the task's shared packet, of whichever kind, to `sink`.
+  absl::Status Read(TaskContext& context, Blobs::Sink sink);
+
+ private:
+  struct Entry;
+
+  // Drops stale entries, and returns that of `blob` unless it is null.
+  std::shared_ptr<Entry> Find(const v1::BlobRef* blob);
+
+  absl::Mutex mutex_;
+  std::list<std::shared_ptr<Entry>> entries_ ABSL_GUARDED_BY(mutex_);  // Latest first.
+};
+
+}  // namespace towline::internal
+
+#endif  // TOWLINE_WORKER_EXEC_TASK_FOLDER_H_
