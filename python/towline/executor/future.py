@@ -27,13 +27,13 @@ class Future(concurrent.futures.Future[Any]):
     """Only the coordinator knows whether a call has started, so `cancel` and `running` ask it."""
 
     index: int
+    _settled: Signal | None = None  # Most futures are never waited for.
 
     def __init__(self, group: Group, keeps: object) -> None:
         """`keeps` has the stored objects that the call needs."""
         super().__init__()
         self._group = group
         self._keeps = keeps
-        self._settled = Signal()
 
     def result(self, timeout: float | None = None) -> Any:
         self._group.was_read = True
@@ -97,11 +97,12 @@ class Future(concurrent.futures.Future[Any]):
     def _wait(self, timeout: float | None) -> None:
         """The base class's wait can sleep through Ctrl-C."""
         if self._state in _UNDONE:
-            deadline = deadline_after(timeout)
-            block(until(lambda: self._state not in _UNDONE, [self._settled], deadline))
+            settled = vars(self).setdefault("_settled", Signal())
+            block(until(lambda: self._state not in _UNDONE, [settled], deadline_after(timeout)))
 
     def _invoke_callbacks(self) -> None:
-        self._settled.notify()
+        if self._settled:
+            self._settled.notify()
         super()._invoke_callbacks()  # type: ignore[misc]
 
     def _mark_cancelled(self) -> None:

@@ -91,6 +91,8 @@ def members(holder: Any) -> dict[str, object]:
 
 
 def member(holder: Any, name: str) -> object:
+    if type(holder) is types.ModuleType:  # Each `submit` comes here.
+        return holder.__dict__.get(name, UNBOUND)
     if type(holder) is types.FunctionType:
         if name in ("__defaults__", "__kwdefaults__"):
             return getattr(holder, name)
