@@ -114,7 +114,7 @@ TemporaryFolder::TemporaryFolder() : path_("/tmp/towline-test-XXXXXX") {
 TemporaryFolder::~TemporaryFolder() { std::filesystem::remove_all(path_); }
 
 DoomedWorker::DoomedWorker(Endpoint endpoint) {
-  std::string program = "tests/unit/client/doomed_worker";
+  std::string program = "tests/client/doomed_worker";
   char* const argv[] = {program.data(), endpoint.address.data(), endpoint.token.data(), nullptr};
   CHECK_EQ(posix_spawn(&pid_, argv[0], nullptr, nullptr, argv, environ), 0);
 }

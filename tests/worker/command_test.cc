@@ -150,7 +150,7 @@ class CommandTest : public ::testing::Test {
   void SetUp() override {
     std::filesystem::create_directory(scratch_);
     coordinator_.AcknowledgeAll();
-    Words argv = {"tests/unit/worker/command_worker", coordinator_.Options(1).endpoint.address};
+    Words argv = {"tests/worker/command_worker", coordinator_.Options(1).endpoint.address};
     Words environment = {"PATH=/usr/bin:/bin",   "TMPDIR=" + scratch_,       "KEPT=1", "OLD=1",
                          "TOWLINE_TOKEN=secret", "TOWLINE_TOKEN_FILE=secret"};
     ASSERT_EQ(posix_spawn(&worker_, argv[0].c_str(), nullptr, nullptr, Pointers(argv).data(),
