@@ -46,10 +46,10 @@ std::vector<AttemptId> IdsOf(const AttemptTable& attempts) {
   return ids;
 }
 
-bool AwaitsChildren(Context& context, TaskKey task) {
-  const Group* group = context.groups.Find(task.group);
+bool AwaitsChildren(GroupTable& groups, TaskKey task) {
+  const Group* group = groups.Find(task.group);
   if (group == nullptr || !group->children.contains(task.index)) return false;
-  const Group* children = context.groups.Find(group->children.at(task.index));
+  const Group* children = groups.Find(group->children.at(task.index));
   return children != nullptr && children->unfinished() > 0;
 }
 
@@ -79,7 +79,7 @@ Commit Attempts::Begin(Worker& worker, AttemptId id, const TaskHandle& first, We
   if (const v1::TaskOptions& options = first.spec().options; options.has_timeout()) {
     SetTimeout(worker, id, context_.now + FromProto(options.timeout()) + kTimeoutSlack);
   }
-  return ledger_.Start(first, attempts, worker);
+  return ledger_.Start(first, {id, count, worker.number, worker.row});
 }
 
 void Attempts::OnSent(Worker& worker, const v1::WorkResponse& message) {
@@ -100,8 +100,7 @@ void Attempts::ReturnUnsent(Worker& worker) {
 
 TaskHandle Attempts::CurrentTask(const Worker& worker, const Attempt& entry, AttemptId id) {
   if (entry.abandoned) return {};
-  const TaskHandle task =
-      context_.groups.Find({entry.task.group, entry.task.index + (id - entry.id)});
+  const TaskHandle task = groups_.Find({entry.task.group, entry.task.index + (id - entry.id)});
   return task && IsCurrent(*task, worker, id) ? task : TaskHandle();
 }
 
@@ -133,7 +132,7 @@ void Attempts::OnReport(Worker& worker, const v1::WorkRequest& report) {
 void Attempts::SetParked(Worker& worker, AttemptId id, bool parked) {
   Attempt* attempt = worker.attempts.SingleOut(id);
   if (attempt == nullptr) return;
-  const Group* group = context_.groups.Find(attempt->task.group);
+  const Group* group = groups_.Find(attempt->task.group);
   scheduler_.SetParked(worker, *attempt, parked, group == nullptr ? 0 : group->record.depth());
 }
 
@@ -259,7 +258,7 @@ void Attempts::Adopt(Worker& worker, const v1::Claim& claim) {
   const AttemptId id = claim.attempt_id();
   if (!context_.journal.WasIssued(id)) return worker.connection->outbox.Cancel(id);
 
-  TaskHandle task = context_.groups.Find({claim.group_id(), claim.index()});
+  TaskHandle task = groups_.Find({claim.group_id(), claim.index()});
   if (task &&
       (task.group->record.released() || task.group->record.name_space() != worker.name_space)) {
     task = {};
@@ -289,7 +288,7 @@ void Attempts::Cancel(Worker& worker, AttemptId id) {
   if (attempt == nullptr || std::exchange(attempt->abandoned, true)) return;
   if (!worker.connection.has_value()) return;
   worker.connection->outbox.Cancel(id);
-  context_.agenda.stirred.insert(worker.number);
+  workers_.Stir(worker);
 }
 
 void Attempts::WriteOff(Worker& worker, bool said_goodbye) {
@@ -297,7 +296,7 @@ void Attempts::WriteOff(Worker& worker, bool said_goodbye) {
   // the suspects are those that have no children left to wait for.
   std::vector<AttemptId> suspects;
   worker.attempts.ForEach([&](const Attempt& attempt) {
-    if (worker.active() > 0 ? !attempt.parked : !AwaitsChildren(context_, attempt.task)) {
+    if (worker.active() > 0 ? !attempt.parked : !AwaitsChildren(groups_, attempt.task)) {
       suspects.push_back(attempt.id);
     }
     return true;

@@ -6,10 +6,12 @@
 
 #include "absl/time/time.h"
 #include "server/core/context.h"
+#include "server/core/group_table.h"
 #include "server/core/ledger.h"
 #include "server/core/scheduler.h"
 #include "server/core/trials.h"
 #include "server/core/worker.h"
+#include "server/core/worker_table.h"
 #include "towline/v1/worker.pb.h"
 
 namespace towline::core {
@@ -20,8 +22,14 @@ namespace towline::core {
 // worker says about it reaches the task: that is the fence against stale attempts.
 class Attempts {
  public:
-  Attempts(Context& context, Scheduler& scheduler, Ledger& ledger)
-      : context_(context), scheduler_(scheduler), ledger_(ledger), trials_(context) {}
+  Attempts(Context& context, GroupTable& groups, WorkerTable& workers, Scheduler& scheduler,
+           Ledger& ledger)
+      : context_(context),
+        groups_(groups),
+        workers_(workers),
+        scheduler_(scheduler),
+        ledger_(ledger),
+        trials_(context, workers) {}
 
   // Gives `count` waiting tasks of a chunk to a worker, from `first` on, with ids from `id` on.
   // Several must be ready, and have neither a time-out nor at_most_once. Returns the commit that
@@ -70,6 +78,8 @@ class Attempts {
   void OnTimeout(Worker& worker, AttemptId id);
 
   Context& context_;
+  GroupTable& groups_;
+  WorkerTable& workers_;
   Scheduler& scheduler_;
   Ledger& ledger_;
   Trials trials_;

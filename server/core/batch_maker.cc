@@ -183,7 +183,7 @@ absl::StatusOr<bool> BatchMaker::GatherOutputs(const Gate& gate, Gathered& gathe
   if (gathered.gate_ticket != gate.ticket) gathered = {.gate_ticket = gate.ticket};
   while (gathered.bytes <= kMaxGatheredBytes &&
          gathered.outputs.size() < gate.dependencies.size()) {
-    const TaskHandle task = context_.groups.Find(gate.dependencies[gathered.outputs.size()]);
+    const TaskHandle task = groups_.Find(gate.dependencies[gathered.outputs.size()]);
     const ResultHandle handle = task.group->ResultFrom(task->position);
     TOWLINE_ASSIGN_OR_RETURN(const Page* page,
                              context_.pages.Find(handle.update->row, handle.update->page_size()));

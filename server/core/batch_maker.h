@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "server/core/attempts.h"
 #include "server/core/context.h"
+#include "server/core/group_table.h"
 #include "server/core/ledger.h"
 #include "server/core/worker.h"
 
@@ -23,8 +24,8 @@ class BatchMaker {
     bool overtakes = false;  // See v1::Batch. Only for one task.
   };
 
-  BatchMaker(Context& context, Ledger& ledger, Attempts& attempts)
-      : context_(context), ledger_(ledger), attempts_(attempts) {}
+  BatchMaker(Context& context, GroupTable& groups, Ledger& ledger, Attempts& attempts)
+      : context_(context), groups_(groups), ledger_(ledger), attempts_(attempts) {}
 
   // Sends ready tasks to `worker`, from `first` on, or fails them if what they need is damaged.
   // `portion.tasks` of them must be able to share a batch. Returns how many it has dealt with: none
@@ -38,6 +39,7 @@ class BatchMaker {
   absl::StatusOr<bool> GatherOutputs(const Gate& gate, Gathered& gathered);
 
   Context& context_;
+  GroupTable& groups_;
   Ledger& ledger_;
   Attempts& attempts_;
 };

@@ -1,13 +1,14 @@
 #include "server/core/core.h"
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <utility>
 
 #include "absl/memory/memory.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "server/core/calls.h"
+#include "server/core/call_table.h"
 #include "server/core/monitor.h"
 #include "server/core/parts.h"
 #include "server/core/recovery.h"
@@ -19,64 +20,41 @@ namespace {
 constexpr size_t kUncommittedBytesBeforePause = 16 * kMiB;
 constexpr size_t kUnreadBytesBeforePause = 4 * kMiB;
 
-// Calls `handle` for all that is in `items` now, and returns whether there was anything.
-template <typename Items, typename Handler>
-bool WorkOff(Items& items, Handler handle) {
-  if (items.empty()) return false;
-  for (const auto& item : std::exchange(items, {})) handle(item);
-  return true;
+// The phases of a step. Each does some of its outstanding work, and returns whether there was any.
+// A phase runs only while all before it have nothing to do, so it sees their work complete.
+
+// What a commit has made durable counts before anything is decided.
+bool AfterCommits(Parts& parts) { return parts.context.journal.RunOne(); }
+
+// These three stop attempts and end tasks, which can end more.
+bool StopAbandoned(Parts& parts) { return parts.workers.StopAbandoned(parts.task_tables.news); }
+bool SettleTasks(Parts& parts) { return parts.tasks.Settle(); }
+bool ReviewPins(Parts& parts) { return parts.workers.ReviewPins(parts.task_tables.pins); }
+
+// By now an end has all its consequences, which go into the same rows.
+bool PublishResults(Parts& parts) { return parts.tasks.Publish(); }
+
+// Only now, so that no time-out or expiry overtakes what has already happened.
+bool FireTimer(Parts& parts) { return parts.context.timers.RunOne(parts.context.now); }
+
+// It is settled which tasks are ready, and which slots are free.
+bool Dispatch(Parts& parts) { return parts.workers.dispatcher.Run(); }
+
+// Tasks change queues and topics, and never the other way round. So these write each row once.
+bool StepQueues(Parts& parts) { return parts.queues.Step(parts.task_tables.news); }
+bool StepEvents(Parts& parts) { return parts.events.Step(parts.task_tables.news, parts.notices); }
+
+// Every phase can have news for an open call.
+bool WakeCalls(Parts& parts) {
+  return WorkOff(parts.wakeups, [&parts](const CallKey& key) { parts.sessions.Wake(key); });
 }
 
-// These do one kind of outstanding work, and return whether there was any.
-
-bool StepQueues(Parts& parts) {
-  Agenda& agenda = parts.context.agenda;
-  const auto end_writer = [&](const Agenda::EndedGenerator& generator) {
-    parts.transfers.OnGeneratorEnded(generator);
-  };
-  const auto expire = [&](QueueId id) {
-    Queue* queue = parts.queues.Find(id);
-    if (queue != nullptr && parts.queues.Expired(*queue)) parts.transfers.Delete(*queue);
-  };
-  const auto serve = [&](QueueId id) {
-    if (Queue* queue = parts.queues.Find(id)) parts.transfers.Serve(*queue);
-  };
-  return WorkOff(agenda.ended_generators, end_writer) || WorkOff(agenda.idle_queues, expire) ||
-         WorkOff(agenda.queues, serve) || parts.queues.Write();
-}
+constexpr std::array kPhases = {AfterCommits,   StopAbandoned, SettleTasks, ReviewPins,
+                                PublishResults, FireTimer,     Dispatch,    StepQueues,
+                                StepEvents,     WakeCalls};
 
 bool Step(Parts& parts) {
-  Context& context = parts.context;
-  Agenda& agenda = context.agenda;
-  const auto cancel = [&](Agenda::Abandoned abandoned) {
-    Worker* worker = context.workers.Find(abandoned.worker);
-    if (worker != nullptr) parts.attempts.Cancel(*worker, abandoned.attempt);
-  };
-  const auto detach = [&](TaskKey key) {
-    if (const TaskHandle task = context.groups.Find(key)) parts.dependencies.Detach(*task.chunk);
-  };
-  const auto release = [&](GroupId id) {
-    if (Group* group = context.groups.Find(id)) parts.retention.Release(*group);
-  };
-  const auto announce = [&](GroupId id) {
-    parts.waits.OnGroupChanged(id);
-    if (Group* group = context.groups.Find(id)) parts.retention.Review(*group);
-  };
-  const auto delete_topics = [&](const std::pair<std::string, GroupId>& group) {
-    parts.topics.DeleteOfGroup(group.first, group.second);
-  };
-  return context.journal.RunOne() || WorkOff(agenda.abandoned, cancel) ||
-         WorkOff(agenda.orphans, release) ||
-         WorkOff(agenda.decided, [&](TaskKey key) { parts.dependencies.OnDecided(key); }) ||
-         WorkOff(agenda.finished_chunks, detach) ||
-         WorkOff(agenda.spent_chunks, [&](TaskKey key) { parts.retention.Shed(key); }) ||
-         WorkOff(agenda.pins, [&](PinKey key) { parts.pins.Review(key); }) ||
-         parts.ledger.CloseUpdates() || WorkOff(agenda.changed, announce) ||
-         context.timers.RunOne(context.now) || parts.dispatcher.Run() || StepQueues(parts) ||
-         WorkOff(agenda.released, delete_topics) ||
-         WorkOff(agenda.notices, [&](const Notice& notice) { parts.topics.Publish(notice); }) ||
-         parts.topics.Write() || parts.teams.Write() ||
-         WorkOff(agenda.woken, [&](const CallKey& key) { parts.sessions.Wake(key); });
+  return std::ranges::any_of(kPhases, [&parts](auto* phase) { return phase(parts); });
 }
 
 }  // namespace
@@ -113,27 +91,27 @@ void Core::Refuse(PeerId peer, uint64_t call, const absl::Status& status) {
 }
 
 v1::GroupRef::KindCase Core::KindOfGroup(uint64_t id) const {
-  const Group* group = parts_->context.groups.Find(id);
+  const Group* group = parts_->task_tables.groups.Find(id);
   return group == nullptr ? v1::GroupRef::KIND_NOT_SET : group->record.ref().kind_case();
 }
 
 void Core::OnSessionHalfClosed(PeerId peer) { parts_->sessions.OnHalfClosed(peer); }
 
 void Core::OpenWorker(PeerId peer, std::string name_space) {
-  parts_->roster.Open(peer, std::move(name_space));
+  parts_->workers.roster.Open(peer, std::move(name_space));
 }
 
 void Core::OnWorkRequest(PeerId peer, const v1::WorkRequest& request) {
-  parts_->roster.OnRequest(peer, request);
+  parts_->workers.roster.OnRequest(peer, request);
 }
 
 void Core::OnWritable(PeerId peer) {
-  parts_->roster.OnWritable(peer);
+  parts_->workers.roster.OnWritable(peer);
   parts_->sessions.OnWritable(peer);
 }
 
 void Core::OnClosed(PeerId peer) {
-  parts_->roster.OnClosed(peer);
+  parts_->workers.roster.OnClosed(peer);
   parts_->sessions.OnClosed(peer);
 }
 
@@ -145,13 +123,13 @@ bool Core::WantsInput(PeerId peer) const {
 
 void Core::OnCommitted() {
   parts_->context.journal.OnCommitted();
-  parts_->roster.OnCommitted();
+  parts_->workers.roster.OnCommitted();
   parts_->sessions.OnCommitted();
 }
 
 void Core::OnPageLoaded(RowId row, absl::StatusOr<std::string> page) {
   parts_->context.pages.OnLoaded(row, std::move(page));
-  parts_->transfers.OnPageLoaded();
+  parts_->queues.transfers.OnPageLoaded();
   parts_->sessions.OnPageLoaded();
 }
 
@@ -170,21 +148,16 @@ Monitor Core::monitor() { return Monitor(*parts_); }
 
 Effects Core::Flush() {
   Context& context = parts_->context;
-  Agenda& agenda = context.agenda;
   do {
     // Every consequence of a change goes into the same transaction as the change.
     while (Step(*parts_)) {
     }
-    WorkOff(agenda.stirred, [&](WorkerNumber number) {
-      if (Worker* worker = context.workers.Find(number)) parts_->roster.Send(*worker);
-    });
-    // This is where Gets lease items, which makes room, or leave them to others.
+    parts_->workers.Send();
     parts_->sessions.Send();
-    WorkOff(agenda.offering_queues, [&](QueueId id) { agenda.queues.insert(id); });
-  } while (!agenda.queues.empty());
+  } while (parts_->queues.AfterSending());
   context.pages.Trim();
 
-  Effects effects = std::exchange(context.effects, {});
+  Effects effects = std::exchange(parts_->effects, {});
   effects.transaction = context.journal.Cut();
   if (effects.transaction.has_value()) parts_->commit_shares.OnCut();
   effects.loads = context.pages.TakeLoads();

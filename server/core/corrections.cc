@@ -41,7 +41,7 @@ absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targe
   if (targets.empty() || (!has_common_part && request.inputs().empty())) return absl::OkStatus();
   // Those of a group without a note are only its first task's.
   const bool takes_groups = request.has_options() && !group.record.note().empty();
-  const Secrets added = Overlay(takes_groups ? context_.secrets.OfGroup(group) : Secrets(),
+  const Secrets added = Overlay(takes_groups ? tasks_.secrets.OfGroup(group) : Secrets(),
                                 request.options().secrets());
   for (const auto& [task, place] : targets) {
     if (!added.empty()) {
@@ -65,7 +65,7 @@ absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targe
     for (const Target& target : targets) common.add_indices(target.task.index);
     if (request.has_options()) {
       *common.mutable_options() = OptionsToStore(request.options());
-      common.set_secrets_row(context_.secrets.Put(group, added));
+      common.set_secrets_row(tasks_.secrets.Put(group, added));
     }
     if (request.has_shared()) {
       common.set_shared_hash(core::Hash(request.shared(), 1));
@@ -102,7 +102,7 @@ bool Corrections::Add(Group& group, RowId row, const records::Revision& record) 
                                                .has_options = record.has_options(),
                                                .secrets_row = record.secrets_row()};
   revision.blobs.AddAll(context_.blobs, record);
-  const Secrets& secrets = context_.secrets.AddUser(group, record.secrets_row());
+  const Secrets& secrets = tasks_.secrets.AddUser(group, record.secrets_row());
   for (const auto& [name, value] : secrets) revision.secret_names.insert(name);
   // Tasks that had one spec get one spec.
   absl::flat_hash_map<std::shared_ptr<Spec>, std::shared_ptr<Spec>> successors;
@@ -154,8 +154,8 @@ void Corrections::Apply(const TaskHandle& task, RowId row, const records::Revisi
     if (!Replaces(revision, earlier)) {
       correction.revisions.push_back(earlier_row);
     } else if (--earlier.users == 0) {
-      context_.EraseRow(group, earlier_row);
-      context_.secrets.RemoveUser(group, earlier.secrets_row);
+      EraseRow(context_, group, earlier_row);
+      tasks_.secrets.RemoveUser(group, earlier.secrets_row);
       earlier.blobs.RemoveAll(context_.blobs);
       group.revisions.erase(earlier_row);
     }

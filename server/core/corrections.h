@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "server/core/context.h"
 #include "server/core/group.h"
+#include "server/core/task_tables.h"
 #include "towline/v1/coordinator.pb.h"
 
 namespace towline::core {
@@ -21,7 +22,7 @@ class Corrections {
     int place;
   };
 
-  explicit Corrections(Context& context) : context_(context) {}
+  Corrections(Context& context, TaskTables& tasks) : context_(context), tasks_(tasks) {}
 
   // A hash of all that the request corrects.
   static uint64_t Hash(const v1::RetryRequest& request);
@@ -39,6 +40,7 @@ class Corrections {
              Correction& correction);
 
   Context& context_;
+  TaskTables& tasks_;
 };
 
 }  // namespace towline::core

@@ -37,7 +37,7 @@ absl::string_view Misfortune(const TaskHandle& task) {
 absl::Status Dependencies::Check(const std::string& name_space, const v1::TaskRef& dependency) {
   v1::GroupRef ref;
   ref.set_id(dependency.group_id());
-  const absl::StatusOr<Group*> group = context_.groups.Resolve(name_space, ref);
+  const absl::StatusOr<Group*> group = tasks_.groups.Resolve(name_space, ref);
   if (group.ok() && (*group)->Find(dependency.index())) return absl::OkStatus();
   const absl::Status why =
       group.ok() ? (*group)->CheckNotExpired(dependency.index()) : group.status();
@@ -50,12 +50,12 @@ void Dependencies::Attach(Group& group, Chunk& chunk) {
   if (chunk.gate == nullptr || chunk.gate->ticket != 0 || chunk.unfinished == 0) return;
   Gate& gate = *chunk.gate;
   for (const TaskKey key : gate.dependencies) {
-    if (FateOf(context_.groups.Find(key)) == Fate::kFailed) return Fail(group, chunk, key);
+    if (FateOf(tasks_.groups.Find(key)) == Fate::kFailed) return Fail(group, chunk, key);
   }
   gate.ticket = context_.journal.NewId();
   gate.unmet = 0;
   for (const TaskKey key : gate.dependencies) {
-    const TaskHandle task = context_.groups.Find(key);
+    const TaskHandle task = tasks_.groups.Find(key);
     ++task.group->pins;
     ++task.chunk->pins;
     if (FateOf(task) == Fate::kSucceeded) continue;
@@ -68,14 +68,14 @@ void Dependencies::Detach(Chunk& chunk) {
   if (chunk.gate == nullptr || chunk.gate->ticket == 0 || chunk.unfinished > 0) return;
   chunk.gate->ticket = 0;
   for (const TaskKey key : chunk.gate->dependencies) {
-    const TaskHandle task = context_.groups.Find(key);
+    const TaskHandle task = tasks_.groups.Find(key);
     --task.group->pins;
-    if (--task.chunk->pins == 0) context_.agenda.spent_chunks.push_back(key);
+    if (--task.chunk->pins == 0) tasks_.agenda.spent_chunks.push_back(key);
   }
 }
 
 void Dependencies::OnDecided(TaskKey key) {
-  Group* group = context_.groups.Find(key.group);
+  Group* group = tasks_.groups.Find(key.group);
   if (group == nullptr) return;
   const Fate fate = FateOf(group->Find(key.index));
   // A task that was retried meanwhile is undecided again.
@@ -83,7 +83,7 @@ void Dependencies::OnDecided(TaskKey key) {
   auto waiting = group->dependants.extract(key.index);
   if (waiting.empty()) return;
   for (const Group::Dependant& dependant : waiting.mapped()) {
-    const TaskHandle first = context_.groups.Find(dependant.first_task);
+    const TaskHandle first = tasks_.groups.Find(dependant.first_task);
     if (!first || first.chunk->gate->ticket != dependant.ticket) continue;
     if (fate == Fate::kFailed) {
       Fail(*first.group, *first.chunk, key);
@@ -96,12 +96,12 @@ void Dependencies::OnDecided(TaskKey key) {
 void Dependencies::Fail(Group& group, Chunk& chunk, TaskKey dependency) {
   // Follow the chain back to the task that failed by itself.
   TaskKey cause = dependency;
-  TaskHandle culprit = context_.groups.Find(cause);
+  TaskHandle culprit = tasks_.groups.Find(cause);
   if (culprit && culprit->state == Task::State::kDone) {
     const ResultHandle result = culprit.group->ResultFrom(culprit->position);
     if (result.reason() == v1::FAILURE_REASON_DEPENDENCY_FAILED) {
       cause = TaskKey::Of(result.update->record.causes().at(result.offset));
-      culprit = context_.groups.Find(cause);
+      culprit = tasks_.groups.Find(cause);
     }
   }
   const std::string message =

@@ -7,6 +7,7 @@
 #include "server/core/context.h"
 #include "server/core/group.h"
 #include "server/core/ledger.h"
+#include "server/core/task_tables.h"
 
 namespace towline::core {
 
@@ -16,7 +17,8 @@ namespace towline::core {
 // A task can depend only on tasks that were accepted before it, so there are no cycles.
 class Dependencies {
  public:
-  Dependencies(Context& context, Ledger& ledger) : context_(context), ledger_(ledger) {}
+  Dependencies(Context& context, TaskTables& tasks, Ledger& ledger)
+      : context_(context), tasks_(tasks), ledger_(ledger) {}
 
   // NOT_FOUND unless a new task of the namespace can depend on `dependency`.
   absl::Status Check(const std::string& name_space, const v1::TaskRef& dependency);
@@ -34,6 +36,7 @@ class Dependencies {
   void Fail(Group& group, Chunk& chunk, TaskKey dependency);
 
   Context& context_;
+  TaskTables& tasks_;
   Ledger& ledger_;
 };
 

@@ -74,7 +74,7 @@ bool HasFree(const Worker& worker, const std::string& resource, uint32_t units) 
 
 bool Dispatcher::Run() {
   scheduler_.Refresh();
-  absl::btree_set<WorkerNumber>& stirred = context_.agenda.stirred;
+  absl::btree_set<WorkerNumber>& stirred = workers_.stirred();
   stirred.merge(stalled_);
   stalled_.clear();
 
@@ -85,7 +85,7 @@ bool Dispatcher::Run() {
       workers.push_back(worker);
   };
   for (Worker* worker : scheduler_.TakeWokenWorkers()) list(worker);
-  for (const WorkerNumber number : stirred) list(context_.workers.Find(number));
+  for (const WorkerNumber number : stirred) list(workers_.Find(number));
 
   const bool filled = RunPhase(workers, Phase::kIdleSlots);
   const bool overtook = RunPhase(workers, Phase::kOvertaking);
@@ -131,7 +131,7 @@ bool Dispatcher::Offer(Worker& worker, Phase phase, size_t workers_left) {
       !worker.connection->outbox.has_room()) {
     return false;
   }
-  PinLine* pins = context_.pins.empty() ? nullptr : context_.pins.Find(worker.pin_key);
+  PinLine* pins = pin_table_.empty() ? nullptr : pin_table_.Find(worker.pin_key);
   if (pins != nullptr && phase == Phase::kOvertaking) return false;
   const TaskHandle head = pins == nullptr ? TaskHandle() : pins_.Head(*pins);
   const bool pinned =
@@ -141,7 +141,7 @@ bool Dispatcher::Offer(Worker& worker, Phase phase, size_t workers_left) {
     if (candidates_.empty()) return false;
   }
   if (pinned ? OfferPinned(worker, phase, *pins, head) : OfferNext(worker, phase, workers_left)) {
-    context_.agenda.stirred.insert(worker.number);
+    workers_.Stir(worker);
     return true;
   }
   // Any other is busy, and gets its next offer with its next outcome.

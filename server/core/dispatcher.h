@@ -8,10 +8,12 @@
 #include "absl/container/btree_set.h"
 #include "server/core/batch_maker.h"
 #include "server/core/context.h"
+#include "server/core/pin_table.h"
 #include "server/core/pins.h"
 #include "server/core/retractor.h"
 #include "server/core/scheduler.h"
 #include "server/core/worker.h"
+#include "server/core/worker_table.h"
 
 namespace towline::core {
 
@@ -23,12 +25,15 @@ namespace towline::core {
 // tasks, and none of the long ones. Where that estimate was wrong, the tasks are retracted.
 class Dispatcher {
  public:
-  Dispatcher(Context& context, Scheduler& scheduler, Pins& pins, BatchMaker& batches)
+  Dispatcher(Context& context, WorkerTable& workers, PinTable& pin_table, Scheduler& scheduler,
+             Pins& pins, BatchMaker& batches)
       : context_(context),
+        workers_(workers),
+        pin_table_(pin_table),
         scheduler_(scheduler),
         pins_(pins),
         batches_(batches),
-        retractor_(context) {}
+        retractor_(context, workers) {}
 
   // Makes offers to all workers for which something has changed, and leaves them stirred. Returns
   // whether any tasks were taken.
@@ -54,6 +59,8 @@ class Dispatcher {
   const Candidate* Choose(Worker& worker);
 
   Context& context_;
+  WorkerTable& workers_;
+  PinTable& pin_table_;
   Scheduler& scheduler_;
   Pins& pins_;
   BatchMaker& batches_;

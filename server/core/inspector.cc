@@ -137,10 +137,10 @@ bool Inspector::OnlyWaits(const Group& group) const {
   }
   for (auto entry = group.children.begin(); running > 0; ++entry) {
     if (entry == group.children.end()) return false;
-    const TaskHandle parent = context_.groups.Find({group.id, entry->first});
+    const TaskHandle parent = groups_.Find({group.id, entry->first});
     if (!parent || parent->state != kRunning) continue;
-    const Group& children = *context_.groups.Find(entry->second);
-    if (!context_.workers.Find(parent->worker)->attempts.Find(parent->attempt)->parked ||
+    const Group& children = *groups_.Find(entry->second);
+    if (!workers_.Find(parent->worker)->attempts.Find(parent->attempt)->parked ||
         children.published_results < children.results ||
         children.last_result_time + kWakingTime > context_.now || !OnlyWaits(children)) {
       return false;
@@ -172,7 +172,7 @@ bool Inspector::GatesStayShut(const Group& group) const {
     const Chunk& chunk = entry.second;
     return chunk.unfinished == 0 || chunk.gate_open() ||
            absl::c_any_of(chunk.gate->dependencies, [this](TaskKey key) {
-             const TaskHandle task = context_.groups.Find(key);
+             const TaskHandle task = groups_.Find(key);
              return task && !task->finished();
            });
   });
@@ -199,7 +199,7 @@ std::string Inspector::WhyWaiting(const Lane& lane) const {
 
 std::string Inspector::WhyNoWorker(const Needs& needs) const {
   Mismatch closest = Mismatch::kHandler;
-  const WorkerTable::Listing& workers = context_.workers.listing();
+  const WorkerTable::Listing& workers = workers_.listing();
   for (auto entry = workers.lower_bound({needs.name_space, ""});
        entry != workers.end() && entry->first.first == needs.name_space; ++entry) {
     closest = std::max(closest, Compare(needs, *entry->second));
@@ -228,7 +228,7 @@ absl::Status Inspector::ListGroups(const std::string& name_space,
     return absl::InvalidArgumentError("`page_token` did not come from ListGroups");
   }
   PageBudget budget(request.page_size());
-  const GroupTable::Listing& groups = context_.groups.listing();
+  const GroupTable::Listing& groups = groups_.listing();
   for (auto entry = groups.lower_bound({name_space, first});
        entry != groups.end() && entry->first.first == name_space; ++entry) {
     if (budget.spent()) {
@@ -245,7 +245,7 @@ absl::Status Inspector::ListGroups(const std::string& name_space,
 void Inspector::ListWorkers(const std::string& name_space, const v1::ListWorkersRequest& request,
                             v1::ListWorkersResponse& response) const {
   PageBudget budget(request.page_size());
-  const WorkerTable::Listing& workers = context_.workers.listing();
+  const WorkerTable::Listing& workers = workers_.listing();
   for (auto entry = workers.lower_bound({name_space, request.page_token()});
        entry != workers.end() && entry->first.first == name_space; ++entry) {
     if (budget.spent()) return response.set_next_page_token(entry->first.second);

@@ -5,10 +5,12 @@
 
 #include "absl/status/status.h"
 #include "server/core/context.h"
+#include "server/core/group_table.h"
 #include "server/core/queues.h"
 #include "server/core/roster.h"
 #include "server/core/scheduler.h"
 #include "server/core/topic_table.h"
+#include "server/core/worker_table.h"
 #include "towline/v1/coordinator.pb.h"
 
 namespace towline::core {
@@ -18,9 +20,11 @@ v1::WorkerState StateOf(const Worker& worker);
 // Describes groups, workers, topics and queues to people, and says why tasks wait.
 class Inspector {
  public:
-  Inspector(Context& context, Scheduler& scheduler, const Roster& roster, const TopicTable& topics,
-            const Queues& queues)
+  Inspector(Context& context, GroupTable& groups, const WorkerTable& workers, Scheduler& scheduler,
+            const Roster& roster, const TopicTable& topics, const Queues& queues)
       : context_(context),
+        groups_(groups),
+        workers_(workers),
         scheduler_(scheduler),
         roster_(roster),
         topics_(topics),
@@ -45,6 +49,8 @@ class Inspector {
   std::string WhyNoWorker(const Needs& needs) const;
 
   Context& context_;
+  GroupTable& groups_;
+  const WorkerTable& workers_;
   Scheduler& scheduler_;
   const Roster& roster_;
   const TopicTable& topics_;

@@ -137,11 +137,11 @@ absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
 
   v1::GroupRef ref = request.group();
   if (earlier != nullptr) ref.set_id(earlier->group);
-  const absl::StatusOr<Group*> found = context_.groups.Resolve(name_space, ref);
+  const absl::StatusOr<Group*> found = tasks_.groups.Resolve(name_space, ref);
   if (!found.ok() && ref.has_id()) return found.status();
   Group* group = found.value_or(nullptr);
   if (group != nullptr && request.match_secrets() &&
-      !context_.secrets.GroupHas(*group, request.options().secrets())) {
+      !tasks_.secrets.GroupHas(*group, request.options().secrets())) {
     return absl::AlreadyExistsError(absl::StrCat(group->Describe(), " has other secrets"));
   }
   bool durable = group == nullptr || group->durable;
@@ -170,9 +170,9 @@ absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
   TOWLINE_RETURN_IF_ERROR(CheckQueue(name_space, plan, durable));
 
   if (group == nullptr) {
-    group = &context_.groups.Add(context_.journal.NewId(), std::move(planned));
+    group = &tasks_.groups.Add(context_.journal.NewId(), std::move(planned));
     group->durable = durable;
-    context_.secrets.GiveToGroup(*group, request.options().secrets());
+    tasks_.secrets.GiveToGroup(*group, request.options().secrets());
     scheduler_.AddGroup(*group);
     ledger_.Save(*group);
   }
@@ -189,7 +189,7 @@ absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
 
 absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
                                                  const v1::SubmitRequest& request, bool& durable) {
-  if (context_.groups.size() >= context_.options.max_groups) {
+  if (tasks_.groups.size() >= context_.options.max_groups) {
     return absl::ResourceExhaustedError(absl::StrCat("the coordinator has its limit of ",
                                                      context_.options.max_groups,
                                                      " groups (--max-groups); release some"));
@@ -207,7 +207,7 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
     record.set_keep_micros(
         absl::ToInt64Microseconds(options.has_keep() ? FromProto(options.keep()) : keep));
     record.set_keep_was_asked(options.has_keep());
-    if (const auto* expired = context_.expired_names.Find(name_space, request.group())) {
+    if (const auto* expired = tasks_.expired_names.Find(name_space, request.group())) {
       record.set_first_index(expired->end_index());
       record.set_predecessor_expire_micros(expired->expire_micros());
     }
@@ -215,7 +215,7 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
     return record;
   }
 
-  const TaskHandle parent = context_.groups.Find(TaskKey::Of(request.group().parent()));
+  const TaskHandle parent = tasks_.groups.Find(TaskKey::Of(request.group().parent()));
   if (!parent || parent->finished() || parent.group->record.name_space() != name_space) {
     return absl::NotFoundError("the parent task has ended, or never existed");
   }
@@ -231,7 +231,7 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
 }
 
 absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& plan) {
-  if (context_.kept_tasks + plan.new_inputs.size() > context_.options.max_tasks) {
+  if (tasks_.kept_tasks + plan.new_inputs.size() > context_.options.max_tasks) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the coordinator would keep more than its limit of ",
                      context_.options.max_tasks, " tasks (--max-tasks); release some groups"));
@@ -261,7 +261,7 @@ absl::Status Intake::FindWorkers(const std::string& name_space, Plan& plan) cons
     pin.set_name(wanted.name());
     pin.set_incarnation(wanted.incarnation());
     if (pin.incarnation() != 0) continue;
-    const Worker* worker = context_.workers.Find(name_space, pin.name());
+    const Worker* worker = workers_.Find(name_space, pin.name());
     if (worker == nullptr) {
       return absl::NotFoundError(absl::StrCat("there is no worker `", pin.name(), "`"));
     }
@@ -294,7 +294,7 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
     stored.set_handler(request.handler());
     if (request.has_options()) {
       *stored.mutable_options() = OptionsToStore(request.options());
-      stored.set_secrets_row(context_.secrets.Put(group, request.options().secrets()));
+      stored.set_secrets_row(tasks_.secrets.Put(group, request.options().secrets()));
     }
     if (request.options().has_yield_to() && !request.options().yield_to().deterministic()) {
       stored.mutable_options()->set_at_most_once(true);
@@ -344,7 +344,7 @@ void Intake::AddChunks(Group& group, const Plan& plan) {
     context_.pages.Add(row, std::move(page),
                        group.durable ? std::optional(group.last_commit) : std::nullopt);
     Chunk& chunk = ledger_.AddChunk(group, row, stored);
-    context_.statistics.OnSubmitted(group, chunk);
+    tasks_.statistics.OnSubmitted(group, chunk);
     // A task that ran before it was durable could be forgotten, and its index given to another.
     context_.journal.After(group.last_commit, [this, first = TaskKey{group.id, chunk.first_index}] {
       ledger_.Admit(first);

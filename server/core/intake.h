@@ -12,6 +12,8 @@
 #include "server/core/queues.h"
 #include "server/core/request_log.h"
 #include "server/core/scheduler.h"
+#include "server/core/task_tables.h"
+#include "server/core/worker_table.h"
 #include "towline/v1/coordinator.pb.h"
 
 namespace towline::core {
@@ -19,9 +21,11 @@ namespace towline::core {
 // Carries out Submit: tells new tasks from repeated ones, and stores the new ones as chunks.
 class Intake {
  public:
-  Intake(Context& context, Scheduler& scheduler, Ledger& ledger, Dependencies& dependencies,
-         RequestLog& requests, const Queues& queues)
+  Intake(Context& context, TaskTables& tasks, const WorkerTable& workers, Scheduler& scheduler,
+         Ledger& ledger, Dependencies& dependencies, RequestLog& requests, const Queues& queues)
       : context_(context),
+        tasks_(tasks),
+        workers_(workers),
         scheduler_(scheduler),
         ledger_(ledger),
         dependencies_(dependencies),
@@ -43,6 +47,8 @@ class Intake {
   void AddChunks(Group& group, const Plan& plan);
 
   Context& context_;
+  TaskTables& tasks_;
+  const WorkerTable& workers_;
   Scheduler& scheduler_;
   Ledger& ledger_;
   Dependencies& dependencies_;

@@ -374,7 +374,7 @@ void Leases::Sleep(Visit& visit) {
 
 void Leases::Wake(Visit& visit) {
   if (visit.queue != nullptr) visit.queue->sleepers.erase(std::exchange(visit.sleep, 0));
-  context_.agenda.woken.push_back(visit.call);
+  wakeups_.push_back(visit.call);
 }
 
 void Leases::Serve(Queue& queue) {
@@ -386,7 +386,7 @@ void Leases::Serve(Queue& queue) {
     // One at a time, in turn. Whether it has left anything is known once sessions have sent.
     if (queue.sleepers.empty()) return;
     Wake(*queue.sleepers.begin()->second);
-    context_.agenda.offering_queues.insert(queue.id);
+    queues_.agenda().offering.insert(queue.id);
   } else if (queue.record.closed() && queue.waiting.count == 0) {
     std::vector<Visit*> told;
     for (const auto& [sleep, visit] : queue.sleepers) {

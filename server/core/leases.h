@@ -24,7 +24,8 @@ void Describe(const Queue& queue, v1::QueueInfo& info);
 // the losses. Items are leased only when a Get's session can send them, so a stalled one gets none.
 class Leases {
  public:
-  Leases(Context& context, Queues& queues) : context_(context), queues_(queues) {}
+  Leases(Context& context, Wakeups& wakeups, Queues& queues)
+      : context_(context), wakeups_(wakeups), queues_(queues) {}
 
   // The requests must be valid.
   absl::StatusOr<std::unique_ptr<OpenCall>> Get(CallKey key, Queue& queue,
@@ -52,6 +53,7 @@ class Leases {
   void Wake(Visit& visit);
 
   Context& context_;
+  Wakeups& wakeups_;
   Queues& queues_;
   uint64_t sleeps_ = 0;
 };

@@ -82,13 +82,13 @@ void Ledger::Save(Group& group) {
 void Ledger::RaiseBarrier(Group& group) {
   group.barrier_commit = group.last_commit;
   context_.journal.After(group.last_commit,
-                         [this, id = group.id] { context_.agenda.changed.insert(id); });
+                         [this, id = group.id] { tasks_.agenda.changed.insert(id); });
 }
 
 Chunk& Ledger::AddChunk(Group& group, RowId row, const records::Chunk& record) {
   Chunk chunk{.row = row,
               .first_index = record.first_index(),
-              .spec = SpecFor(group, record, context_.secrets.AddUser(group, record.secrets_row())),
+              .spec = SpecFor(group, record, tasks_.secrets.AddUser(group, record.secrets_row())),
               .secrets_row = record.secrets_row()};
   const int size = record.fingerprints_size();
   chunk.tasks.resize(size);
@@ -109,19 +109,18 @@ Chunk& Ledger::AddChunk(Group& group, RowId row, const records::Chunk& record) {
 
   group.counts[static_cast<size_t>(State::kDelayed)] += size;
   group.size = std::max(group.size, chunk.end_index());
-  context_.kept_tasks += size;
+  tasks_.kept_tasks += size;
   const uint64_t end_index = chunk.end_index();
   Chunk& added = group.chunks.emplace_hint(group.chunks.end(), end_index, std::move(chunk))->second;
   if (added.spec->pinned()) {
     group.has_pins = true;
-    context_.pins.Add({&group, &added, added.first_index});
-    context_.agenda.pins.insert(added.spec->pin_key);
+    tasks_.pins.Add({&group, &added, added.first_index});
   }
   return added;
 }
 
 void Ledger::Admit(TaskKey first_task) {
-  const TaskHandle first = context_.groups.Find(first_task);
+  const TaskHandle first = tasks_.groups.Find(first_task);
   if (first) Queue(*first.group, *first.chunk, State::kDelayed);
 }
 
@@ -146,7 +145,7 @@ void Ledger::Queue(Group& group, Chunk& chunk, State from) {
       continue;
     }
     Group::SetState(first, to, task.index - first.index);
-    if (to == State::kReady) scheduler_.Enqueue(first, task.index - first.index);
+    if (to == State::kReady) ready_.Enqueue(first, task.index - first.index);
   }
 }
 
@@ -154,14 +153,13 @@ void Ledger::Delay(const TaskHandle& task) {
   Group::SetState(task, State::kDelayed);
   task->ticket = context_.journal.NewId();
   if (task.spec().pinned()) {
-    context_.pins.Add(task);
-    context_.agenda.pins.insert(task.spec().pin_key);
+    tasks_.pins.Add(task);
   }
   const auto wake = [this, key = task.key(), ticket = task->ticket] {
-    const TaskHandle task = context_.groups.Find(key);
+    const TaskHandle task = tasks_.groups.Find(key);
     if (!task || task->state != State::kDelayed || task->ticket != ticket) return;
     Group::SetState(task, task.chunk->gate_open() ? State::kReady : State::kBlocked);
-    if (task->state == State::kReady) scheduler_.Enqueue(task, 1);
+    if (task->state == State::kReady) ready_.Enqueue(task, 1);
   };
   const absl::Time time =
       absl::FromUnixMicros(task.group->HistoryOf(task.index).not_before_micros());
@@ -171,16 +169,16 @@ void Ledger::Delay(const TaskHandle& task) {
   });
 }
 
-Commit Ledger::Start(const TaskHandle& first, const Attempt& attempts, const Worker& worker) {
-  Group::SetState(first, State::kRunning, attempts.count);
-  for (AttemptId id = attempts.id; Task & task : first.Span(attempts.count)) {
+Commit Ledger::Start(const TaskHandle& first, const Dispatch& dispatch) {
+  Group::SetState(first, State::kRunning, dispatch.count);
+  for (AttemptId id = dispatch.first_id; Task & task : first.Span(dispatch.count)) {
     task.attempt = id++;
-    task.worker = worker.number;
+    task.worker = dispatch.worker;
   }
   if (!first.spec().options.at_most_once()) return 0;
   records::History& history = EditHistory(first);
-  history.set_attempt_id(attempts.id);
-  history.set_worker_row(worker.row);
+  history.set_attempt_id(dispatch.first_id);
+  history.set_worker_row(dispatch.worker_row);
   SaveHistory(first);
   return first.group->last_commit;
 }
@@ -193,7 +191,7 @@ void Ledger::Return(const TaskHandle& task) {
     SaveHistory(task);
   }
   Group::SetState(task, State::kReady);
-  scheduler_.Enqueue(task, 1);
+  ready_.Enqueue(task, 1);
 }
 
 void Ledger::Report(const TaskHandle& task, const Ending& ending) {
@@ -202,7 +200,7 @@ void Ledger::Report(const TaskHandle& task, const Ending& ending) {
       task.group->HistoryOf(task.index).failures() >= options.retries()) {
     return Finish(task, ending);
   }
-  context_.statistics.OnRetry(task, RetryCause::kFailure);
+  tasks_.statistics.OnRetry(task, RetryCause::kFailure);
   records::History& history = EditHistory(task);
   history.set_attempts(history.attempts() + 1);
   history.set_failures(history.failures() + 1);
@@ -214,7 +212,7 @@ void Ledger::Report(const TaskHandle& task, const Ending& ending) {
 
 void Ledger::Abandon(const TaskHandle& task) {
   if (task->state != State::kRunning) return;
-  context_.agenda.abandoned.push_back({task->worker, task->attempt});
+  tasks_.news.abandoned.push_back({task->worker, task->attempt});
 }
 
 void Ledger::Lose(const TaskHandle& task, Loss loss, absl::string_view worker) {
@@ -237,7 +235,7 @@ void Ledger::Lose(const TaskHandle& task, Loss loss, absl::string_view worker) {
     return Finish(task,
                   {.reason = v1::FAILURE_REASON_WORKER_LOST, .message = message, .worker = worker});
   }
-  context_.statistics.OnRetry(task, RetryCause::kWorkerLost);
+  tasks_.statistics.OnRetry(task, RetryCause::kWorkerLost);
   history.set_attempts(history.attempts() + 1);
   if (loss != Loss::kGoodbye) history.set_losses(history.losses() + 1);
   if (loss == Loss::kAlone) history.set_lone_losses(history.lone_losses() + 1);
@@ -283,7 +281,8 @@ void Ledger::Finish(const TaskHandle& task, const Ending& ending) {
   MoveHistory(task, nullptr);
   OnEnded(task, failure.has_value() ? &*failure : nullptr);
   if (task.chunk->unfinished == 0 && group.unfinished() == 0 && group.record.ref().has_name()) {
-    context_.agenda.notices.push_back(Notice::GroupFinished(group));
+    notices_.push_back(Notice::GroupFinished(group.record.name_space(), group.record.ref().name(),
+                                             group.id, group.ended));
   }
   if (group.open_page.full()) CloseUpdate(group);
 }
@@ -326,7 +325,7 @@ void Ledger::Succeed(TaskHandle first, size_t count, Successes& successes,
 void Ledger::Revive(const TaskHandle& task) {
   Group& group = *task.group;
   const ResultHandle result = group.ResultFrom(task->position);
-  context_.statistics.OnRetry(task, RetryCause::kRequest);
+  tasks_.statistics.OnRetry(task, RetryCause::kRequest);
   EditHistory(task).set_generation(result.update->record.generations(result.offset) + 1);
   SaveHistory(task);
   DropResult(group, result);
@@ -351,22 +350,22 @@ void Ledger::OnEnded(const TaskHandle& task, const v1::Failure* failure) {
   Group& group = *task.group;
   const Spec& spec = task.spec();
   if (spec.options.has_yield_to()) {
-    context_.agenda.ended_generators.push_back(
+    tasks_.news.ended_generators.push_back(
         {group.record.name_space(), spec.options.yield_to().queue(), task.key(), task.chunk->row,
          failure == nullptr ? std::nullopt : std::optional(*failure)});
   }
-  if (PinLine* line = spec.pinned() ? context_.pins.Find(spec.pin_key) : nullptr) {
+  if (PinLine* line = spec.pinned() ? tasks_.pins.Find(spec.pin_key) : nullptr) {
     if (task.chunk->unfinished == 0) line->chunks.erase(task.chunk->row);
-    context_.agenda.pins.insert(spec.pin_key);
+    tasks_.pins.Touch(spec.pin_key);
   }
   if (!group.histories.empty()) group.histories.erase(task.index);
   if (const auto child = group.children.find(task.index); child != group.children.end()) {
-    context_.agenda.orphans.push_back(child->second);
+    tasks_.agenda.orphans.push_back(child->second);
     group.children.erase(child);
   }
   if (task.chunk->unfinished > 0) return;
   context_.pages.Retire(task.chunk->row);
-  if (task.chunk->gate != nullptr) context_.agenda.finished_chunks.push_back(task.key());
+  if (task.chunk->gate != nullptr) tasks_.agenda.finished_chunks.push_back(task.key());
 }
 
 records::History& Ledger::EditHistory(const TaskHandle& task) {
@@ -409,7 +408,7 @@ bool Ledger::CloseUpdates() {
   if (context_.journal.idle()) open_volatile_.merge(open_durable_);
   const absl::btree_set<GroupId> ids = std::exchange(open_volatile_, {});
   for (const GroupId id : ids) {
-    if (Group* group = context_.groups.Find(id)) CloseUpdate(*group);
+    if (Group* group = tasks_.groups.Find(id)) CloseUpdate(*group);
   }
   return !ids.empty();
 }
@@ -419,7 +418,7 @@ void Ledger::CloseUpdate(Group& group) {
   std::unique_ptr<Update> update = std::move(group.open_update);
   update->row = context_.journal.NewId();
   update->record.set_time_micros(absl::ToUnixMicros(context_.now));
-  context_.statistics.OnResults(group, update->record);
+  tasks_.statistics.OnResults(group, update->record);
   Page page = std::exchange(group.open_page, {}).Build();
 
   std::optional<Commit> commit;
@@ -456,20 +455,20 @@ void Ledger::Erase(Group& group, Update& update) {
       Save(group);
     }
   }
-  context_.EraseRow(group, update.row);
+  EraseRow(context_, group, update.row);
   update.blobs.RemoveAll(context_.blobs);
   group.recent_update = nullptr;
   group.updates.erase(group.updates.find(update.row));
 }
 
 void Ledger::Publish(GroupId id, uint64_t end_position) {
-  Group* group = context_.groups.Find(id);
+  Group* group = tasks_.groups.Find(id);
   if (group == nullptr) return;
   Update& update = *group->ResultFrom(std::exchange(group->published_results, end_position)).update;
-  context_.agenda.changed.insert(id);
+  tasks_.agenda.changed.insert(id);
   if (!group->dependants.empty()) {
     for (const uint64_t index : update.record.indices()) {
-      if (group->dependants.contains(index)) context_.agenda.decided.push_back({id, index});
+      if (group->dependants.contains(index)) tasks_.agenda.decided.push_back({id, index});
     }
   }
   Leave(*group, update);

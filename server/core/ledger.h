@@ -11,7 +11,8 @@
 #include "common/pack.h"
 #include "server/core/context.h"
 #include "server/core/group.h"
-#include "server/core/scheduler.h"
+#include "server/core/notices.h"
+#include "server/core/task_tables.h"
 
 namespace towline::core {
 
@@ -57,7 +58,16 @@ class Ledger {
     kAlone,    // Its worker was lost, and ran nothing else.
   };
 
-  Ledger(Context& context, Scheduler& scheduler) : context_(context), scheduler_(scheduler) {}
+  // Consecutive attempts on one worker.
+  struct Dispatch {
+    AttemptId first_id;
+    uint32_t count;
+    WorkerNumber worker;
+    RowId worker_row;
+  };
+
+  Ledger(Context& context, TaskTables& tasks, Notices& notices, ReadyTasks& ready)
+      : context_(context), tasks_(tasks), notices_(notices), ready_(ready) {}
 
   // Stores a group's record, if it is durable.
   void Save(Group& group);
@@ -79,7 +89,7 @@ class Ledger {
 
   // Hands waiting tasks to a worker, from `first` on. Several must be ready, and not at_most_once.
   // Returns the commit that the worker must not hear of it before.
-  Commit Start(const TaskHandle& first, const Attempt& attempts, const Worker& worker);
+  Commit Start(const TaskHandle& first, const Dispatch& dispatch);
 
   // The four ends of a running task's attempt: it was never started; the worker reported how it
   // ended; the coordinator gave up on it; its worker is gone.
@@ -136,7 +146,9 @@ class Ledger {
   void Publish(GroupId id, uint64_t end_position);
 
   Context& context_;
-  Scheduler& scheduler_;
+  TaskTables& tasks_;
+  Notices& notices_;
+  ReadyTasks& ready_;
 
   // The groups that have an open update.
   absl::btree_set<GroupId> open_durable_;

@@ -47,10 +47,10 @@ void VisitDownwards(const Listing& listing, KeyOf key_of, const std::string& nam
   }
 }
 
-absl::StatusOr<Group*> GroupWithId(Context& context, const std::string& name_space, GroupId id) {
+absl::StatusOr<Group*> GroupWithId(GroupTable& groups, const std::string& name_space, GroupId id) {
   v1::GroupRef ref;
   ref.set_id(id);
-  return context.groups.Resolve(name_space, ref);
+  return groups.Resolve(name_space, ref);
 }
 
 std::vector<QueueFigures> FullestQueues(const Queues& all) {
@@ -93,12 +93,12 @@ std::vector<std::string> LatestHandlers(const Group& group, size_t limit) {
 }
 
 // A worker's oldest attempts are those in its slots. The others are prefetched.
-std::vector<v1::TaskInfo> LongestRunning(const Context& context, Group& group, size_t limit) {
+std::vector<v1::TaskInfo> LongestRunning(const WorkerTable& table, Group& group, size_t limit) {
   if (group.count(Task::State::kRunning) == 0) return {};
   std::vector<std::pair<AttemptId, uint64_t>> running;
   size_t candidates = 0;
   const std::string& name_space = group.record.name_space();
-  const WorkerTable::Listing& workers = context.workers.listing();
+  const WorkerTable::Listing& workers = table.listing();
   for (auto entry = workers.lower_bound({name_space, ""});
        entry != workers.end() && entry->first.first == name_space && candidates < kMaxCandidates;
        ++entry) {
@@ -117,7 +117,7 @@ std::vector<v1::TaskInfo> LongestRunning(const Context& context, Group& group, s
   absl::c_sort(running);
   std::vector<v1::TaskInfo> tasks(std::min(limit, running.size()));
   for (size_t i = 0; i < tasks.size(); ++i) {
-    Describe(context, group.Find(running[i].second), tasks[i]);
+    Describe(table, group.Find(running[i].second), tasks[i]);
   }
   return tasks;
 }
@@ -164,7 +164,7 @@ void FindFailures(Group& group, uint64_t position, size_t limit, GroupView& view
 }  // namespace
 
 std::vector<HandlerFigures> Monitor::CountTasks() const {
-  return parts_.context.statistics.Figures();
+  return parts_.task_tables.statistics.Figures();
 }
 
 std::vector<HandlerFigures> Monitor::CountHandlers() const {
@@ -173,7 +173,7 @@ std::vector<HandlerFigures> Monitor::CountHandlers() const {
   for (const HandlerFigures& figures : counted) {
     by_name.try_emplace({figures.name_space, figures.handler}, figures);
   }
-  for (const auto& [key, worker] : parts_.context.workers.listing()) {
+  for (const auto& [key, worker] : parts_.workers.table.listing()) {
     for (const std::string& handler : worker->handlers) {
       auto entry = by_name.find({worker->name_space, handler});
       if (entry == by_name.end()) {
@@ -194,7 +194,7 @@ std::vector<HandlerFigures> Monitor::CountHandlers() const {
 
 std::vector<PoolFigures> Monitor::CountPools() const {
   std::vector<PoolFigures> pools;
-  for (const auto& [key, worker] : parts_.context.workers.listing()) {
+  for (const auto& [key, worker] : parts_.workers.table.listing()) {
     if (pools.empty() ||
         (pools.back().name_space != key.first && pools.size() <= kMaxNamedFigures)) {
       pools.push_back({pools.size() < kMaxNamedFigures ? key.first : kOtherName});
@@ -210,13 +210,13 @@ std::vector<PoolFigures> Monitor::CountPools() const {
 
 Holdings Monitor::CountHoldings() const {
   const Context& context = parts_.context;
-  Holdings holdings{.tasks = {context.kept_tasks, context.options.max_tasks},
-                    .groups = {context.groups.size(), context.options.max_groups},
+  Holdings holdings{.tasks = {parts_.task_tables.kept_tasks, context.options.max_tasks},
+                    .groups = {parts_.task_tables.groups.size(), context.options.max_groups},
                     .topics = {0, context.options.max_topics},
-                    .queues = {parts_.queues.listing().size(), context.options.max_queues},
+                    .queues = {parts_.queues.table.listing().size(), context.options.max_queues},
                     .uncommitted_bytes = context.journal.pending_bytes(),
-                    .fullest_queues = FullestQueues(parts_.queues)};
-  for (const auto& [key, topic] : parts_.topic_table.listing()) {
+                    .fullest_queues = FullestQueues(parts_.queues.table)};
+  for (const auto& [key, topic] : parts_.events.table.listing()) {
     if (!topic->record.deleted()) ++holdings.topics.count;
     holdings.topic_bytes += topic->visible_bytes;
   }
@@ -225,17 +225,16 @@ Holdings Monitor::CountHoldings() const {
 
 std::vector<std::string> Monitor::ListNamespaces() const {
   absl::btree_set<std::string> names;
-  AddNamespaces(parts_.context.groups.listing(), names);
-  AddNamespaces(parts_.context.workers.listing(), names);
-  AddNamespaces(parts_.topic_table.listing(), names);
-  AddNamespaces(parts_.queues.listing(), names);
+  AddNamespaces(parts_.task_tables.groups.listing(), names);
+  AddNamespaces(parts_.workers.table.listing(), names);
+  AddNamespaces(parts_.events.table.listing(), names);
+  AddNamespaces(parts_.queues.table.listing(), names);
   std::vector<std::string> first(names.begin(), names.end());
   first.resize(std::min(first.size(), kMaxNamedFigures));
   return first;
 }
 
 GroupPage Monitor::FindGroups(const GroupSearch& search) const {
-  Context& context = parts_.context;
   GroupPage page;
   const auto offer = [&](const Group& group) {
     if ((!search.only_failed || group.ended.failed() > 0) &&
@@ -246,10 +245,10 @@ GroupPage Monitor::FindGroups(const GroupSearch& search) const {
   GroupSearch::Place place = search.place;
   v1::GroupRef ref;
   ref.set_name(search.name_part);
-  const Group* named = context.groups.Resolve(search.name_space, ref).value_or(nullptr);
+  const Group* named = parts_.task_tables.groups.Resolve(search.name_space, ref).value_or(nullptr);
   if (named != nullptr && !place.among_finished && place.below_id == UINT64_MAX) offer(*named);
 
-  const Statistics::GroupSet& unfinished = context.statistics.unfinished_groups();
+  const Statistics::GroupSet& unfinished = parts_.task_tables.statistics.unfinished_groups();
   size_t searched = 0;
   const auto visit = [&](GroupId id) {
     if (page.groups.size() >= search.page_size || ++searched > kMaxGroupsSearched) {
@@ -257,7 +256,7 @@ GroupPage Monitor::FindGroups(const GroupSearch& search) const {
       return false;
     }
     place.below_id = id;
-    const Group* group = context.groups.Find(id);
+    const Group* group = parts_.task_tables.groups.Find(id);
     const bool seen = place.among_finished && unfinished.contains({search.name_space, id});
     if (group != named && !seen) offer(*group);
     return true;
@@ -267,16 +266,16 @@ GroupPage Monitor::FindGroups(const GroupSearch& search) const {
     if (page.next.has_value()) return page;
     place = {.among_finished = true};
   }
-  VisitDownwards(context.groups.listing(), &GroupTable::Listing::value_type::first,
+  VisitDownwards(parts_.task_tables.groups.listing(), &GroupTable::Listing::value_type::first,
                  search.name_space, place.below_id, visit);
   return page;
 }
 
 absl::StatusOr<GroupView> Monitor::ViewGroup(const std::string& name_space, uint64_t id,
                                              uint64_t position, size_t page_size) const {
-  TOWLINE_ASSIGN_OR_RETURN(Group * group, GroupWithId(parts_.context, name_space, id));
+  TOWLINE_ASSIGN_OR_RETURN(Group * group, GroupWithId(parts_.task_tables.groups, name_space, id));
   GroupView view{.handlers = LatestHandlers(*group, page_size),
-                 .longest_running = LongestRunning(parts_.context, *group, page_size)};
+                 .longest_running = LongestRunning(parts_.workers.table, *group, page_size)};
   parts_.inspector.Describe(*group, view.info);
   FindFailures(*group, position, page_size, view);
   return view;
@@ -285,7 +284,8 @@ absl::StatusOr<GroupView> Monitor::ViewGroup(const std::string& name_space, uint
 absl::StatusOr<bool> Monitor::ViewTask(const std::string& name_space, const v1::TaskRef& task_ref,
                                        TaskView& view) const {
   Context& context = parts_.context;
-  TOWLINE_ASSIGN_OR_RETURN(Group * group, GroupWithId(context, name_space, task_ref.group_id()));
+  TOWLINE_ASSIGN_OR_RETURN(Group * group,
+                           GroupWithId(parts_.task_tables.groups, name_space, task_ref.group_id()));
   TOWLINE_RETURN_IF_ERROR(group->CheckNotExpired(task_ref.index()));
   const TaskHandle task = group->Find(task_ref.index());
   if (!task) {
@@ -311,7 +311,7 @@ absl::StatusOr<bool> Monitor::ViewTask(const std::string& name_space, const v1::
     if (!done.value_or(false)) return done;
   }
   view.handler = task.spec().handler;
-  Describe(context, task, view.info);
+  Describe(parts_.workers.table, task, view.info);
   if (task->state != Task::State::kDone) return true;
   if (!group->Published(task)) {
     view.info.set_state(v1::TASK_STATE_RUNNING);

@@ -3,8 +3,10 @@
 #ifndef TOWLINE_SERVER_CORE_NOTICES_H_
 #define TOWLINE_SERVER_CORE_NOTICES_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -12,21 +14,21 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
-#include "server/core/group.h"
+#include "towline/v1/group.pb.h"
 
 namespace towline::core {
 
 inline constexpr absl::string_view kNoticePrefix = "towline.";
 
 // How the names of a group's topics begin.
-inline std::string TopicPrefixOf(GroupId group) {
+inline std::string TopicPrefixOf(uint64_t group) {
   return absl::StrCat(kNoticePrefix, "group.", group, ".");
 }
 
 // The group that a topic belongs to, if any.
-inline std::optional<GroupId> GroupOfTopic(absl::string_view topic) {
+inline std::optional<uint64_t> GroupOfTopic(absl::string_view topic) {
   absl::string_view rest = topic;
-  GroupId group = 0;
+  uint64_t group = 0;
   if (absl::ConsumePrefix(&rest, kNoticePrefix) && absl::ConsumePrefix(&rest, "group.") &&
       absl::SimpleAtoi(rest.substr(0, rest.find('.')), &group) &&
       absl::StartsWith(topic, TopicPrefixOf(group))) {
@@ -44,11 +46,12 @@ struct Notice {
     return About(name_space, "worker.left", name, "");
   }
 
-  static Notice GroupFinished(const Group& group) {
-    return About(group.record.name_space(), "group.finished", group.record.ref().name(),
-                 absl::StrCat(R"(,"id":)", group.id, R"(,"succeeded":)", group.ended.succeeded(),
-                              R"(,"failed":)", group.ended.failed(), R"(,"cancelled":)",
-                              group.ended.cancelled()));
+  static Notice GroupFinished(const std::string& name_space, const std::string& name, uint64_t id,
+                              const v1::TaskCounts& ended) {
+    return About(
+        name_space, "group.finished", name,
+        absl::StrCat(R"(,"id":)", id, R"(,"succeeded":)", ended.succeeded(), R"(,"failed":)",
+                     ended.failed(), R"(,"cancelled":)", ended.cancelled()));
   }
 
   std::string name_space;
@@ -64,6 +67,9 @@ struct Notice {
             absl::StrCat(R"({"name":")", escaped, "\"", more_fields, "}")};
   }
 };
+
+// Events that the coordinator has yet to publish.
+using Notices = std::vector<Notice>;
 
 }  // namespace towline::core
 

@@ -4,15 +4,24 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "server/core/effects.h"
 #include "towline/v1/coordinator.pb.h"
 
 namespace towline::core {
 
+// A session and the id of one of its calls.
+using CallKey = std::pair<PeerId, uint64_t>;
+
+// Open calls that may have something to send.
+using Wakeups = std::vector<CallKey>;
+
 // A call that stays open: its replies are read from the state when its session can send them, so a
-// slow client costs no memory. Whoever has news for it adds its key to Agenda::woken. It is
+// slow client costs no memory. Whoever has news for it adds its key to the Wakeups. It is
 // destroyed when it ends, for whatever reason.
 class OpenCall {
  public:

@@ -2,73 +2,47 @@
 #define TOWLINE_SERVER_CORE_PARTS_H_
 
 #include "absl/time/time.h"
-#include "server/core/attempts.h"
-#include "server/core/batch_maker.h"
 #include "server/core/commit_shares.h"
 #include "server/core/context.h"
-#include "server/core/corrections.h"
-#include "server/core/dependencies.h"
-#include "server/core/dispatcher.h"
+#include "server/core/effects.h"
+#include "server/core/event_parts.h"
 #include "server/core/inspector.h"
 #include "server/core/intake.h"
-#include "server/core/leases.h"
-#include "server/core/ledger.h"
+#include "server/core/notices.h"
+#include "server/core/open_call.h"
 #include "server/core/options.h"
-#include "server/core/pins.h"
-#include "server/core/producers.h"
-#include "server/core/publishers.h"
-#include "server/core/queues.h"
-#include "server/core/request_log.h"
-#include "server/core/retention.h"
-#include "server/core/roster.h"
+#include "server/core/queue_parts.h"
 #include "server/core/scheduler.h"
 #include "server/core/sessions.h"
-#include "server/core/teams.h"
-#include "server/core/topic_table.h"
-#include "server/core/topics.h"
-#include "server/core/transfers.h"
-#include "server/core/waits.h"
+#include "server/core/task_parts.h"
+#include "server/core/task_tables.h"
+#include "server/core/worker_parts.h"
 
 namespace towline::core {
 
-// The parts of the core, wired together. Each uses only parts above it in this list.
+// The parts of the core, wired together. Each uses only what is above it in this list.
 struct Parts {
   Parts(const Options& options, absl::Time now) : context(options, now) {}
 
   Context context;
 
-  // Tasks.
-  Scheduler scheduler{context};
-  Ledger ledger{context, scheduler};
-  Dependencies dependencies{context, ledger};
-  Corrections corrections{context};
-  RequestLog requests{context};
-  Retention retention{context, scheduler, ledger, dependencies, requests};
+  // What a part leaves for those below it in this list.
+  Notices notices;
+  Wakeups wakeups;
+  Effects effects;
 
-  // Workers.
-  Attempts attempts{context, scheduler, ledger};
-  Roster roster{context, scheduler, ledger, attempts};
-  Pins pins{context, ledger};
-  BatchMaker batches{context, ledger, attempts};
-  Dispatcher dispatcher{context, scheduler, pins, batches};
+  TaskTables task_tables{context};
+  Scheduler scheduler{context, task_tables.groups, task_tables.pins};
+  TaskParts tasks{context, task_tables, scheduler, notices, wakeups};
+  WorkerParts workers{context, task_tables, tasks.ledger, scheduler, notices, effects};
+  EventParts events{context, task_tables.groups, wakeups};
+  QueueParts queues{context, task_tables.groups, wakeups};
 
-  // Events.
-  TopicTable topic_table{context};
-  Publishers publishers{context};
-  Topics topics{context, topic_table, publishers};
-  Teams teams{context, topics};
-
-  // Queues.
-  Producers producers{context};
-  Queues queues{context, producers};
-  Leases leases{context, queues};
-  Transfers transfers{context, queues, producers, leases};
-
-  // Clients.
-  Intake intake{context, scheduler, ledger, dependencies, requests, queues};
-  Inspector inspector{context, scheduler, roster, topic_table, queues};
-  Waits waits{context, retention};
-  Sessions sessions{context};
+  Intake intake{context,      task_tables,        workers.table,  scheduler,
+                tasks.ledger, tasks.dependencies, tasks.requests, queues.table};
+  Inspector inspector{context,        task_tables.groups, workers.table, scheduler,
+                      workers.roster, events.table,       queues.table};
+  Sessions sessions{context, effects};
   CommitShares commit_shares;
 };
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
 #include "absl/container/node_hash_map.h"
 #include "server/core/group.h"
 #include "server/core/hash.h"
@@ -47,12 +48,18 @@ class PinTable {
     if (is_new) line = {.name_space = task.group->record.name_space(), .worker = spec.pin};
     TaskKey& next = line.chunks.try_emplace(task.chunk->row, task.key()).first->second;
     next.index = std::min(next.index, task.index);
+    Touch(spec.pin_key);
   }
 
   void Erase(PinKey key) { lines_.erase(key); }
 
+  // Notes that a line has changed, or that its worker is gone.
+  void Touch(PinKey key) { touched_.insert(key); }
+  absl::btree_set<PinKey>& touched() { return touched_; }
+
  private:
   absl::node_hash_map<PinKey, PinLine> lines_;
+  absl::btree_set<PinKey> touched_;
 };
 
 }  // namespace towline::core

@@ -10,7 +10,7 @@ namespace towline::core {
 TaskHandle Pins::Head(PinLine& line) {
   for (; !line.chunks.empty(); line.chunks.erase(line.chunks.begin())) {
     auto& [row, next] = *line.chunks.begin();
-    TaskHandle task = context_.groups.Find(next);
+    TaskHandle task = groups_.Find(next);
     if (!task || task.chunk->row != row) continue;
     for (; task.index < task.chunk->end_index(); next.index = ++task.index) {
       if (task->state != Task::State::kRunning && !task->finished()) return task;
@@ -43,15 +43,15 @@ bool Pins::RefuseUnsuited(const Worker& worker, const TaskHandle& head) {
 }
 
 void Pins::Review(PinKey key) {
-  PinLine* line = context_.pins.Find(key);
+  PinLine* line = pin_table_.Find(key);
   if (line == nullptr) return;
-  const Worker* worker = context_.workers.Find(line->name_space, line->worker.name());
+  const Worker* worker = workers_.Find(line->name_space, line->worker.name());
   if (worker != nullptr && worker->pin_key == key) {
-    context_.agenda.stirred.insert(worker->number);
+    workers_.Stir(*worker);
   } else {
     while (const TaskHandle task = Head(*line)) ledger_.LoseState(task);
   }
-  if (!Head(*line)) context_.pins.Erase(key);
+  if (!Head(*line)) pin_table_.Erase(key);
 }
 
 }  // namespace towline::core

@@ -5,9 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "server/core/context.h"
+#include "server/core/group_table.h"
 #include "server/core/ledger.h"
+#include "server/core/pin_table.h"
 #include "server/core/worker.h"
+#include "server/core/worker_table.h"
 
 namespace towline::core {
 
@@ -15,7 +17,8 @@ namespace towline::core {
 // the order of acceptance, and nothing overtakes its head.
 class Pins {
  public:
-  Pins(Context& context, Ledger& ledger) : context_(context), ledger_(ledger) {}
+  Pins(GroupTable& groups, PinTable& pin_table, WorkerTable& workers, Ledger& ledger)
+      : groups_(groups), pin_table_(pin_table), workers_(workers), ledger_(ledger) {}
 
   // Returns the first task that the line's worker has yet to get, ready or not, or null.
   TaskHandle Head(PinLine& line);
@@ -30,7 +33,9 @@ class Pins {
   void Review(PinKey key);
 
  private:
-  Context& context_;
+  GroupTable& groups_;
+  PinTable& pin_table_;
+  WorkerTable& workers_;
   Ledger& ledger_;
 };
 

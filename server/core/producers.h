@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "server/core/context.h"
+#include "server/core/group.h"
 #include "server/core/queue.h"
 
 namespace towline::core {

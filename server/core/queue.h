@@ -20,9 +20,12 @@
 #include "absl/time/time.h"
 #include "common/range_set.h"
 #include "server/core/context.h"
+#include "server/core/open_call.h"
 #include "towline/v1/queue.pb.h"
 
 namespace towline::core {
+
+using QueueId = uint64_t;
 
 // Where an item is: with the consumer of this number, or in one of the places below.
 using Holder = uint16_t;

@@ -107,8 +107,7 @@ Queue& Queues::Add(QueueId id, records::Queue record) {
 }
 
 void Queues::WatchIdleness(Queue& queue, absl::Time time) {
-  queue.expiry = context_.timers.At(
-      time, [this, id = queue.id] { context_.agenda.idle_queues.push_back(id); });
+  queue.expiry = context_.timers.At(time, [this, id = queue.id] { agenda_.idle.push_back(id); });
 }
 
 bool Queues::Expired(Queue& queue) {
@@ -129,7 +128,7 @@ void Queues::Erase(Queue& queue) {
 void Queues::Touch(Queue& queue) {
   (queue.durable() ? unwritten_durable_ : unwritten_volatile_).insert(queue.id);
   if (queue.durable()) queue.last_commit = context_.journal.Touch();
-  context_.agenda.queues.insert(queue.id);
+  agenda_.changed.insert(queue.id);
 }
 
 records::Queue& Queues::EditRecord(Queue& queue) {
@@ -209,7 +208,7 @@ void Queues::MoveRun(Queue& queue, Segment& segment, Range run, Holder to) {
   source.count -= run.size();
   source.bytes -= bytes;
   if (source.count == 0 && from < kDoomed) queue.emptied.push_back(from);
-  context_.agenda.queues.insert(queue.id);
+  agenda_.changed.insert(queue.id);
 
   if (to == kGone) {
     segment.live -= run.size();
@@ -267,7 +266,7 @@ void Queues::ClosePage(Queue& queue) {
   context_.pages.Add(segment->row, std::move(page), commit);
   context_.journal.After(commit.value_or(0), [this, id = queue.id, end = segment->end_number()] {
     if (Queue* queue = Find(id)) queue->visible_number = end;
-    context_.agenda.queues.insert(id);
+    agenda_.changed.insert(id);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/container/btree_map.h"
 #include "absl/container/btree_set.h"
@@ -19,6 +20,13 @@ namespace towline::core {
 // What an item counts towards QueueOptions.max_bytes.
 uint64_t ItemBytes(const v1::Packet& item);
 
+// Queues that need another look. QueueParts works it off.
+struct QueueAgenda {
+  absl::btree_set<QueueId> changed;
+  std::vector<QueueId> idle;          // They may have expired.
+  absl::btree_set<QueueId> offering;  // They have offered items to a Get, which may not take them.
+};
+
 // Owns the queues, and makes every change to their items and rows.
 //
 // Changes gather in memory and become rows just before a transaction is cut, so all that one call
@@ -31,6 +39,7 @@ class Queues {
   Queues(Context& context, Producers& producers) : context_(context), producers_(producers) {}
 
   const Listing& listing() const { return listing_; }
+  QueueAgenda& agenda() { return agenda_; }
 
   // Null if there is none.
   Queue* Find(QueueId id);
@@ -46,7 +55,7 @@ class Queues {
   // Notes that a call has used the queue, which puts off its expiry.
   void Use(Queue& queue) const { queue.last_use_time = context_.now; }
 
-  // Whether nobody needs the queue any more. If not, it is back in Agenda::idle_queues in due time.
+  // Whether nobody needs the queue any more. If not, it is back in QueueAgenda::idle in due time.
   bool Expired(Queue& queue);
 
   // No call may be left on the queue.
@@ -97,6 +106,7 @@ class Queues {
   Producers& producers_;
   std::map<QueueId, Queue> queues_;
   Listing listing_;
+  QueueAgenda agenda_;
 
   absl::btree_set<QueueId> unwritten_durable_;
   absl::btree_set<QueueId> unwritten_volatile_;

@@ -34,7 +34,8 @@ bool IsWellFormed(const records::Update& update) {
 // chunk before the updates that tell of it.
 class Recovery {
  public:
-  explicit Recovery(Parts& parts) : parts_(parts), context_(parts.context) {}
+  explicit Recovery(Parts& parts)
+      : parts_(parts), context_(parts.context), tasks_(parts.task_tables) {}
 
   absl::Status AddRow(const Row& row) {
     last_row_ = row.id;
@@ -50,28 +51,28 @@ class Recovery {
     const auto now = static_cast<uint64_t>(std::max<int64_t>(absl::ToUnixMicros(context_.now), 0));
     // The last row stands in for a reservation that was dropped as damaged.
     context_.journal.StartIds(std::max(now, id_limit_.value_or(last_row_ + Journal::kIdBlock)));
-    parts_.topics.FinishRecovery();
+    parts_.events.topics.FinishRecovery(tasks_.news);
 
     for (const GroupId id : request_owners_) {
-      if (context_.groups.Find(id) == nullptr) parts_.requests.OnGroupGone(id);
+      if (tasks_.groups.Find(id) == nullptr) parts_.tasks.requests.OnGroupGone(id);
     }
     for (Group* group : groups_) {
       group->published_results = group->results;
-      if (group->record.released()) parts_.retention.WindUp(*group);
+      if (group->record.released()) parts_.tasks.retention.WindUp(*group);
     }
     // Their queues heard of it when the groups were released.
-    context_.agenda.ended_generators.clear();
+    tasks_.news.ended_generators.clear();
     for (Group* group : groups_) {
       if (!group->record.released()) Resume(*group);
     }
     for (Group* group : groups_) {
-      if (group->record.released() && group->pins == 0) parts_.retention.Destroy(*group);
+      if (group->record.released() && group->pins == 0) parts_.tasks.retention.Destroy(*group);
     }
   }
 
  private:
   bool AddRecord(const Row& row, records::Record& record) {
-    Group* owner = context_.groups.Find(row.owner);
+    Group* owner = tasks_.groups.Find(row.owner);
     switch (record.kind_case()) {
       case records::Record::kIdReservation:
         id_limit_ = record.id_reservation().limit();
@@ -84,47 +85,47 @@ class Recovery {
       case records::Record::kUpdate:
         return owner != nullptr && AddUpdate(*owner, row.id, std::move(*record.mutable_update()));
       case records::Record::kRequest:
-        parts_.requests.Restore(row.id, row.owner, record.request());
+        parts_.tasks.requests.Restore(row.id, row.owner, record.request());
         request_owners_.insert(row.owner);
         return true;
       case records::Record::kWorker:
-        if (context_.workers.Find(record.worker().name_space(), record.worker().name()))
+        if (parts_.workers.table.Find(record.worker().name_space(), record.worker().name()))
           return false;
-        workers_[row.id] = &parts_.roster.Restore(row.id, record.worker());
+        workers_[row.id] = &parts_.workers.roster.Restore(row.id, record.worker());
         return true;
       case records::Record::kSpill:
         context_.journal.Erase(row.id);
         return true;
       case records::Record::kHorizon:
-        parts_.topics.Restore(record.horizon());
+        parts_.events.topics.Restore(record.horizon());
         return row.id == Topics::kHorizonRow && record.horizon().first_number() > 0;
       case records::Record::kTopic:
-        return parts_.topics.Restore(row.id, std::move(*record.mutable_topic()));
+        return parts_.events.topics.Restore(row.id, std::move(*record.mutable_topic()));
       case records::Record::kEvents:
-        return parts_.topics.Restore(row.id, row.owner, record.events());
+        return parts_.events.topics.Restore(row.id, row.owner, record.events());
       case records::Record::kMarks:
-        parts_.publishers.Restore(row.id, record.marks());
+        parts_.events.publishers.Restore(row.id, record.marks());
         return !record.marks().marks().empty();
       case records::Record::kTeam:
-        return parts_.teams.Restore(row.id, std::move(*record.mutable_team()));
+        return parts_.events.teams.Restore(row.id, std::move(*record.mutable_team()));
       case records::Record::kRevision:
-        return owner != nullptr && parts_.corrections.Add(*owner, row.id, record.revision());
+        return owner != nullptr && parts_.tasks.corrections.Add(*owner, row.id, record.revision());
       case records::Record::kQueue:
-        return parts_.queues.Restore(row.id, std::move(*record.mutable_queue()));
+        return parts_.queues.table.Restore(row.id, std::move(*record.mutable_queue()));
       case records::Record::kItems:
-        return parts_.queues.Restore(row.id, row.owner, record.items());
+        return parts_.queues.table.Restore(row.id, row.owner, record.items());
       case records::Record::kFates:
-        return parts_.queues.Restore(row.id, row.owner, record.fates());
+        return parts_.queues.table.Restore(row.id, row.owner, record.fates());
       case records::Record::kProducer: {
-        Queue* queue = parts_.queues.Find(row.owner);
-        if (queue != nullptr) parts_.producers.Restore(*queue, row.id, record.producer());
+        Queue* queue = parts_.queues.table.Find(row.owner);
+        if (queue != nullptr) parts_.queues.producers.Restore(*queue, row.id, record.producer());
         return queue != nullptr;
       }
       case records::Record::kSecrets:
-        if (owner != nullptr) context_.secrets.Restore(*owner, row.id, record.secrets());
+        if (owner != nullptr) tasks_.secrets.Restore(*owner, row.id, record.secrets());
         return owner != nullptr;
       case records::Record::kExpiredName:
-        context_.expired_names.Restore(row.id, std::move(*record.mutable_expired_name()));
+        tasks_.expired_names.Restore(row.id, std::move(*record.mutable_expired_name()));
         return true;
       case records::Record::KIND_NOT_SET:
         break;
@@ -138,7 +139,7 @@ class Recovery {
         absl::Microseconds(record.keep_micros()) == kKeepOfFormat1) {
       record.set_keep_micros(absl::ToInt64Microseconds(context_.options.default_keep));
     }
-    Group& group = context_.groups.Add(id, std::move(record));
+    Group& group = tasks_.groups.Add(id, std::move(record));
     group.results = group.record.min_results();
     group.ended = group.record.forgotten();
     group.last_use_time =
@@ -154,7 +155,7 @@ class Recovery {
         record.first_index() > group.size) {
       return false;
     }
-    parts_.ledger.AddChunk(group, row, record);
+    parts_.tasks.ledger.AddChunk(group, row, record);
     return true;
   }
 
@@ -171,7 +172,7 @@ class Recovery {
       if (!task) continue;
       if (!Reopen(task, history.generation())) return false;
       group.histories[task.index] = history;
-      parts_.ledger.MoveHistory(task, &update);
+      parts_.tasks.ledger.MoveHistory(task, &update);
     }
     const records::Update& stored = update.record;
     for (int i = 0; i < stored.indices_size(); ++i) {
@@ -186,9 +187,9 @@ class Recovery {
       CountEnding(stored.reasons(i), +1, group.ended);
       ++update.users;
       if (!group.histories.empty()) group.histories.erase(task.index);
-      parts_.ledger.MoveHistory(task, nullptr);
+      parts_.tasks.ledger.MoveHistory(task, nullptr);
     }
-    parts_.ledger.Leave(group, update);
+    parts_.tasks.ledger.Leave(group, update);
     return true;
   }
 
@@ -197,7 +198,7 @@ class Recovery {
     if (task->state != State::kDone) return true;
     const ResultHandle result = task.group->ResultFrom(task->position);
     if (result.update->record.generations(result.offset) >= generation) return false;
-    parts_.ledger.DropResult(*task.group, result);
+    parts_.tasks.ledger.DropResult(*task.group, result);
     Group::SetState(task, State::kDelayed);
     task->ticket = Task::kChunkTicket;
     return true;
@@ -205,10 +206,10 @@ class Recovery {
 
   // Sets a group's unfinished tasks going again.
   void Resume(Group& group) {
-    context_.statistics.OnRecovered(group);
+    tasks_.statistics.OnRecovered(group);
     if (group.nested()) {
-      const TaskHandle parent = context_.groups.Find(TaskKey::Of(group.record.ref().parent()));
-      if (!parent || parent->finished()) context_.agenda.orphans.push_back(group.id);
+      const TaskHandle parent = tasks_.groups.Find(TaskKey::Of(group.record.ref().parent()));
+      if (!parent || parent->finished()) tasks_.agenda.orphans.push_back(group.id);
     }
     std::vector<uint64_t> special;
     for (const auto& history : group.histories) special.push_back(history.first);
@@ -217,11 +218,11 @@ class Recovery {
 
     for (auto& [end_index, chunk] : group.chunks) {
       if (chunk.unfinished == 0) continue;
-      parts_.dependencies.Attach(group, chunk);
-      parts_.roster.AdmitWhenWorkersAreBack(group.record.name_space(),
-                                            {group.id, chunk.first_index});
+      parts_.tasks.dependencies.Attach(group, chunk);
+      parts_.workers.roster.AdmitWhenWorkersAreBack(group.record.name_space(),
+                                                    {group.id, chunk.first_index});
     }
-    parts_.retention.Review(group);
+    parts_.tasks.retention.Review(group);
   }
 
   // Takes a task that is backing off, or whose dispatch was stored, out of its chunk's delay.
@@ -229,17 +230,18 @@ class Recovery {
     const records::History& history = task.group->HistoryOf(task.index);
     if (history.attempt_id() == 0) {
       if (absl::FromUnixMicros(history.not_before_micros()) > context_.now)
-        parts_.ledger.Delay(task);
+        parts_.tasks.ledger.Delay(task);
     } else if (const auto holder = workers_.find(history.worker_row()); holder != workers_.end()) {
-      parts_.attempts.Begin(*holder->second, history.attempt_id(), task, kSlotWeight);
+      parts_.workers.attempts.Begin(*holder->second, history.attempt_id(), task, kSlotWeight);
     } else {
       Group::SetState(task, State::kRunning);
-      parts_.ledger.Lose(task, Ledger::Loss::kShared, /*worker=*/"");
+      parts_.tasks.ledger.Lose(task, Ledger::Loss::kShared, /*worker=*/"");
     }
   }
 
   Parts& parts_;
   Context& context_;
+  TaskTables& tasks_;
   RowId last_row_ = Journal::kReservationRow;
   std::optional<uint64_t> id_limit_;
   std::vector<Group*> groups_;

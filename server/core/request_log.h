@@ -10,6 +10,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/core/context.h"
+#include "server/core/group.h"
 
 namespace towline::core {
 

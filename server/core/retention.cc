@@ -19,7 +19,7 @@ void Retention::Review(Group& group) {
                                : std::max(group.last_use_time, group.last_result_time);
   group.expiry =
       context_.timers.At(since + absl::Microseconds(group.record.keep_micros()), [this, &group] {
-        if (!group.anonymous()) context_.expired_names.Add(group, context_.now);
+        if (!group.anonymous()) tasks_.expired_names.Add(group, context_.now);
         Release(group);
       });
 }
@@ -28,11 +28,11 @@ void Retention::Release(Group& group) {
   if (group.record.released()) return;
   group.record.set_released(true);
   group.expiry.Cancel();
-  context_.groups.Unlist(group);
-  scheduler_.RemoveGroup(group);
-  context_.statistics.OnReleased(group);
-  context_.agenda.changed.insert(group.id);
-  context_.agenda.released.emplace_back(group.record.name_space(), group.id);
+  tasks_.groups.Unlist(group);
+  ready_.RemoveGroup(group);
+  tasks_.statistics.OnReleased(group);
+  tasks_.agenda.changed.insert(group.id);
+  tasks_.news.released.emplace_back(group.record.name_space(), group.id);
   WindUp(group);
   if (group.pins == 0) return Destroy(group);
   ledger_.Save(group);
@@ -40,7 +40,7 @@ void Retention::Release(Group& group) {
 
 void Retention::WindUp(Group& group) {
   requests_.OnGroupGone(group.id);
-  context_.secrets.EraseAll(group);
+  tasks_.secrets.EraseAll(group);
   for (auto& [end_index, chunk] : group.chunks) {
     for (TaskHandle task{&group, &chunk, chunk.first_index}; chunk.unfinished > 0; ++task.index) {
       if (!task->finished()) ledger_.Withdraw(task);
@@ -48,7 +48,7 @@ void Retention::WindUp(Group& group) {
     dependencies_.Detach(chunk);
   }
   for (const auto& [index, waiting] : group.dependants) {
-    context_.agenda.decided.push_back({group.id, index});
+    tasks_.agenda.decided.push_back({group.id, index});
   }
 }
 
@@ -56,12 +56,12 @@ void Retention::Consume(const TaskHandle& task) {
   if (task->consumed) return;
   task->consumed = true;
   if (++task.chunk->consumed == task.chunk->tasks.size()) {
-    context_.agenda.spent_chunks.push_back(task.key());
+    tasks_.agenda.spent_chunks.push_back(task.key());
   }
 }
 
 void Retention::Shed(TaskKey key) {
-  const TaskHandle task = context_.groups.Find(key);
+  const TaskHandle task = tasks_.groups.Find(key);
   if (!task) return;
   Group& group = *task.group;
   Chunk& chunk = *task.chunk;
@@ -94,25 +94,25 @@ void Retention::Shed(TaskKey key) {
 }
 
 void Retention::Erase(Group& group, Chunk& chunk) {
-  context_.EraseRow(group, chunk.row);
-  context_.secrets.RemoveUser(group, chunk.secrets_row);
+  EraseRow(context_, group, chunk.row);
+  tasks_.secrets.RemoveUser(group, chunk.secrets_row);
   chunk.blobs.RemoveAll(context_.blobs);
-  context_.kept_tasks -= chunk.tasks.size();
+  tasks_.kept_tasks -= chunk.tasks.size();
 }
 
 void Retention::Destroy(Group& group) {
-  context_.EraseRow(group, group.id);
+  EraseRow(context_, group, group.id);
   for (auto& [end_index, chunk] : group.chunks) Erase(group, chunk);
   for (const auto& [row, update] : group.updates) {
-    context_.EraseRow(group, row);
+    EraseRow(context_, group, row);
     update->blobs.RemoveAll(context_.blobs);
   }
   if (group.open_update != nullptr) group.open_update->blobs.RemoveAll(context_.blobs);
   for (auto& [row, revision] : group.revisions) {
-    context_.EraseRow(group, row);
+    EraseRow(context_, group, row);
     revision.blobs.RemoveAll(context_.blobs);
   }
-  context_.groups.Erase(group.id);
+  tasks_.groups.Erase(group.id);
 }
 
 }  // namespace towline::core

@@ -8,7 +8,7 @@
 #include "server/core/group.h"
 #include "server/core/ledger.h"
 #include "server/core/request_log.h"
-#include "server/core/scheduler.h"
+#include "server/core/task_tables.h"
 
 namespace towline::core {
 
@@ -16,10 +16,11 @@ namespace towline::core {
 // group's client has consumed.
 class Retention {
  public:
-  Retention(Context& context, Scheduler& scheduler, Ledger& ledger, Dependencies& dependencies,
-            RequestLog& requests)
+  Retention(Context& context, TaskTables& tasks, ReadyTasks& ready, Ledger& ledger,
+            Dependencies& dependencies, RequestLog& requests)
       : context_(context),
-        scheduler_(scheduler),
+        tasks_(tasks),
+        ready_(ready),
         ledger_(ledger),
         dependencies_(dependencies),
         requests_(requests) {}
@@ -50,7 +51,8 @@ class Retention {
   void Erase(Group& group, Chunk& chunk);
 
   Context& context_;
-  Scheduler& scheduler_;
+  TaskTables& tasks_;
+  ReadyTasks& ready_;
   Ledger& ledger_;
   Dependencies& dependencies_;
   RequestLog& requests_;

@@ -100,7 +100,7 @@ void Retractor::AskForAll(Worker& worker) {
 bool Retractor::AskFor(Worker& worker, Attempt& attempt) {
   if (std::exchange(attempt.retracted, true)) return false;
   worker.connection->outbox.Retract(attempt.id);
-  context_.agenda.stirred.insert(worker.number);
+  workers_.Stir(worker);
   return true;
 }
 

@@ -3,6 +3,7 @@
 
 #include "server/core/context.h"
 #include "server/core/worker.h"
+#include "server/core/worker_table.h"
 
 namespace towline::core {
 
@@ -10,7 +11,7 @@ namespace towline::core {
 // longer than was planned. A task moves only once its holder has returned it.
 class Retractor {
  public:
-  explicit Retractor(Context& context) : context_(context) {}
+  Retractor(Context& context, WorkerTable& workers) : context_(context), workers_(workers) {}
 
   // Keeps an eye on the worker for as long as it holds more attempts than it has slots.
   void Watch(Worker& worker);
@@ -23,6 +24,7 @@ class Retractor {
   void NoteBackUp(Worker& worker, Line& line, bool spread) const;
 
   Context& context_;
+  WorkerTable& workers_;
 };
 
 }  // namespace towline::core

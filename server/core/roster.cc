@@ -52,9 +52,9 @@ void Roster::OnRequest(PeerId peer, const v1::WorkRequest& request) {
   Worker& worker = *streams_.at(peer).worker;
   if (request.draining()) worker.connection->draining = true;
   attempts_.OnReport(worker, request);
-  context_.agenda.stirred.insert(worker.number);
+  workers_.Stir(worker);
   if (request.goodbye()) {
-    context_.effects.closes.push_back({peer, absl::OkStatus()});
+    effects_.closes.push_back({peer, absl::OkStatus()});
     Remove(worker, /*said_goodbye=*/true);
   }
 }
@@ -69,14 +69,14 @@ absl::Status Roster::Join(PeerId peer, const v1::Hello& hello) {
   const v1::Capabilities& capabilities = hello.capabilities();
   const bool adopts = capabilities.has_adoption_grace();
 
-  Worker* worker = context_.workers.Find(name_space, name);
+  Worker* worker = workers_.Find(name_space, name);
   const bool returns =
       worker != nullptr && adopts && worker->grace && worker->incarnation == hello.incarnation();
   if (returns && hello.earlier_streams() < worker->earlier_streams) {
     return absl::UnavailableError("this worker has opened a newer stream");
   }
   if (worker != nullptr && worker->connection.has_value()) {
-    context_.effects.closes.push_back(
+    effects_.closes.push_back(
         {worker->connection->peer,
          returns
              ? absl::UnavailableError("this worker has opened a newer stream")
@@ -85,11 +85,11 @@ absl::Status Roster::Join(PeerId peer, const v1::Hello& hello) {
   }
   if (!returns) {
     if (worker != nullptr) Remove(*worker, /*said_goodbye=*/false);
-    worker = &context_.workers.Add(name_space, name);
+    worker = &workers_.Add(name_space, name);
     SetIncarnation(*worker,
                    hello.incarnation() == 0 ? context_.journal.NewId() : hello.incarnation());
     worker->join_time = context_.now;
-    context_.agenda.notices.push_back(Notice::WorkerJoined(name_space, name));
+    notices_.push_back(Notice::WorkerJoined(name_space, name));
   }
 
   TakeOffer(hello, *worker);
@@ -124,16 +124,16 @@ void Roster::OnWritable(PeerId peer) {
   const auto stream = streams_.find(peer);
   if (stream == streams_.end() || stream->second.worker == nullptr) return;
   stream->second.worker->connection->outbox.OnWritable();
-  context_.agenda.stirred.insert(stream->second.worker->number);
+  workers_.Stir(*stream->second.worker);
 }
 
 void Roster::OnCommitted() {
-  context_.agenda.stirred.merge(waiting_for_commit_);
+  workers_.stirred().merge(waiting_for_commit_);
   waiting_for_commit_.clear();
 }
 
 void Roster::Close(PeerId peer, absl::Status status) {
-  context_.effects.closes.push_back({peer, std::move(status)});
+  effects_.closes.push_back({peer, std::move(status)});
   OnClosed(peer);
 }
 
@@ -166,13 +166,13 @@ void Roster::Remove(Worker& worker, bool said_goodbye) {
   attempts_.WriteOff(worker, said_goodbye);
   if (worker.row != 0) context_.journal.Erase(worker.row);
   StopAwaiting(worker);
-  context_.agenda.notices.push_back(Notice::WorkerLeft(worker.name_space, worker.name));
-  context_.agenda.pins.insert(worker.pin_key);
-  context_.workers.Erase(worker);
+  notices_.push_back(Notice::WorkerLeft(worker.name_space, worker.name));
+  pin_table_.Touch(worker.pin_key);
+  workers_.Erase(worker);
 }
 
 absl::Status Roster::Drain(const std::string& name_space, const std::string& name) {
-  Worker* worker = context_.workers.Find(name_space, name);
+  Worker* worker = workers_.Find(name_space, name);
   if (worker == nullptr)
     return absl::NotFoundError(absl::StrCat("there is no worker `", name, "`"));
   if (!worker->connection.has_value()) {
@@ -180,12 +180,12 @@ absl::Status Roster::Drain(const std::string& name_space, const std::string& nam
   }
   worker->connection->draining = true;
   worker->connection->outbox.Open(0).set_drain(true);
-  context_.agenda.stirred.insert(worker->number);
+  workers_.Stir(*worker);
   return absl::OkStatus();
 }
 
 Worker& Roster::Restore(RowId row, const records::Worker& record) {
-  Worker& worker = context_.workers.Add(record.name_space(), record.name());
+  Worker& worker = workers_.Add(record.name_space(), record.name());
   worker.row = row;
   SetIncarnation(worker, record.incarnation());
   worker.grace = absl::Microseconds(record.grace_micros());
@@ -218,7 +218,7 @@ void Roster::Send(Worker& worker) {
   Worker::Connection& connection = *worker.connection;
   if (auto message = connection.outbox.Take(context_.journal, /*prompt=*/connection.draining)) {
     attempts_.OnSent(worker, **message);
-    context_.effects.to_workers.push_back({connection.peer, *std::move(message)});
+    effects_.to_workers.push_back({connection.peer, *std::move(message)});
   }
   if (connection.outbox.waits_for(context_.journal)) waiting_for_commit_.insert(worker.number);
 }

@@ -10,9 +10,13 @@
 #include "absl/status/status.h"
 #include "server/core/attempts.h"
 #include "server/core/context.h"
+#include "server/core/effects.h"
 #include "server/core/ledger.h"
+#include "server/core/notices.h"
+#include "server/core/pin_table.h"
 #include "server/core/scheduler.h"
 #include "server/core/worker.h"
+#include "server/core/worker_table.h"
 
 namespace towline::core {
 
@@ -20,8 +24,16 @@ namespace towline::core {
 // wait for those that may still hold tasks.
 class Roster {
  public:
-  Roster(Context& context, Scheduler& scheduler, Ledger& ledger, Attempts& attempts)
-      : context_(context), scheduler_(scheduler), ledger_(ledger), attempts_(attempts) {}
+  Roster(Context& context, WorkerTable& workers, PinTable& pin_table, Notices& notices,
+         Effects& effects, Scheduler& scheduler, Ledger& ledger, Attempts& attempts)
+      : context_(context),
+        workers_(workers),
+        pin_table_(pin_table),
+        notices_(notices),
+        effects_(effects),
+        scheduler_(scheduler),
+        ledger_(ledger),
+        attempts_(attempts) {}
 
   // As in Core.
   void Open(PeerId peer, std::string name_space);
@@ -63,6 +75,10 @@ class Roster {
   void Remove(Worker& worker, bool said_goodbye);
 
   Context& context_;
+  WorkerTable& workers_;
+  PinTable& pin_table_;
+  Notices& notices_;
+  Effects& effects_;
   Scheduler& scheduler_;
   Ledger& ledger_;
   Attempts& attempts_;

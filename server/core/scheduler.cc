@@ -156,8 +156,7 @@ Line& Scheduler::LineOf(const TaskHandle& task) {
 
 void Scheduler::Enqueue(const TaskHandle& first, uint64_t count) {
   if (first.spec().pinned()) {
-    context_.pins.Add(first);
-    context_.agenda.pins.insert(first.spec().pin_key);
+    pin_table_.Add(first);
     return;
   }
   Line& line = LineOf(first);
@@ -188,7 +187,7 @@ TaskHandle Scheduler::Peek(Line& line, uint32_t min_depth) {
       continue;
     }
     uint64_t& begin = run->second;
-    Group* group = context_.groups.Find(key.group);
+    Group* group = groups_.Find(key.group);
     for (; group != nullptr && begin < key.end_index; ++begin, --line.queued) {
       const TaskHandle task = group->Find(begin);
       // A correction can have moved it to another priority.

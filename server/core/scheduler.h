@@ -25,6 +25,9 @@
 #include "absl/types/span.h"
 #include "server/core/context.h"
 #include "server/core/group.h"
+#include "server/core/group_table.h"
+#include "server/core/pin_table.h"
+#include "server/core/task_tables.h"
 #include "server/core/worker.h"
 
 namespace towline::core {
@@ -134,20 +137,18 @@ struct Lane {
   bool woken = false;
 };
 
-class Scheduler {
+class Scheduler final : public ReadyTasks {
  public:
-  explicit Scheduler(Context& context) : context_(context) {}
+  Scheduler(Context& context, GroupTable& groups, PinTable& pin_table)
+      : context_(context), groups_(groups), pin_table_(pin_table) {}
 
-  // Call these around the life of each group, up to its release.
-  void AddGroup(const Group& group);
-  void RemoveGroup(const Group& group);
+  void AddGroup(const Group& group) override;
+  void RemoveGroup(const Group& group) override;
+  void Enqueue(const TaskHandle& first, uint64_t count) override;
 
   // Call these around each connection of a worker.
   void AddWorker(Worker& worker);
   void RemoveWorker(Worker& worker);
-
-  // Queues `count` ready tasks of one chunk, from `first` on. They must belong in one line.
-  void Enqueue(const TaskHandle& first, uint64_t count);
 
   // Returns the first ready task of `line` that is nested `min_depth` deep or more, or null.
   TaskHandle Peek(Line& line, uint32_t min_depth);
@@ -191,6 +192,8 @@ class Scheduler {
   void Erase(Share& share);
 
   Context& context_;
+  GroupTable& groups_;
+  PinTable& pin_table_;
   std::map<Needs, Lane> lanes_;
   absl::node_hash_map<GroupId, Share> shares_;
   absl::flat_hash_map<std::string, std::vector<Worker*>> workers_;  // By namespace.

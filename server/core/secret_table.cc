@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "common/limits.h"
-#include "server/core/validate_fields.h"
-
 namespace towline::core {
 namespace {
 
@@ -16,17 +13,6 @@ bool Includes(const Secrets& all, const Secrets& some) {
 }
 
 }  // namespace
-
-size_t SecretsBytes(const Secrets& secrets) {
-  constexpr size_t kFramingBytes = 12;  // Three tags, and three lengths.
-  size_t bytes = 0;
-  for (const auto& [name, value] : secrets) bytes += name.size() + value.size() + kFramingBytes;
-  return bytes;
-}
-
-absl::Status CheckSecretsSize(const Secrets& secrets) {
-  return AtMost("the list of secrets", SecretsBytes(secrets), kMaxSecretsBytes, "bytes");
-}
 
 bool SameSecrets(const Secrets& a, const Secrets& b) {
   return a.size() == b.size() && Includes(a, b);

@@ -6,23 +6,13 @@
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/status/status.h"
-#include "google/protobuf/map.h"
 #include "server/core/group.h"
 #include "server/core/journal.h"
 #include "server/core/records.pb.h"
+#include "server/core/validate.h"
 #include "towline/v1/task.pb.h"
 
 namespace towline::core {
-
-// TaskOptions.secrets.
-using Secrets = google::protobuf::Map<std::string, std::string>;
-
-// At least what they take in a message.
-size_t SecretsBytes(const Secrets& secrets);
-
-// RESOURCE_EXHAUSTED if that is over the limit.
-absl::Status CheckSecretsSize(const Secrets& secrets);
 
 bool SameSecrets(const Secrets& a, const Secrets& b);
 

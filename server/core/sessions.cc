@@ -154,11 +154,11 @@ void Sessions::Send(PeerId peer, Session& session) {
     if (!session.replies.empty()) waiting_for_commit_.insert(peer);
     if (!message->replies().empty()) {
       session.writable = false;
-      context_.effects.to_sessions.push_back({peer, std::move(message)});
+      effects_.to_sessions.push_back({peer, std::move(message)});
     }
   }
   if (session.half_closed && session.replies.empty() && session.waits.empty()) {
-    context_.effects.closes.push_back({peer, absl::OkStatus()});
+    effects_.closes.push_back({peer, absl::OkStatus()});
     sessions_.erase(peer);
   }
 }

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "common/limits.h"
 #include "server/core/context.h"
+#include "server/core/effects.h"
 #include "server/core/open_call.h"
 #include "towline/v1/coordinator.pb.h"
 
@@ -23,7 +24,7 @@ namespace towline::core {
 // The streams of clients: the replies that wait for a commit or for the stream, and the open calls.
 class Sessions {
  public:
-  explicit Sessions(Context& context) : context_(context) {}
+  Sessions(Context& context, Effects& effects) : context_(context), effects_(effects) {}
 
   // As in Core.
   void Open(PeerId peer, std::string name_space, bool acknowledges);
@@ -101,6 +102,7 @@ class Sessions {
   void AddTurn(CallKey key, Session& session, v1::SessionResponse& message, size_t& bytes);
 
   Context& context_;
+  Effects& effects_;
 
   absl::node_hash_map<PeerId, Session> sessions_;
   absl::btree_set<PeerId> stirred_;

@@ -58,8 +58,7 @@ bool Subscription::Lapsed(const Topics& topics) {
 }
 
 void Subscription::RefreshLater() {
-  refresh_ = context_.timers.At(context_.now + kRefreshPeriod,
-                                [this] { context_.agenda.woken.push_back(watcher_.call); });
+  refresh_ = context_.timers.At(context_.now + kRefreshPeriod, [this] { table_.Wake(watcher_); });
 }
 
 absl::StatusOr<OpenCall::Turn> Subscription::Read(v1::Reply& reply, size_t& message_bytes) {

@@ -19,10 +19,10 @@ constexpr size_t kMaxRunningShown = 1000;
 // More would not fit in a response.
 constexpr int kMaxTasksShown = kBatchBytes / kBatchItemBytes;
 
-std::vector<uint64_t> RunningTasks(const Context& context, Group& group) {
+std::vector<uint64_t> RunningTasks(const WorkerTable& table, Group& group) {
   std::vector<uint64_t> indices;
   const std::string& name_space = group.record.name_space();
-  const WorkerTable::Listing& workers = context.workers.listing();
+  const WorkerTable::Listing& workers = table.listing();
   for (auto entry = workers.lower_bound({name_space, ""});
        entry != workers.end() && entry->first.first == name_space; ++entry) {
     entry->second->attempts.ForEach([&](const Attempt& attempt) {
@@ -46,7 +46,7 @@ v1::TaskState StateOf(v1::FailureReason reason) {
 
 }  // namespace
 
-void Describe(const Context& context, const TaskHandle& task, v1::TaskInfo& info) {
+void Describe(const WorkerTable& workers, const TaskHandle& task, v1::TaskInfo& info) {
   if (!task) return;
   info.set_index(task.index);
   if (task->state == Task::State::kDone) {
@@ -56,19 +56,21 @@ void Describe(const Context& context, const TaskHandle& task, v1::TaskInfo& info
   }
   info.set_generation(task.group->HistoryOf(task.index).generation());
   if (task->state != Task::State::kRunning) return info.set_state(v1::TASK_STATE_WAITING);
-  const Worker& worker = *context.workers.Find(task->worker);
+  const Worker& worker = *workers.Find(task->worker);
   info.set_state(v1::TASK_STATE_RUNNING);
   info.set_worker(worker.name);
   ToProto(worker.attempts.Find(task->attempt)->send_time, info.mutable_dispatch_time());
 }
 
-TaskQuery::TaskQuery(Context& context, Group& group, const v1::GetTasksRequest& request)
+TaskQuery::TaskQuery(Context& context, GroupTable& groups, const WorkerTable& workers, Group& group,
+                     const v1::GetTasksRequest& request)
     : context_(context),
+      groups_(groups),
       group_(group.id),
       commit_(group.last_commit),
       with_input_(request.with_input()) {
   const auto add = [&](const TaskHandle& task) {
-    if (snapshot_.tasks_size() < kMaxTasksShown) Describe(context, task, *snapshot_.add_tasks());
+    if (snapshot_.tasks_size() < kMaxTasksShown) Describe(workers, task, *snapshot_.add_tasks());
   };
   for (const uint64_t index : request.indices()) add(group.Find(index));
   for (const std::string& key : request.keys()) {
@@ -76,12 +78,12 @@ TaskQuery::TaskQuery(Context& context, Group& group, const v1::GetTasksRequest& 
     add(found == group.index_of_key.end() ? TaskHandle() : group.Find(found->second));
   }
   if (!request.indices().empty() || !request.keys().empty()) return;
-  for (const uint64_t index : RunningTasks(context, group)) add(group.Find(index));
+  for (const uint64_t index : RunningTasks(workers, group)) add(group.Find(index));
 }
 
 absl::StatusOr<OpenCall::Turn> TaskQuery::Read(v1::Reply& reply, size_t& message_bytes) {
   if (!context_.journal.IsDurable(commit_)) return Turn{Stop::kCommitting};
-  Group* group = context_.groups.Find(group_);
+  Group* group = groups_.Find(group_);
   if (group == nullptr) return absl::NotFoundError(absl::StrCat("group ", group_, " is released"));
 
   v1::GetTasksResponse& response = *reply.mutable_get_tasks();

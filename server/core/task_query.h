@@ -5,25 +5,29 @@
 
 #include "absl/status/statusor.h"
 #include "server/core/context.h"
+#include "server/core/group_table.h"
 #include "server/core/open_call.h"
+#include "server/core/worker_table.h"
 #include "towline/v1/coordinator.pb.h"
 
 namespace towline::core {
 
 // Sets all but the input, and nothing if `task` is null.
-void Describe(const Context& context, const TaskHandle& task, v1::TaskInfo& info);
+void Describe(const WorkerTable& workers, const TaskHandle& task, v1::TaskInfo& info);
 
 // One GetTasks. It takes a snapshot at once, and answers when that is durable and the first input
 // is in memory.
 class TaskQuery final : public OpenCall {
  public:
   // `request` must be valid.
-  TaskQuery(Context& context, Group& group, const v1::GetTasksRequest& request);
+  TaskQuery(Context& context, GroupTable& groups, const WorkerTable& workers, Group& group,
+            const v1::GetTasksRequest& request);
 
   absl::StatusOr<Turn> Read(v1::Reply& reply, size_t& message_bytes) override;
 
  private:
   Context& context_;
+  GroupTable& groups_;
   const GroupId group_;
   const Commit commit_;
   const bool with_input_;

@@ -147,7 +147,7 @@ class Teams::Barrier final : public OpenCall {
   void StartTimer(absl::Duration at_least) {
     Context& context = teams_.context_;
     timer_ = context.timers.At(context.now + std::max(FromProto(request_.timeout()), at_least),
-                               [this, &context] { context.agenda.woken.push_back(key_); });
+                               [this] { teams_.wakeups_.push_back(key_); });
   }
 
   // Fails if the nodes that have not arrived are not to be waited for any longer.
@@ -367,7 +367,7 @@ void Teams::Die(Team& team, int node, const std::string& failure) {
 
 void Teams::EndCall(Seat& seat, absl::Status status) {
   if (seat.call == nullptr) return;
-  context_.agenda.woken.push_back(seat.call->key());
+  wakeups_.push_back(seat.call->key());
   std::exchange(seat.call, nullptr)->End(std::move(status));
 }
 
@@ -413,9 +413,9 @@ bool Teams::Write() {
     records::Record record;
     *record.mutable_team() = team.record;
     context_.journal.Put(id, id, record);
-    for (const CallKey& key : team.barriers) context_.agenda.woken.push_back(key);
+    for (const CallKey& key : team.barriers) wakeups_.push_back(key);
     for (const Seat& seat : team.seats) {
-      if (seat.call != nullptr) context_.agenda.woken.push_back(seat.call->key());
+      if (seat.call != nullptr) wakeups_.push_back(seat.call->key());
     }
   }
   return true;
@@ -425,7 +425,7 @@ void Teams::Erase(Team& team) {
   const uint64_t id = team.id;
   topics_.Delete(team.record.name_space(), TopicOf(id));
   context_.journal.Erase(id);
-  for (const CallKey& key : team.barriers) context_.agenda.woken.push_back(key);
+  for (const CallKey& key : team.barriers) wakeups_.push_back(key);
   if (!team.record.superseded()) latest_.erase({team.record.name_space(), team.record.name()});
   unwritten_.erase(id);
   teams_.erase(id);

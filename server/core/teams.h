@@ -26,7 +26,8 @@ namespace towline::core {
 // Requests must be valid, and calls must not outlive this.
 class Teams {
  public:
-  Teams(Context& context, Topics& topics) : context_(context), topics_(topics) {}
+  Teams(Context& context, Wakeups& wakeups, Topics& topics)
+      : context_(context), wakeups_(wakeups), topics_(topics) {}
 
   absl::StatusOr<std::unique_ptr<OpenCall>> Join(CallKey key, const std::string& name_space,
                                                  const v1::JoinTeamRequest& request);
@@ -83,6 +84,7 @@ class Teams {
   void Erase(Team& team);
 
   Context& context_;
+  Wakeups& wakeups_;
   Topics& topics_;
   std::map<uint64_t, Team> teams_;
   absl::flat_hash_map<std::pair<std::string, std::string>, Team*> latest_;  // By namespace, name.

@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "server/core/context.h"
+#include "server/core/open_call.h"
 #include "server/core/page.h"
 
 namespace towline::core {

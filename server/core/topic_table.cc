@@ -114,7 +114,7 @@ void TopicTable::Watch(Watcher& watcher, Topic& topic) {
 
 void TopicTable::Fail(Watcher& watcher, const absl::Status& status) {
   watcher.failure.Update(status);
-  context_.agenda.woken.push_back(watcher.call);
+  wakeups_.push_back(watcher.call);
 }
 
 void TopicTable::OnAppended(Topic& topic, uint64_t position) {
@@ -125,7 +125,7 @@ void TopicTable::OnAppended(Topic& topic, uint64_t position) {
 
 void TopicTable::WakeWatchers(const Topic& topic) {
   for (const auto& [call, watch] : topic.watches) {
-    if (watch.due) context_.agenda.woken.push_back(call);
+    if (watch.due) wakeups_.push_back(call);
   }
 }
 

@@ -10,6 +10,7 @@
 #include "absl/container/btree_map.h"
 #include "absl/status/status.h"
 #include "server/core/context.h"
+#include "server/core/open_call.h"
 #include "server/core/topic.h"
 
 namespace towline::core {
@@ -20,7 +21,7 @@ class TopicTable {
   // By namespace and name.
   using Listing = absl::btree_map<std::pair<std::string, std::string>, Topic*>;
 
-  explicit TopicTable(Context& context) : context_(context) {}
+  TopicTable(Context& context, Wakeups& wakeups) : context_(context), wakeups_(wakeups) {}
 
   size_t size() const { return topics_.size(); }
   const Listing& listing() const { return listing_; }
@@ -43,6 +44,7 @@ class TopicTable {
   // Says that the topic has got events from `position` on, which need not be visible yet.
   static void OnAppended(Topic& topic, uint64_t position);
 
+  void Wake(const Watcher& watcher) { wakeups_.push_back(watcher.call); }
   void WakeWatchers(const Topic& topic);
 
   // The refusal for a subscription that has missed events of `topic`.
@@ -53,6 +55,7 @@ class TopicTable {
   void Fail(Watcher& watcher, const absl::Status& status);
 
   Context& context_;
+  Wakeups& wakeups_;
   std::map<TopicId, Topic> topics_;
   Listing listing_;
   absl::btree_map<std::pair<std::string, CallKey>, Watcher*> watchers_;  // By namespace.

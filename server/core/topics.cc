@@ -89,7 +89,7 @@ absl::StatusOr<Commit> Topics::Publish(const std::string& name_space,
     if (const std::optional<GroupId> id = GroupOfTopic(request.topic())) {
       v1::GroupRef ref;
       ref.set_id(*id);
-      TOWLINE_ASSIGN_OR_RETURN(const Group* group, context_.groups.Resolve(name_space, ref));
+      TOWLINE_ASSIGN_OR_RETURN(const Group* group, groups_.Resolve(name_space, ref));
       durable = durable && group->durable;
     }
     topic = &Create(name_space, request.topic(), durable);
@@ -430,7 +430,7 @@ bool Topics::Restore(RowId row, TopicId owner, const records::Events& record) {
   return true;
 }
 
-void Topics::FinishRecovery() {
+void Topics::FinishRecovery(TaskNews& news) {
   const uint64_t start = context_.journal.NewId();
   if (horizon_.first_number() == 0) {
     // A new store has lost all that any other had, as far as cursors are concerned.
@@ -448,8 +448,8 @@ void Topics::FinishRecovery() {
       Save(*topic);
       // Its group may not have been durable either.
       if (const std::optional<GroupId> group = GroupOfTopic(name.second);
-          group.has_value() && context_.groups.Find(*group) == nullptr) {
-        context_.agenda.released.emplace_back(name.first, *group);
+          group.has_value() && groups_.Find(*group) == nullptr) {
+        news.released.emplace_back(name.first, *group);
       }
     }
     Trim(*topic);

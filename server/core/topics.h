@@ -9,7 +9,10 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "server/core/context.h"
+#include "server/core/group_table.h"
+#include "server/core/notices.h"
 #include "server/core/publishers.h"
+#include "server/core/task_tables.h"
 #include "server/core/topic.h"
 #include "server/core/topic_table.h"
 
@@ -25,8 +28,8 @@ class Topics {
   // The row that holds the records::Horizon.
   static constexpr RowId kHorizonRow = 2;
 
-  Topics(Context& context, TopicTable& table, Publishers& publishers)
-      : context_(context), table_(table), publishers_(publishers) {}
+  Topics(Context& context, GroupTable& groups, TopicTable& table, Publishers& publishers)
+      : context_(context), groups_(groups), table_(table), publishers_(publishers) {}
 
   // `request` must be valid. Returns the commit that the response must wait for.
   absl::StatusOr<Commit> Publish(const std::string& name_space, const v1::PublishRequest& request,
@@ -55,7 +58,7 @@ class Topics {
   void Restore(const records::Horizon& record) { horizon_ = record; }
   bool Restore(TopicId id, records::Topic record);
   bool Restore(RowId row, TopicId owner, const records::Events& record);
-  void FinishRecovery();
+  void FinishRecovery(TaskNews& news);
 
  private:
   using Packets = google::protobuf::RepeatedPtrField<v1::Packet>;
@@ -79,6 +82,7 @@ class Topics {
   void SaveHorizon();
 
   Context& context_;
+  GroupTable& groups_;
   TopicTable& table_;
   Publishers& publishers_;
   records::Horizon horizon_;

@@ -128,7 +128,7 @@ class BlockedTransfer final : public OpenCall {
     result_ = std::move(result);
     StandAt(nullptr);
     timer_.Cancel();
-    context().agenda.woken.push_back(key_);
+    transfers_.wakeups_.push_back(key_);
   }
 
   absl::StatusOr<Turn> Read(v1::Reply& reply, size_t& message_bytes) override {
@@ -147,7 +147,7 @@ class BlockedTransfer final : public OpenCall {
     if (queue == queue_) return;
     if (queue_ != nullptr) {
       queue_->blocked.erase(ticket_);
-      context().agenda.queues.insert(queue_->id);
+      transfers_.queues_.agenda().changed.insert(queue_->id);
     }
     queue_ = queue;
     if (queue_ != nullptr) queue_->blocked[ticket_] = this;
@@ -198,7 +198,7 @@ absl::Status Transfers::CheckProducer(const Queue& queue, const v1::PutRequest& 
     return absl::FailedPreconditionError(absl::StrCat(queue.Describe(), " is closed"));
   }
   if (put.has_task()) {
-    const TaskHandle task = context_.groups.Find(TaskKey::Of(put.task()));
+    const TaskHandle task = groups_.Find(TaskKey::Of(put.task()));
     if (!task || task->finished() || task.group->record.name_space() != queue.record.name_space()) {
       return absl::FailedPreconditionError("the task that puts has ended, or never existed");
     }
@@ -323,11 +323,11 @@ void Transfers::Discard(Queue& queue, const v1::CloseQueueRequest& request) {
   queues_.EditRecord(queue).set_dropped(queue.record.dropped() + dropped);
 }
 
-void Transfers::OnGeneratorEnded(const Agenda::EndedGenerator& generator) {
+void Transfers::OnGeneratorEnded(const TaskNews::EndedGenerator& generator) {
   Queue* queue = queues_.Find(generator.name_space, generator.queue);
   if (queue == nullptr || queue->id > generator.chunk) return;
   producers_.Forget(*queue, Producers::KeyOf(generator.task));
-  context_.agenda.queues.insert(queue->id);
+  queues_.agenda().changed.insert(queue->id);
   const v1::Failure* failure = generator.failure.has_value() ? &*generator.failure : nullptr;
   if (queue->options().writers() > 0) {
     // No client can give this name.
@@ -404,7 +404,7 @@ void Transfers::BuryDoomed(Queue& queue) {
 }
 
 void Transfers::OnPageLoaded() {
-  for (const QueueId id : std::exchange(loading_, {})) context_.agenda.queues.insert(id);
+  for (const QueueId id : std::exchange(loading_, {})) queues_.agenda().changed.insert(id);
 }
 
 }  // namespace towline::core

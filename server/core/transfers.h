@@ -11,11 +11,13 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "server/core/context.h"
+#include "server/core/group_table.h"
 #include "server/core/leases.h"
 #include "server/core/open_call.h"
 #include "server/core/producers.h"
 #include "server/core/queue.h"
 #include "server/core/queues.h"
+#include "server/core/task_tables.h"
 
 namespace towline::core {
 
@@ -39,8 +41,14 @@ class Transfers {
   // Later than every call that waits.
   static constexpr uint64_t kLastInLine = UINT64_MAX;
 
-  Transfers(Context& context, Queues& queues, Producers& producers, Leases& leases)
-      : context_(context), queues_(queues), producers_(producers), leases_(leases) {}
+  Transfers(Context& context, GroupTable& groups, Wakeups& wakeups, Queues& queues,
+            Producers& producers, Leases& leases)
+      : context_(context),
+        groups_(groups),
+        wakeups_(wakeups),
+        queues_(queues),
+        producers_(producers),
+        leases_(leases) {}
 
   // Carries out a valid Put, Ack or Exchange wholly, or changes nothing. Calls that wait with an
   // earlier `ticket` go first.
@@ -51,7 +59,7 @@ class Transfers {
   absl::StatusOr<std::unique_ptr<OpenCall>> Block(CallKey key, const v1::Call& call, Queue& full);
 
   void Close(Queue& queue, const v1::CloseQueueRequest& request);
-  void OnGeneratorEnded(const Agenda::EndedGenerator& generator);
+  void OnGeneratorEnded(const TaskNews::EndedGenerator& generator);
   void Delete(Queue& queue);
 
   // Does what a change to the queue has made possible.
@@ -73,6 +81,8 @@ class Transfers {
   void BuryDoomed(Queue& queue);
 
   Context& context_;
+  GroupTable& groups_;
+  Wakeups& wakeups_;
   Queues& queues_;
   Producers& producers_;
   Leases& leases_;

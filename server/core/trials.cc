@@ -143,7 +143,7 @@ void Trials::Enter(Worker& worker, Stage stage) {
   worker.trial.open_samples.clear();
   worker.trial.timer.Cancel();
   worker.pause.Cancel();
-  context_.agenda.stirred.insert(worker.number);
+  workers_.Stir(worker);
 }
 
 TaskHandle DrawSample(Scheduler& scheduler, const Worker& worker, const TaskHandle& head) {

@@ -7,6 +7,7 @@
 #include "server/core/ledger.h"
 #include "server/core/scheduler.h"
 #include "server/core/worker.h"
+#include "server/core/worker_table.h"
 
 namespace towline::core {
 
@@ -19,7 +20,7 @@ namespace towline::core {
 // at once too, while another worker does better with tasks of the same group.
 class Trials {
  public:
-  explicit Trials(Context& context) : context_(context) {}
+  Trials(Context& context, WorkerTable& workers) : context_(context), workers_(workers) {}
 
   // Notes that a worker has got `count` attempts that are not pinned, with ids from `id` on.
   void OnBegun(Worker& worker, AttemptId id, uint32_t count);
@@ -34,6 +35,7 @@ class Trials {
   void Enter(Worker& worker, Trial::Stage stage);
 
   Context& context_;
+  WorkerTable& workers_;
 };
 
 // Returns the next sample for a worker on trial: a ready task of the line, group and priority of

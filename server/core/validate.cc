@@ -8,10 +8,8 @@
 #include "common/text.h"
 #include "common/time.h"
 #include "server/core/notices.h"
-#include "server/core/secret_table.h"
 #include "server/core/submit_inputs.h"
 #include "server/core/validate_fields.h"
-#include "server/core/validate_queues.h"
 
 namespace towline::core {
 namespace {
@@ -120,66 +118,6 @@ absl::Status ValidateSelection(const Request& request) {
   return ValidateChange(request);
 }
 
-absl::Status ValidateSubmit(const v1::SubmitRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateChange(request));
-  TOWLINE_RETURN_IF_ERROR(ValidateDuration(request.group_options().keep(), "`group_options.keep`"));
-  TOWLINE_RETURN_IF_ERROR(AtMost("`inputs`", InputCount(request), kMaxTasksPerCall, "tasks"));
-  TOWLINE_RETURN_IF_ERROR(
-      AtMost("`dependencies`", request.dependencies_size(), kMaxDependencies, "tasks"));
-  TOWLINE_RETURN_IF_ERROR(
-      AtMost("the note", request.group_options().note().size(), kMaxNoteBytes, "bytes"));
-  TOWLINE_RETURN_IF_ERROR(ValidatePack(request.packed_inputs(), "`packed_inputs`"));
-  TOWLINE_RETURN_IF_ERROR(ValidateKeys(request));
-  // A call that only makes the group gives it its secrets.
-  if (InputCount(request) == 0) return CheckSecretsSize(request.options().secrets());
-
-  TOWLINE_RETURN_IF_ERROR(ValidateName(request.handler(), "`handler`"));
-  TOWLINE_RETURN_IF_ERROR(ValidatePins(request));
-  for (PackReader inputs(request.packed_inputs()); !inputs.done();) {
-    const absl::string_view data = inputs.Next();
-    if (data.size() <= kMaxPackedBytes) continue;
-    v1::Packet input;
-    input.set_data(data.data(), data.size());
-    TOWLINE_RETURN_IF_ERROR(Validate(input, "an input", kMaxPacketBytes));
-  }
-  return ValidateContent(request);
-}
-
-absl::Status ValidateRetry(const v1::RetryRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateSelection(request));
-  TOWLINE_RETURN_IF_ERROR(AtMost("the note", request.note().size(), kMaxNoteBytes, "bytes"));
-  if (!request.inputs().empty() && request.inputs_size() != request.indices_size()) {
-    return Invalid("there are ", request.inputs_size(), " `inputs` for ", request.indices_size(),
-                   " `indices`");
-  }
-  if (request.even_if_succeeded() && request.indices().empty()) {
-    return Invalid("`even_if_succeeded` needs `indices`");
-  }
-  if (request.options().has_yield_to()) return Invalid("Retry cannot set `options.yield_to`");
-  return ValidateContent(request);
-}
-
-absl::Status ValidateGetTasks(const v1::GetTasksRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateGroup(request.group()));
-  if (!request.indices().empty() && !request.keys().empty()) {
-    return Invalid("`indices` excludes `keys`");
-  }
-  return AtMost("the request", request.indices_size() + request.keys_size(), kMaxTasksPerCall,
-                "tasks");
-}
-
-absl::Status ValidateWait(const v1::WaitAllRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateGroup(request.group()));
-  if (!v1::Order_IsValid(request.order())) return Invalid("`order` has an unknown value");
-  if (!request.indices().empty() && (request.follow() || request.first_index() != 0)) {
-    return Invalid("`indices` excludes `follow` and `first_index`");
-  }
-  if (request.only_finished() && request.follow()) {
-    return Invalid("`only_finished` excludes `follow`");
-  }
-  return AtMost("`indices`", request.indices_size(), kMaxTasksPerCall, "tasks");
-}
-
 // For a topic that a client changes.
 absl::Status ValidateTopic(absl::string_view name) {
   TOWLINE_RETURN_IF_ERROR(ValidateAsciiName(name, "the topic", "._-/:"));
@@ -188,76 +126,23 @@ absl::Status ValidateTopic(absl::string_view name) {
                  "` are the coordinator's own");
 }
 
-absl::Status ValidatePublish(const v1::PublishRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateTopic(request.topic()));
-  TOWLINE_RETURN_IF_ERROR(ValidateText(request.publisher(), "`publisher`"));
-  TOWLINE_RETURN_IF_ERROR(AtMost("`events`", request.events_size(), kMaxEventsPerCall, "events"));
-  if (request.first_sequence() != 0 && request.publisher().empty()) {
-    return Invalid("`first_sequence` needs `publisher`");
-  }
-  if (request.first_sequence() > UINT64_MAX - kMaxEventsPerCall) {
-    return Invalid("`first_sequence` is too large");
-  }
-  const v1::TopicOptions& options = request.options();
-  if (options.has_max_age()) {
-    TOWLINE_RETURN_IF_ERROR(ValidateDuration(options.max_age(), "`options.max_age`"));
-    if (FromProto(options.max_age()) == absl::ZeroDuration()) {
-      return Invalid("`options.max_age` is zero; leave it out for the default");
-    }
-  }
-  if (options.keep_latest() &&
-      (options.has_max_age() || options.max_bytes() != 0 || options.max_events() != 0)) {
-    return Invalid("`options.keep_latest` excludes `max_age`, `max_bytes` and `max_events`");
-  }
-  for (const v1::Packet& event : request.events()) {
-    TOWLINE_RETURN_IF_ERROR(Validate(event, "an event", kMaxPacketBytes));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ValidateSubscribe(const v1::SubscribeRequest& request) {
-  if (request.topics().empty()) return Invalid("`topics` is empty");
-  TOWLINE_RETURN_IF_ERROR(AtMost("`topics`", request.topics_size(), kMaxGlobs, "globs"));
-  for (const std::string& glob : request.topics()) {
-    TOWLINE_RETURN_IF_ERROR(ValidateAsciiName(glob, "the glob", "._-/:*?"));
-  }
-  if (!v1::Start_IsValid(request.start())) return Invalid("`start` has an unknown value");
-  return ValidateText(request.exclude_publisher(), "`exclude_publisher`");
-}
-
-absl::Status ValidateJoin(const v1::JoinTeamRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateName(request.team(), "`team`"));
-  TOWLINE_RETURN_IF_ERROR(ValidateName(request.incarnation(), "`incarnation`"));
-  if (request.size() == 0) return Invalid("`size` is zero");
-  TOWLINE_RETURN_IF_ERROR(AtMost("the team", request.size(), kMaxTeamSize, "nodes"));
-  if (request.node_id() >= request.size()) {
-    return Invalid("`node_id` is ", request.node_id(), ", but must be below the team's size of ",
-                   request.size());
-  }
-  TOWLINE_RETURN_IF_ERROR(ValidateText(request.role(), "`role`"));
-  TOWLINE_RETURN_IF_ERROR(AtMost("`labels`", request.labels_size(), kMaxLabels, "entries"));
-  size_t bytes = request.role().size();
-  for (const std::string& label : request.labels()) {
-    TOWLINE_RETURN_IF_ERROR(ValidateName(label, "a label"));
-    bytes += label.size();
-  }
-  TOWLINE_RETURN_IF_ERROR(AtMost("the node", bytes, kMaxNodeBytes, "bytes of role and labels"));
-  TOWLINE_RETURN_IF_ERROR(ValidateDuration(request.grace(), "`grace`", kLongestGrace));
-  return ValidateDuration(request.recovery(), "`recovery`", kLongestGrace);
-}
-
-absl::Status ValidateBarrier(const v1::BarrierRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateName(request.incarnation(), "`incarnation`"));
-  if (request.number() == 0) return Invalid("`number` is zero; barriers count from 1");
-  return ValidateDuration(request.timeout(), "`timeout`");
-}
-
 }  // namespace
 
 absl::Status OverLimit(absl::string_view what, size_t amount, size_t limit,
                        absl::string_view unit) {
   return absl::ResourceExhaustedError(
       absl::StrCat(what, " has ", amount, " ", unit, ", over the limit of ", limit));
+}
+
+size_t SecretsBytes(const Secrets& secrets) {
+  constexpr size_t kFramingBytes = 12;  // Three tags, and three lengths.
+  size_t bytes = 0;
+  for (const auto& [name, value] : secrets) bytes += name.size() + value.size() + kFramingBytes;
+  return bytes;
+}
+
+absl::Status CheckSecretsSize(const Secrets& secrets) {
+  return AtMost("the list of secrets", SecretsBytes(secrets), kMaxSecretsBytes, "bytes");
 }
 
 absl::Status CheckUncommitted(size_t bytes) {
@@ -288,60 +173,154 @@ absl::Status Validate(const v1::Packet& packet, absl::string_view field, size_t 
   return WithContext(status, field);
 }
 
-absl::Status Validate(const v1::Call& call) {
-  switch (call.request_case()) {
-    case v1::Call::kSubmit:
-      return ValidateSubmit(call.submit());
-    case v1::Call::kWaitAll:
-      return ValidateWait(call.wait_all());
-    case v1::Call::kCancel:
-      return ValidateSelection(call.cancel());
-    case v1::Call::kRetry:
-      return ValidateRetry(call.retry());
-    case v1::Call::kGetTasks:
-      return ValidateGetTasks(call.get_tasks());
-    case v1::Call::kRelease:
-      return ValidateChange(call.release());
-    case v1::Call::kGetGroup:
-      return ValidateGroup(call.get_group().group());
-    case v1::Call::kListWorkers:
-      return ValidateText(call.list_workers().page_token(), "`page_token`");
-    case v1::Call::kDrainWorker:
-      return ValidateName(call.drain_worker().name(), "`name`");
-    case v1::Call::kPublish:
-      return ValidatePublish(call.publish());
-    case v1::Call::kSubscribe:
-      return ValidateSubscribe(call.subscribe());
-    case v1::Call::kDeleteTopic:
-      return ValidateTopic(call.delete_topic().topic());
-    case v1::Call::kListTopics:
-      return ValidateText(call.list_topics().page_token(), "`page_token`");
-    case v1::Call::kJoinTeam:
-      return ValidateJoin(call.join_team());
-    case v1::Call::kLeaveTeam:
-      return ValidateName(call.leave_team().incarnation(), "`incarnation`");
-    case v1::Call::kBarrier:
-      return ValidateBarrier(call.barrier());
-    case v1::Call::kOpenQueue:
-    case v1::Call::kPut:
-    case v1::Call::kGet:
-    case v1::Call::kAck:
-    case v1::Call::kExchange:
-    case v1::Call::kHold:
-    case v1::Call::kCloseQueue:
-    case v1::Call::kDeleteQueue:
-    case v1::Call::kGetQueue:
-    case v1::Call::kListQueues:
-      return ValidateQueueCall(call);
-    case v1::Call::kFinishTeam:
-    case v1::Call::kListGroups:
-    case v1::Call::kAcknowledge:
-    case v1::Call::kHangUp:
-      return absl::OkStatus();
-    case v1::Call::REQUEST_NOT_SET:
-      break;
+absl::Status Validate(const v1::SubmitRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateChange(request));
+  TOWLINE_RETURN_IF_ERROR(ValidateDuration(request.group_options().keep(), "`group_options.keep`"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`inputs`", InputCount(request), kMaxTasksPerCall, "tasks"));
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("`dependencies`", request.dependencies_size(), kMaxDependencies, "tasks"));
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("the note", request.group_options().note().size(), kMaxNoteBytes, "bytes"));
+  TOWLINE_RETURN_IF_ERROR(ValidatePack(request.packed_inputs(), "`packed_inputs`"));
+  TOWLINE_RETURN_IF_ERROR(ValidateKeys(request));
+  // A call that only makes the group gives it its secrets.
+  if (InputCount(request) == 0) return CheckSecretsSize(request.options().secrets());
+
+  TOWLINE_RETURN_IF_ERROR(ValidateName(request.handler(), "`handler`"));
+  TOWLINE_RETURN_IF_ERROR(ValidatePins(request));
+  for (PackReader inputs(request.packed_inputs()); !inputs.done();) {
+    const absl::string_view data = inputs.Next();
+    if (data.size() <= kMaxPackedBytes) continue;
+    v1::Packet input;
+    input.set_data(data.data(), data.size());
+    TOWLINE_RETURN_IF_ERROR(Validate(input, "an input", kMaxPacketBytes));
   }
-  return absl::UnimplementedError("the call has no request that this coordinator knows");
+  return ValidateContent(request);
+}
+
+absl::Status Validate(const v1::RetryRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateSelection(request));
+  TOWLINE_RETURN_IF_ERROR(AtMost("the note", request.note().size(), kMaxNoteBytes, "bytes"));
+  if (!request.inputs().empty() && request.inputs_size() != request.indices_size()) {
+    return Invalid("there are ", request.inputs_size(), " `inputs` for ", request.indices_size(),
+                   " `indices`");
+  }
+  if (request.even_if_succeeded() && request.indices().empty()) {
+    return Invalid("`even_if_succeeded` needs `indices`");
+  }
+  if (request.options().has_yield_to()) return Invalid("Retry cannot set `options.yield_to`");
+  return ValidateContent(request);
+}
+
+absl::Status Validate(const v1::GetTasksRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateGroup(request.group()));
+  if (!request.indices().empty() && !request.keys().empty()) {
+    return Invalid("`indices` excludes `keys`");
+  }
+  return AtMost("the request", request.indices_size() + request.keys_size(), kMaxTasksPerCall,
+                "tasks");
+}
+
+absl::Status Validate(const v1::WaitAllRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateGroup(request.group()));
+  if (!v1::Order_IsValid(request.order())) return Invalid("`order` has an unknown value");
+  if (!request.indices().empty() && (request.follow() || request.first_index() != 0)) {
+    return Invalid("`indices` excludes `follow` and `first_index`");
+  }
+  if (request.only_finished() && request.follow()) {
+    return Invalid("`only_finished` excludes `follow`");
+  }
+  return AtMost("`indices`", request.indices_size(), kMaxTasksPerCall, "tasks");
+}
+
+absl::Status Validate(const v1::PublishRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateTopic(request.topic()));
+  TOWLINE_RETURN_IF_ERROR(ValidateText(request.publisher(), "`publisher`"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`events`", request.events_size(), kMaxEventsPerCall, "events"));
+  if (request.first_sequence() != 0 && request.publisher().empty()) {
+    return Invalid("`first_sequence` needs `publisher`");
+  }
+  if (request.first_sequence() > UINT64_MAX - kMaxEventsPerCall) {
+    return Invalid("`first_sequence` is too large");
+  }
+  const v1::TopicOptions& options = request.options();
+  if (options.has_max_age()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateDuration(options.max_age(), "`options.max_age`"));
+    if (FromProto(options.max_age()) == absl::ZeroDuration()) {
+      return Invalid("`options.max_age` is zero; leave it out for the default");
+    }
+  }
+  if (options.keep_latest() &&
+      (options.has_max_age() || options.max_bytes() != 0 || options.max_events() != 0)) {
+    return Invalid("`options.keep_latest` excludes `max_age`, `max_bytes` and `max_events`");
+  }
+  for (const v1::Packet& event : request.events()) {
+    TOWLINE_RETURN_IF_ERROR(Validate(event, "an event", kMaxPacketBytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Validate(const v1::SubscribeRequest& request) {
+  if (request.topics().empty()) return Invalid("`topics` is empty");
+  TOWLINE_RETURN_IF_ERROR(AtMost("`topics`", request.topics_size(), kMaxGlobs, "globs"));
+  for (const std::string& glob : request.topics()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateAsciiName(glob, "the glob", "._-/:*?"));
+  }
+  if (!v1::Start_IsValid(request.start())) return Invalid("`start` has an unknown value");
+  return ValidateText(request.exclude_publisher(), "`exclude_publisher`");
+}
+
+absl::Status Validate(const v1::JoinTeamRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateName(request.team(), "`team`"));
+  TOWLINE_RETURN_IF_ERROR(ValidateName(request.incarnation(), "`incarnation`"));
+  if (request.size() == 0) return Invalid("`size` is zero");
+  TOWLINE_RETURN_IF_ERROR(AtMost("the team", request.size(), kMaxTeamSize, "nodes"));
+  if (request.node_id() >= request.size()) {
+    return Invalid("`node_id` is ", request.node_id(), ", but must be below the team's size of ",
+                   request.size());
+  }
+  TOWLINE_RETURN_IF_ERROR(ValidateText(request.role(), "`role`"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`labels`", request.labels_size(), kMaxLabels, "entries"));
+  size_t bytes = request.role().size();
+  for (const std::string& label : request.labels()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName(label, "a label"));
+    bytes += label.size();
+  }
+  TOWLINE_RETURN_IF_ERROR(AtMost("the node", bytes, kMaxNodeBytes, "bytes of role and labels"));
+  TOWLINE_RETURN_IF_ERROR(ValidateDuration(request.grace(), "`grace`", kLongestGrace));
+  return ValidateDuration(request.recovery(), "`recovery`", kLongestGrace);
+}
+
+absl::Status Validate(const v1::BarrierRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateName(request.incarnation(), "`incarnation`"));
+  if (request.number() == 0) return Invalid("`number` is zero; barriers count from 1");
+  return ValidateDuration(request.timeout(), "`timeout`");
+}
+
+absl::Status Validate(const v1::CancelRequest& request) { return ValidateSelection(request); }
+
+absl::Status Validate(const v1::ReleaseRequest& request) { return ValidateChange(request); }
+
+absl::Status Validate(const v1::GetGroupRequest& request) { return ValidateGroup(request.group()); }
+
+absl::Status Validate(const v1::ListWorkersRequest& request) {
+  return ValidateText(request.page_token(), "`page_token`");
+}
+
+absl::Status Validate(const v1::DrainWorkerRequest& request) {
+  return ValidateName(request.name(), "`name`");
+}
+
+absl::Status Validate(const v1::DeleteTopicRequest& request) {
+  return ValidateTopic(request.topic());
+}
+
+absl::Status Validate(const v1::ListTopicsRequest& request) {
+  return ValidateText(request.page_token(), "`page_token`");
+}
+
+absl::Status Validate(const v1::LeaveTeamRequest& request) {
+  return ValidateName(request.incarnation(), "`incarnation`");
 }
 
 absl::Status Validate(const v1::PackedOutcomes& outcomes) {

@@ -1,4 +1,4 @@
-#include "server/core/validate_queues.h"
+// The validators of the requests of QueueService.
 
 #include "absl/container/flat_hash_set.h"
 #include "common/limits.h"
@@ -12,44 +12,6 @@ namespace {
 
 constexpr absl::Duration kLongestLease = absl::Hours(24);
 constexpr uint32_t kMaxLosses = 100;
-
-absl::Status ValidateOpenQueue(const v1::OpenQueueRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateQueueName(request.queue()));
-  const v1::QueueOptions& options = request.options();
-  TOWLINE_RETURN_IF_ERROR(
-      AtMost("`options.max_items`", options.max_items(), kMaxQueueItems, "items"));
-  TOWLINE_RETURN_IF_ERROR(
-      AtMost("`options.max_losses`", options.max_losses(), kMaxLosses, "losses"));
-  TOWLINE_RETURN_IF_ERROR(AtMost("`options.writers`", options.writers(), kMaxWriters, "writers"));
-  if (options.has_keep() && FromProto(options.keep()) == absl::ZeroDuration()) {
-    return Invalid("`options.keep` is zero; leave it out for the default");
-  }
-  TOWLINE_RETURN_IF_ERROR(ValidateDuration(options.keep(), "`options.keep`"));
-  if (options.dead_letter_queue() == request.queue()) {
-    return Invalid("a queue cannot be its own `dead_letter_queue`");
-  }
-  if (options.dead_letter_queue().empty()) return absl::OkStatus();
-  return WithContext(ValidateQueueName(options.dead_letter_queue()), "`dead_letter_queue`");
-}
-
-absl::Status ValidatePut(const v1::PutRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateQueueName(request.queue()));
-  TOWLINE_RETURN_IF_ERROR(ValidateText(request.producer(), "`producer`"));
-  TOWLINE_RETURN_IF_ERROR(AtMost("`items`", request.items_size(), kMaxItemsPerCall, "items"));
-  if (request.has_task() && !request.producer().empty()) {
-    return Invalid("`task` excludes `producer`");
-  }
-  if (request.first_sequence() != 0 && !request.has_task() && request.producer().empty()) {
-    return Invalid("`first_sequence` needs `producer` or `task`");
-  }
-  if (request.first_sequence() > UINT64_MAX - kMaxItemsPerCall) {
-    return Invalid("`first_sequence` is too large");
-  }
-  for (const v1::Packet& item : request.items()) {
-    TOWLINE_RETURN_IF_ERROR(Validate(item, "an item", kMaxPacketBytes));
-  }
-  return ValidateDuration(request.wait(), "`wait`");
-}
 
 // For Get, Ack and Hold.
 template <typename Request>
@@ -70,7 +32,62 @@ absl::Status ValidateRanges(const google::protobuf::RepeatedPtrField<v1::ItemRan
   return AtMost(field, count, kMaxItemsPerCall, "items");
 }
 
-absl::Status ValidateAck(const v1::AckRequest& request) {
+// For the two lists of an Exchange.
+template <typename Request>
+absl::Status ValidateParts(const google::protobuf::RepeatedPtrField<Request>& parts,
+                           absl::string_view field) {
+  TOWLINE_RETURN_IF_ERROR(AtMost(field, parts.size(), kMaxQueuesPerExchange, "queues"));
+  absl::flat_hash_set<absl::string_view> queues;
+  for (const Request& part : parts) {
+    TOWLINE_RETURN_IF_ERROR(Validate(part));
+    if (!queues.insert(part.queue()).second) {
+      return Invalid("queue `", part.queue(), "` is in ", field, " twice");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::Status Validate(const v1::OpenQueueRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateQueueName(request.queue()));
+  const v1::QueueOptions& options = request.options();
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("`options.max_items`", options.max_items(), kMaxQueueItems, "items"));
+  TOWLINE_RETURN_IF_ERROR(
+      AtMost("`options.max_losses`", options.max_losses(), kMaxLosses, "losses"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`options.writers`", options.writers(), kMaxWriters, "writers"));
+  if (options.has_keep() && FromProto(options.keep()) == absl::ZeroDuration()) {
+    return Invalid("`options.keep` is zero; leave it out for the default");
+  }
+  TOWLINE_RETURN_IF_ERROR(ValidateDuration(options.keep(), "`options.keep`"));
+  if (options.dead_letter_queue() == request.queue()) {
+    return Invalid("a queue cannot be its own `dead_letter_queue`");
+  }
+  if (options.dead_letter_queue().empty()) return absl::OkStatus();
+  return WithContext(ValidateQueueName(options.dead_letter_queue()), "`dead_letter_queue`");
+}
+
+absl::Status Validate(const v1::PutRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateQueueName(request.queue()));
+  TOWLINE_RETURN_IF_ERROR(ValidateText(request.producer(), "`producer`"));
+  TOWLINE_RETURN_IF_ERROR(AtMost("`items`", request.items_size(), kMaxItemsPerCall, "items"));
+  if (request.has_task() && !request.producer().empty()) {
+    return Invalid("`task` excludes `producer`");
+  }
+  if (request.first_sequence() != 0 && !request.has_task() && request.producer().empty()) {
+    return Invalid("`first_sequence` needs `producer` or `task`");
+  }
+  if (request.first_sequence() > UINT64_MAX - kMaxItemsPerCall) {
+    return Invalid("`first_sequence` is too large");
+  }
+  for (const v1::Packet& item : request.items()) {
+    TOWLINE_RETURN_IF_ERROR(Validate(item, "an item", kMaxPacketBytes));
+  }
+  return ValidateDuration(request.wait(), "`wait`");
+}
+
+absl::Status Validate(const v1::AckRequest& request) {
   TOWLINE_RETURN_IF_ERROR(ValidateConsumer(request));
   if (!request.returned().empty() && request.consumer().name().empty()) {
     return Invalid("`returned` needs `consumer.name`");
@@ -79,62 +96,38 @@ absl::Status ValidateAck(const v1::AckRequest& request) {
   return ValidateRanges(request.returned(), "`returned`");
 }
 
-// For the two lists of an Exchange.
-template <typename Request>
-absl::Status ValidateParts(const google::protobuf::RepeatedPtrField<Request>& parts,
-                           absl::string_view field, absl::Status (*validate)(const Request&)) {
-  TOWLINE_RETURN_IF_ERROR(AtMost(field, parts.size(), kMaxQueuesPerExchange, "queues"));
-  absl::flat_hash_set<absl::string_view> queues;
-  for (const Request& part : parts) {
-    TOWLINE_RETURN_IF_ERROR(validate(part));
-    if (!queues.insert(part.queue()).second) {
-      return Invalid("queue `", part.queue(), "` is in ", field, " twice");
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status ValidateExchange(const v1::ExchangeRequest& request) {
-  TOWLINE_RETURN_IF_ERROR(ValidateParts(request.acks(), "`acks`", ValidateAck));
-  TOWLINE_RETURN_IF_ERROR(ValidateParts(request.puts(), "`puts`", ValidatePut));
+absl::Status Validate(const v1::ExchangeRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateParts(request.acks(), "`acks`"));
+  TOWLINE_RETURN_IF_ERROR(ValidateParts(request.puts(), "`puts`"));
   return ValidateDuration(request.wait(), "`wait`");
 }
 
-absl::Status ValidateHold(const v1::HoldRequest& request) {
+absl::Status Validate(const v1::HoldRequest& request) {
   TOWLINE_RETURN_IF_ERROR(ValidateConsumer(request));
   if (request.consumer().name().empty()) return Invalid("Hold needs `consumer.name`");
   return ValidateRanges(request.items(), "`items`");
 }
 
-}  // namespace
+absl::Status Validate(const v1::GetRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateConsumer(request));
+  return ValidateDuration(request.wait(), "`wait`");
+}
 
-absl::Status ValidateQueueCall(const v1::Call& call) {
-  switch (call.request_case()) {
-    case v1::Call::kOpenQueue:
-      return ValidateOpenQueue(call.open_queue());
-    case v1::Call::kPut:
-      return ValidatePut(call.put());
-    case v1::Call::kGet:
-      TOWLINE_RETURN_IF_ERROR(ValidateConsumer(call.get()));
-      return ValidateDuration(call.get().wait(), "`wait`");
-    case v1::Call::kAck:
-      return ValidateAck(call.ack());
-    case v1::Call::kExchange:
-      return ValidateExchange(call.exchange());
-    case v1::Call::kHold:
-      return ValidateHold(call.hold());
-    case v1::Call::kCloseQueue:
-      TOWLINE_RETURN_IF_ERROR(ValidateQueueName(call.close_queue().queue()));
-      return ValidateText(call.close_queue().writer(), "`writer`");
-    case v1::Call::kDeleteQueue:
-      return ValidateQueueName(call.delete_queue().queue());
-    case v1::Call::kGetQueue:
-      return ValidateQueueName(call.get_queue().queue());
-    case v1::Call::kListQueues:
-      return ValidateText(call.list_queues().page_token(), "`page_token`");
-    default:
-      return absl::OkStatus();
-  }
+absl::Status Validate(const v1::CloseQueueRequest& request) {
+  TOWLINE_RETURN_IF_ERROR(ValidateQueueName(request.queue()));
+  return ValidateText(request.writer(), "`writer`");
+}
+
+absl::Status Validate(const v1::DeleteQueueRequest& request) {
+  return ValidateQueueName(request.queue());
+}
+
+absl::Status Validate(const v1::GetQueueRequest& request) {
+  return ValidateQueueName(request.queue());
+}
+
+absl::Status Validate(const v1::ListQueuesRequest& request) {
+  return ValidateText(request.page_token(), "`page_token`");
 }
 
 }  // namespace towline::core

@@ -59,7 +59,7 @@ class Waits::Wait final : public OpenCall {
   }
 
  private:
-  Group* FindGroup() const { return context_.groups.Find(reader_.group_id()); }
+  Group* FindGroup() const { return waits_.groups_.Find(reader_.group_id()); }
 
   Waits& waits_;
   Context& context_;
@@ -72,7 +72,7 @@ class Waits::Wait final : public OpenCall {
 absl::StatusOr<std::unique_ptr<OpenCall>> Waits::Open(CallKey key, const std::string& name_space,
                                                       const v1::WaitAllRequest& request) {
   // A worker may read what a released group keeps for its dependants.
-  Group* group = request.indices().empty() ? nullptr : context_.groups.Find(request.group().id());
+  Group* group = request.indices().empty() ? nullptr : groups_.Find(request.group().id());
   const auto is_kept = [group](uint64_t index) {
     const TaskHandle task = group->Find(index);
     return task && task.chunk->pins > 0 && task->state == Task::State::kDone;
@@ -81,7 +81,7 @@ absl::StatusOr<std::unique_ptr<OpenCall>> Waits::Open(CallKey key, const std::st
                                  group->record.name_space() == name_space &&
                                  std::ranges::all_of(request.indices(), is_kept);
   if (!of_released_group) {
-    TOWLINE_ASSIGN_OR_RETURN(group, context_.groups.Resolve(name_space, request.group()));
+    TOWLINE_ASSIGN_OR_RETURN(group, groups_.Resolve(name_space, request.group()));
   }
   TOWLINE_ASSIGN_OR_RETURN(Reader reader, Reader::Open(*group, request));
   return std::make_unique<Wait>(*this, key, *group, std::move(reader));
@@ -90,7 +90,7 @@ absl::StatusOr<std::unique_ptr<OpenCall>> Waits::Open(CallKey key, const std::st
 void Waits::OnGroupChanged(GroupId group) {
   const auto keys = waits_of_group_.find(group);
   if (keys == waits_of_group_.end()) return;
-  for (const CallKey& key : keys->second) context_.agenda.woken.push_back(key);
+  for (const CallKey& key : keys->second) wakeups_.push_back(key);
 }
 
 }  // namespace towline::core

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "server/core/context.h"
+#include "server/core/group_table.h"
 #include "server/core/open_call.h"
 #include "server/core/retention.h"
 
@@ -16,7 +17,8 @@ namespace towline::core {
 // The open WaitAll calls, and what they mean for their groups.
 class Waits {
  public:
-  Waits(Context& context, Retention& retention) : context_(context), retention_(retention) {}
+  Waits(Context& context, GroupTable& groups, Wakeups& wakeups, Retention& retention)
+      : context_(context), groups_(groups), wakeups_(wakeups), retention_(retention) {}
 
   // `request` must be valid. The call must not outlive this.
   absl::StatusOr<std::unique_ptr<OpenCall>> Open(CallKey key, const std::string& name_space,
@@ -28,6 +30,8 @@ class Waits {
   class Wait;
 
   Context& context_;
+  GroupTable& groups_;
+  Wakeups& wakeups_;
   Retention& retention_;
   absl::flat_hash_map<GroupId, absl::btree_set<CallKey>> waits_of_group_;
 };

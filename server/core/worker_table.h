@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
 #include "server/core/worker.h"
 
 namespace towline::core {
@@ -48,10 +49,15 @@ class WorkerTable {
 
   const Listing& listing() const { return listing_; }
 
+  // Notes that a worker may be able to take tasks, or has something to be told.
+  void Stir(const Worker& worker) { stirred_.insert(worker.number); }
+  absl::btree_set<WorkerNumber>& stirred() { return stirred_; }
+
  private:
   std::vector<std::unique_ptr<Worker>> workers_;  // By number.
   std::vector<WorkerNumber> free_numbers_;
   Listing listing_;
+  absl::btree_set<WorkerNumber> stirred_;
 };
 
 }  // namespace towline::core

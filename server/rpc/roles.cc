@@ -1,31 +1,50 @@
 #include "server/rpc/roles.h"
 
 #include <array>
+#include <utility>
 
-#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "common/status.h"
+#include "server/core/call_table.h"
 
 namespace towline {
 namespace {
 
-// For every role. A reader calls KeepBlob so that an output stays while it is fetched.
-constexpr auto kLookingMethods = std::to_array<absl::string_view>(
-    {"Session", "WaitAll", "GetGroup", "GetTasks", "ListGroups", "ListWorkers", "Subscribe",
-     "ListTopics", "GetQueue", "ListQueues", "ReadBlob", "KeepBlob", "ServerReflectionInfo"});
+using core::Privilege;
 
-// What handlers need beyond that. A method that is in neither list is for clients alone.
-constexpr auto kHandlerMethods = std::to_array<absl::string_view>(
-    {"Submit", "Cancel", "Release", "Publish", "DeleteTopic", "WriteBlob", "OpenQueue", "Put",
-     "Get", "Ack", "Exchange", "Hold", "CloseQueue", "DeleteQueue", "JoinTeam", "LeaveTeam",
-     "Barrier", "FinishTeam"});
+// For the methods that are no call of the core. A reader calls KeepBlob so that an output stays
+// while it is fetched.
+constexpr auto kOtherMethods = std::to_array<std::pair<absl::string_view, Privilege>>({
+    {"Session", Privilege::kLook},
+    {"ReadBlob", Privilege::kLook},
+    {"KeepBlob", Privilege::kLook},
+    {"ServerReflectionInfo", Privilege::kLook},
+    {"WriteBlob", Privilege::kHandle},
+});
+
+Privilege PrivilegeFor(absl::string_view method) {
+  for (const core::CallSpec& call : core::AllCalls()) {
+    if (call.method == method) return call.privilege;
+  }
+  for (const auto& [name, privilege] : kOtherMethods) {
+    if (name == method) return privilege;
+  }
+  return Privilege::kManage;
+}
 
 absl::Status Deny(Role role, absl::string_view what, Role needed) {
   return absl::PermissionDeniedError(absl::StrCat("a ", RoleName(role), " token may not ", what,
                                                   "; that takes a ", RoleName(needed),
                                                   " or an admin token"));
+}
+
+absl::Status Require(Role role, Privilege needed, absl::string_view method) {
+  const Privilege held = role == Role::kReadOnly ? Privilege::kLook
+                         : role == Role::kWorker ? Privilege::kHandle
+                                                 : Privilege::kManage;
+  return held >= needed ? absl::OkStatus()
+                        : Deny(role, absl::StrCat("call ", method), Role::kClient);
 }
 
 // The group that a call can change, if any. Reading an anonymous group lets it forget its results.
@@ -39,27 +58,16 @@ const v1::GroupRef* GroupAtStake(const v1::Call& call) {
 }  // namespace
 
 absl::Status AuthorizeMethod(Role role, absl::string_view method) {
-  if (role == Role::kAdmin || absl::c_linear_search(kLookingMethods, method)) {
-    return absl::OkStatus();
-  }
-  if (method == "Work") {
-    return role == Role::kWorker ? absl::OkStatus() : Deny(role, "run tasks", Role::kWorker);
-  }
-  const bool allowed = role == Role::kClient ||
-                       (role == Role::kWorker && absl::c_linear_search(kHandlerMethods, method));
-  return allowed ? absl::OkStatus() : Deny(role, absl::StrCat("call ", method), Role::kClient);
+  if (method != "Work") return Require(role, PrivilegeFor(method), method);
+  const bool allowed = role == Role::kWorker || role == Role::kAdmin;
+  return allowed ? absl::OkStatus() : Deny(role, "run tasks", Role::kWorker);
 }
 
 absl::Status AuthorizeCall(Role role, const v1::Call& call, const core::Core& core) {
   if (role == Role::kAdmin || role == Role::kClient) return absl::OkStatus();
-  // The first two are about a call that was allowed, and the core refuses the third.
-  if (call.has_acknowledge() || call.has_hang_up() ||
-      call.request_case() == v1::Call::REQUEST_NOT_SET) {
-    return absl::OkStatus();
-  }
-  const auto* request = v1::Call::descriptor()->FindFieldByNumber(call.request_case());
-  const absl::string_view method = absl::StripSuffix(request->message_type()->name(), "Request");
-  TOWLINE_RETURN_IF_ERROR(AuthorizeMethod(role, method));
+  const core::CallSpec* spec = core::FindCall(call.request_case());
+  if (spec == nullptr) return absl::OkStatus();  // The core refuses it.
+  TOWLINE_RETURN_IF_ERROR(Require(role, spec->privilege, spec->method));
 
   // The reserved handlers run whatever code they are sent.
   if (absl::StartsWith(call.submit().handler(), "towline.")) {
@@ -70,7 +78,7 @@ absl::Status AuthorizeCall(Role role, const v1::Call& call, const core::Core& co
   // With no kind, the core will say that there is no such group.
   const auto kind = group->has_id() ? core.KindOfGroup(group->id()) : group->kind_case();
   if (kind == v1::GroupRef::kName && !call.has_wait_all()) {
-    return Deny(role, absl::StrCat("call ", method, " for a named group"), Role::kClient);
+    return Deny(role, absl::StrCat("call ", spec->method, " for a named group"), Role::kClient);
   }
   if (kind == v1::GroupRef::kToken && role == Role::kReadOnly) {
     return Deny(role, "take the results of an anonymous group", Role::kClient);
