@@ -28,11 +28,11 @@ build() (
   cd "$root"
   local sources libraries
   if [[ $target == core ]]; then
-    bazel build //proto:messages //server/core:records
-    sources=(server/core/*.cc common/{pack,status,text}.cc tests/fuzz/{core_fuzzer,input}.cc
+    bazel build //proto:messages //server/core/base:records
+    sources=(server/core/{.,*}/*.cc common/{pack,status,text}.cc tests/fuzz/{core_fuzzer,input}.cc
       tests/support/packing.cc
       tests/simulation/memory_store.cc)
-    libraries=(bazel-bin/server/core/librecords.a)
+    libraries=(bazel-bin/server/core/base/librecords.a)
   else
     bazel build //proto:messages //cli/shell //client:codec //common:{base,endpoint,file,pack,sha256}
     sources=(cli/input/{csv_*,decoder,items,records*}.cc

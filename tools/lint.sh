@@ -53,7 +53,7 @@ check() {
     fi
     # Each unit costs ten seconds, so a folder at the top is one. Those apart are large, or define
     # names that their neighbours do.
-    local apart='server/core|tests/(fuzz|simulation)|tests/unit/(client|core|worker)'
+    local apart='server/core|tests/(client|fuzz|server/core|simulation|worker)'
     printf '%s\n' "$@" | awk -v pattern="^($apart|[^/]*)/" '
       { match($0, pattern); unit = substr($0, 1, RLENGTH) }
       { files[unit] = files[unit] " " $0; ++count[unit] }

@@ -8,7 +8,7 @@
 #include "absl/memory/memory.h"
 #include "common/limits.h"
 #include "common/status.h"
-#include "server/core/call_table.h"
+#include "server/core/calls/call_table.h"
 #include "server/core/monitor.h"
 #include "server/core/parts.h"
 #include "server/core/recovery.h"

@@ -13,9 +13,9 @@
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "common/time.h"
+#include "server/core/clients/task_query.h"
 #include "server/core/parts.h"
-#include "server/core/reader.h"
-#include "server/core/task_query.h"
+#include "server/core/tasks/reader.h"
 
 namespace towline::core {
 namespace {
@@ -53,7 +53,7 @@ absl::StatusOr<Group*> GroupWithId(GroupTable& groups, const std::string& name_s
   return groups.Resolve(name_space, ref);
 }
 
-std::vector<QueueFigures> FullestQueues(const Queues& all) {
+std::vector<QueueFigures> FullestQueues(const QueueTable& all) {
   std::vector<const Queue*> queues;
   queues.reserve(all.listing().size());
   for (const auto& [key, queue] : all.listing()) queues.push_back(queue);

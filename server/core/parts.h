@@ -2,21 +2,21 @@
 #define TOWLINE_SERVER_CORE_PARTS_H_
 
 #include "absl/time/time.h"
-#include "server/core/commit_shares.h"
-#include "server/core/context.h"
+#include "server/core/base/context.h"
+#include "server/core/base/notices.h"
+#include "server/core/base/open_call.h"
+#include "server/core/clients/commit_shares.h"
+#include "server/core/clients/inspector.h"
+#include "server/core/clients/intake.h"
+#include "server/core/clients/sessions.h"
 #include "server/core/effects.h"
-#include "server/core/event_parts.h"
-#include "server/core/inspector.h"
-#include "server/core/intake.h"
-#include "server/core/notices.h"
-#include "server/core/open_call.h"
+#include "server/core/events/event_parts.h"
 #include "server/core/options.h"
-#include "server/core/queue_parts.h"
-#include "server/core/scheduler.h"
-#include "server/core/sessions.h"
-#include "server/core/task_parts.h"
-#include "server/core/task_tables.h"
-#include "server/core/worker_parts.h"
+#include "server/core/queues/queue_parts.h"
+#include "server/core/tasks/task_parts.h"
+#include "server/core/tasks/task_tables.h"
+#include "server/core/workers/scheduler.h"
+#include "server/core/workers/worker_parts.h"
 
 namespace towline::core {
 
@@ -34,12 +34,12 @@ struct Parts {
   TaskTables task_tables{context};
   Scheduler scheduler{context, task_tables.groups, task_tables.pins};
   TaskParts tasks{context, task_tables, scheduler, notices, wakeups};
-  WorkerParts workers{context, task_tables, tasks.ledger, scheduler, notices, effects};
+  WorkerParts workers{context, task_tables, tasks.lifecycle, scheduler, notices, effects};
   EventParts events{context, task_tables.groups, wakeups};
   QueueParts queues{context, task_tables.groups, wakeups};
 
-  Intake intake{context,      task_tables,        workers.table,  scheduler,
-                tasks.ledger, tasks.dependencies, tasks.requests, queues.table};
+  Intake intake{context,         task_tables,        workers.table,  scheduler,
+                tasks.lifecycle, tasks.dependencies, tasks.requests, queues.table};
   Inspector inspector{context,        task_tables.groups, workers.table, scheduler,
                       workers.roster, events.table,       queues.table};
   Sessions sessions{context, effects};

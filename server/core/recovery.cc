@@ -98,7 +98,7 @@ class Recovery {
         return true;
       case records::Record::kHorizon:
         parts_.events.topics.Restore(record.horizon());
-        return row.id == Topics::kHorizonRow && record.horizon().first_number() > 0;
+        return row.id == TopicWriter::kHorizonRow && record.horizon().first_number() > 0;
       case records::Record::kTopic:
         return parts_.events.topics.Restore(row.id, std::move(*record.mutable_topic()));
       case records::Record::kEvents:
@@ -155,7 +155,7 @@ class Recovery {
         record.first_index() > group.size) {
       return false;
     }
-    parts_.tasks.ledger.AddChunk(group, row, record);
+    parts_.tasks.lifecycle.AddChunk(group, row, record);
     return true;
   }
 
@@ -164,7 +164,7 @@ class Recovery {
     const auto histories = std::move(*record.mutable_histories());
     auto restored = std::make_unique<Update>(Update{row, std::move(record)});
     restored->blobs.AddAll(context_.blobs, restored->record);
-    Update& update = Ledger::AddUpdate(group, std::move(restored));
+    Update& update = Lifecycle::AddUpdate(group, std::move(restored));
     group.results = std::max(group.results, update.end_position());
 
     for (const records::History& history : histories) {
@@ -172,7 +172,7 @@ class Recovery {
       if (!task) continue;
       if (!Reopen(task, history.generation())) return false;
       group.histories[task.index] = history;
-      parts_.tasks.ledger.MoveHistory(task, &update);
+      parts_.tasks.lifecycle.MoveHistory(task, &update);
     }
     const records::Update& stored = update.record;
     for (int i = 0; i < stored.indices_size(); ++i) {
@@ -187,9 +187,9 @@ class Recovery {
       CountEnding(stored.reasons(i), +1, group.ended);
       ++update.users;
       if (!group.histories.empty()) group.histories.erase(task.index);
-      parts_.tasks.ledger.MoveHistory(task, nullptr);
+      parts_.tasks.lifecycle.MoveHistory(task, nullptr);
     }
-    parts_.tasks.ledger.Leave(group, update);
+    parts_.tasks.lifecycle.Leave(group, update);
     return true;
   }
 
@@ -198,7 +198,7 @@ class Recovery {
     if (task->state != State::kDone) return true;
     const ResultHandle result = task.group->ResultFrom(task->position);
     if (result.update->record.generations(result.offset) >= generation) return false;
-    parts_.tasks.ledger.DropResult(*task.group, result);
+    parts_.tasks.lifecycle.DropResult(*task.group, result);
     Group::SetState(task, State::kDelayed);
     task->ticket = Task::kChunkTicket;
     return true;
@@ -230,12 +230,12 @@ class Recovery {
     const records::History& history = task.group->HistoryOf(task.index);
     if (history.attempt_id() == 0) {
       if (absl::FromUnixMicros(history.not_before_micros()) > context_.now)
-        parts_.tasks.ledger.Delay(task);
+        parts_.tasks.lifecycle.Delay(task);
     } else if (const auto holder = workers_.find(history.worker_row()); holder != workers_.end()) {
       parts_.workers.attempts.Begin(*holder->second, history.attempt_id(), task, kSlotWeight);
     } else {
       Group::SetState(task, State::kRunning);
-      parts_.tasks.ledger.Lose(task, Ledger::Loss::kShared, /*worker=*/"");
+      parts_.tasks.lifecycle.Lose(task, Lifecycle::Loss::kShared, /*worker=*/"");
     }
   }
 

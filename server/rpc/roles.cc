@@ -6,7 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/status.h"
-#include "server/core/call_table.h"
+#include "server/core/calls/call_table.h"
 
 namespace towline {
 namespace {

@@ -100,7 +100,7 @@ class FormatsTest(StepTest):
         self.assertEqual(stored, set(range(1, self.todays_version() + 1)), "see docs/storage.md")
 
     def test_every_kind_of_record_has_a_sample(self):
-        source = (SAMPLES.parents[1] / "server/core/records.proto").read_text()
+        source = (SAMPLES.parents[1] / "server/core/base/records.proto").read_text()
         kinds = re.findall(r"(\w+) = (\d+);", re.search(r"oneof kind {[^}]*}", source)[0])
         stored = {
             first_field_number(record)

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/match.h"
-#include "server/core/records.pb.h"
+#include "server/core/base/records.pb.h"
 #include "tests/simulation/call_audit.h"
 #include "tests/simulation/client.h"
 #include "tests/simulation/coordinator.h"

@@ -1,4 +1,4 @@
-#include "server/core/call_table.h"
+#include "server/core/calls/call_table.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

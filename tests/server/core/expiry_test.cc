@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/time.h"
-#include "server/core/records.pb.h"
+#include "server/core/base/records.pb.h"
 #include "tests/server/core/rig.h"
 
 namespace towline::testing {

@@ -9,7 +9,7 @@
 #include "common/limits.h"
 #include "common/pack.h"
 #include "common/time.h"
-#include "server/core/attempt_table.h"
+#include "server/core/workers/attempt_table.h"
 #include "tests/server/core/rig.h"
 #include "tests/simulation/random.h"
 #include "tests/support/packing.h"

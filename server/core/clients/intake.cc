@@ -1,0 +1,356 @@
+#include "server/core/clients/intake.h"
+
+#include <numeric>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/time.h"
+#include "server/core/base/hash.h"
+#include "server/core/base/submit_inputs.h"
+#include "server/core/validate/validate.h"
+
+namespace towline::core {
+namespace {
+
+constexpr absl::Duration kKeepAnonymous = absl::Minutes(10);
+
+absl::Status Conflict(const Group* group, absl::string_view what) {
+  return absl::AlreadyExistsError(
+      absl::StrCat(group == nullptr ? "the request" : group->Describe(), " already has ", what,
+                   " with another handler, input, shared packet or secret"));
+}
+
+absl::Status CheckFirstIndex(const v1::SubmitRequest& request, const records::Group& group) {
+  if (!request.has_first_index() || request.first_index() >= group.first_index()) {
+    return absl::OkStatus();
+  }
+  const absl::Status expired = ExpiredError(
+      absl::StrCat("task ", request.first_index(), " of group `", group.ref().name(), "`"),
+      group.predecessor_expire_micros());
+  return absl::OutOfRangeError(absl::StrCat(expired.message(), "; go on from `first_index` ",
+                                            group.first_index(),
+                                            ", or release the group to begin at 0"));
+}
+
+}  // namespace
+
+// What a request comes to, worked out before anything changes.
+struct Intake::Plan {
+  explicit Plan(const v1::SubmitRequest& request);
+
+  // These sort the inputs into known and new ones, and fill in the response. `group` is null if it
+  // is yet to be made. Its next task has the index `size`.
+  absl::Status MatchIndices(Group* group, uint64_t size, v1::SubmitResponse& response);
+  absl::Status MatchKeys(Group* group, uint64_t size, v1::SubmitResponse& response);
+
+  // Whether a task was submitted with the content of this input.
+  bool IsSame(const TaskHandle& task, int input) const {
+    // No hash of secrets is kept, since it would let a weak one be guessed.
+    const Secrets& had = task.chunk->spec->options.secrets();
+    const Secrets& given = request.options().secrets();
+    return task->fingerprint == fingerprints[input] && SameSecrets(had, given);
+  }
+
+  const v1::SubmitRequest& request;
+  const SubmitInputs inputs;
+  uint64_t shared_hash;
+  uint64_t content_hash;
+  std::vector<uint32_t> fingerprints;  // One for each input.
+  std::vector<absl::uint128> keys;     // Likewise, or none.
+  std::vector<int> new_inputs;
+  std::vector<v1::WorkerRef> pins;  // SubmitRequest.workers, each with its incarnation.
+};
+
+Intake::Plan::Plan(const v1::SubmitRequest& request)
+    : request(request),
+      inputs(request),
+      shared_hash(request.has_shared() ? Hash(request.shared(), 1) : 0) {
+  uint64_t common = Hash(request.handler(), shared_hash);
+  for (const v1::TaskRef& dependency : request.dependencies()) {
+    common = Hash(dependency.group_id(), Hash(dependency.index(), common));
+  }
+  content_hash = Hash(request.seal() ? 1 : 0, common);
+  fingerprints.reserve(inputs.size());
+  for (int i = 0; i < inputs.size(); ++i) {
+    const uint64_t hash = inputs.Hash(i, common);
+    fingerprints.push_back(static_cast<uint32_t>(hash));
+    if (!request.request_id().empty()) content_hash = Hash(hash, content_hash);
+  }
+  for (const std::string& key : request.keys()) {
+    keys.push_back(WideHash(key, 0));
+    content_hash = Hash(absl::Uint128Low64(keys.back()), content_hash);
+  }
+}
+
+absl::Status Intake::Plan::MatchIndices(Group* group, uint64_t size, v1::SubmitResponse& response) {
+  const uint64_t first = request.has_first_index() ? request.first_index() : size;
+  if (first > size) {
+    return absl::OutOfRangeError(
+        absl::StrCat("`first_index` is ", first, ", but the group has only ", size, " tasks"));
+  }
+  int known = 0;
+  for (; known < inputs.size() && first + known < size; ++known) {
+    const TaskHandle task = group->Find(first + known);
+    if (task && !IsSame(task, known)) {
+      return Conflict(group, absl::StrCat("a task ", task.index));
+    }
+  }
+  new_inputs.resize(inputs.size() - known);
+  std::iota(new_inputs.begin(), new_inputs.end(), known);
+  response.set_first_index(first);
+  return absl::OkStatus();
+}
+
+absl::Status Intake::Plan::MatchKeys(Group* group, uint64_t size, v1::SubmitResponse& response) {
+  constexpr size_t kShownKeyBytes = 80;
+  absl::flat_hash_map<absl::uint128, uint64_t> index_of_new_key;
+  for (int i = 0; i < inputs.size(); ++i) {
+    uint64_t index = 0;
+    bool same = false;
+    if (group != nullptr && group->index_of_key.contains(keys[i])) {
+      index = group->index_of_key.at(keys[i]);
+      same = IsSame(group->Find(index), i);
+    } else {
+      const auto [entry, is_new] = index_of_new_key.emplace(keys[i], size + new_inputs.size());
+      if (is_new) new_inputs.push_back(i);
+      index = entry->second;
+      same = fingerprints[new_inputs[index - size]] == fingerprints[i];
+    }
+    if (!same && !request.match_keys_only()) {
+      const std::string key = absl::CHexEscape(request.keys(i).substr(0, kShownKeyBytes));
+      return Conflict(index < size ? group : nullptr, absl::StrCat("the key `", key, "`"));
+    }
+    response.add_indices(index);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
+                                      const v1::SubmitRequest& request,
+                                      v1::SubmitResponse& response) {
+  Plan plan(request);
+  const RequestLog::Request call{name_space, request.request_id(), plan.content_hash};
+  TOWLINE_ASSIGN_OR_RETURN(const RequestLog::Entry* earlier, requests_.Find(call));
+
+  v1::GroupRef ref = request.group();
+  if (earlier != nullptr) ref.set_id(earlier->group);
+  const absl::StatusOr<Group*> found = tasks_.groups.Resolve(name_space, ref);
+  if (!found.ok() && ref.has_id()) return found.status();
+  Group* group = found.value_or(nullptr);
+  if (group != nullptr && request.match_secrets() &&
+      !tasks_.secrets.GroupHas(*group, request.options().secrets())) {
+    return absl::AlreadyExistsError(absl::StrCat(group->Describe(), " has other secrets"));
+  }
+  bool durable = group == nullptr || group->durable;
+  records::Group planned;
+  if (group == nullptr) {
+    TOWLINE_ASSIGN_OR_RETURN(planned, PlanGroup(name_space, request, durable));
+  }
+  TOWLINE_RETURN_IF_ERROR(CheckFirstIndex(request, group == nullptr ? planned : group->record));
+
+  if (earlier != nullptr && plan.keys.empty()) {
+    response.set_first_index(earlier->answer);
+  } else {
+    const uint64_t size = group == nullptr ? planned.first_index() : group->size;
+    TOWLINE_RETURN_IF_ERROR(plan.keys.empty() ? plan.MatchIndices(group, size, response)
+                                              : plan.MatchKeys(group, size, response));
+  }
+  if (!plan.new_inputs.empty()) {
+    if (earlier != nullptr) return absl::OutOfRangeError("the group has forgotten these keys");
+    if (group != nullptr && group->record.sealed()) {
+      return absl::FailedPreconditionError(absl::StrCat(group->Describe(), " is sealed"));
+    }
+    TOWLINE_RETURN_IF_ERROR(CheckNewTasks(name_space, plan));
+    TOWLINE_RETURN_IF_ERROR(FindWorkers(name_space, plan));
+  }
+
+  TOWLINE_RETURN_IF_ERROR(CheckQueue(name_space, plan, durable));
+
+  if (group == nullptr) {
+    group = &tasks_.groups.Add(context_.journal.NewId(), std::move(planned));
+    group->durable = durable;
+    tasks_.secrets.GiveToGroup(*group, request.options().secrets());
+    scheduler_.AddGroup(*group);
+    lifecycle_.Save(*group);
+  }
+  AddChunks(*group, plan);
+  if (request.seal() && !group->record.sealed()) {
+    group->record.set_sealed(true);
+    lifecycle_.Save(*group);
+    lifecycle_.RaiseBarrier(*group);
+  }
+  if (earlier == nullptr) requests_.Add(call, *group, response.first_index());
+  response.set_group_id(group->id);
+  return group;
+}
+
+absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
+                                                 const v1::SubmitRequest& request, bool& durable) {
+  if (tasks_.groups.size() >= context_.options.max_groups) {
+    return absl::ResourceExhaustedError(absl::StrCat("the coordinator has its limit of ",
+                                                     context_.options.max_groups,
+                                                     " groups (--max-groups); release some"));
+  }
+  const v1::GroupOptions& options = request.group_options();
+  records::Group record;
+  record.set_name_space(name_space);
+  *record.mutable_ref() = request.group();
+  record.mutable_ref()->DiscardUnknownFields();
+  record.set_create_micros(absl::ToUnixMicros(context_.now));
+  record.set_note(options.note());
+  if (!request.group().has_parent()) {
+    const absl::Duration keep =
+        request.group().has_name() ? context_.options.default_keep : kKeepAnonymous;
+    record.set_keep_micros(
+        absl::ToInt64Microseconds(options.has_keep() ? FromProto(options.keep()) : keep));
+    record.set_keep_was_asked(options.has_keep());
+    if (const auto* expired = tasks_.expired_names.Find(name_space, request.group())) {
+      record.set_first_index(expired->end_index());
+      record.set_predecessor_expire_micros(expired->expire_micros());
+    }
+    durable = !options.has_durable() || options.durable();
+    return record;
+  }
+
+  const TaskHandle parent = tasks_.groups.Find(TaskKey::Of(request.group().parent()));
+  if (!parent || parent->finished() || parent.group->record.name_space() != name_space) {
+    return absl::NotFoundError("the parent task has ended, or never existed");
+  }
+  const records::Group& above = parent.group->record;
+  if (above.depth() >= kMaxNestingDepth) {
+    return OverLimit("the nesting of tasks", above.depth() + 1, kMaxNestingDepth, "levels");
+  }
+  record.set_root_id(parent.group->root_id());
+  record.set_depth(above.depth() + 1);
+  record.set_base_priority(parent.priority());
+  durable = parent.group->durable;
+  return record;
+}
+
+absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& plan) {
+  if (tasks_.kept_tasks + plan.new_inputs.size() > context_.options.max_tasks) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the coordinator would keep more than its limit of ",
+                     context_.options.max_tasks, " tasks (--max-tasks); release some groups"));
+  }
+  TOWLINE_RETURN_IF_ERROR(CheckUncommitted(context_.journal.pending_bytes()));
+  for (const v1::TaskRef& dependency : plan.request.dependencies()) {
+    TOWLINE_RETURN_IF_ERROR(dependencies_.Check(name_space, dependency));
+  }
+  for (const int i : plan.new_inputs) {
+    TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(plan.inputs.packet(i)));
+  }
+  return context_.blobs.CheckPresent(plan.request.shared());
+}
+
+absl::Status Intake::FindWorkers(const std::string& name_space, Plan& plan) const {
+  const v1::SubmitRequest& request = plan.request;
+  if (request.workers().empty()) return absl::OkStatus();
+  // Each worker's task is a chunk, with its own copy of what the tasks have in common.
+  const size_t common_bytes =
+      request.shared().ByteSizeLong() + request.dependencies_size() * sizeof(TaskKey);
+  if (const size_t bytes = common_bytes * request.workers_size(); bytes > kMaxUncommittedBytes) {
+    return OverLimit("the broadcast", bytes, kMaxUncommittedBytes,
+                     "bytes of shared packet and dependencies for all workers together");
+  }
+  for (const v1::WorkerRef& wanted : request.workers()) {
+    v1::WorkerRef& pin = plan.pins.emplace_back();
+    pin.set_name(wanted.name());
+    pin.set_incarnation(wanted.incarnation());
+    if (pin.incarnation() != 0) continue;
+    const Worker* worker = workers_.Find(name_space, pin.name());
+    if (worker == nullptr) {
+      return absl::NotFoundError(absl::StrCat("there is no worker `", pin.name(), "`"));
+    }
+    pin.set_incarnation(worker->incarnation);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Intake::CheckQueue(const std::string& name_space, const Plan& plan,
+                                bool durable) const {
+  const v1::TaskOptions& options = plan.request.options();
+  if (plan.new_inputs.empty() || !options.has_yield_to()) return absl::OkStatus();
+  TOWLINE_ASSIGN_OR_RETURN(const Queue* queue,
+                           queues_.Resolve(name_space, options.yield_to().queue()));
+  // A restart would lose the tasks, and leave the queue's consumers waiting for their end.
+  if (queue->durable() && !durable) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        queue->Describe(), " is durable, so the group of its generators must be durable too"));
+  }
+  return absl::OkStatus();
+}
+
+void Intake::AddChunks(Group& group, const Plan& plan) {
+  const v1::SubmitRequest& request = plan.request;
+  size_t repeated_bytes = 0;
+  for (auto input = plan.new_inputs.begin(); input != plan.new_inputs.end();) {
+    records::Record record;
+    records::Chunk& stored = *record.mutable_chunk();
+    stored.set_first_index(group.size);
+    stored.set_handler(request.handler());
+    if (request.has_options()) {
+      *stored.mutable_options() = OptionsToStore(request.options());
+      stored.set_secrets_row(tasks_.secrets.Put(group, request.options().secrets()));
+    }
+    if (request.options().has_yield_to() && !request.options().yield_to().deterministic()) {
+      stored.mutable_options()->set_at_most_once(true);
+    }
+    const bool broadcast = plan.pins.size() > 1;
+    if (!plan.pins.empty()) *stored.mutable_pin() = plan.pins[broadcast ? *input : 0];
+    for (const v1::TaskRef& dependency : request.dependencies()) {
+      TaskKey::Of(dependency).CopyTo(*stored.add_dependencies());
+    }
+
+    PageBuilder builder;
+    // A chunk's tasks suit the same workers, and only some workers read blobs. But every chunk
+    // repeats the shared packet and the dependencies, so there is a bound on such cuts.
+    const auto needs_blobs = [&](int i) {
+      return request.shared().has_blob() || plan.inputs.packet(i).has_blob();
+    };
+    const bool blobs = needs_blobs(*input);
+    const auto end = broadcast ? input + 1 : plan.new_inputs.end();
+    if (plan.keys.empty()) {
+      const auto packed = static_cast<int>(plan.inputs.AddPackedTo(*input, end - input, builder));
+      const auto fingerprints = plan.fingerprints.begin() + *input;
+      stored.mutable_fingerprints()->Add(fingerprints, fingerprints + packed);
+      input += packed;
+    }
+    for (; input != end && !builder.full() &&
+           (needs_blobs(*input) == blobs || repeated_bytes > kMaxRequestBytes);
+         ++input) {
+      NoteBlob(plan.inputs.packet(*input), builder.size(), stored);
+      plan.inputs.AddTo(*input, builder);
+      stored.add_fingerprints(plan.fingerprints[*input]);
+      if (plan.keys.empty()) continue;
+      stored.add_key_hashes(absl::Uint128High64(plan.keys[*input]));
+      stored.add_key_hashes(absl::Uint128Low64(plan.keys[*input]));
+    }
+    if (request.has_shared()) {
+      NoteBlob(request.shared(), builder.size(), stored);
+      builder.AddInput(request.shared());
+      stored.set_shared_hash(plan.shared_hash);
+    }
+
+    repeated_bytes += request.shared().ByteSizeLong() + stored.ByteSizeLong();
+
+    const RowId row = context_.journal.NewId();
+    Page page = std::move(builder).Build();
+    if (group.durable)
+      group.last_commit = context_.journal.Put(row, group.id, record, page.bytes());
+    context_.pages.Add(row, std::move(page),
+                       group.durable ? std::optional(group.last_commit) : std::nullopt);
+    Chunk& chunk = lifecycle_.AddChunk(group, row, stored);
+    tasks_.statistics.OnSubmitted(group, chunk);
+    // A task that ran before it was durable could be forgotten, and its index given to another.
+    context_.journal.After(group.last_commit, [this, first = TaskKey{group.id, chunk.first_index}] {
+      lifecycle_.Admit(first);
+    });
+    dependencies_.Attach(group, chunk);
+  }
+}
+
+}  // namespace towline::core

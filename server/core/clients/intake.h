@@ -1,0 +1,62 @@
+#ifndef TOWLINE_SERVER_CORE_CLIENTS_INTAKE_H_
+#define TOWLINE_SERVER_CORE_CLIENTS_INTAKE_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "server/core/base/context.h"
+#include "server/core/queues/queue_table.h"
+#include "server/core/tasks/dependencies.h"
+#include "server/core/tasks/lifecycle.h"
+#include "server/core/tasks/request_log.h"
+#include "server/core/tasks/task_tables.h"
+#include "server/core/workers/scheduler.h"
+#include "server/core/workers/worker_table.h"
+#include "towline/v1/coordinator.pb.h"
+
+namespace towline::core {
+
+// Carries out Submit: tells new tasks from repeated ones, and stores the new ones as chunks.
+class Intake {
+ public:
+  Intake(Context& context, TaskTables& tasks, const WorkerTable& workers, Scheduler& scheduler,
+         Lifecycle& lifecycle, Dependencies& dependencies, RequestLog& requests,
+         const QueueTable& queues)
+      : context_(context),
+        tasks_(tasks),
+        workers_(workers),
+        scheduler_(scheduler),
+        lifecycle_(lifecycle),
+        dependencies_(dependencies),
+        requests_(requests),
+        queues_(queues) {}
+
+  // `request` must be valid. Returns its group, or a refusal after which nothing has changed.
+  absl::StatusOr<Group*> Submit(const std::string& name_space, const v1::SubmitRequest& request,
+                                v1::SubmitResponse& response);
+
+ private:
+  struct Plan;
+
+  absl::StatusOr<records::Group> PlanGroup(const std::string& name_space,
+                                           const v1::SubmitRequest& request, bool& durable);
+  absl::Status CheckNewTasks(const std::string& name_space, const Plan& plan);
+  absl::Status FindWorkers(const std::string& name_space, Plan& plan) const;
+  absl::Status CheckQueue(const std::string& name_space, const Plan& plan, bool durable) const;
+  void AddChunks(Group& group, const Plan& plan);
+
+  Context& context_;
+  TaskTables& tasks_;
+  const WorkerTable& workers_;
+  Scheduler& scheduler_;
+  Lifecycle& lifecycle_;
+  Dependencies& dependencies_;
+  RequestLog& requests_;
+  const QueueTable& queues_;
+};
+
+}  // namespace towline::core
+
+#endif  // TOWLINE_SERVER_CORE_CLIENTS_INTAKE_H_
