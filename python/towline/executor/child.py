@@ -27,9 +27,6 @@ if TYPE_CHECKING:
 # The one of this process, if it runs tasks.
 runner: Runner | None = None
 
-# Whether this is the process of witness.py instead.
-is_witness = False
-
 
 class Runner:
     """Runs the tasks that come through the pipes that wire.py describes.
@@ -138,9 +135,9 @@ class Runner:
         self._initialized = True
         return True
 
-    def run_initializer(self, definitions: bytes, call: bytes, unchanged: list[str]) -> None:
+    def run_initializer(self, definitions: bytes, call: bytes) -> None:
         self._catch_up()
-        self._main.initialize(definitions, call, unchanged)
+        self._main.initialize(definitions, call)
 
     def _catch_up(self) -> None:
         """Imports what the script has, and takes its levels of logging."""
@@ -285,13 +282,13 @@ def unpack_modules(archive: bytes) -> None:
     sys.path.insert(0, folder)
 
 
-def run_initializer(definitions: bytes, call: bytes, unchanged: list[str]) -> None:
-    running().run_initializer(definitions, call, unchanged)
+def run_initializer(definitions: bytes, call: bytes) -> None:
+    running().run_initializer(definitions, call)
 
 
 def is_importing() -> bool:
-    """Whether an Executor has started this process, and its caller is the top level of a module."""
-    frame: Any = sys._getframe() if runner is not None or is_witness else None
+    """Whether this is a process that runs tasks, and its caller is the top level of a module."""
+    frame: Any = sys._getframe() if runner is not None else None
     while frame is not None and frame.f_code.co_name != "_find_and_load":
         frame = frame.f_back
     return frame is not None

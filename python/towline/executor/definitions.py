@@ -1,4 +1,4 @@
-"""Finds the globals that calls need, as they are now: those of `__main__`, and those of `Watch`.
+"""Finds the globals of `__main__` that calls need, as they are now.
 
 Python does not tell when an object changes. So each is pickled again, and compared with its last
 pickle. One that differs gets a new version, and a process loads only versions that it lacks.
@@ -19,15 +19,14 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from towline.executor import child, pickling, places
+from towline.executor import child, pickling
 from towline.executor.classes import MAIN_NAMES
 from towline.executor.effects import Effects
-from towline.executor.main_module import IMPORTED, Definition
+from towline.executor.main_module import Definition
 from towline.executor.outline import Outline
 from towline.executor.packer import LARGE_BYTES, Packed, Packer, Ref
 from towline.executor.pickling import Namespace, Recipe
 from towline.executor.sharing import NO_PARTS, Parts, Sharing
-from towline.executor.watch import Occasion, Watch
 
 _log = logging.getLogger("towline")
 
@@ -74,8 +73,7 @@ class _Look(NamedTuple):
 class Snapshot:
     """The globals for one `submit` or `map`. What is in it stays as it was when it was added."""
 
-    def __init__(self, occasion: Occasion = Occasion.MAP) -> None:
-        self.occasion = occasion
+    def __init__(self) -> None:
         self.sent: dict[str, _Sent] = {}
         self.optional: set[str] = set()  # No code names these, so calls may do without them.
         self.seen: set[str] = set()
@@ -88,7 +86,6 @@ class Definitions:
     def __init__(self, packer: Packer, effects: Effects) -> None:
         self._packer = packer
         self._effects = effects
-        self._watch = Watch(effects, packer.pickler.markers)
         self._globals: dict[str, _Global] = {}
         self._sharing = Sharing()
         self._current: set[str] = set()  # Those pickled since `add` began.
@@ -97,7 +94,7 @@ class Definitions:
         # What the initializer has made may use these, unknown to us.
         self._initializer_needs: dict[str, Namespace] = {}
         self._named_slow: set[str] = set()
-        self._latest = Snapshot(), Packed(pickle.dumps(({}, set(), [])), {}, ())
+        self._latest = Snapshot(), Packed(pickle.dumps(({}, set())), {}, ())
 
     def add(
         self, snapshot: Snapshot, needs: dict[str, Namespace], values: Iterable[object]
@@ -127,8 +124,7 @@ class Definitions:
             latest.sent, latest.optional = snapshot.sent.copy(), snapshot.optional.copy()
             definitions = {name: sent[0] for name, sent in latest.sent.items()}
             refs = tuple(ref for sent in latest.sent.values() for ref in sent[1])
-            arguments = definitions, latest.optional, list(self._watch.changed)
-            packed = Packed(pickle.dumps(arguments), {}, refs)
+            packed = Packed(pickle.dumps((definitions, latest.optional)), {}, refs)
             self._latest = latest, self._packer.shrink(packed)
         return self._latest[1]
 
@@ -146,8 +142,7 @@ class Definitions:
         definitions = self.pack(snapshot)
         self._initializers = set(self._packer.pickler.assigned)
         self._initializer_needs = call.needs
-        unchanged = self._watch.unchanged()
-        step = functools.partial(child.run_initializer, definitions.data, call.data, unchanged)
+        step = functools.partial(child.run_initializer, definitions.data, call.data)
         return Packed(pickle.dumps(step), {}, call.refs + definitions.refs)
 
     def _find(
@@ -179,7 +174,7 @@ class Definitions:
         self, snapshot: Snapshot, needs: dict[str, Namespace], hopes: dict[str, Namespace]
     ) -> list[str]:
         """Returns the names of the globals that it has checked. It puts off what is optional."""
-        found, seen, uses = [], set(), []
+        found, seen = [], set()
         wanted = list(needs.items())
         for name, namespace in wanted:
             if name in seen or name in snapshot.seen or name in self._initializers:
@@ -190,20 +185,16 @@ class Definitions:
                     snapshot.lookup = pickling.LOOKUPS[name]
             elif name.startswith(pickling.MENTIONED):
                 hopes[name.removeprefix(pickling.MENTIONED)] = namespace
-            elif name.startswith(pickling.USED):
-                uses.append(name.removeprefix(pickling.USED))
             elif known := self._check(name, namespace):
                 found.append(name)
                 wanted += known.packed.needs.items()
-        if uses:
-            hopes |= self._watch.changes(tuple(uses), snapshot.occasion)
         snapshot.seen |= seen
         return found
 
     def _check(self, name: str, namespace: Namespace) -> _Global | None:
         known, value = self._globals.get(name), namespace.get(name, _UNBOUND)
-        if known is None and value is _UNBOUND and not places.is_place(name):
-            return None  # A builtin, or one that a task makes.
+        if known is None and value is _UNBOUND:  # A builtin, or one that a task makes.
+            return None
         if (
             known
             and known.value is value
@@ -272,8 +263,6 @@ class Definitions:
             definition, refs = Definition(0, 0, data, b""), refs + look.packed.refs
         in_place = old is not None and old.value is value
         binding = old.sent[0].binding if old and in_place else version
-        if self._watch.is_imported(name, value):
-            binding = IMPORTED
         definition = definition._replace(binding=binding, version=version)
         self._outdate(name)
         for holder in self._sharing.holders(look.parts.indices):
@@ -283,7 +272,6 @@ class Definitions:
         known = self._globals[name] = _Global(namespace, value, look.packed, sent)
         if old:
             self._renew_holders(name, version, in_place)
-        if old or places.is_place(name):
             self._renew_caches(name, version)
         return known
 
@@ -340,9 +328,6 @@ class Definitions:
         for step in reached:
             if known := self._globals.get(step):
                 reached += known.packed.needs.keys() - reached
-            elif step.startswith(pickling.USED):
-                use = step.removeprefix(pickling.USED)
-                reached += self._watch.changes((use,), Occasion.SUBMIT).keys() - reached
         return name in reached[1:]
 
     def _store(self, known: _Global, sent: _Sent) -> _Sent:
@@ -383,7 +368,7 @@ class Definitions:
                 "save that, replace many submits by one map, or store its data with Executor.put "
                 "and let the calls use the result",
                 1000 * known.check_seconds / known.checks,
-                name.replace(":", "."),
+                name,
             )
 
 

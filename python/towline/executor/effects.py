@@ -27,7 +27,7 @@ class Effects:
     """For one thread at a time. `look` brings it up to date, and is quick if nothing has changed.
 
     Attributes:
-        imports: The modules that the script has imported, and those of `require`.
+        imports: The modules that the script has imported.
         registrations: Recipes that register the script's classes and functions with libraries.
     """
 
@@ -36,15 +36,9 @@ class Effects:
         self.registrations: tuple[Recipe, ...] = ()
         self._sizes = (0, 0)
         self._statements = _import_statements()
-        self._required: list[str] = []
         self._dispatchers: list[Any] = []
         self._pandas_kinds: list[Any] = []
         self._tables: list[dict[Any, Any]] = []
-
-    def require(self, module: str) -> None:
-        self._required.append(module)
-        self._sizes = (0, 0)
-        self.look()
 
     def look(self) -> None:
         main = vars(sys.modules["__main__"])
@@ -72,7 +66,7 @@ class Effects:
 
     def _find_imports(self, main: dict[str, Any]) -> None:
         modules = sys.modules.copy()
-        names = dict.fromkeys([*self._statements, *_origins(main, modules), *self._required])
+        names = dict.fromkeys([*self._statements, *_origins(main, modules)])
         self.imports = tuple(
             name for name in names if name in modules and name.partition(".")[0] not in _INERT
         )

@@ -36,7 +36,6 @@ class Future(concurrent.futures.Future[Any]):
         self._keeps = keeps
 
     def result(self, timeout: float | None = None) -> Any:
-        self._group.was_read = True
         self._wait(timeout)
         try:
             return super().result(0)

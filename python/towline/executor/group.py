@@ -61,7 +61,6 @@ class Group:
     Attributes:
         owners: Of the unfinished tasks, by index. Entries are added with the backend's lock held.
         closed: Why no more tasks are taken, if so.
-        was_read: Whether the program has asked a future for its result since the last `submit`.
     """
 
     def __init__(self, client: AsyncClient, tell: Callable[[News], None]) -> None:
@@ -71,7 +70,6 @@ class Group:
         self.tell = tell
         self.owners: dict[int, Owner] = {}
         self.closed: Callable[[], Exception] | None = None
-        self.was_read = False
         self._latest: _Submit | None = None
         self._slots: dict[str, int] = {}  # By worker.
 

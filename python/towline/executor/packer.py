@@ -9,9 +9,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from towline.executor import child, generators, mapped, pickling, places
-from towline.executor.classes import MAIN_NAMES
-from towline.executor.fingerprints import Markers, Scan
+from towline.executor import child, generators, mapped, pickling
 from towline.executor.main_module import Stowed
 from towline.executor.pickling import Namespace, Path, Recipe
 from towline.executor.sharing import NO_PARTS, Memo, Parts
@@ -58,14 +56,12 @@ class _Pickler(pickling.Pickler):
     Attributes:
         lasting: It pickles what many calls share, and not the arguments of one.
         shared_generators: How many random generators it has met that calls share.
-        markers: Those of the user's modules. They travel by their names.
     """
 
     def __init__(self, owner: object, is_local: bool, streams: generators.Streams) -> None:
         super().__init__()
         self.lasting = False
         self.shared_generators = 0
-        self.markers: Markers = {}
         self._owner = owner
         self._is_local = is_local
         self._streams = streams
@@ -74,20 +70,10 @@ class _Pickler(pickling.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if issubclass(kind, pickling.NAMED):
-            reduced = super().reducer_override(value)
-            if reduced is NotImplemented:
-                if places.is_own(module := value.__module__):
-                    self._note(f"{module}:{value.__qualname__}")
-            elif kind is types.FunctionType:
-                self._note_copy(value)
-            return reduced
-        if issubclass(kind, types.ModuleType):
-            # What a function reads of a module that is a global was noted with the function.
-            if vars(sys.modules["__main__"]).get(self._defining or "") is not value:
-                self._note(f"{value.__name__}:")
-        elif id(value) in self.markers and (place := self._place_of_marker(value)):
-            return places.find, (place,)
+        if kind is types.FunctionType:
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # It is empty.
+                    self._captured.add(id(cell.cell_contents))
         elif kind is object:  # A marker stays the one that the script compares it with.
             main = vars(sys.modules["__main__"])
             name = next((name for name, known in main.copy().items() if known is value), None)
@@ -110,35 +96,6 @@ class _Pickler(pickling.Pickler):
         elif (mapping := mapped.mapping_of(value)) is not None:
             return mapped.reduce(value, mapping, self._is_local)
         return super().reducer_override(value)
-
-    def _note(self, use: str) -> None:
-        self.needs[pickling.USED + use] = {}
-
-    def _note_copy(self, function: types.FunctionType) -> None:
-        for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # It is empty.
-                self._captured.add(id(cell.cell_contents))
-        namespace = function.__globals__
-        for use in places.uses_of(function):
-            module, _, names = use.partition(":")
-            if module in MAIN_NAMES:  # Only a global that is a module, or may come to be one.
-                found = namespace.get(names.partition(".")[0])
-                if isinstance(found, types.ModuleType):
-                    matters = places.is_own(found.__name__)
-                else:
-                    matters = found is None and "." in names
-            else:  # A function of another module takes copies of its globals along.
-                matters = module != namespace.get("__name__") or namespace is self.initialized
-            if matters:
-                self._note(use)
-
-    def _place_of_marker(self, value: object) -> str | None:
-        """An argument that has a state is copied, since the call may change it."""
-        place, digest, _ = self.markers[id(value)]
-        if place == self._defining or (not self._defining and type(value) is not object):
-            return None
-        is_there = places.find(place) is value
-        return place if is_there and Scan(value).digest == digest else None
 
     def take(self, data: bytes) -> Packed:
         packed = Packed(data, self.needs, tuple(self._refs), self.held, tuple(self.copied))

@@ -39,9 +39,6 @@ LOOKUPS = {ANY_NAME: re.compile(r"\w+"), MARKED_NAME: re.compile(r"@(\w+)")}
 # Among the needs, it is put before a name that stands only in a string, and may mean no global.
 MENTIONED = "?"
 
-# Among the needs, it is put before a use of another module, as places.py describes.
-USED = "&"
-
 # Libraries of statistics evaluate a string such as "y ~ f(x)" in their caller's globals.
 _FORMULA = re.compile(r"[\w)](~| ~ )[\w(]")
 

@@ -24,7 +24,6 @@ from towline.executor.group import Group
 from towline.executor.options import CallOptions
 from towline.executor.packer import Packed, Packer, Ref
 from towline.executor.pickling import Recipe
-from towline.executor.watch import Occasion
 from towline.v1 import coordinator_pb2 as pb
 
 if TYPE_CHECKING:
@@ -86,9 +85,7 @@ class Sender:
         self._check_open()
         try:
             with self._lock:
-                was_read, self._group.was_read = self._group.was_read, False
-                snapshot = Snapshot(Occasion.SUBMIT_AFTER_RESULT if was_read else Occasion.SUBMIT)
-                packed = self._packer.pack_call(call)
+                packed, snapshot = self._packer.pack_call(call), Snapshot()
                 self._definitions.add(snapshot, packed.needs, (*call[1], *call[2].values()))
                 definitions = self._definitions.pack(snapshot)
                 header = self._header(options, definitions, _SINGLE)

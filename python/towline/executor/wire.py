@@ -67,7 +67,7 @@ class Context:
         path: The `sys.path` for it, if it is on the caller's machine.
         imports: The modules that the script has imported.
         levels: The caller's levels of logging.
-        definitions: Pickled: the globals that the tasks need, for `MainModule`.
+        definitions: Pickled: the globals of `__main__` that the tasks need, for `MainModule`.
         function: Pickled: what a map calls. If empty, an input is (function, args, kwargs).
         starred: An item of the map is a tuple of arguments.
         chunked: An input is a list of items.
