@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from towline.executor.executor import Executor as Executor
     from towline.executor.failures import TaskCrashedError as TaskCrashedError
     from towline.executor.failures import TaskTimeoutError as TaskTimeoutError
-    from towline.executor.packer import Ref as Ref
+    from towline.executor.pickling.packer import Ref as Ref
     from towline.futures import AsyncFuture as AsyncFuture
     from towline.futures import Future as Future
     from towline.instances import AsyncInstance as AsyncInstance
@@ -74,7 +74,7 @@ _MODULES = {
     "OrderedEnqueuer": "enqueuer",
     "Packet": "codec",
     "Queue": "queues",
-    "Ref": "executor.packer",
+    "Ref": "executor.pickling.packer",
     "Result": "results",
     "Subscription": "events",
     "TaskContext": "worker.context",
@@ -100,7 +100,7 @@ if not TYPE_CHECKING:
             return importlib.import_module("towline.errors")
         if name not in _MODULES:
             raise AttributeError(f"module 'towline' has no attribute {name!r}")
-        from towline._interrupts import Uninterrupted
+        from towline._base.interrupts import Uninterrupted
 
         with Uninterrupted():  # gRPC's import can swallow Ctrl-C.
             value = getattr(importlib.import_module(f"towline.{_MODULES[name]}"), name)

@@ -9,17 +9,17 @@ import time
 from collections.abc import Iterable
 from typing import Self, Unpack
 
-from towline._backend import Backend, BlockHook, Connection, random_id
-from towline._channel import Channel
-from towline._control import Control
-from towline._endpoint import Endpoint, EndpointOptions
-from towline._interrupts import ends_by_ctrl_c
-from towline._lane import UNNAMED
-from towline._map import MAX_PENDING, Inputs, several, start_map, zip_inputs
-from towline._publisher import Publisher
-from towline._route import Route
-from towline._submitter import Submitter, take_naming
-from towline._waiting import NEVER, block, deadline_after
+from towline._base.interrupts import ends_by_ctrl_c
+from towline._base.waiting import NEVER, block, deadline_after
+from towline._net.channel import Channel
+from towline._net.endpoint import Endpoint, EndpointOptions
+from towline._net.route import Route
+from towline._session.backend import Backend, BlockHook, Connection, random_id
+from towline._session.control import Control
+from towline._session.lane import UNNAMED
+from towline._session.map import MAX_PENDING, Inputs, several, start_map, zip_inputs
+from towline._session.publisher import Publisher
+from towline._session.submitter import Submitter, take_naming
 from towline.codec import V, reader
 from towline.errors import DeadlineExceededError, NotFoundError, TowlineError, UnavailableError
 from towline.events import AsyncSubscription

@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from towline._channel import Channel
-from towline._limits import BLOB_PIECE_BYTES, MAX_BLOB_BYTES, check_limit
-from towline._link import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
-from towline._waiting import NEVER, blocking, deadline_after, sleep
+from towline._base.limits import BLOB_PIECE_BYTES, MAX_BLOB_BYTES, check_limit
+from towline._base.waiting import NEVER, blocking, deadline_after, sleep
+from towline._net.channel import Channel
+from towline._net.link import LONGEST_PAUSE_SECONDS, SHORTEST_PAUSE_SECONDS
 from towline.codec import Packet, Payload
 from towline.errors import DataLossError, FailedPreconditionError, NotFoundError, UnavailableError
 from towline.v1 import blob_pb2

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Self, Unpack
 
-from towline._backend import BlockHook
-from towline._waiting import block, blocking, forwarded
+from towline._base.waiting import block, blocking, forwarded
+from towline._session.backend import BlockHook
 from towline.async_client import AsyncClient
 from towline.blobs import Blobs
 from towline.codec import V

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Self, Unpack, cast
 
-from towline import _limits as limits
-from towline._backend import random_id
-from towline._map import several
-from towline._productions import Bounds, Generators, Indices, Production
-from towline._waiting import block, blocking, deadline_after
+from towline._base import limits
+from towline._base.waiting import block, blocking, deadline_after
+from towline._session.backend import random_id
+from towline._session.map import several
+from towline._session.productions import Bounds, Generators, Indices, Production
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import Packet, V, reader

@@ -7,12 +7,12 @@ import datetime
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self
 
-from towline import _limits as limits
-from towline._backend import Backend
-from towline._feed import ACKNOWLEDGE_BYTES
-from towline._interrupts import finalize
-from towline._session import Call
-from towline._waiting import Signal, block, deadline_after
+from towline._base import limits
+from towline._base.interrupts import finalize
+from towline._base.waiting import Signal, block, deadline_after
+from towline._session.backend import Backend
+from towline._session.feed import ACKNOWLEDGE_BYTES
+from towline._session.session import Call
 from towline.codec import Packet, V
 from towline.errors import (
     ClosedError,

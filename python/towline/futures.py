@@ -9,12 +9,12 @@ import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Generic, Self
 
-from towline._backend import Backend
-from towline._feed import Chunk
-from towline._lane import Lane, Naming
-from towline._outcome import REPEAT_OWN_TASKS, Reach, explain
-from towline._tracker import Delivery, Tracker
-from towline._waiting import Signal, block, blocking, deadline_after
+from towline._base.outcome import REPEAT_OWN_TASKS, Reach, explain
+from towline._base.waiting import Signal, block, blocking, deadline_after
+from towline._session.backend import Backend
+from towline._session.feed import Chunk
+from towline._session.lane import Lane, Naming
+from towline._session.tracker import Delivery, Tracker
 from towline.codec import Packet, Payload, V
 from towline.errors import (
     InvalidArgumentError,

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Self, TypedDict, Unpack
 
-from towline._limits import check_limit
-from towline._link import SHORTEST_PAUSE_SECONDS
-from towline._map import several
-from towline._outcome import GAVE_UP, explain_unsent
-from towline._submitter import broadcast_input_bytes
-from towline._waiting import block, blocking, deadline_after, sleep
+from towline._base.limits import check_limit
+from towline._base.outcome import GAVE_UP, explain_unsent
+from towline._base.waiting import block, blocking, deadline_after, sleep
+from towline._net.link import SHORTEST_PAUSE_SECONDS
+from towline._session.map import several
+from towline._session.submitter import broadcast_input_bytes
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import V

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from google.protobuf.duration_pb2 import Duration
 
-from towline import _limits as limits
-from towline._backend import Backend, BlockHook, check_text
-from towline._endpoint import EndpointOptions
-from towline._waiting import NEVER
+from towline._base import limits
+from towline._base.waiting import NEVER
+from towline._net.endpoint import EndpointOptions
+from towline._session.backend import Backend, BlockHook, check_text
 from towline.codec import to_packet
 from towline.errors import InvalidArgumentError
 from towline.v1 import coordinator_pb2 as pb

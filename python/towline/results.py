@@ -6,10 +6,10 @@ import collections
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Generic, Self, TypeVar, cast
 
-from towline._backend import Backend
-from towline._feed import Chunk, Ending, Feed
-from towline._interrupts import finalize
-from towline._waiting import Signal, block
+from towline._base.interrupts import finalize
+from towline._base.waiting import Signal, block
+from towline._session.backend import Backend
+from towline._session.feed import Chunk, Ending, Feed
 from towline.codec import Packet, Payload, V, read_bytes
 from towline.errors import TaskError, TowlineError, fresh
 from towline.v1 import coordinator_pb2 as pb

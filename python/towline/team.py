@@ -9,11 +9,11 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Self, TypedDict, Unpack
 
-from towline._backend import Backend, random_id
-from towline._failures import valid_text
-from towline._limits import MAX_NAME_BYTES
-from towline._session import Call, Unary
-from towline._waiting import NEVER, Signal, block, blocking, deadline_after
+from towline._base.failures import valid_text
+from towline._base.limits import MAX_NAME_BYTES
+from towline._base.waiting import NEVER, Signal, block, blocking, deadline_after
+from towline._session.backend import Backend, random_id
+from towline._session.session import Call, Unary
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.errors import (

@@ -14,7 +14,7 @@ ROOT = Path(__file__).absolute().parents[2]
 
 PROGRAM = """
 import towline
-from towline._binary import find_binary
+from towline._base.binary import find_binary
 from towline.v1 import coordinator_pb2_grpc
 
 with towline.Executor(2) as pool:

@@ -8,7 +8,7 @@ from support import ClientTest
 
 import towline
 from towline import errors
-from towline._limits import MIB
+from towline._base.limits import MIB
 
 
 def take(subscription, count):

@@ -10,9 +10,9 @@ from support import ClientTest
 
 import towline
 from towline import Packet, errors
-from towline._limits import MIB
-from towline._tracker import TaskStream
-from towline._waiting import block
+from towline._base.limits import MIB
+from towline._base.waiting import block
+from towline._session.tracker import TaskStream
 from towline.options import make_recipe
 from towline.v1 import task_pb2
 

@@ -11,7 +11,7 @@ from support import PythonTest
 
 import towline
 from towline import Packet, errors, from_packet, to_packet
-from towline._endpoint import Endpoint
+from towline._net.endpoint import Endpoint
 from towline.v1.packet_pb2 import Arguments, BlobRef
 from towline.v1.task_pb2 import Failure, TaskRef
 

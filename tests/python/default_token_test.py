@@ -9,8 +9,8 @@ from pathlib import Path
 from fixture import TOWLINE
 from support import PythonTest
 
-from towline._endpoint import Endpoint
-from towline._route import Route
+from towline._net.endpoint import Endpoint
+from towline._net.route import Route
 
 # A network that has no interface but loopback, where this address is.
 ELSEWHERE = "192.0.2.1"

@@ -273,7 +273,7 @@ class ScriptTest(PythonTest):
     def test_a_cloudpickle_without_the_private_parts_still_sends_classes(self):
         program = self.python("""
             import towline
-            from towline.executor import classes
+            from towline.executor.pickling import classes
 
             classes._CLOUD_PARTS += ("_dropped_in_this_release",)
 

@@ -25,7 +25,7 @@ from fixture import TIMEOUT_SECONDS, is_alive
 from support import PythonTest
 
 import towline
-from towline.executor.pickling import Recipe
+from towline.executor.pickling.pickler import Recipe
 
 
 class Contract:

@@ -5,9 +5,9 @@ import unittest
 from unittest import mock
 
 from towline import Packet, errors
-from towline._failures import make_failure
-from towline._limits import BATCH_BYTES, KIB
-from towline._packs import read_pack
+from towline._base.failures import make_failure
+from towline._base.limits import BATCH_BYTES, KIB
+from towline._base.packs import read_pack
 from towline.executor import wire
 from towline.executor.process import _FrameReader
 from towline.v1 import worker_pb2

@@ -12,7 +12,7 @@ from fixture import TOWLINE
 from support import ClientTest, PythonTest
 
 from towline import Queue, TaskError, errors, to_packet
-from towline._limits import MIB
+from towline._base.limits import MIB
 from towline.blobs import AsyncBlobs
 from towline.pipeline import (
     END,
@@ -250,7 +250,7 @@ class ModuleTest(PythonTest):
         self.out = Queue.in_memory("out", max_items=1)
         module = self.module(source("ab"))
         spin = self.in_thread(module.spin)
-        self.until(lambda: module._engine.lacks_room)
+        self.until(lambda: module._run.lacks_room)
         module.stop()
         spin.result()
         module.restart()

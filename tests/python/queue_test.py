@@ -9,7 +9,7 @@ from support import ClientTest, PythonTest
 
 import towline
 from towline import Exchange, Packet, errors
-from towline._limits import MAX_PACKET_BYTES, MIB
+from towline._base.limits import MAX_PACKET_BYTES, MIB
 
 
 def drain(queue, returns=int):

@@ -169,7 +169,7 @@ class CertificateTest(BothTest):
         )
         command = self.launch("workers", *flags_of(for_command))
         # Connections cannot be counted here, since newer gRPC makes a second one by itself.
-        with mock.patch("towline._handshake.explain") as explain:
+        with mock.patch("towline._net.handshake.explain") as explain:
             towline.Client(**for_python).close()
         explain.assert_not_called()
         self.finish(command)

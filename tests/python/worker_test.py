@@ -13,7 +13,8 @@ from fixture import TIMEOUT_SECONDS
 from support import ClientTest
 
 import towline
-from towline import AsyncTaskContext, TaskContext, TaskError, _duplex, errors
+from towline import AsyncTaskContext, TaskContext, TaskError, errors
+from towline._net import duplex
 from towline.v1 import task_pb2
 
 
@@ -292,7 +293,7 @@ class PublicStreamTest(StreamTest):
 
     def setUp(self):
         self.enterContext(mock.patch("grpc._cython.cygrpc.SegregatedCall", object))
-        public = self.enterContext(mock.patch.object(_duplex, "_Public", wraps=_duplex._Public))
+        public = self.enterContext(mock.patch.object(duplex, "_Public", wraps=duplex._Public))
         super().setUp()
         public.assert_called()
 

@@ -14,10 +14,11 @@ import sys
 import time
 from collections.abc import Callable
 
-from towline import _processes
-from towline.executor import logs, notes, pickling, shared_blocks, wire
-from towline.executor.classes import MAIN_NAMES
-from towline.executor.main_module import MainModule
+from towline._base import processes
+from towline.executor import logs, notes, shared_blocks, wire
+from towline.executor.pickling import pickler
+from towline.executor.pickling.classes import MAIN_NAMES
+from towline.executor.pickling.main_module import MainModule
 from towline.worker import clues
 
 TYPE_CHECKING = False
@@ -42,7 +43,7 @@ class Runner:
         self._orders = open(orders, "rb")  # noqa: SIM115
         self._reports = reports
         self._tokens = tokens
-        self._pickler = pickling.Pickler()
+        self._pickler = pickler.Pickler()
         self._main = MainModule(self._fetch_bytes)
         self._objects: dict[int, object] = {}
         self._context = wire.Context()
@@ -221,7 +222,7 @@ class Runner:
     def _report_error(self, kind: int, error: BaseException, nanos: int) -> None:
         import traceback
 
-        from towline.executor import exceptions
+        from towline.executor.pickling import exceptions
 
         if isinstance(error, ModuleNotFoundError) and not self._context.path:
             error.add_note("install it on the workers, or name it in Executor(py_modules=...)")
@@ -296,16 +297,16 @@ def is_importing() -> bool:
 
 def main(arguments: list[str]) -> None:
     global runner
-    _processes.hold_lifeline()
+    processes.hold_lifeline()
     pipes = [int(fd) for fd in arguments[:-1]]
     for fd in pipes:
         os.set_inheritable(fd, False)
     # A copy that a task forks must not answer in this process's place. It may write notes.
     os.register_at_fork(after_in_child=functools.partial(_detach, pipes[:3]))
-    _processes.print_whole_lines()
-    _processes.reuse_large_blocks()
+    processes.print_whole_lines()
+    processes.reuse_large_blocks()
     runner = Runner(pipes, arguments[-1])
-    _processes.handle_interrupts(runner.on_interrupt)
+    processes.handle_interrupts(runner.on_interrupt)
     with contextlib.suppress(BrokenPipeError):
         runner.serve()
 

@@ -12,8 +12,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 
-from towline._binary import find_binary
-from towline._processes import Child
+from towline._base.binary import find_binary
+from towline._base.processes import Child
 from towline.worker import launch
 
 # A Unix socket's path has at most 107 bytes, and gRPC reads it as UTF-8, as a URI and as a list.

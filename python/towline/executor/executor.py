@@ -14,15 +14,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, Unpack
 
-from towline import _processes
-from towline._interrupts import Uninterrupted, ends_by_ctrl_c
+from towline._base import processes
+from towline._base.interrupts import Uninterrupted, ends_by_ctrl_c
 from towline.executor import child, modules
 from towline.executor.embedded import TOKEN, Embedded
 from towline.executor.options import CallOptions, check_count, merge
 from towline.executor.process import fill_standard_files
 
 if TYPE_CHECKING:
-    from towline.executor.packer import Ref
+    from towline.executor.pickling.packer import Ref
     from towline.executor.pool import Pool
 
 T = TypeVar("T")
@@ -209,7 +209,7 @@ class Executor(concurrent.futures.Executor):
         for name, units in (capacity or {}).items():
             check_count(f"the capacity of {name!r}", units, 0)
         settings = Settings(
-            max_workers=int(max_workers or _processes.usable_cpus()),
+            max_workers=int(max_workers or processes.usable_cpus()),
             capacity={name: int(units) for name, units in (capacity or {}).items()},
             endpoint={
                 "address": address,

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from towline._backend import Backend
-from towline._feed import ACKNOWLEDGE_BYTES
-from towline._session import Call
+from towline._session.backend import Backend
+from towline._session.feed import ACKNOWLEDGE_BYTES
+from towline._session.session import Call
 from towline.errors import TowlineError
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import event_pb2

@@ -8,7 +8,7 @@ import time
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
 from typing import TYPE_CHECKING, Any
 
-from towline._waiting import Signal, block, deadline_after, until
+from towline._base.waiting import Signal, block, deadline_after, until
 from towline.errors import TowlineError
 from towline.executor.failures import load_result
 from towline.v1 import task_pb2

@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
-from towline import _limits
-from towline._backend import random_id
-from towline._batch import SubmitBatch
-from towline._interrupts import Uninterrupted
-from towline._waiting import block, deadline_after
+from towline._base import limits
+from towline._base.interrupts import Uninterrupted
+from towline._base.waiting import block, deadline_after
+from towline._session.backend import random_id
+from towline._session.batch import SubmitBatch
 from towline.async_client import AsyncClient
 from towline.codec import Packet, Payload
 from towline.errors import TowlineError
@@ -113,7 +113,7 @@ class Group:
             batch = self._latest
             if batch and batch.header is header and batch.may_grow() and not self.closed:
                 index = batch.first_index + len(batch.payloads)
-                batch.fill([payload], 0, _limits.BATCH_BYTES)
+                batch.fill([payload], 0, limits.BATCH_BYTES)
                 self.owners[index] = owner
                 if not batch.is_growing():
                     self.backend.session.flush()
@@ -123,7 +123,7 @@ class Group:
     def add(self, header: bytes, inputs: list[Payload], owner: Owner) -> range:
         """Submits tasks, and returns their indices. `header` is the rest of the SubmitRequest."""
         backend = self.backend
-        if backend.unaccepted_bytes > _limits.MAX_REQUEST_BYTES and not self.closed:
+        if backend.unaccepted_bytes > limits.MAX_REQUEST_BYTES and not self.closed:
             with contextlib.suppress(TowlineError):  # Then `closed` says more.
                 block(backend.room())
         with backend.lock, Uninterrupted():
@@ -137,7 +137,7 @@ class Group:
                     if not (batch and batch.header is header and batch.may_grow()):
                         batch = self._latest = _Submit(self, header, first + done)
                         backend.open(batch)
-                    done = batch.fill(inputs, done, _limits.BATCH_BYTES)
+                    done = batch.fill(inputs, done, limits.BATCH_BYTES)
                 indices = range(first, first + done)
                 self.owners.update(dict.fromkeys(indices, owner))
             finally:

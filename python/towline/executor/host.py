@@ -14,12 +14,12 @@ import threading
 import time
 from collections.abc import Set
 
-from towline import _limits
-from towline._backend import Backend, Connection
-from towline._channel import Channel
-from towline._endpoint import Endpoint
-from towline._failures import make_failure
-from towline._waiting import block
+from towline._base import limits
+from towline._base.failures import make_failure
+from towline._base.waiting import block
+from towline._net.channel import Channel
+from towline._net.endpoint import Endpoint
+from towline._session.backend import Backend, Connection
 from towline.blobs import Blobs
 from towline.codec import Packet, Payload
 from towline.executor import wire
@@ -268,7 +268,7 @@ class Host:
             outcomes: list[Outcome] = []
             position = slot.reported
             for kind, nanos, payload in frames:
-                is_plain = kind == wire.RETURNED and len(payload) <= _limits.MAX_PLAIN_BYTES
+                is_plain = kind == wire.RETURNED and len(payload) <= limits.MAX_PLAIN_BYTES
                 if is_plain and not slot.clue:
                     outcomes.append((slot.tasks[position][0], payload, None, nanos))
                     position += 1
@@ -318,7 +318,7 @@ class Host:
         if kind == wire.RAISED:
             message, trace, output = marshal.loads(output)
             failure = make_failure(message, trace)
-        return self._blobs.deflate(output, _limits.MAX_PACKET_BYTES), failure
+        return self._blobs.deflate(output, limits.MAX_PACKET_BYTES), failure
 
     def _bury(self, slot: _Slot, process: TaskProcess, tenant: Tenant, nanos: int) -> None:
         """Fails the task that a dead process was running, and puts back those that it was not."""

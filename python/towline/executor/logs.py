@@ -15,7 +15,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 
-from towline.executor.pickling import ATOMS
+from towline.executor.pickling.pickler import ATOMS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

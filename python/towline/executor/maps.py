@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from towline._waiting import Signal, block, deadline_after, until
+from towline._base.waiting import Signal, block, deadline_after, until
 from towline.executor.failures import load_result
 from towline.executor.options import CallOptions
 

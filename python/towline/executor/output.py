@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from towline._backend import Backend
-from towline._limits import MIB
+from towline._base.limits import MIB
+from towline._session.backend import Backend
 from towline.codec import Packet
 from towline.executor import logs, notes, shared_blocks, wire
 from towline.executor.follow import Follow, News

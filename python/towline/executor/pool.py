@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from towline._feed import read_packed
-from towline._waiting import Signal, block, deadline_after, until
+from towline._base.waiting import Signal, block, deadline_after, until
+from towline._session.feed import read_packed
 from towline.async_client import AsyncClient
 from towline.errors import TowlineError
 from towline.executor import failures, wire

@@ -12,7 +12,7 @@ import signal
 import tempfile
 import time
 
-from towline._processes import Child
+from towline._base.processes import Child
 from towline.executor import wire
 from towline.worker import clues
 

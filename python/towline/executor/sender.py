@@ -13,17 +13,17 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from towline import _limits, _processes
-from towline._waiting import block
+from towline._base import limits, processes
+from towline._base.waiting import block
 from towline.codec import Packet, Payload
 from towline.executor import child, logs, modules, wire
-from towline.executor.definitions import Definitions, Snapshot
-from towline.executor.effects import Effects
 from towline.executor.future import Future
 from towline.executor.group import Group
 from towline.executor.options import CallOptions
-from towline.executor.packer import Packed, Packer, Ref
-from towline.executor.pickling import Recipe
+from towline.executor.pickling.definitions import Definitions, Snapshot
+from towline.executor.pickling.effects import Effects
+from towline.executor.pickling.packer import Packed, Packer, Ref
+from towline.executor.pickling.pickler import Recipe
 from towline.v1 import coordinator_pb2 as pb
 
 if TYPE_CHECKING:
@@ -115,7 +115,7 @@ class Sender:
 
         def pack(owner: Map, items: Iterator[Any], block: list[Any]) -> list[bytes | Exception]:
             nonlocal packed, header
-            pickles, common = self._packer.pack_each(items, _limits.BATCH_BYTES)
+            pickles, common = self._packer.pack_each(items, limits.BATCH_BYTES)
             owner.keeps.update(common.refs)
             packed = packed or self._packer.shrink(self._packer.pack(function))
             if not header or common.needs or snapshot.lookup:
@@ -153,14 +153,14 @@ class Sender:
             raise self._group.closed()
 
     def _payload(self, data: bytes) -> Payload:
-        if len(data) <= _limits.MAX_PLAIN_BYTES:
+        if len(data) <= limits.MAX_PLAIN_BYTES:
             return data
-        return block(self._group.backend.blobs.deflate(data, _limits.MAX_PACKET_BYTES))
+        return block(self._group.backend.blobs.deflate(data, limits.MAX_PACKET_BYTES))
 
     def _header(self, options: CallOptions, definitions: Packed, shape: _Shape) -> bytes:
         """Returns the very same object as before if it can, so that the tasks share a batch."""
         if self._homes is not None and sys.path != self._path[0]:
-            self._path = list(sys.path), (*self._homes, *_processes.import_path())
+            self._path = list(sys.path), (*self._homes, *processes.import_path())
         imports, levels = self._effects.imports, logs.levels()
         key = (options, definitions.data, shape, self._freed, self._path, imports, levels)
         if key != self._latest[0]:

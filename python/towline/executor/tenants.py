@@ -9,8 +9,8 @@ import threading
 import time
 from typing import IO
 
-from towline._backend import Backend
-from towline._waiting import block
+from towline._base.waiting import block
+from towline._session.backend import Backend
 from towline.codec import Packet
 from towline.errors import NotFoundError, TowlineError
 from towline.executor import wire

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from functools import partial
 
-from towline._publisher import Publisher
-from towline._waiting import block
+from towline._base.waiting import block
+from towline._session.publisher import Publisher
 from towline.client import Client
 from towline.codec import Packet, from_packet
 from towline.errors import InvalidArgumentError, TowlineError

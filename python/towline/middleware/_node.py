@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack, cast
 
-from towline._waiting import block
+from towline._base.waiting import block
 from towline.client import Client
 from towline.middleware._chain import Chain
 from towline.middleware._link import CoordinatorLink

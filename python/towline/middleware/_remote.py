@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError
 from typing import Unpack
 
-from towline._waiting import block, deadline_after, until
+from towline._base.waiting import block, deadline_after, until
 from towline.client import Client
 from towline.codec import Packet
 from towline.futures import given_up_on_error

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-from towline._waiting import NEVER, block
+from towline._base.waiting import NEVER, block
 from towline.codec import Payload
 from towline.errors import InternalError, TaskError
 from towline.pipeline.join import JoinPolicy

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from towline._waiting import NEVER, Signal, block
+from towline._base.waiting import NEVER, Signal, block
 from towline.codec import Payload
 from towline.errors import AbortedError, FailedPreconditionError, NotFoundError, TowlineError
 from towline.pipeline._intake import Acks

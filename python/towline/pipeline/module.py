@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self, Unpack
 
-from towline._waiting import NEVER, Signal, block, deadline_after, until, watching
+from towline._base.waiting import NEVER, Signal, block, deadline_after, until, watching
 from towline.codec import Packet
 from towline.errors import FailedPreconditionError, NotFoundError, TowlineError
-from towline.pipeline._engine import Engine
+from towline.pipeline._module_run import ModuleRun
 from towline.pipeline.options import ModuleOptions
 from towline.pipeline.stats import ModuleStats
 from towline.pipeline.step import NoOutput, Step
@@ -55,8 +55,8 @@ class Module:
     def __init__(self, name: str, step: Step, **options: Unpack[ModuleOptions]) -> None:
         """Touches no queue."""
         self.name = name
-        self._engine = Engine(name, step, options, self._drain)
-        self.wiring = self._engine.wiring
+        self._run = ModuleRun(name, step, options, self._drain)
+        self.wiring = self._run.wiring
         self._initializer = options.get("initializer")
         self._spinning = threading.Lock()
         self._order = _Order.RUN
@@ -69,12 +69,12 @@ class Module:
         A queue that is closed, or a callback that raises, is counted and logged, and the others go
         on. If no sink is left, `spin` raises and the inputs stay in their queues.
         """
-        self._engine.output_callbacks.append(callback)
+        self._run.output_callbacks.append(callback)
         return self
 
     def on_failure(self, callback: Callable[[NoOutput], object]) -> Self:
         """The callback hears of each pass that gives no output."""
-        self._engine.failure_callbacks.append(callback)
+        self._run.failure_callbacks.append(callback)
         return self
 
     def spin(self, *, sequential: bool = False) -> bool:
@@ -96,7 +96,7 @@ class Module:
         """Drains: closes the input queues, which wakes all who wait on them. `spin` handles what is
         queued and then ends. A second call only warns."""
         if self._was_shut_down:
-            self._engine.warnings.warn("it is shut down already")
+            self._run.warnings.warn("it is shut down already")
         self._was_shut_down = True
         self._drain(deadline_after(timeout))
 
@@ -118,10 +118,10 @@ class Module:
                 info = block(store.info(NEVER))
                 if info.waiting or info.leased:
                     return True
-        return self._engine.is_busy
+        return self._run.is_busy
 
     def stats(self) -> ModuleStats:
-        stats, since = self._engine.stats, self._since
+        stats, since = self._run.stats, self._since
         running = 0.0 if since is None else time.monotonic() - since
         return dataclasses.replace(stats, elapsed=stats.elapsed + running)
 
@@ -133,10 +133,10 @@ class Module:
                 self.end()
             for store in [*self.wiring.inputs.values(), *self.wiring.outputs]:
                 block(store.reopen(deadline))
-            if self._engine.outlet:
-                self._engine.outlet.revive()
+            if self._run.outlet:
+                self._run.outlet.revive()
             self._order = _Order.RUN
-            self._ended = self._was_shut_down = self._engine.source_is_dry = False
+            self._ended = self._was_shut_down = self._run.source_is_dry = False
 
     # The rest also serves Pipeline.
 
@@ -146,7 +146,7 @@ class Module:
 
     @property
     def has_output_callbacks(self) -> bool:
-        return bool(self._engine.output_callbacks)
+        return bool(self._run.output_callbacks)
 
     @contextlib.contextmanager
     def spinning(self) -> Iterator[None]:
@@ -168,19 +168,19 @@ class Module:
                 self._initializer()
                 self._initializer = None
             self._since = time.monotonic()
-        return [] if self._ended else self._engine.open()
+        return [] if self._ended else self._run.open()
 
     def turn(self) -> bool:
         """Does what can be done now, and returns whether that was anything."""
-        engine = self._engine
+        run = self._run
         if self._ended:
             return False
-        if engine.intake is None:
+        if run.intake is None:
             self.signals()
         if self._order < _Order.STOP:
-            if engine.turn():
+            if run.turn():
                 return True
-            if not engine.is_drained():
+            if not run.is_drained():
                 return False
         finishes = self._order is not _Order.STOP
         self.end()
@@ -191,23 +191,23 @@ class Module:
     @contextlib.contextmanager
     def blocked(self) -> Iterator[None]:
         """Counts a wait for a turn that gets further."""
-        engine, start = self._engine, time.monotonic()
+        run, start = self._run, time.monotonic()
         yield
-        if engine.lacks_room:
-            engine.stats.blocked_on_output += time.monotonic() - start
-        elif engine.lacks_input:
-            engine.stats.blocked_on_input += time.monotonic() - start
+        if run.lacks_room:
+            run.stats.blocked_on_output += time.monotonic() - start
+        elif run.lacks_input:
+            run.stats.blocked_on_input += time.monotonic() - start
 
     def end(self) -> None:
         """Lets go of its inputs, and closes nothing."""
-        engine = self._engine
+        run = self._run
         self._ended = True
         if self._since is not None:
-            engine.stats.elapsed, self._since = self.stats().elapsed, None
-        intake, outlet = engine.intake, engine.outlet
+            run.stats.elapsed, self._since = self.stats().elapsed, None
+        intake, outlet = run.intake, run.outlet
         if intake and outlet and self._order is not _Order.ABORT:
             block(until(outlet.is_sent, outlet.signals, deadline_after(_LAST_OUTPUTS_SECONDS)))
-        engine.release(discard=self._order is _Order.ABORT)
+        run.release(discard=self._order is _Order.ABORT)
         deadline = deadline_after(ANSWER_SECONDS)
         for reader in intake.readers if intake else ():
             with contextlib.suppress(TowlineError):  # Its lease does the rest.
@@ -215,9 +215,9 @@ class Module:
 
     def _tell(self, order: _Order) -> None:
         self._order = max(self._order, order)
-        self._engine.changed.notify()
+        self._run.changed.notify()
 
     def _drain(self, deadline: float = NEVER) -> None:
-        self._engine.source_is_dry = True
+        self._run.source_is_dry = True
         self._tell(_Order.DRAIN)
         close_queues(self.wiring.inputs.values(), deadline)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypedDict
 
-from towline._limits import check_limit
+from towline._base.limits import check_limit
 from towline.errors import InvalidArgumentError
 from towline.options import check_names
 from towline.pipeline.join import JoinPolicy

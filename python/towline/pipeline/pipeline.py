@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Unpack
 
-from towline._waiting import NEVER, Signal, block, deadline_after, until, watching
+from towline._base.waiting import NEVER, Signal, block, deadline_after, until, watching
 from towline.errors import (
     FailedPreconditionError,
     InvalidArgumentError,

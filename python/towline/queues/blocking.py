@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Generic, Self, Unpack
 
-from towline._waiting import block, blocking, forwarded
+from towline._base.waiting import block, blocking, forwarded
 from towline.codec import V
 from towline.options import Seconds
 from towline.queues.queue import AsyncConsumer, AsyncExchange, AsyncProducer, AsyncQueue

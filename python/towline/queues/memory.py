@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from towline._limits import MIB
-from towline._waiting import Signal, until
+from towline._base.limits import MIB
+from towline._base.waiting import Signal, until
 from towline.codec import Payload
 from towline.errors import (
     AbortedError,

@@ -11,11 +11,11 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self, Unpack
 
-from towline._backend import random_id
-from towline._failures import make_failure
-from towline._interrupts import finalize
-from towline._map import several
-from towline._waiting import NEVER, deadline_after
+from towline._base.failures import make_failure
+from towline._base.interrupts import finalize
+from towline._base.waiting import NEVER, deadline_after
+from towline._session.backend import random_id
+from towline._session.map import several
 from towline.codec import Packet, Payload, V, reader, to_payload
 from towline.errors import ClosedError, DeadlineExceededError, InvalidArgumentError, TowlineError
 from towline.options import Seconds

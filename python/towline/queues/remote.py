@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from towline._backend import Backend
-from towline._waiting import Signal
+from towline._base.waiting import Signal
+from towline._session.backend import Backend
 from towline.errors import NotFoundError
 from towline.options import Seconds
 from towline.queues.remote_reader import RemoteReader

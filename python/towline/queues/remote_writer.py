@@ -11,12 +11,12 @@ import time
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from towline import _limits as limits
-from towline._backend import Backend, check_text, random_id, size_of
-from towline._interrupts import Uninterrupted
-from towline._packs import add_packets
-from towline._session import Call
-from towline._waiting import NEVER, Signal, block
+from towline._base import limits
+from towline._base.interrupts import Uninterrupted
+from towline._base.packs import add_packets
+from towline._base.waiting import NEVER, Signal, block
+from towline._session.backend import Backend, check_text, random_id, size_of
+from towline._session.session import Call
 from towline.codec import Payload
 from towline.errors import (
     ClosedError,

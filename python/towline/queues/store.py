@@ -11,7 +11,7 @@ import enum
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypedDict, cast
 
-from towline._waiting import Signal
+from towline._base.waiting import Signal
 from towline.codec import Packet, Payload, V, to_packet
 from towline.errors import TaskError
 from towline.options import Seconds, check_names, to_duration

@@ -13,9 +13,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from towline import _limits, _waiting
-from towline._failures import make_failure
-from towline._waiting import block
+from towline._base import limits, waiting
+from towline._base.failures import make_failure
+from towline._base.waiting import block
 from towline.codec import Packet, Payload, to_payload
 from towline.errors import InvalidArgumentError, TaskError
 from towline.v1 import task_pb2
@@ -179,7 +179,7 @@ class Attempt:
                         return
                     raise
                 await yielder.put(item)
-                await _waiting.sleep(0)  # A generator that never awaits must not hold the loop.
+                await waiting.sleep(0)  # A generator that never awaits must not hold the loop.
 
     async def _conclude(self, value: object) -> Payload:
         await self.context._settle()
@@ -188,7 +188,7 @@ class Attempt:
         if isinstance(value, Packet):
             value = copy.deepcopy(value)  # The handler may use it again before this is sent.
         try:
-            return await self._services.blobs.deflate(to_payload(value), _limits.MAX_PACKET_BYTES)
+            return await self._services.blobs.deflate(to_payload(value), limits.MAX_PACKET_BYTES)
         except Exception as error:
             raise _RefusedError(
                 f"bad output: {error}", task_pb2.FAILURE_REASON_INVALID_OUTPUT

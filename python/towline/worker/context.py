@@ -7,7 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Unpack
 
-from towline._waiting import Signal, block, blocking, deadline_after, until
+from towline._base.waiting import Signal, block, blocking, deadline_after, until
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import Packet, V, reader, to_packet

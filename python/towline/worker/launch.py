@@ -17,7 +17,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
-from towline import _processes
+from towline._base import processes
 
 if TYPE_CHECKING:
     from towline.executor.host import Host
@@ -41,7 +41,7 @@ _HOST_GC_THRESHOLD = 100_000
 _SETTINGS_VARIABLE = "TOWLINE_WORKER_SETTINGS"
 
 
-def start(settings: Mapping[str, Any], env: Mapping[str, str] | None = None) -> _processes.Child:
+def start(settings: Mapping[str, Any], env: Mapping[str, str] | None = None) -> processes.Child:
     """Starts a worker.
 
     Args:
@@ -49,7 +49,7 @@ def start(settings: Mapping[str, Any], env: Mapping[str, str] | None = None) -> 
             what to import, or `pickle` asks for a Host, with `captures` and `embedded`.
         env: Variables to add.
     """
-    return _processes.Child.python(
+    return processes.Child.python(
         __name__,
         [settings["options"]["name"]],
         {**(env or {}), _SETTINGS_VARIABLE: json.dumps(settings)},
@@ -78,7 +78,7 @@ def _import(module: str) -> None:
 
 def _make_host(settings: Mapping[str, Any]) -> Host:
     gc.set_threshold(_HOST_GC_THRESHOLD)
-    _processes.reuse_large_blocks()
+    processes.reuse_large_blocks()
     # A slot has up to two processes, of nine pipes each, and a machine can have hundreds of CPUs.
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(
@@ -91,7 +91,7 @@ def _make_host(settings: Mapping[str, Any]) -> Host:
     # It starts up while gRPC is imported here.
     spare = TaskProcess(settings["captures"]) if settings.get("embedded") else None
 
-    from towline._endpoint import Endpoint
+    from towline._net.endpoint import Endpoint
     from towline.executor.host import Host
     from towline.worker.options import WorkerOptions
 
@@ -102,7 +102,7 @@ def _make_host(settings: Mapping[str, Any]) -> Host:
 def _make_worker(settings: Mapping[str, Any]) -> Worker:
     from towline.worker.worker import Worker
 
-    _processes.print_whole_lines()
+    processes.print_whole_lines()
     for module in settings["modules"]:
         _import(module)
     return Worker(**settings["endpoint"], **settings["options"], replaceable=True)
@@ -156,10 +156,10 @@ def _serve(settings: Mapping[str, Any], on_interrupt: list[Callable[[], None]]) 
 
 
 def main(_: list[str]) -> None:
-    _processes.hold_lifeline()
+    processes.hold_lifeline()
     settings = json.loads(os.environ.pop(_SETTINGS_VARIABLE))
     on_interrupt: list[Callable[[], None]] = []
-    _processes.handle_interrupts(lambda *_: [call() for call in on_interrupt])
+    processes.handle_interrupts(lambda *_: [call() for call in on_interrupt])
     status = _serve(settings, on_interrupt)
     if settings.get("pickle"):
         os._exit(status)  # It has run nobody's code, and tidying up gRPC takes a while.

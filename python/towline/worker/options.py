@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Mapping
 
-from towline import _limits
+from towline._base import limits
 from towline.errors import InvalidArgumentError
 
 _MAX_SLOTS = 16384
@@ -31,9 +31,9 @@ def default_name() -> str:
 
 
 def check_name(what: str, name: str) -> None:
-    if not (name.isprintable() and 0 < len(name.encode()) <= _limits.MAX_NAME_BYTES):
+    if not (name.isprintable() and 0 < len(name.encode()) <= limits.MAX_NAME_BYTES):
         raise InvalidArgumentError(
-            f"{what} {name[:80]!r} must be 1 to {_limits.MAX_NAME_BYTES} bytes of printable text"
+            f"{what} {name[:80]!r} must be 1 to {limits.MAX_NAME_BYTES} bytes of printable text"
         )
 
 

@@ -8,15 +8,15 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from towline import _limits
-from towline._packs import count_packable, write_pack
+from towline._base import limits
+from towline._base.packs import count_packable, write_pack
 from towline.v1 import worker_pb2
 from towline.worker.tasks import Outcome
 
 _MAX_KEPT_OUTCOMES = 65536
-_MAX_KEPT_BYTES = 64 * _limits.MIB
+_MAX_KEPT_BYTES = 64 * limits.MIB
 
-_MAX_OUTCOMES_PER_MESSAGE = _limits.BATCH_BYTES // _limits.BATCH_ITEM_BYTES
+_MAX_OUTCOMES_PER_MESSAGE = limits.BATCH_BYTES // limits.BATCH_ITEM_BYTES
 
 
 class _Message(NamedTuple):
@@ -61,8 +61,8 @@ class Outbox:
     def write(self, request: worker_pb2.WorkRequest) -> None:
         """Adds as many of the unsent as one message should have. Needs `has_unsent`."""
         sizes = self._unsent_sizes[:_MAX_OUTCOMES_PER_MESSAGE]
-        if sum(sizes) > _limits.BATCH_BYTES:
-            del sizes[bisect.bisect(list(itertools.accumulate(sizes)), _limits.BATCH_BYTES) + 1 :]
+        if sum(sizes) > limits.BATCH_BYTES:
+            del sizes[bisect.bisect(list(itertools.accumulate(sizes)), limits.BATCH_BYTES) + 1 :]
         outcomes = self._unsent[: len(sizes)]
         del self._unsent[: len(sizes)], self._unsent_sizes[: len(sizes)]
         self._sent.append(_Message(outcomes, sizes))

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Mapping, Set
 
-from towline._waiting import Signal, block, until
+from towline._base.waiting import Signal, block, until
 from towline.v1 import task_pb2
 from towline.worker.attempt import Attempt
 from towline.worker.context import Services

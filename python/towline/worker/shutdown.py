@@ -10,8 +10,8 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from towline import _waiting
-from towline._failures import make_failure
+from towline._base import waiting
+from towline._base.failures import make_failure
 from towline.v1 import task_pb2
 from towline.worker import clues
 from towline.worker.attempt import Attempt
@@ -49,7 +49,7 @@ class Shutdown:
         self._mark = 0
         self._mark_expiry = 0
         self._turns = 0
-        self._turned = _waiting.Signal()
+        self._turned = waiting.Signal()
 
     def drain(self, grace: float) -> None:
         """The worker's program or its supervisor asks for a drain."""
@@ -113,11 +113,11 @@ class Shutdown:
         return told and self._stream.draining
 
     async def _within(self, seconds: float, condition: Callable[[], bool]) -> bool:
-        if await _waiting.until(condition, [self._turned], time.monotonic() + seconds):
+        if await waiting.until(condition, [self._turned], time.monotonic() + seconds):
             return True
         # A signal may have come, and wait for the main thread to get the GIL.
         turns = self._turns
         self._stream.stir()
         deadline = time.monotonic() + _WAIT_AFTER_SIGNAL_SECONDS
-        await _waiting.until(lambda: self._turns > turns, [self._turned], deadline)
+        await waiting.until(lambda: self._turns > turns, [self._turned], deadline)
         return condition()

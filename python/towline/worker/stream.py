@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterable, Set
 from typing import Protocol
 
-from towline._channel import Channel
-from towline._link import Link
+from towline._net.channel import Channel
+from towline._net.link import Link
 from towline.codec import Packet
 from towline.errors import AbortedError, InternalError, InvalidArgumentError, TowlineError
 from towline.v1 import worker_pb2

@@ -12,8 +12,8 @@ import signal
 import time
 from typing import Any
 
-from towline import _processes
-from towline._endpoint import Endpoint, EndpointOptions
+from towline._base import processes
+from towline._net.endpoint import Endpoint, EndpointOptions
 from towline.errors import TowlineError
 from towline.worker import launch
 from towline.worker.flags import make_parser, parse_flags
@@ -44,7 +44,7 @@ class _Seat:
 
     settings: dict[str, Any]
     env: dict[str, str]
-    child: _processes.Child | None = None
+    child: processes.Child | None = None
     start_time: float = 0.0  # Of `child`, or of the next.
     pause: float = 0.0
     replaced: bool = False
@@ -61,7 +61,7 @@ def _plan(flags: argparse.Namespace) -> list[_Seat]:
     }
     # Resolved here, since the processes do not inherit the variables that are secret.
     endpoint = dataclasses.asdict(Endpoint.resolve(flags.address, **given))
-    count = flags.processes or _processes.usable_cpus()
+    count = flags.processes or processes.usable_cpus()
     name = flags.name or default_name()
     resources = dict(flags.resource)
     common = {
@@ -155,7 +155,7 @@ class _Supervisor:
             _log.warning("cannot start worker %s yet: %s", seat.name, error)
             seat.start_time += _LONGEST_PAUSE_SECONDS
 
-    def _replaces(self, seat: _Seat, child: _processes.Child, now: float) -> bool:
+    def _replaces(self, seat: _Seat, child: processes.Child, now: float) -> bool:
         status = child.process.returncode
         if status == launch.LEFT or self._kill_time != math.inf:
             return False

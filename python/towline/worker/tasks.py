@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from towline._packs import read_pack
+from towline._base.packs import read_pack
 from towline.codec import Packet, Payload
 from towline.v1 import task_pb2, worker_pb2
 

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Mapping
 from typing import Self, Unpack
 
-from towline._channel import Channel
-from towline._endpoint import EndpointOptions
-from towline._waiting import block
+from towline._base.waiting import block
+from towline._net.channel import Channel
+from towline._net.endpoint import EndpointOptions
 from towline.async_client import AsyncClient
 from towline.errors import TowlineError
 from towline.options import check_names

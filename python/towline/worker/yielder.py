@@ -6,7 +6,7 @@ import contextlib
 import copy
 import time
 
-from towline._waiting import NEVER, sleep
+from towline._base.waiting import NEVER, sleep
 from towline.codec import Packet, Payload
 from towline.errors import DeadlineExceededError, TowlineError, fresh
 from towline.queues.remote import RemoteStore

@@ -19,14 +19,15 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from towline.executor import child, pickling
-from towline.executor.classes import MAIN_NAMES
-from towline.executor.effects import Effects
-from towline.executor.main_module import Definition
-from towline.executor.outline import Outline
-from towline.executor.packer import LARGE_BYTES, Packed, Packer, Ref
-from towline.executor.pickling import Namespace, Recipe
-from towline.executor.sharing import NO_PARTS, Parts, Sharing
+from towline.executor import child
+from towline.executor.pickling import pickler
+from towline.executor.pickling.classes import MAIN_NAMES
+from towline.executor.pickling.effects import Effects
+from towline.executor.pickling.main_module import Definition
+from towline.executor.pickling.outline import Outline
+from towline.executor.pickling.packer import LARGE_BYTES, Packed, Packer, Ref
+from towline.executor.pickling.pickler import Namespace, Recipe
+from towline.executor.pickling.sharing import NO_PARTS, Parts, Sharing
 
 _log = logging.getLogger("towline")
 
@@ -134,7 +135,7 @@ class Definitions:
         """Returns a step of the setup. The globals that it assigns to are never sent after this."""
         if isinstance(function, types.FunctionType):
             module = sys.modules.get(function.__module__)
-            assigns = pickling.global_names(function.__code__)[1]
+            assigns = pickler.global_names(function.__code__)[1]
             if module and vars(module) is function.__globals__ and assigns:
                 self._packer.pickler.initialized = function.__globals__
         call = self._packer.shrink(self._packer.pack(functools.partial(function, *arguments)))
@@ -180,11 +181,11 @@ class Definitions:
             if name in seen or name in snapshot.seen or name in self._initializers:
                 continue
             seen.add(name)
-            if name in pickling.LOOKUPS:
-                if name == pickling.ANY_NAME or not snapshot.lookup:
-                    snapshot.lookup = pickling.LOOKUPS[name]
-            elif name.startswith(pickling.MENTIONED):
-                hopes[name.removeprefix(pickling.MENTIONED)] = namespace
+            if name in pickler.LOOKUPS:
+                if name == pickler.ANY_NAME or not snapshot.lookup:
+                    snapshot.lookup = pickler.LOOKUPS[name]
+            elif name.startswith(pickler.MENTIONED):
+                hopes[name.removeprefix(pickler.MENTIONED)] = namespace
             elif known := self._check(name, namespace):
                 found.append(name)
                 wanted += known.packed.needs.items()
@@ -212,7 +213,7 @@ class Definitions:
                 "an initializer can make it in each worker instead"
             )
             raise
-        is_atom = type(value) in pickling.ATOMS
+        is_atom = type(value) in pickler.ATOMS
         if known and (known.value is value or is_atom) and self._is_as_sent(name, known, look):
             known.value, known.packed = value, look.packed
             self._count_check(name, known, time.perf_counter() - began)
@@ -222,7 +223,7 @@ class Definitions:
         known.fixed = look.imported or is_atom or type(value) in (object, Ref, types.ModuleType)
         if is_atom and len(look.packed.data) > LARGE_BYTES:  # Its copy would only take memory.
             known.packed = _NOTHING
-        elif isinstance(value, pickling.NAMED):
+        elif isinstance(value, pickler.NAMED):
             self._draw_outline(name, known)
         return known
 
@@ -239,7 +240,7 @@ class Definitions:
             # A marker is there to be compared with.
             if type(value) is not object or not (home := _home_of(name, value)):
                 return look
-        return _Look(self._packer.pack(Recipe(pickling.import_name, home, name)), NO_PARTS, True)
+        return _Look(self._packer.pack(Recipe(pickler.import_name, home, name)), NO_PARTS, True)
 
     def _pack_copy(self, name: str, value: object, known: _Global | None) -> _Look:
         like = known.packed.data if known else None
@@ -303,7 +304,7 @@ class Definitions:
         changed = [] if in_place and isinstance(self._globals[name].value, type) else [name]
         renewed: dict[str, Parts] = {}
         for held in changed:
-            if not isinstance(self._globals[held].value, pickling.NAMED):
+            if not isinstance(self._globals[held].value, pickler.NAMED):
                 continue
             for holder, known in self._globals.items():
                 definition, refs = known.sent
@@ -319,7 +320,7 @@ class Definitions:
     def _renew_caches(self, changed: str, version: int) -> None:
         """A function under `functools.cache` must not answer from what a global was."""
         for name, known in self._globals.items():
-            if isinstance(known.value, pickling.CachedFunction) and self._uses(name, changed):
+            if isinstance(known.value, pickler.CachedFunction) and self._uses(name, changed):
                 known.sent = known.sent[0]._replace(version=version), known.sent[1]
                 self._renew_holders(name, version, in_place=True)
 
@@ -375,7 +376,7 @@ class Definitions:
 def _are_held(packed: Packed) -> bool:
     """Whether the names by which a pickle refers to things still mean those."""
     return not packed.held or all(
-        pickling.find_in_main(path) is thing for path, thing in packed.held.items()
+        pickler.find_in_main(path) is thing for path, thing in packed.held.items()
     )
 
 

@@ -9,10 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-from towline import _limits as limits
-from towline._backend import Backend, names_blob, random_id
-from towline._batch import SubmitBatch
-from towline._outcome import Reach
+from towline._base import limits
+from towline._base.outcome import Reach
+from towline._session.backend import Backend, names_blob, random_id
+from towline._session.batch import SubmitBatch
 from towline.codec import Payload
 from towline.errors import (
     ClosedError,

@@ -5,9 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
-from towline._limits import KIB
-from towline._packs import read_pack
-from towline._session import Call, Session
+from towline._base.limits import KIB
+from towline._base.packs import read_pack
+from towline._session.session import Call, Session
 from towline.errors import InternalError, TowlineError
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1.task_pb2 import Result

@@ -6,9 +6,9 @@ import collections
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Protocol
 
-from towline._backend import Backend
-from towline._lane import UNNAMED
-from towline._waiting import NEVER, Signal
+from towline._base.waiting import NEVER, Signal
+from towline._session.backend import Backend
+from towline._session.lane import UNNAMED
 from towline.codec import Packet, V
 from towline.errors import (
     ClosedError,

@@ -5,7 +5,7 @@ import shutil
 
 # Where installing the wheel puts the program: PREFIX/bin for PREFIX/lib/pythonX.Y/site-packages,
 # and FOLDER/bin for pip's --target FOLDER.
-_SITE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_SITE = os.path.abspath(os.path.join(__file__, "../../.."))
 _PREFIX = os.path.join(_SITE, "../../..") if _SITE.endswith("-packages") else _SITE
 PACKAGED = os.path.join(_PREFIX, "bin", "towline")
 

@@ -10,11 +10,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from towline._channel import Channel
-from towline._limits import BATCH_BYTES
-from towline._link import Link
-from towline._outcome import E, Reach, explain, how_to_repeat
-from towline._waiting import NEVER, Signal, until
+from towline._base.limits import BATCH_BYTES
+from towline._base.outcome import E, Reach, explain, how_to_repeat
+from towline._base.waiting import NEVER, Signal, until
+from towline._net.channel import Channel
+from towline._net.link import Link
 from towline.errors import (
     ClosedError,
     DeadlineExceededError,

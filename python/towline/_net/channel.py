@@ -1,4 +1,4 @@
-"""The connection to a coordinator. Only this module and _duplex import gRPC."""
+"""The connection to a coordinator. Only this module and duplex.py import gRPC."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from towline._duplex import Metadata, RawDuplex, Write, open_duplex
-from towline._endpoint import Endpoint, default_token_file
-from towline._limits import MAX_REQUEST_BYTES
-from towline._route import Route
-from towline._waiting import NEVER, Signal, until
+from towline._base.limits import MAX_REQUEST_BYTES
+from towline._base.waiting import NEVER, Signal, until
+from towline._net.duplex import Metadata, RawDuplex, Write, open_duplex
+from towline._net.endpoint import Endpoint, default_token_file
+from towline._net.route import Route
 from towline.errors import (
     ClosedError,
     DeadlineExceededError,
@@ -114,9 +114,9 @@ def _open(route: Route, address: str) -> Any:
     if not route.uses_tls(address):
         return grpc.insecure_channel(target, options)
 
-    from towline import _handshake  # It imports `ssl`, which takes a while.
+    from towline._net import handshake  # It imports `ssl`, which takes a while.
 
-    _handshake.make_context(route)
+    handshake.make_context(route)
     texts = (route.roots_pem, route.key_pem, route.chain_pem)
     credentials = grpc.ssl_channel_credentials(*(text.encode() or None for text in texts))
     name = (("grpc.ssl_target_name_override", route.tls_name),) if route.tls_name else ()
@@ -228,10 +228,10 @@ class Channel:
 
     def _diagnose(self, route: Route, address: str) -> bool:
         """Returns whether TLS is why the address does not work. It can take seconds."""
-        from towline import _handshake
+        from towline._net import handshake
 
         self._tls_problems.pop(address, None)
-        if problem := _handshake.explain(route, address):
+        if problem := handshake.explain(route, address):
             self._tls_problems[address] = f"coordinator at {address}: {problem}"
         return bool(problem)
 

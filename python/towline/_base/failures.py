@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from towline import _limits
+from towline._base import limits
 from towline.v1 import task_pb2
 
 
@@ -17,8 +17,8 @@ def make_failure(
     reason: task_pb2.FailureReason = task_pb2.FAILURE_REASON_ERROR,
 ) -> task_pb2.Failure:
     """Cuts the texts to size, and makes them UTF-8. The end of a traceback says the most."""
-    head = message.encode(errors="backslashreplace")[: _limits.MAX_FAILURE_MESSAGE_BYTES]
-    tail = stack_trace.encode(errors="backslashreplace")[-_limits.MAX_STACK_TRACE_BYTES :]
+    head = message.encode(errors="backslashreplace")[: limits.MAX_FAILURE_MESSAGE_BYTES]
+    tail = stack_trace.encode(errors="backslashreplace")[-limits.MAX_STACK_TRACE_BYTES :]
     return task_pb2.Failure(
         reason=reason,
         message=head.decode(errors="ignore"),

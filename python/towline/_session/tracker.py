@@ -8,12 +8,12 @@ import dataclasses
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from towline._backend import Backend, random_id
-from towline._feed import Chunk, Ending, Feed
-from towline._lane import UNNAMED, Lane, Naming
-from towline._limits import MAX_TASKS_PER_CALL
-from towline._outcome import Reach
-from towline._waiting import NEVER, Signal
+from towline._base.limits import MAX_TASKS_PER_CALL
+from towline._base.outcome import Reach
+from towline._base.waiting import NEVER, Signal
+from towline._session.backend import Backend, random_id
+from towline._session.feed import Chunk, Ending, Feed
+from towline._session.lane import UNNAMED, Lane, Naming
 from towline.codec import Payload
 from towline.errors import ClosedError, InternalError, TowlineError
 from towline.options import Recipe

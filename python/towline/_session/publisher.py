@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from towline import _limits as limits
-from towline._backend import Backend, names_blob
-from towline._batch import Batch
-from towline._interrupts import Uninterrupted
-from towline._outcome import GAVE_UP, explain_unsent
-from towline._packs import add_packets
-from towline._waiting import NEVER
+from towline._base import limits
+from towline._base.interrupts import Uninterrupted
+from towline._base.outcome import GAVE_UP, explain_unsent
+from towline._base.packs import add_packets
+from towline._base.waiting import NEVER
+from towline._session.backend import Backend, names_blob
+from towline._session.batch import Batch
 from towline.errors import (
     InvalidArgumentError,
     TowlineError,

@@ -10,13 +10,13 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from towline.executor import classes, pickling
+from towline.executor.pickling import classes, pickler
 
 _FUNCTION_PARTS = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__dict__")
 
 # These do not change in place, or the pickler lists them, or the functions in them, by themselves.
 _FIXED = (
-    *pickling.NAMED,
+    *pickler.NAMED,
     types.ModuleType,
     types.BuiltinFunctionType,
     types.GetSetDescriptorType,
@@ -67,7 +67,7 @@ class Outline:
         self.data = [
             part
             for part in parts
-            if not (type(part) in pickling.ATOMS or isinstance(part, _FIXED) or id(part) in members)
+            if not (type(part) in pickler.ATOMS or isinstance(part, _FIXED) or id(part) in members)
         ]
         self._has_abstract = any(isinstance(thing, abc.ABCMeta) for thing in copied)
         self._abc_token = abc.get_cache_token()

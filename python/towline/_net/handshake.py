@@ -6,7 +6,7 @@ import re
 import socket
 import ssl
 
-from towline._route import Route
+from towline._net.route import Route
 from towline.errors import InvalidArgumentError
 
 _PROBE_SECONDS = 2.0

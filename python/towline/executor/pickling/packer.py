@@ -9,10 +9,11 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from towline.executor import child, generators, mapped, pickling
-from towline.executor.main_module import Stowed
-from towline.executor.pickling import Namespace, Path, Recipe
-from towline.executor.sharing import NO_PARTS, Memo, Parts
+from towline.executor import child
+from towline.executor.pickling import generators, mapped
+from towline.executor.pickling.main_module import Stowed
+from towline.executor.pickling.pickler import ATOMS, Namespace, Path, Pickler, Recipe, import_name
+from towline.executor.pickling.sharing import NO_PARTS, Memo, Parts
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ class Packed(NamedTuple):
     copied: tuple[Any, ...] = ()
 
 
-class _Pickler(pickling.Pickler):
+class _Pickler(Pickler):
     """For what goes from the caller to the processes.
 
     Attributes:
@@ -80,7 +81,7 @@ class _Pickler(pickling.Pickler):
             if name and name != self._defining:
                 self.needs[name] = main
                 self.held[name,] = value
-                return pickling.import_name, ("__main__", name)
+                return import_name, ("__main__", name)
         elif kind is Ref and value._owner is self._owner:
             self._refs.append(value)
             self.needs.update(value._needs)
@@ -152,7 +153,7 @@ class Packer:
         self, value: object, name: str, like: bytes | None, before: Parts | None
     ) -> tuple[Packed, Parts]:
         """Also returns its parts: `before` itself, if those and the pickle are the same."""
-        if type(value) in pickling.ATOMS:
+        if type(value) in ATOMS:
             return self.pack(value, name, like), NO_PARTS
         pickler = self.pickler
         memo: Memo = {}
@@ -186,7 +187,7 @@ class Packer:
     ) -> tuple[list[bytes | Exception], Packed]:
         """Pickles values until they take `max_bytes`. The second part has the needs of them all."""
         pickles: list[bytes | Exception] = []
-        dumps, atoms, protocol = self.pickler.dumps, pickling.ATOMS, pickle.HIGHEST_PROTOCOL
+        dumps, atoms, protocol = self.pickler.dumps, ATOMS, pickle.HIGHEST_PROTOCOL
         self._unsent = pickles
         try:
             for value in values:

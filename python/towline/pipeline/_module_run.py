@@ -9,9 +9,9 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from towline._failures import valid_text
-from towline._limits import KIB, MAX_METADATA_BYTES
-from towline._waiting import NEVER, Signal, block
+from towline._base.failures import valid_text
+from towline._base.limits import KIB, MAX_METADATA_BYTES
+from towline._base.waiting import NEVER, Signal, block
 from towline.codec import Packet, Payload, to_packet, to_payload
 from towline.errors import InvalidArgumentError, ResourceExhaustedError, TowlineError
 from towline.pipeline._intake import Acks, Intake
@@ -41,7 +41,7 @@ class _Pass:
     is_end: bool = False
 
 
-class Engine:
+class ModuleRun:
     """For the thread that spins the module, but for `is_busy`."""
 
     def __init__(

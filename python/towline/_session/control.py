@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, Unpack
 
-from towline import _limits as limits
-from towline._backend import Backend, random_id, size_of
-from towline._outcome import GAVE_UP, Reach, explain, explain_unsent, how_to_repeat
-from towline._publisher import check_topic
-from towline._waiting import deadline_after
+from towline._base import limits
+from towline._base.outcome import GAVE_UP, Reach, explain, explain_unsent, how_to_repeat
+from towline._base.waiting import deadline_after
+from towline._session.backend import Backend, random_id, size_of
+from towline._session.publisher import check_topic
 from towline.codec import to_packet
 from towline.errors import InternalError, InvalidArgumentError
 from towline.options import (

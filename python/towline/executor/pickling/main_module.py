@@ -1,4 +1,4 @@
-"""Where the globals of the caller's `__main__` arrive. pickling.py tells how they travel."""
+"""Where the globals of the caller's `__main__` arrive. pickler.py tells how they travel."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import sys
 import types
 from collections.abc import Callable
 
-from towline.executor import pickling
-from towline.executor.loader import Loader
+from towline.executor.pickling import pickler
+from towline.executor.pickling.loader import Loader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -120,10 +120,10 @@ class MainModule(types.ModuleType):
         self._loader.forget(name)
 
 
-class _HashingPickler(pickling.Pickler):
+class _HashingPickler(pickler.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if "numpy" in sys.modules:
-            from towline.executor import mapped
+            from towline.executor.pickling import mapped
 
             if mapped.mapping_of(value) is not None:  # It may be huge, and is not ours alone.
                 return tuple, ()
@@ -131,7 +131,7 @@ class _HashingPickler(pickling.Pickler):
 
 
 def _hash(name: str, value: object) -> int | None:
-    if type(value) in pickling.ATOMS or isinstance(value, types.ModuleType):
+    if type(value) in pickler.ATOMS or isinstance(value, types.ModuleType):
         return None
     try:
         return hash(_HashingPickler().dumps(value, name))

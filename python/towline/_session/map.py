@@ -6,13 +6,13 @@ import collections
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence, Sized
 from typing import TypeVar
 
-from towline import _limits as limits
-from towline._backend import Backend, size_of
-from towline._interrupts import Uninterrupted
-from towline._lane import Lane
-from towline._outcome import GAVE_UP, REPEAT_OWN_TASKS, explain
-from towline._tracker import TaskStream
-from towline._waiting import sleep
+from towline._base import limits
+from towline._base.interrupts import Uninterrupted
+from towline._base.outcome import GAVE_UP, REPEAT_OWN_TASKS, explain
+from towline._base.waiting import sleep
+from towline._session.backend import Backend, size_of
+from towline._session.lane import Lane
+from towline._session.tracker import TaskStream
 from towline.codec import Packet, Payload, V
 from towline.errors import InvalidArgumentError, fresh
 from towline.options import SubmitOptions, make_recipe

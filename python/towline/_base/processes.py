@@ -94,7 +94,7 @@ class Child:
 
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         # An import hook may have found this package, or the path may have changed since.
-        home = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+        home = os.path.abspath(os.path.join(__file__, "../../.."))
         path = "\x1f".join([*import_path(), home])
         inherited = {k: v for k, v in os.environ.items() if k not in _SECRET_VARIABLES}
         return cls(

@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from typing import cast
 
-from towline import _limits as limits
-from towline._backend import Backend
-from towline._packs import add_packets, count_packable, write_pack
-from towline._session import Call
+from towline._base import limits
+from towline._base.packs import add_packets, count_packable, write_pack
+from towline._session.backend import Backend
+from towline._session.session import Call
 from towline.codec import Payload
 from towline.v1 import coordinator_pb2 as pb
 

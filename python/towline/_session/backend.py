@@ -7,10 +7,10 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from towline import _limits as limits
-from towline._channel import Channel
-from towline._session import Call, Session, Unary
-from towline._waiting import NEVER, Signal, until
+from towline._base import limits
+from towline._base.waiting import NEVER, Signal, until
+from towline._net.channel import Channel
+from towline._session.session import Call, Session, Unary
 from towline.blobs import AsyncBlobs
 from towline.codec import Packet, Payload, to_payload
 from towline.errors import ClosedError, InvalidArgumentError

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from towline import _limits as limits
-from towline._backend import Backend
-from towline._interrupts import Uninterrupted
-from towline._lane import UNNAMED, Lane, Naming
-from towline._map import gulps
-from towline._outcome import (
+from towline._base import limits
+from towline._base.interrupts import Uninterrupted
+from towline._base.outcome import (
     GAVE_UP,
     REPEAT_NAMED_TASKS,
     REPEAT_OWN_TASKS,
@@ -18,7 +15,10 @@ from towline._outcome import (
     explain,
     explain_unsent,
 )
-from towline._waiting import Signal
+from towline._base.waiting import Signal
+from towline._session.backend import Backend
+from towline._session.lane import UNNAMED, Lane, Naming
+from towline._session.map import gulps
 from towline.codec import Packet, Payload, V
 from towline.errors import ClosedError, InvalidArgumentError, TowlineError, fresh
 from towline.futures import AsyncFuture, FutureTracker, withdraw

@@ -6,7 +6,7 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Iterable, Sequence
 
-from towline._limits import KIB
+from towline._base.limits import KIB
 from towline.codec import Packet, Payload
 from towline.errors import InternalError
 from towline.v1.packet_pb2 import Pack

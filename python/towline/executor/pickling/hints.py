@@ -7,7 +7,7 @@ import functools
 import sys
 from typing import Any
 
-from towline.executor.classes import MAIN_NAMES
+from towline.executor.pickling.classes import MAIN_NAMES
 
 _STARS = {"TypeVar": "", "TypeVarTuple": "*", "ParamSpec": "**"}
 

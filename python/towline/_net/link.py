@@ -9,9 +9,9 @@ import threading
 import time
 from typing import Protocol
 
-from towline._channel import Channel, CutOffError, Duplex
-from towline._duplex import Write
-from towline._waiting import NEVER
+from towline._base.waiting import NEVER
+from towline._net.channel import Channel, CutOffError, Duplex
+from towline._net.duplex import Write
 from towline.errors import InternalError, TowlineError, UnavailableError, fresh
 
 SHORTEST_PAUSE_SECONDS = 0.01

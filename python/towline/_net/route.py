@@ -6,7 +6,13 @@ import dataclasses
 import ipaddress
 import os
 
-from towline._endpoint import SYSTEM_ROOTS, Endpoint, clean_token, read_settings, split_addresses
+from towline._net.endpoint import (
+    SYSTEM_ROOTS,
+    Endpoint,
+    clean_token,
+    read_settings,
+    split_addresses,
+)
 from towline.errors import InvalidArgumentError, NotFoundError
 
 # Of the Debian, Red Hat, SUSE and Alpine families. gRPC's wheels would bring roots of their own.

@@ -13,8 +13,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from towline.executor.classes import MAIN_NAMES
-from towline.executor.pickling import NAMED, Recipe, is_dispatcher
+from towline.executor.pickling.classes import MAIN_NAMES
+from towline.executor.pickling.pickler import NAMED, Recipe, is_dispatcher
 
 # Importing these changes nothing that a call could miss.
 _INERT = sys.stdlib_module_names | {*MAIN_NAMES, "towline"}

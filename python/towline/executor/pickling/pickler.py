@@ -21,8 +21,8 @@ import types
 import weakref
 from collections.abc import Callable
 
-from towline.executor import classes
-from towline.executor.classes import MAIN_NAMES
+from towline.executor.pickling import classes
+from towline.executor.pickling.classes import MAIN_NAMES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -171,7 +171,7 @@ class Pickler(pickle.Pickler):
     def _reduce_instance(self, value: Any) -> Any:
         kind = type(value)
         if issubclass(kind, BaseException) and kind not in copyreg.dispatch_table:
-            from towline.executor import exceptions
+            from towline.executor.pickling import exceptions
 
             if exceptions.has_own_constructor(kind):
                 return exceptions.reduce(value)
@@ -194,7 +194,7 @@ class Pickler(pickle.Pickler):
         if kind.__module__ == "_contextvars" and kind.__name__ == "ContextVar" and self._defining:
             return _reduce_context_variable(value)
         if kind.__module__ in ("typing", "annotationlib"):
-            from towline.executor import hints
+            from towline.executor.pickling import hints
 
             if reduced := hints.reduce(value):
                 return reduced

@@ -1,0 +1,1 @@
+"""Limits, waiting, signals and processes. Nothing here talks to a coordinator."""

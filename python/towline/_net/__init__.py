@@ -1,0 +1,1 @@
+"""The connection to a coordinator, and the streams on it. Only this folder imports gRPC."""
