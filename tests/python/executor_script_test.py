@@ -270,22 +270,6 @@ class ScriptTest(PythonTest):
             """)
         self.assertEqual(self.finish(program).out, "(Tree(children=[]), T | list[Nest[T]])\n")
 
-    def test_a_cloudpickle_without_the_private_parts_still_sends_classes(self):
-        program = self.python("""
-            import towline
-            from towline.executor.pickling import classes
-
-            classes._CLOUD_PARTS += ("_dropped_in_this_release",)
-
-            class Shape:
-                def twice(self):
-                    return [self, Shape()]
-
-            twins = towline.Executor(1).submit(Shape.twice, Shape()).result()
-            print([type(twin) is Shape for twin in twins])
-            """)
-        self.assertEqual(self.finish(program).out, "[True, True]\n", program.err)
-
     def test_a_child_of_multiprocessing_can_send_its_script(self):
         program = self.python("""
             import contextlib, dataclasses, multiprocessing, typing, towline

@@ -7,14 +7,12 @@ import itertools
 import os
 import sqlite3
 import threading
-from unittest import mock
 
 from fixture import TIMEOUT_SECONDS
 from support import ClientTest
 
 import towline
 from towline import AsyncTaskContext, TaskContext, TaskError, errors
-from towline._net import duplex
 from towline.v1 import task_pb2
 
 
@@ -286,16 +284,6 @@ class StreamTest(WorkerCase):
         self.until(self.client.list_workers)
         self.work(self.hold)
         self.assertIsInstance(ended.exception(TIMEOUT_SECONDS), errors.AbortedError)
-
-
-class PublicStreamTest(StreamTest):
-    """The same with a grpcio whose inner layer has changed."""
-
-    def setUp(self):
-        self.enterContext(mock.patch("grpc._cython.cygrpc.SegregatedCall", object))
-        public = self.enterContext(mock.patch.object(duplex, "_Public", wraps=duplex._Public))
-        super().setUp()
-        public.assert_called()
 
 
 class GeneratorTest(WorkerCase):

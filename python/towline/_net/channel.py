@@ -1,4 +1,4 @@
-"""The connection to a coordinator. Only this module and duplex.py import gRPC."""
+"""The connection to a coordinator. Only this module imports gRPC."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -14,7 +14,6 @@ from google.protobuf.message import Message
 
 from towline._base.limits import MAX_REQUEST_BYTES
 from towline._base.waiting import NEVER, Signal, until
-from towline._net.duplex import Metadata, RawDuplex, Write, open_duplex
 from towline._net.endpoint import Endpoint, default_token_file
 from towline._net.route import Route
 from towline.errors import (
@@ -85,7 +84,7 @@ class _Connection:
     start_time: float = dataclasses.field(default_factory=time.monotonic)
 
     @property
-    def metadata(self) -> Metadata:
+    def metadata(self) -> tuple[tuple[str, str], ...]:
         return self.route.metadata(self.address)
 
     def may_blame_tls(self, message: str) -> bool:
@@ -161,13 +160,13 @@ class Channel:
         self._ever_connected = True
         return response_type.FromString(call.result())
 
-    def stream(self, method: str, on_writable: Callable[[Write], None]) -> Duplex:
-        """Begins a call that streams both ways. `on_writable` is as for `open_duplex`."""
+    def stream(self, method: str, requests: Iterator[bytes]) -> Duplex:
+        """Begins a call that streams both ways. A thread of gRPC's takes the first request at once,
+        and each other when the one before has been written."""
         connection = self._connect()
         try:
-            path = f"/towline.v1.{method}"
-            call = open_duplex(connection.grpc_channel, path, connection.metadata, on_writable)
-            return Duplex(self, connection, call)
+            stub = connection.grpc_channel.stream_stream(f"/towline.v1.{method}")
+            return Duplex(self, connection, stub(requests, metadata=connection.metadata))
         except (grpc.RpcError, ValueError) as error:
             raise self._report(connection, error) from None
 
@@ -246,7 +245,7 @@ class Channel:
 class Duplex:
     """An open call that streams both ways. Iterating gives its encoded responses."""
 
-    def __init__(self, channel: Channel, connection: _Connection, call: RawDuplex) -> None:
+    def __init__(self, channel: Channel, connection: _Connection, call: Any) -> None:
         self._channel = channel
         self._connection = connection
         self._call = call

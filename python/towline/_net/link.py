@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import queue
 import random
 import threading
 import time
+from collections.abc import Iterator
 from typing import Protocol
 
 from towline._base.waiting import NEVER
 from towline._net.channel import Channel, CutOffError, Duplex
-from towline._net.duplex import Write
 from towline.errors import InternalError, TowlineError, UnavailableError, fresh
 
 SHORTEST_PAUSE_SECONDS = 0.01
@@ -22,9 +21,12 @@ LONGEST_PAUSE_SECONDS = 1.0
 # A stream that the coordinator has served for this long has made progress, even if it was idle.
 _STEADY_SECONDS = 1.0
 
+# The longest that `flush_now` waits for the thread that writes.
+_HANDOVER_SECONDS = 0.05
+
 
 class _Backoff:
-    """How long to pause before opening a stream again. common/backoff.h has the same rules.
+    """How long to pause before opening a stream again. common/net/backoff.h has the same rules.
 
     Streams that nobody answered are counted apart from those that broke without progress, so that a
     long outage does not slow the return from the next one.
@@ -80,7 +82,8 @@ class Link:
         # a finalizer. Each stream has its own.
         self._bell: queue.SimpleQueue[None] | None = None
         self._rung = False
-        self._write: Write | None = None  # While no write is in flight.
+        self._is_writing = False
+        self._asked = threading.Condition(peer.lock)
         self._duplex: Duplex | None = None
         self._backoff = _Backoff()
         self._first_heard = NEVER  # On the present stream, or the one that has just ended.
@@ -119,25 +122,16 @@ class Link:
 
     def flush(self) -> None:
         """Says that the peer may have a message. Needs the peer's lock."""
-        if self._write and self._bell and not self._rung:
+        if self._bell and not (self._is_writing or self._rung):
             self._bell.put(None)
             self._rung = True
 
-    def hold(self) -> None:
-        """Makes `flush` wake no thread, because `flush_now` follows before the lock is released."""
-        self._rung = True
-
     def flush_now(self) -> None:
-        """As `flush`, but this thread asks the peer and writes. Not for a finalizer."""
-        self._rung = False
-        try:
-            if (write := self._write) and (data := self._peer.next_message()) is not None:
-                self._write = None
-                write(data)
-        except BaseException:  # Such as Ctrl-C. What was lost goes again, on the next stream.
-            if self._duplex:
-                self._duplex.cancel()
-            raise
+        """As `flush`, for a thread that may go on to hold the GIL: it lets the message leave first,
+        unless a write is in flight. It gives up the peer's lock meanwhile."""
+        self.flush()
+        if self._rung:
+            self._asked.wait(_HANDOVER_SECONDS)
 
     def stop(self) -> None:
         """Cancels the stream and waits for the link's thread. Not with the peer's lock held."""
@@ -147,19 +141,18 @@ class Link:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _on_writable(self, bell: queue.SimpleQueue[None], write: Write) -> None:
-        with self._peer.lock:
-            if self._bell is bell:
-                self._write = write
-                self.flush_now()
-
-    def _answer(self, bell: queue.SimpleQueue[None]) -> None:
+    def _requests(self, bell: queue.SimpleQueue[None]) -> Iterator[bytes]:
         while True:
-            bell.get()
             with self._peer.lock:
                 if self._bell is not bell:
                     return
-                self.flush_now()
+                data = self._peer.next_message()
+                self._rung, self._is_writing = False, data is not None
+                self._asked.notify_all()
+            if data is None:
+                bell.get()
+            else:
+                yield data
 
     def _run(self) -> None:
         jitter = random.Random()  # Not the user's generator, whose sequence must not change.
@@ -181,15 +174,11 @@ class Link:
         """Runs one stream, and returns why it ended."""
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         with self._peer.lock:
-            self._bell, self._rung = bell, False
+            self._bell = bell
             self._first_heard, self._noted_progress = NEVER, False
             self._peer.on_connect()
         try:
-            threading.Thread(
-                target=self._answer, args=[bell], name="towline-bell", daemon=True
-            ).start()
-            on_writable = functools.partial(self._on_writable, bell)
-            self._duplex = self._channel.stream(self._method, on_writable)
+            self._duplex = self._channel.stream(self._method, self._requests(bell))
             if self._stopping.is_set():
                 self._duplex.cancel()
             for data in self._duplex:
@@ -208,5 +197,5 @@ class Link:
             if self._duplex:
                 self._duplex.cancel()
             with self._peer.lock:
-                self._bell = self._write = None
+                self._bell, self._rung = None, False
             bell.put(None)

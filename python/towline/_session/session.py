@@ -138,6 +138,7 @@ class Session:
         self._queue: collections.deque[Call] = collections.deque()
         self._notes: list[pb.Call] = []  # Acknowledge and HangUp, which pass the queue.
         self._unanswered_batches = 0
+        self._has_written = False
 
     def open(self, call: Call, patience: float | None = None) -> None:
         """Queues a call that is not open."""
@@ -214,6 +215,7 @@ class Session:
     # The rest serves the link.
 
     def on_connect(self) -> None:
+        self._has_written = False
         # Streams resume after the calls that may have taken effect, so that what those did is
         # answered before a stream tells of it.
         self._queue = collections.deque(
@@ -221,6 +223,11 @@ class Session:
         )
 
     def next_message(self) -> bytes | None:
+        # gRPC takes the first message before it has connected. With that one empty, calls count as
+        # sent only if somebody was there.
+        if not self._has_written:
+            self._has_written = True
+            return b""
         if not (self._notes or self._may_send_next()):
             return None
         request = pb.SessionRequest()

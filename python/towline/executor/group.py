@@ -131,17 +131,14 @@ class Group:
                 raise self.closed()
             batch, first = self._latest, self.next_index()
             done = 0
-            try:
-                backend.session.link.hold()
-                while done < len(inputs):
-                    if not (batch and batch.header is header and batch.may_grow()):
-                        batch = self._latest = _Submit(self, header, first + done)
-                        backend.open(batch)
-                    done = batch.fill(inputs, done, limits.BATCH_BYTES)
-                indices = range(first, first + done)
-                self.owners.update(dict.fromkeys(indices, owner))
-            finally:
-                backend.session.link.flush_now()
+            while done < len(inputs):
+                if not (batch and batch.header is header and batch.may_grow()):
+                    batch = self._latest = _Submit(self, header, first + done)
+                    backend.open(batch)
+                done = batch.fill(inputs, done, limits.BATCH_BYTES)
+            indices = range(first, first + done)
+            self.owners.update(dict.fromkeys(indices, owner))
+            backend.session.flush()
         return indices
 
     def cancel(self, indices: list[int] | None) -> int:

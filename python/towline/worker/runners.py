@@ -29,8 +29,8 @@ _HEAD_START_SECONDS = 0.01
 # How long a thread stays though every slot has an idle one already.
 _SURPLUS_THREAD_SECONDS = 10.0
 
-# The outcome of a quicker handler is not worth a message of its own.
-_QUICK_NANOS = 200_000
+# The outcome of a quicker handler is not worth the wait for its message to leave.
+_QUICK_NANOS = 2_000_000
 
 # A handler that runs on for this long after its time-out is stuck.
 _STUCK_SECONDS = 3.0
@@ -254,7 +254,7 @@ class Runners:
         if attempt.context._has_waited:
             self._stream.set_parked(attempt.id, False)
         # The next handler may hold the GIL for long, and then no other thread could send this.
-        self._stream.report([outcome], now=not self._stream.backlog or outcome[3] > _QUICK_NANOS)
+        self._stream.report([outcome], now=self._stream.has_work and outcome[3] > _QUICK_NANOS)
 
     # The event loop.
 

@@ -122,8 +122,8 @@ class WorkStream:
     def has_work(self) -> bool:
         return bool(self.backlog) and not self._outbox.is_full
 
-    def report(self, outcomes: list[Outcome], now: bool = True) -> None:
-        """Without `now`, they are left for another thread to send, along with the next."""
+    def report(self, outcomes: list[Outcome], now: bool = False) -> None:
+        """With `now`, it lets them leave before it returns, and gives up the lock meanwhile."""
         if not self._abandoned:
             self._outbox.add(outcomes)
             if now:

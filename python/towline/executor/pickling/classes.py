@@ -1,4 +1,4 @@
-"""Pickles a class of `__main__`, with the parts that cloudpickle has for that.
+"""Pickles a class of `__main__`, with the private parts that cloudpickle has for that.
 
 cloudpickle calls the metaclass with an empty body, and then sets the attributes. But the script's
 own hooks may need the body or the class's keywords, and what they did the first time is copied
@@ -34,9 +34,6 @@ ENUM_TABLES = (
     "_generate_next_value_",
 )
 
-# They are not public.
-_CLOUD_PARTS = ("_class_getnewargs", "_class_getstate", "_class_setstate", "_make_skeleton_class")
-
 # The classes that have left or reached this process, by cloudpickle's name for each.
 _known: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
@@ -45,13 +42,8 @@ _received: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary
 
 
 def reduce(kind: type, pickler: Any) -> Any:
-    """Returns a reduction of `kind` by value. `pickler` is cloudpickle's.
-
-    A release that lacks those parts does it in its own way, which suits most classes.
-    """
+    """Returns a reduction of `kind` by value. `pickler` is cloudpickle's."""
     cloud: Any = sys.modules[type(pickler).__module__]
-    if not all(hasattr(cloud, part) for part in _CLOUD_PARTS):
-        return pickler.reducer_override(kind)
     meta, name, bases, body, *tracking = cloud._class_getnewargs(kind)
     late: dict[str, object] = {}
     if sys.version_info >= (3, 14):  # Annotations are made on demand, by what does not travel.
