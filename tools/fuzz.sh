@@ -36,7 +36,7 @@ build() (
   else
     bazel build //proto:messages //cli/shell //client:codec //common:{base,endpoint,file,pack,sha256}
     sources=(cli/input/{csv_*,decoder,items,records*}.cc
-      client/command/{command_line,encoding,pipes,script}.cc
+      client/command/{command_line,encoding,file_state,pipes,script}.cc
       tests/cli/input_fuzzer.cc)
     libraries=(bazel-bin/{cli/shell/libshell,client/libcodec,common/lib{endpoint,file,pack,sha256,base}}.a
       -lcrypto)

@@ -177,7 +177,7 @@ class CommandRunner {
   GpuPool gpus_;
   LiveOutput live_;
   internal::CommandCache cache_;
-  FolderDigests folder_digests_;
+  FolderCache folder_digests_;
 
   absl::Mutex start_mutex_;  // Starting a guardian takes many descriptors for a moment.
   absl::Mutex mutex_;

@@ -31,7 +31,10 @@ bool SpansLines(const CsvCell& cell) {
 }
 
 // Whether each line of the cell at `column` would be a whole row, if its quotes were text.
-bool CouldBeRows(const CsvRow& row, size_t column, char delimiter) {
+bool CouldBeRows(const CsvRow& row, size_t column, char delimiter, bool padded) {
+  // That is how prose and addresses have their commas.
+  if (!padded && absl::StrContains(row.cells[column].text, std::string{delimiter, ' '}))
+    return false;
   const std::vector<absl::string_view> lines =
       absl::StrSplit(row.cells[column].text, absl::ByAnyChar("\r\n"), absl::SkipEmpty());
   const size_t after = row.cells.size() - 1 - column;
@@ -118,7 +121,7 @@ absl::Status CsvTable::CheckQuotes(const CsvRow& row) {
     if (SpansLines(cell) &&
         (first_.used() == 1 || row.cells.size() == 1 ||
          ((tabs || leaves_quotes_bare_) && absl::StrContains(cell.text, delimiter_)) ||
-         (!quotes_values_ && CouldBeRows(row, &cell - row.cells.data(), delimiter_)))) {
+         (!quotes_values_ && CouldBeRows(row, &cell - row.cells.data(), delimiter_, padded_)))) {
       return MayEncloseRows(row);
     }
     if (cell.text.find_first_of({'"', '\r', '\n', delimiter_}) != std::string::npos) {

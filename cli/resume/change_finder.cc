@@ -11,6 +11,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "cli/job/task_items.h"
 #include "cli/output/printer.h"
 #include "cli/resume/script_files.h"
@@ -174,6 +175,27 @@ absl::StatusOr<std::optional<std::string>> ChangeFinder::FindNewOrGone(const Job
   return std::nullopt;
 }
 
+absl::StatusOr<bool> ChangeFinder::ReviewCommonFolders(const JobSpec& old, bool forgives,
+                                                       JobSpec& note) {
+  bool differs = false;
+  for (JobSpec::CommonFolder& common : *note.mutable_common_folders()) {
+    const auto was =
+        std::ranges::find(old.common_folders(), common.path(), &JobSpec::CommonFolder::path);
+    if (was == old.common_folders().end()) continue;  // A task has made it.
+    common.set_since_nanos(forgives ? 0 : was->since_nanos());
+    differs |= common.since_nanos() != was->since_nanos();
+    if (common.digest() == was->digest()) continue;
+    TOWLINE_RETURN_IF_ERROR(ReadReports());
+    // A change that only one of several has seen may be the user's.
+    const Listers listers = listers_[common.path()];
+    if (listers.writers > 1 || (listers.writers == 1 && listers.count == 1)) continue;
+    if (!forgives) common.set_since_nanos(absl::GetCurrentTimeNanos());
+    differs = true;
+  }
+  common_folders_ = note.common_folders();
+  return differs;
+}
+
 absl::Status ChangeFinder::Find(std::vector<KnownTask>& tasks, const JobSpec& note) {
   constexpr size_t kInputsPerCall = 64;  // Each can have 1 MiB of files.
   sends_same_paths_ = !note.send_changed();
@@ -289,16 +311,12 @@ absl::Status ChangeFinder::CheckReport(Check& check, const v1::FileReport& repor
   for (const v1::FileState& file : report.files()) {
     TOWLINE_RETURN_IF_ERROR(CheckFile(check, folder, file));
   }
+  CheckCommonFolders(task, report);
+  // Another machine may never have had what is here.
+  if (!report.in_folder()) return absl::OkStatus();
   const std::set<std::string> of_item = PathsOfItem(task.item);
   std::set<std::string> absent = ExpandPaths(paths_.words, {task.item, task.info.index()});
   absent.insert(of_item.begin(), of_item.end());
-  for (const CommonFolder& common : common_folders()) {
-    if (!common.HasChangedFor(report, absent)) continue;
-    TOWLINE_RETURN_IF_ERROR(ReadReports());
-    if (!common.is_output()) task.doubtful_path = common.path();
-  }
-  // Another machine may never have had what is here.
-  if (!report.in_folder()) return absl::OkStatus();
   for (const v1::FileState& file : report.files()) absent.erase(file.path());
   for (const std::string& path : absent) {
     if (StatFile(folder, path).kind() == v1::FileState::KIND_UNSPECIFIED) continue;
@@ -311,6 +329,27 @@ absl::Status ChangeFinder::CheckReport(Check& check, const v1::FileReport& repor
     }
   }
   return absl::OkStatus();
+}
+
+void ChangeFinder::CheckCommonFolders(KnownTask& task, const v1::FileReport& report) const {
+  const auto as_folder = [](const std::string& path) {
+    return (std::filesystem::path(path) / "").lexically_normal().native();
+  };
+  for (const JobSpec::CommonFolder& common : common_folders_) {
+    const bool may_differ = report.end_nanos() < common.since_nanos();
+    if (!may_differ && !common.digest().empty()) continue;
+    if (!report.in_folder() && !common.path().starts_with('/')) continue;
+    // Then it only tells where the task's own files are.
+    const auto lies_inside = [&](const v1::FileState& file) {
+      return as_folder(file.path()).starts_with(as_folder(common.path()));
+    };
+    if (absl::c_any_of(report.files(), lies_inside)) continue;
+    if (may_differ) {
+      task.doubtful_path = common.path();
+    } else {
+      task.Note(FileChange::kUnknown, common.path());
+    }
+  }
 }
 
 absl::Status ChangeFinder::CheckFile(Check& check, const std::string& folder,
@@ -334,7 +373,7 @@ absl::Status ChangeFinder::CheckFile(Check& check, const std::string& folder,
   if (file.lacks_inputs()) {
     news[file.path()] = FileChange::kUnknown;
   } else if (is_workplace && news.empty() &&
-             FolderListing::Read(folder, file).DigestOfPaths() != file.digest()) {
+             FolderListing::Read(folder, file, *folder_digests_).DigestOfPaths() != file.digest()) {
     check.task.doubtful_path = file.path();
   }
   for (const auto& [path, change] : news) {
@@ -383,11 +422,6 @@ absl::Status ChangeFinder::CheckReturned(const Check& check, const v1::CommandRe
   return absl::OkStatus();
 }
 
-std::vector<CommonFolder>& ChangeFinder::common_folders() {
-  if (!common_folders_.has_value()) common_folders_ = CommonFolder::Find(job_.spec(), paths_);
-  return *common_folders_;
-}
-
 absl::Status ChangeFinder::ReadReports() {
   if (writers_.has_value()) return absl::OkStatus();
   writers_.emplace();
@@ -397,7 +431,11 @@ absl::Status ChangeFinder::ReadReports() {
                              ReadResultHead(OutputOf(result), client_.blobs()));
     if (!head.has_file_report()) return absl::OkStatus();
     ++reports_;
-    for (CommonFolder& common : common_folders()) common.Learn(head.file_report());
+    for (const v1::FileState& common : head.file_report().common_folders()) {
+      Listers& listers = listers_[common.path()];
+      ++listers.count;
+      if (common.use() == v1::FileState::USE_OUTPUT) ++listers.writers;
+    }
     for (const v1::FileState& file : head.file_report().files()) {
       if (file.use() == v1::FileState::USE_UNSPECIFIED) continue;
       Writers& writers = (*writers_)[ShortSha256<sizeof(PathDigest)>(file.path())];

@@ -16,7 +16,6 @@
 #include "absl/types/span.h"
 #include "cli/job/job.h"
 #include "cli/job/return_guard.h"
-#include "cli/resume/common_folder.h"
 #include "client/client.h"
 #include "client/command/file_state.h"
 #include "client/command/paths.h"
@@ -55,6 +54,10 @@ class ChangeFinder {
   // Returns a file that only one of the two has, unless the group's tasks have made or removed it.
   absl::StatusOr<std::optional<std::string>> FindNewOrGone(const JobSpec& old, const JobSpec& now);
 
+  // Sets `note.common_folders`, and returns whether they differ from those of `old`, the group's
+  // note so far. With `forgives`, no change up to now casts doubt on a result.
+  absl::StatusOr<bool> ReviewCommonFolders(const JobSpec& old, bool forgives, JobSpec& note);
+
   // Fills in the rest of each task. `note` is the group's. INVALID_ARGUMENT if a task is out of
   // date, and running it again would replace a returned file that the user has changed.
   absl::Status Find(std::vector<KnownTask>& tasks, const JobSpec& note);
@@ -68,6 +71,12 @@ class ChangeFinder {
     bool left_it_differently = false;
   };
 
+  // Of the tasks that have listed a common folder, how many there are and how many saw it change.
+  struct Listers {
+    uint64_t count = 0;
+    uint64_t writers = 0;
+  };
+
   // The check of one task of a command.
   struct Check {
     KnownTask& task;
@@ -79,10 +88,10 @@ class ChangeFinder {
   absl::Status FindForHandler(absl::Span<KnownTask> tasks, uint64_t first_watched_index);
   absl::Status CheckSent(Check& check, const Packet& input);
   absl::Status CheckReport(Check& check, const v1::FileReport& report);
+  void CheckCommonFolders(KnownTask& task, const v1::FileReport& report) const;
   absl::Status CheckFile(Check& check, const std::string& folder, const v1::FileState& file);
   absl::Status CheckReturned(const Check& check, const v1::CommandResult& head);
 
-  std::vector<CommonFolder>& common_folders();
   absl::Status ReadReports();
   absl::StatusOr<Writers> WritersOf(const std::string& path);
 
@@ -94,14 +103,16 @@ class ChangeFinder {
   bool doubts_are_changes_;
   ReturnGuard guard_;
   CommandPaths paths_;
-  std::optional<std::vector<CommonFolder>> common_folders_;
-  std::unique_ptr<FolderDigests> folder_digests_ = std::make_unique<FolderDigests>();
+  std::unique_ptr<FolderCache> folder_digests_ = std::make_unique<FolderCache>();
 
   // After a correction, the job can send other paths than a finished task was sent.
   bool sends_same_paths_ = true;
 
+  google::protobuf::RepeatedPtrField<JobSpec::CommonFolder> common_folders_;
+
   // It takes all results to make this, so that waits until a change has to be explained.
   std::optional<absl::flat_hash_map<PathDigest, Writers>> writers_;
+  absl::flat_hash_map<std::string, Listers> listers_;
   uint64_t reports_ = 0;
 };
 

@@ -73,7 +73,7 @@ NamedGroup::NamedGroup(Client& client, Job& job, Mode mode, v1::GroupInfo info, 
     : client_(client),
       job_(job),
       mode_(mode),
-      asks_if_unsure_(!reruns_if_unsure.has_value()),
+      reruns_if_unsure_(reruns_if_unsure),
       info_(std::move(info)),
       note_(std::move(note)),
       return_folder_(std::move(return_folder)),
@@ -135,7 +135,10 @@ absl::Status NamedGroup::Adopt(bool same_secrets) {
   const bool corrects = mode_ == Mode::kRetryFailed && same_handler;
   if (!corrects && !difference.empty()) return Refuse(info_, difference, same_handler);
 
-  if (corrects || !was_watched || !info_.has_finish_time()) TOWLINE_RETURN_IF_ERROR(Survey());
+  TOWLINE_ASSIGN_OR_RETURN(const bool folders_differ,
+                           changes_.ReviewCommonFolders(*old, reruns_if_unsure_ == false, note_));
+  const bool needs_new_note = !was_watched || folders_differ;
+  if (corrects || needs_new_note || !info_.has_finish_time()) TOWLINE_RETURN_IF_ERROR(Survey());
   if (difference.empty() && was_watched) {
     TOWLINE_ASSIGN_OR_RETURN(const std::optional<std::string> file,
                              changes_.FindNewOrGone(*old, note_));
@@ -151,7 +154,7 @@ absl::Status NamedGroup::Adopt(bool same_secrets) {
   if (!SameOptions(old->options(), job_.spec().options())) {
     Note("only new items get the changed options; for the others, add --retry-failed");
   }
-  if (was_watched) return absl::OkStatus();
+  if (!needs_new_note) return absl::OkStatus();
   *note_.mutable_options() = old->options();
   note_.set_jobs(old->jobs());
   note_.set_returns_changed(old->returns_changed());
@@ -270,7 +273,8 @@ absl::Status NamedGroup::Review(std::vector<KnownTask>& tasks) {
     } else if (IsUnfinished(task.info) ||
                (place < was_unfinished_.size() && was_unfinished_[place])) {
       tally_.AddUnfinished();
-    } else if (!task.doubtful_path.empty() && !HasFailed(task.info) && asks_if_unsure_) {
+    } else if (!task.doubtful_path.empty() && !HasFailed(task.info) &&
+               !reruns_if_unsure_.has_value()) {
       return absl::InvalidArgumentError(absl::StrCat(
           task.doubtful_path, " has changed since ", NameTask(index, &task.item),
           " ran, and may or may not be its input; give --if-unsure rerun to run such items again, "

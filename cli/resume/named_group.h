@@ -96,7 +96,7 @@ class NamedGroup {
   Client& client_;
   Job& job_;
   Mode mode_;
-  bool asks_if_unsure_;
+  std::optional<bool> reruns_if_unsure_;
   v1::GroupInfo info_;
   JobSpec note_;  // What the group's note is to be.
   std::optional<std::string> return_folder_;

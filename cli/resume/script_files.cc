@@ -33,7 +33,10 @@ constexpr size_t kMaxScriptBytes = kMiB;
 
 constexpr std::array kScriptExtensions = {".py", ".sh", ".bash", ".R",  ".r",  ".pl",
                                           ".pm", ".rb", ".js",   ".jl", ".awk"};
-constexpr std::array kImportWords = {"import", "from", "require", "require_relative", "use"};
+constexpr std::array kImportWords = {"import", "from", "require", "require_relative", "use", "-m"};
+
+// A line with one of these may name a folder in which scripts are then looked for.
+constexpr std::array kRootWords = {"cd", "PYTHONPATH", "sys.path.append", "sys.path.insert"};
 
 bool IsFile(const std::string& folder, const std::string& path) {
   return StatFile(folder, path).kind() == v1::FileState::KIND_FILE;
@@ -66,7 +69,7 @@ std::string FindScript(const std::string& name, const std::string& search_path) 
 }
 
 // Collects files, and reads the scripts among them for more. It knows no language's grammar, so it
-// also finds a script that a comment names. Paths are as in client/command/file_state.h.
+// also finds a script that a string names. Paths are as in client/command/file_state.h.
 class ScriptWalk {
  public:
   explicit ScriptWalk(std::string folder) : folder_(std::move(folder)) {}
@@ -75,7 +78,15 @@ class ScriptWalk {
   void AddNamed(const std::string& path) {
     if (!IsFile(folder_, path) || !seen_.insert(fs::path(path).lexically_normal()).second) return;
     found_.push_back(path);
-    if (IsScript(folder_ / fs::path(path))) roots_.insert(fs::path(path).parent_path());
+    const fs::path location = folder_ / fs::path(path);
+    if (!IsScript(location)) return;
+    AddRoot(fs::path(path).parent_path());
+    std::error_code ignored;
+    if (fs::is_symlink(location, ignored)) AddRoot(fs::canonical(location, ignored).parent_path());
+  }
+
+  void AddRoot(const fs::path& root) {
+    if (StatFile(folder_, root).kind() == v1::FileState::KIND_FOLDER) roots_.insert(root);
   }
 
   // For code in the command itself, as after `python -c`.
@@ -94,17 +105,27 @@ class ScriptWalk {
 
  private:
   void Read(absl::string_view code, const fs::path& script, bool only_imports) {
-    const std::string extension = script.has_extension() ? script.extension() : ".py";
-    std::set<fs::path> roots = roots_;
-    roots.insert(script.parent_path());
+    // A shell script has no modules, but may run one.
+    const bool is_shell = !script.has_extension() || script.native().ends_with("sh");
+    const std::string extension = is_shell ? ".py" : script.extension();
+    const fs::path beside = script.parent_path();
     std::set<fs::path> packages;
     if (IsFile(folder_, script.parent_path() / "__init__.py")) {
       packages.insert(script.parent_path());
     }
     std::set<std::string> names;
     for (const absl::string_view line : absl::StrSplit(code, '\n')) {
-      const std::vector<std::string> words =
+      std::vector<std::string> words =
           absl::StrSplit(line, absl::ByAnyChar(" \t\r\"'`,;=<>|&(){}[]"), absl::SkipEmpty());
+      words.erase(absl::c_find(words, "#"), words.end());
+      if (absl::c_find_first_of(words, kRootWords) != words.end()) {
+        for (const std::string& word : words) {
+          AddRoot(word);
+          AddRoot((beside / word).lexically_normal());
+        }
+      }
+      std::set<fs::path> roots = roots_;
+      roots.insert(beside);
       const bool imports = absl::c_find_first_of(words, kImportWords) != words.end();
       for (const std::string& word : words) {
         names.insert(word);
@@ -183,9 +204,14 @@ bool IsProgram(const std::string& folder, const std::string& path) {
 bool ListFilesOfCommand(JobSpec& spec) {
   const v1::Command& command = spec.command();
   const auto& variables = spec.options().secrets();
-  const std::string search_path =
-      variables.contains("PATH") ? variables.at("PATH") : GetEnv("PATH");
+  const auto variable = [&variables](const char* name) {
+    return variables.contains(name) ? variables.at(name) : GetEnv(name);
+  };
+  const std::string search_path = variable("PATH");
   ScriptWalk walk(FolderOf(spec));
+  for (const auto& root : absl::StrSplit(variable("PYTHONPATH"), ':', absl::SkipEmpty())) {
+    walk.AddRoot(std::string(root));
+  }
   const CommandPaths named = CommandPaths::Of(command);
   for (const std::string& word : named.words) {
     const auto is_returned = [&word](const std::string& path) {
@@ -199,7 +225,17 @@ bool ListFilesOfCommand(JobSpec& spec) {
   walk.AddImports(absl::StrJoin(command.argv(), "\n"));
 
   spec.clear_files();
+  spec.clear_common_folders();
   size_t bytes = 0;
+  FolderCache cache;
+  for (const v1::FileState& state : named.CommonFolders(FolderOf(spec), spec.has_fields())) {
+    JobSpec::CommonFolder common;
+    common.set_path(state.path());
+    common.set_digest(DigestOfVisible(FolderOf(spec), state, cache));
+    bytes += common.ByteSizeLong();
+    if (bytes > kMaxNoteBytes / 2) return false;
+    *spec.add_common_folders() = std::move(common);
+  }
   while (const std::optional<std::string> path = walk.Next()) {
     std::optional<v1::FileState> file = ReadFileState(FolderOf(spec), *path);
     if (!file.has_value()) continue;

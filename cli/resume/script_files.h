@@ -16,7 +16,8 @@ std::string FolderOf(const JobSpec& spec);
 bool IsProgram(const std::string& folder, const std::string& path);
 
 // Sets JobSpec.files to the files here that the command names, and to the scripts and modules that
-// those name in turn, as they are now. False means that they did not all fit.
+// those name in turn, as they are now; and JobSpec.common_folders. False means that they did not
+// all fit.
 bool ListFilesOfCommand(JobSpec& spec);
 
 }  // namespace towline::cli

@@ -13,7 +13,9 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "client/command/file_state.h"
 #include "client/command/script.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -285,11 +287,11 @@ absl::StatusOr<Template> ParseScript(const v1::Command& command, const Bindings&
       "the script does not end in a command that the item can follow; put {} where it belongs");
 }
 
-// The holes that are the whole value of an option which names an output.
-std::vector<size_t> OutputHoles(absl::string_view text) {
+// The holes that are the whole value of an option which names an output, and a file in `folder`.
+std::vector<size_t> OutputHoles(const Template& line, const std::string& folder) {
   constexpr std::array kOptions = {" -o ",       " --out ",     " --out=",     " --output ",
                                    " --output=", " --outfile ", " --outfile=", " of="};
-  const std::vector<absl::string_view> parts = absl::StrSplit(text, kHole);
+  const std::vector<absl::string_view> parts = absl::StrSplit(line.text, kHole);
   std::vector<size_t> holes;
   for (size_t hole = 0; hole + 1 < parts.size(); ++hole) {
     const absl::string_view before = absl::StripSuffix(parts[hole], "\"");
@@ -297,7 +299,9 @@ std::vector<size_t> OutputHoles(absl::string_view text) {
     const auto precedes = [before](const char* option) { return absl::EndsWith(before, option); };
     const bool ends_word =
         after.empty() ? hole + 2 == parts.size() : absl::StrContains(" \t\n;|&)", after[0]);
-    if (ends_word && absl::c_any_of(kOptions, precedes)) holes.push_back(hole);
+    if (ends_word && absl::c_any_of(kOptions, precedes) &&
+        StatFile(folder, line.values[hole]).kind() == v1::FileState::KIND_FILE)
+      holes.push_back(hole);
   }
   return holes;
 }
@@ -345,7 +349,6 @@ absl::StatusOr<std::vector<std::string>> ShellArguments(const Template& script) 
   TOWLINE_ASSIGN_OR_RETURN(const FilledScript filled, internal::FillScript(script.text, variable));
   TOWLINE_RETURN_IF_ERROR(status);
   TOWLINE_RETURN_IF_ERROR(CheckOverwrites(script, filled.overwritten_holes));
-  TOWLINE_RETURN_IF_ERROR(CheckOverwrites(script, OutputHoles(script.text)));
   TOWLINE_ASSIGN_OR_RETURN(const std::string guarded, internal::GuardPipes(filled.text));
 
   std::string text;
@@ -378,6 +381,7 @@ absl::StatusOr<std::vector<std::string>> ExpandCommand(const v1::Command& comman
                                                        const Bindings& bindings) {
   if (command.shell()) {
     TOWLINE_ASSIGN_OR_RETURN(const Template script, ParseScript(command, bindings));
+    TOWLINE_RETURN_IF_ERROR(CheckOverwrites(script, OutputHoles(script, command.folder())));
     return ShellArguments(script);
   }
   std::vector<std::string> argv(command.argv().begin(), command.argv().end());
@@ -390,7 +394,7 @@ absl::StatusOr<std::vector<std::string>> ExpandCommand(const v1::Command& comman
     absl::c_move(parsed.values, std::back_inserter(line.values));
     absl::c_move(parsed.placeholders, std::back_inserter(line.placeholders));
   }
-  TOWLINE_RETURN_IF_ERROR(CheckOverwrites(line, OutputHoles(line.text)));
+  TOWLINE_RETURN_IF_ERROR(CheckOverwrites(line, OutputHoles(line, command.folder())));
   if (!line.values.empty()) return argv;
   TOWLINE_RETURN_IF_ERROR(CheckValue(bindings.item.text));
   argv.push_back(bindings.item.text);

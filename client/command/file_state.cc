@@ -1,6 +1,7 @@
 #include "client/command/file_state.h"
 
 #include <fcntl.h>
+#include <fnmatch.h>
 #include <glob.h>
 #include <sys/stat.h>
 
@@ -9,6 +10,7 @@
 #include <system_error>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
@@ -29,6 +31,7 @@ constexpr size_t kMaxFolderEntries = 10'000;
 constexpr absl::Duration kFileClockTick = absl::Seconds(2);
 
 constexpr size_t kMinEntriesToKeep = 100;
+constexpr size_t kMaxFoldersKept = 16;
 constexpr int kKeepPerReadTime = 20;
 
 std::string Locate(const std::string& folder, const std::string& path) {
@@ -79,18 +82,48 @@ Entries ListBelow(const std::string& folder, const std::string& path) {
   return entries;
 }
 
-Entries ListMatches(const std::string& folder, const std::string& pattern) {
+Entries ListMatches(const std::string& folder, const std::string& pattern, FolderCache& cache) {
+  constexpr char kSpecial[] = "*?[\\";
+  const size_t name_begin = pattern.rfind('/') + 1;
+  const size_t special = pattern.find_first_of(kSpecial);
+  Entries entries;
+  if (special >= name_begin) {
+    // So "in/{}_*" does not go through the whole folder for each item.
+    const std::string parent = pattern.substr(0, name_begin);
+    const std::string prefix = pattern.substr(name_begin, special - name_begin);
+    const FolderCache::Names names = cache.NamesIn(Locate(folder, parent));
+    for (auto name = std::ranges::lower_bound(*names, prefix);
+         name != names->end() && name->starts_with(prefix) && entries.size() <= kMaxFolderEntries;
+         ++name) {
+      if (fnmatch(pattern.c_str() + name_begin, name->c_str(), FNM_PERIOD) != 0) continue;
+      entries[parent + *name] = StatFile(folder, parent + *name);
+    }
+    return entries;
+  }
   const size_t prefix_bytes = pattern.starts_with('/') ? 0 : folder.size() + 1;
   glob_t matches = {};
   // NOLINTNEXTLINE(concurrency-mt-unsafe): it is safe without GLOB_TILDE.
   glob(Locate(EscapePattern(folder), pattern).c_str(), GLOB_NOSORT, nullptr, &matches);
-  Entries entries;
   for (size_t i = 0; i < std::min(matches.gl_pathc, kMaxFolderEntries + 1); ++i) {
     const std::string path = matches.gl_pathv[i] + prefix_bytes;
     entries[path] = StatFile(folder, path);
   }
   globfree(&matches);
   return entries;
+}
+
+std::string DigestEntries(const Entries& entries) {
+  Sha256 hash;
+  for (const auto& [below, file] : entries) {
+    hash.Add({below.c_str(), below.size() + 1});
+    if (file.kind() != FileState::KIND_FILE) continue;
+    hash.Add(absl::StrCat(file.size_bytes(), " ", file.modify_nanos(), "\n"));
+  }
+  return hash.Finish();
+}
+
+bool IsRecent(const FileState& state) {
+  return absl::FromUnixNanos(state.change_nanos()) + kFileClockTick > absl::Now();
 }
 
 bool IsWhollyDigested(const FileState& file) {
@@ -141,8 +174,7 @@ std::string EscapePattern(absl::string_view text) {
 
 void SealFile(const std::string& folder, FileState& state) {
   state.set_digest(DigestFile(folder, state));
-  const bool recent = absl::FromUnixNanos(state.change_nanos()) + kFileClockTick > absl::Now();
-  if (recent && IsWhollyDigested(state)) state.clear_change_nanos();
+  if (IsRecent(state) && IsWhollyDigested(state)) state.clear_change_nanos();
 }
 
 std::optional<FileState> ReadFileState(const std::string& folder, const std::string& path) {
@@ -152,18 +184,14 @@ std::optional<FileState> ReadFileState(const std::string& folder, const std::str
   return state;
 }
 
-FolderListing FolderListing::Read(const std::string& folder, const FileState& state) {
+FolderListing FolderListing::Read(const std::string& folder, const FileState& state,
+                                  FolderCache& cache) {
   const absl::Time start_time = absl::Now();
-  const auto list = state.kind() == FileState::KIND_PATTERN ? ListMatches : ListBelow;
-  FolderListing listing = {.entries = list(folder, state.path())};
+  FolderListing listing = {.entries = state.kind() == FileState::KIND_PATTERN
+                                          ? ListMatches(folder, state.path(), cache)
+                                          : ListBelow(folder, state.path())};
   if (listing.entries.size() > kMaxFolderEntries) return {.read_time = absl::Now() - start_time};
-  Sha256 hash;
-  for (const auto& [below, file] : listing.entries) {
-    hash.Add({below.c_str(), below.size() + 1});
-    if (file.kind() != FileState::KIND_FILE) continue;
-    hash.Add(absl::StrCat(file.size_bytes(), " ", file.modify_nanos(), "\n"));
-  }
-  listing.digest = hash.Finish();
+  listing.digest = DigestEntries(listing.entries);
   listing.read_time = absl::Now() - start_time;
   return listing;
 }
@@ -174,15 +202,48 @@ std::string FolderListing::DigestOfPaths() const {
   return hash.Finish();
 }
 
-std::optional<std::string> FolderDigests::Find(const std::string& folder, const std::string& path) {
+std::string DigestOfVisible(const std::string& folder, const FileState& state, FolderCache& cache) {
+  FolderListing listing = FolderListing::Read(folder, state, cache);
+  if (listing.digest.empty()) return "";
+  const size_t top =
+      state.kind() == FileState::KIND_PATTERN ? std::string::npos : state.path().size() - 1;
+  std::erase_if(listing.entries, [top](const auto& entry) {
+    const std::string& path = entry.first;
+    return path.find("/.", top) != std::string::npos || absl::StrContains(path, "__pycache__");
+  });
+  return DigestEntries(listing.entries);
+}
+
+FolderCache::Names FolderCache::NamesIn(const std::string& location) {
+  const FileState now = StatFile("", location);
+  if (const absl::MutexLock lock(&mutex_); names_.contains(location)) {
+    const auto& [state, names] = names_.at(location);
+    if (SameStat(state, now)) return names;
+  }
+  const bool may_change_unseen = IsRecent(now);
+  auto names = std::make_shared<std::vector<std::string>>();
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(location, error); !error && entry != end(entry);
+       entry.increment(error)) {
+    names->push_back(entry->path().filename());
+  }
+  std::ranges::sort(*names);
+  if (may_change_unseen || names->size() < kMinEntriesToKeep) return names;
+  const absl::MutexLock lock(&mutex_);
+  if (names_.size() >= kMaxFoldersKept) names_.clear();
+  names_[location] = {now, names};
+  return names;
+}
+
+std::optional<std::string> FolderCache::Find(const std::string& folder, const std::string& path) {
   const absl::MutexLock lock(&mutex_);
   const auto found = entries_.find(std::pair(folder, path));
   if (found == entries_.end() || found->second.expire_time < absl::Now()) return std::nullopt;
   return found->second.digest;
 }
 
-void FolderDigests::Keep(const std::string& folder, const std::string& path,
-                         const FolderListing& listing) {
+void FolderCache::Keep(const std::string& folder, const std::string& path,
+                       const FolderListing& listing) {
   if (!listing.digest.empty() && listing.entries.size() < kMinEntriesToKeep) return;
   const absl::Time now = absl::Now();
   const absl::MutexLock lock(&mutex_);
@@ -190,7 +251,7 @@ void FolderDigests::Keep(const std::string& folder, const std::string& path,
   entries_[std::pair(folder, path)] = {listing.digest, now + kKeepPerReadTime * listing.read_time};
 }
 
-FileChange FindChange(const std::string& folder, const FileState& state, FolderDigests& digests) {
+FileChange FindChange(const std::string& folder, const FileState& state, FolderCache& digests) {
   const bool is_pattern = state.kind() == FileState::KIND_PATTERN;
   const FileState now = is_pattern ? state : StatFile(folder, state.path());
   if (now.kind() == FileState::KIND_UNSPECIFIED) {
@@ -203,7 +264,7 @@ FileChange FindChange(const std::string& folder, const FileState& state, FolderD
   if (state.digest().empty()) return FileChange::kUnknown;
   std::optional<std::string> digest = digests.Find(folder, state.path());
   if (!digest.has_value()) {
-    const FolderListing listing = FolderListing::Read(folder, state);
+    const FolderListing listing = FolderListing::Read(folder, state, digests);
     const bool matches_are_gone =
         is_pattern && listing.entries.empty() && listing.digest != state.digest();
     if (matches_are_gone) return FileChange::kUnknown;

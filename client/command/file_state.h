@@ -8,9 +8,11 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/container/flat_hash_map.h"
@@ -37,9 +39,12 @@ void SealFile(const std::string& folder, v1::FileState& state);
 // Both at once. Nothing if there is no file at `path`, or it is a folder.
 std::optional<v1::FileState> ReadFileState(const std::string& folder, const std::string& path);
 
+class FolderCache;
+
 // What a pattern matches, or what is below a folder at any depth but for data folders.
 struct FolderListing {
-  static FolderListing Read(const std::string& folder, const v1::FileState& state);
+  static FolderListing Read(const std::string& folder, const v1::FileState& state,
+                            FolderCache& cache);
 
   std::string DigestOfPaths() const;
 
@@ -48,10 +53,15 @@ struct FolderListing {
   absl::Duration read_time;
 };
 
-// Spares the tasks that all name one large folder from reading it each. A digest is kept for twenty
-// times as long as it took to make. Thread-safe.
-class FolderDigests {
+// Spares the tasks that all name one large folder from reading it each. Thread-safe.
+class FolderCache {
  public:
+  using Names = std::shared_ptr<const std::vector<std::string>>;
+
+  // Those in the folder at `location`, sorted.
+  Names NamesIn(const std::string& location);
+
+  // A digest is kept for twenty times as long as it took to make.
   std::optional<std::string> Find(const std::string& folder, const std::string& path);
   void Keep(const std::string& folder, const std::string& path, const FolderListing& listing);
 
@@ -63,7 +73,13 @@ class FolderDigests {
 
   absl::Mutex mutex_;
   absl::flat_hash_map<std::pair<std::string, std::string>, Entry> entries_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, std::pair<v1::FileState, Names>> names_ ABSL_GUARDED_BY(mutex_);
 };
+
+// Like FolderListing::digest, but without the hidden files and caches that programs leave beside
+// their input.
+std::string DigestOfVisible(const std::string& folder, const v1::FileState& state,
+                            FolderCache& cache);
 
 // From good news to bad.
 enum class FileChange : uint8_t {
@@ -74,8 +90,7 @@ enum class FileChange : uint8_t {
 
 // What has become of a file since it had `state`, maybe as another machine saw it. A small file
 // that was only touched or copied has not changed.
-FileChange FindChange(const std::string& folder, const v1::FileState& state,
-                      FolderDigests& digests);
+FileChange FindChange(const std::string& folder, const v1::FileState& state, FolderCache& digests);
 
 }  // namespace towline
 

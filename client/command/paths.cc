@@ -1,7 +1,10 @@
 #include "client/command/paths.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <climits>
+#include <filesystem>
 #include <utility>
 
 #include "absl/strings/match.h"
@@ -60,7 +63,8 @@ std::string TakeWord(absl::string_view& script, bool& has_wildcard) {
         const size_t end = script.find_first_of("{}\n", 1);
         if (end != absl::string_view::npos && script[end] == '}') used = end + 1;
       }
-      has_wildcard |= first == '*' || first == '?';
+      has_wildcard |=
+          first == '*' || first == '?' || (first == '[' && !word.empty() && word != "[");
       absl::StrAppend(&word, script.substr(0, used));
     }
     script.remove_prefix(std::min(used, script.size()));
@@ -76,6 +80,8 @@ class Collector {
     if (const size_t equals = word.find('='); equals != absl::string_view::npos) {
       Add(word.substr(equals + 1), paths_.words);
     }
+    // As in "tool '{}_*.csv'".
+    if (absl::StrContains(word, '*') && absl::StrContains(word, '{')) Add(word, paths_.patterns);
     // As in "python -m tools.train".
     if (previous == "-m") {
       const std::string module = absl::StrReplaceAll(word, {{".", "/"}});
@@ -169,6 +175,25 @@ CommandPaths CommandPaths::Of(const v1::Command& command) {
     collector.AddIfScript(std::exchange(previous, word), word, /*depth=*/0);
   }
   return collector.Finish();
+}
+
+std::vector<v1::FileState> CommandPaths::CommonFolders(const std::string& folder,
+                                                       bool has_fields) const {
+  std::vector<v1::FileState> found;
+  for (const std::string& word : words) {
+    if (HasPlaceholder(word, has_fields) || entered.contains(word)) continue;
+    v1::FileState state = StatFile(folder, word);
+    struct stat file = {};
+    if (state.kind() == v1::FileState::KIND_FOLDER &&
+        stat((std::filesystem::path(folder) / word).c_str(), &file) == 0 &&
+        (file.st_mode & S_ISVTX) == 0) {
+      found.push_back(std::move(state));
+    }
+  }
+  for (const std::string& pattern : patterns) {
+    if (!HasPlaceholder(pattern, has_fields)) found.push_back(PatternState(pattern));
+  }
+  return found;
 }
 
 std::set<std::string> ExpandPaths(const std::set<std::string>& words, const Bindings& bindings) {

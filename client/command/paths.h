@@ -5,6 +5,7 @@
 
 #include <set>
 #include <string>
+#include <vector>
 
 #include "client/command/command_line.h"
 #include "towline/v1/command.pb.h"
@@ -19,10 +20,15 @@ std::set<std::string> PathsOfItem(const CommandItem& item);
 struct CommandPaths {
   static CommandPaths Of(const v1::Command& command);
 
+  // The folders and patterns that it names for every item, as in `--model weights`, but none that
+  // it only enters, or that is everybody's as /tmp is. `folder` is as in file_state.h.
+  std::vector<v1::FileState> CommonFolders(const std::string& folder, bool has_fields) const;
+
   std::set<std::string> words;
-  std::set<std::string> targets;   // Of `>`.
-  std::set<std::string> entered;   // By `cd`. They are among `words` too.
-  std::set<std::string> patterns;  // The words in which a shell expands "*" or "?".
+  std::set<std::string> targets;  // Of `>`.
+  std::set<std::string> entered;  // By `cd`. They are among `words` too.
+  std::set<std::string>
+      patterns;  // The words whose wildcards a shell, or maybe the program, expands.
 };
 
 // What those of `words` that have a placeholder come to.

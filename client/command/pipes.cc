@@ -80,8 +80,9 @@ void PipeGuard::AfterWord(size_t begin) {
     Close();
   } else if (IsOneOf(word, {"!", "then", "elif", "else", "do"})) {
     if (word == "elif" || word == "else") EndBranch();
-    level.last.clear();
     level.negated = word == "!";
+    if (!level.negated) level.joined = 0;
+    level.last.resize(level.joined);
     EndCommand();
   } else {
     AddToCommand(begin);
@@ -98,8 +99,11 @@ void PipeGuard::BeforeOperator(absl::string_view token) {
     Close();
   } else {
     if (token == "|" && level.command.begin.has_value()) GuardCommand();
+    if (token != "|" && level.command.begin.has_value()) {
+      level.negated = false;
+      level.joined = token == "&&" ? level.last.size() : 0;
+    }
     EndCommand();
-    if (token != "|") level.negated = false;
     if (token == ";;") {
       EndBranch();
       level.expect = Expect::kPatterns;
@@ -114,7 +118,7 @@ void PipeGuard::AddToCommand(size_t begin) {
   if (!command.begin.has_value()) {
     command.begin = begin;
     level.question.reset();
-    level.last.clear();
+    level.last.resize(level.joined);
   }
   command.is_compound = false;
   const bool redirects = absl::StartsWith(word, "<") || absl::StartsWith(word, ">");
@@ -128,7 +132,8 @@ void PipeGuard::AddToCommand(size_t begin) {
     level.question = {.begin = *command.begin, .end = script_.size()};
   }
   if (!command.program.empty() && !IsTest(command.program) && !level.negated) {
-    level.last = {{*command.begin, script_.size(), AnswersWithOne(command.program)}};
+    level.last.resize(level.joined);
+    level.last.push_back({*command.begin, script_.size(), AnswersWithOne(command.program)});
   }
 }
 
@@ -137,6 +142,7 @@ void PipeGuard::EndCommand() { levels_.back().command = {}; }
 void PipeGuard::EndBranch() {
   Level& level = levels_.back();
   absl::c_copy(std::exchange(level.last, {}), std::back_inserter(level.last_of_branches));
+  level.joined = 0;
 }
 
 void PipeGuard::Open(size_t begin, Compound compound, Expect expect) {
@@ -148,11 +154,12 @@ void PipeGuard::Open(size_t begin, Compound compound, Expect expect) {
 void PipeGuard::Close() {
   if (levels_.size() == 1) return;  // The end of a command substitution, or a syntax error.
   EndBranch();
-  Level closed = std::move(levels_.back());
+  const Level closed = std::move(levels_.back());
   levels_.pop_back();
   Level& level = levels_.back();
   level.command.is_compound = true;
-  level.last = level.negated ? std::vector<Span>() : std::move(closed.last_of_branches);
+  level.last.resize(level.joined);
+  if (!level.negated) absl::c_copy(closed.last_of_branches, std::back_inserter(level.last));
   level.question = closed.compound == Compound::kGroup ? closed.question : std::nullopt;
   if (closed.compound == Compound::kLoopOrIf) {
     level.question = {.begin = closed.begin, .end = script_.size(), .is_loop_or_if = true};
@@ -166,17 +173,18 @@ void PipeGuard::GuardCommand() {
       // Its own status is often that of a test, and only that of the last round. Its redirections
       // stay outside, so they can still fail it, as can `exit` and `set -e`.
       const size_t old_size = script_.size();
-      for (auto span = level.last.rbegin(); span != level.last.rend(); ++span) {
-        Wrap(span->begin, span->end, "{ ",
-             span->answers_with_one ? R"( || towline_allow_1 "$?"; towline_guard "$?"; })"
-                                    : R"(; towline_guard "$?"; })");
+      for (; level.last.size() > level.joined; level.last.pop_back()) {
+        const Span span = level.last.back();
+        Wrap(span.begin, span.end, "{ ",
+             span.answers_with_one ? R"(; towline_check "$?" 1; })"
+                                   : R"(; towline_check "$?" 0; })");
       }
       Wrap(question->begin, question->end + (script_.size() - old_size), "{ ", "; :; }");
     } else {
       Wrap(question->begin, question->end, "{ ( ", R"( ) || towline_allow_1 "$?"; })");
     }
   }
-  level.last.clear();
+  level.last.resize(level.joined);
   // The "&&" keeps `set -e` from acting on the old status. In the inner subshell, `exec` and `trap`
   // cannot remove the guard.
   Wrap(*level.command.begin, script_.size(), R"( (towline_arm "$?" && :; ( )", " ) ) ");

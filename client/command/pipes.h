@@ -28,6 +28,7 @@ inline constexpr absl::string_view kPipeGuardPrologue =
     R"(echo "towline: a command before a | ended with exit code $1; )"
     R"(if that is no failure, write it as { COMMAND || true; }" >&2;; esac; }; )"
     R"(towline_arm() { trap 'towline_guard "$?"' EXIT; return "$1"; }; )"
+    R"(towline_check() { [ "$1" = "$2" ] || towline_guard "$1"; return "$1"; }; )"
     R"(towline_allow_1() { [ "$1" = 1 ] || return "$1"; }; )";
 
 // Follows a list of commands, token by token, while it is being appended to `script`, and puts a
@@ -95,6 +96,7 @@ class PipeGuard {
     // have done so for an earlier branch.
     std::vector<Span> last;
     std::vector<Span> last_of_branches;
+    size_t joined = 0;  // How many of `last` are of earlier commands, up to a "&&".
   };
 
   void AddToCommand(size_t begin);

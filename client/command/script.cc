@@ -155,7 +155,7 @@ bool Scanner::Commands(bool nested) {
       at_command = word == "esac" || PrecedesCommand(word);
     } else {
       const char c = rest_[0];
-      const bool doubled = absl::StartsWith(rest_, "||") || absl::StartsWith(rest_, ";;");
+      const bool doubled = absl::StrContains("|&;", c) && rest_.size() > 1 && rest_[1] == c;
       const absl::string_view token = Skip(doubled ? 2 : 1);
       if (job_.guards_pipes) guard.BeforeOperator(token);
       absl::StrAppend(&out_, token);

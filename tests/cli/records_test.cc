@@ -202,6 +202,7 @@ TEST(Csv, QuotesThatMayBeTextNeedAChoice) {
   // that it quotes; or it has shown that it leaves some quotes bare.
   EXPECT_THAT(ReadWith("a,b\n1,\"x\n2,5\"\n"), FailsWith(kBadInput, "line 2 of the input opens"));
   EXPECT_THAT(ReadWith("a,b\n\"x,1\n2,2\n5\",3\n"), FailsWith(kBadInput, "--quotes text"));
+  EXPECT_THAT(ReadWith("a,b\n1,\"x\ny, z\"\n").value(), ElementsAre("a=1|b=x\ny, z"));
   EXPECT_THAT(ReadWith("a,b\n1,\"x,\n2,5\"\n").value(), ElementsAre("a=1|b=x,\n2,5"));
   EXPECT_THAT(ReadWith("a,b\n0,\",\"\n1,\"x\n2,5\"\n").value(),
               ElementsAre("a=0|b=,", "a=1|b=x\n2,5"));

@@ -87,6 +87,9 @@ class Inputs(Changes):
             "up/down/a": ["--shell", "cd up && cd down && cat {}"],
             "in/a.log": ["--shell", 'echo "==> in/{}.log"; cat in/{}.log'],
             "parts/a_1.csv": ["--shell", "cat parts/{}_*.csv"],
+            "parts/a_2": ["--shell", "cat parts/{}_[0-9]"],
+            "parts/x/a": ["--shell", "cat parts/*/{}"],
+            "parts/a_3": ["echo", "parts/{}_*3"],
             "in/a.txt": ["gzip", "-f", "in/{}.txt"],
         }
         for name, job in jobs.items():
@@ -173,17 +176,64 @@ class Inputs(Changes):
         self.assertEqual((self.map(*job, stdin="a\n*\nb\n").out, self.ran()), ("1211", "a"))
 
     def test_a_folder_or_pattern_for_all_items_is_asked_about(self):
-        jobs = {"model": ["grep", "-rh", "{}", "model"], "ref": ["--shell", "grep {} ref/*.fa"]}
+        litter = "touch $0/.lock; mkdir -p $0/__pycache__; date +%N > $0/__pycache__/x; "
+        jobs = {
+            "model": ["sh", "-c", litter + "cat $0/x.fa", "model"],
+            "ref": ["--shell", "cat ref/*.fa; : {}"],
+        }
         for name, job in jobs.items():
-            self.write(f"{name}/x.fa", "ab old\n")
+            self.write(f"{name}/x.fa", "1")
             job = ["--group", name, *job]
             self.map(*job)
             self.map(*job, says="running 0 items")
-            self.edit_later(f"{name}/x.fa", "ab new\n")
+            self.write(f"{name}/x.fa", "22")
             self.map(*job, status=2, says="may or may not be its input")
-            self.assertEqual(self.map(*KEEP, *job).out, "ab old\n" * 2)
-            self.assertEqual(self.map(*RERUN, *job).out, "ab new\n" * 2)
+            self.assertEqual(self.map(*RERUN, *job, stdin="a\n").out, "22")
+            self.map(*job, status=2, says="has changed since task 1")
+            self.assertEqual(self.map(*KEEP, *job).out, "221")
             self.map(*job, says="running 0 items")
+            (self.home / name / "x.fa").unlink()
+            self.map(*job, status=2, says="may or may not be its input")
+
+    def test_also_if_it_is_a_link_that_leads_elsewhere_or_is_too_large(self):
+        for version in "12":
+            self.write(f"v{version}/{version}", "")
+        link = self.home / "latest"
+        link.symlink_to("v1")
+        self.map("ls", "latest")
+        link.unlink()
+        link.symlink_to("v2")
+        self.map("ls", "latest", status=2, says="latest has changed")
+        for number in range(10_001):
+            (self.home / f"v2/{number}").touch()
+        self.map(*KEEP, "ls", "latest", says="cannot be checked (latest")
+
+    def test_an_item_below_a_folder_that_the_command_names(self):
+        job = ["sh", "-c", 'cat "$0/$1"', "root"]
+        self.write("root/x", "1")
+        self.map(*job, stdin="x\n")
+        self.write("root/y", "2")
+        self.map(*job, stdin="x\ny\n", says="reusing 1 result; running 1 item: 1 new")
+        self.write("root/x", "3")
+        self.assertEqual(self.map(*job, stdin="x\ny\n").out, "32")
+
+    def test_a_folder_of_logs_that_an_interrupted_task_wrote_last(self):
+        self.write("logs/run", "")
+        job = ["-j1", "sh", "-c", f'echo >> "$1/run"; [ "$0" != c ] || {{ {HOLD}; }}', "{}", "logs"]
+        process = self.start("map", "--data", "state", *job, local=True, stdin="a\nb\nc\n")
+        self.await_started(1)
+        self.until(
+            lambda: (
+                self.towline("status", "--data", "state", "default", "--json", local=True).objects[
+                    0
+                ]["succeeded"]
+                == 2
+            )
+        )
+        process.send_signal(signal.SIGINT)
+        self.finish(process, 130)
+        self.go()
+        self.map(*job, stdin="a\nb\nc\n", says="reusing 2 results; running 1 item")
 
     def test_but_not_one_of_results_or_of_the_items(self):
         for name in ["out/old", "in/a", "in/b"]:
@@ -288,18 +338,24 @@ class Scripts(Changes):
 
     def test_so_is_what_it_imports(self):
         files = {
-            "tools/main.py": "import os, helper\nfrom pack import (\n    member,\n)\n",
+            "tools/main.py": "import os, helper  # not from other\nfrom pack import (\n    member,\n)\n"
+            "import sys\nsys.path.insert(0, 'src')\nimport inserted, on_path\n",
+            "src/inserted.py": "",
+            "lib/on_path.py": "",
+            "train.py": "",
             "tools/helper.py": "import deep.er.est\n",
             "tools/deep/er/est.py": "",
             "tools/pack/__init__.py": "from .inner import *\n",
             "tools/pack/inner.py": "",
             "tools/pack/member.py": "",
-            "tools/run.sh": '. "$(dirname "$0")/lib.sh"\n/usr/bin/python3 tools/main.py\n',
+            "tools/run.sh": '. "$(dirname "$0")/lib.sh"\n/usr/bin/python3 tools/main.py\n'
+            "/usr/bin/python3 -m train\n",
             "tools/lib.sh": "",
             "inline.py": "",
         }
         for name, text in {**files, "tools/other.py": "", "tools/pack/other.py": ""}.items():
             self.write(name, text)
+        self.env["PYTHONPATH"] = "lib"
         job = ["--shell", "sh tools/run.sh {} && /usr/bin/python3 -c 'import inline'"]
         self.map(*job)
         for name, text in files.items():

@@ -1,6 +1,5 @@
 #include "worker/exec/file_watch.h"
 
-#include <ctime>
 #include <map>
 #include <set>
 #include <utility>
@@ -18,6 +17,8 @@ namespace towline {
 namespace {
 
 using v1::FileState;
+
+constexpr uint64_t kTasksThatListCommonFolders = 4;
 
 // Of a folder that the program writes into.
 constexpr int kMaxInputsInFolder = 256;
@@ -38,7 +39,7 @@ bool MayBeInput(const std::string& folder, const std::set<std::string>& of_item,
 
 FileWatch::FileWatch(const v1::Command& command, const Bindings& bindings,
                      const std::vector<std::string>& argv, const std::vector<std::string>& returns,
-                     std::string folder, FolderDigests& digests)
+                     std::string folder, FolderCache& digests)
     : wanted_(!command.literal() && !command.no_file_report()),
       folder_(std::move(folder)),
       digests_(digests) {
@@ -75,7 +76,7 @@ FileWatch::FileWatch(const v1::Command& command, const Bindings& bindings,
     if (before.kind() != FileState::KIND_FOLDER) {
       watched_.push_back({source, std::move(before)});
     } else if (source == Source::kPlainWord) {
-      continue;
+      WatchItemIn(path, of_item);
     } else if (source == Source::kNoInput || !MayBeInput(path, of_item, argv)) {
       watched_.push_back({Source::kNoInput, std::move(before)});
     } else {
@@ -85,11 +86,23 @@ FileWatch::FileWatch(const v1::Command& command, const Bindings& bindings,
   for (const std::string& pattern : ExpandPatterns(paths.patterns, bindings)) {
     WatchFolder(PatternState(pattern));
   }
+  if (bindings.index >= kTasksThatListCommonFolders) return;
+  common_folders_ = paths.CommonFolders(folder_, has_fields);
+  for (FileState& common : common_folders_)
+    common.set_digest(DigestOfVisible(folder_, common, digests_));
+}
 
-  // Files get their times from this clock, which lags behind the exact one.
-  timespec now = {};
-  clock_gettime(CLOCK_REALTIME_COARSE, &now);
-  start_nanos_ = absl::ToUnixNanos(absl::TimeFromTimespec(now));
+// As in `tool --root images {}`.
+void FileWatch::WatchItemIn(const std::string& root, const std::set<std::string>& of_item) {
+  for (const std::string& path : of_item) {
+    if (StatFile(folder_, path).kind() != FileState::KIND_UNSPECIFIED) continue;
+    FileState state = StatFile(folder_, absl::StrCat(absl::StripSuffix(root, "/"), "/", path));
+    if (state.kind() == FileState::KIND_FOLDER) {
+      WatchFolder(std::move(state));
+    } else if (state.kind() == FileState::KIND_FILE) {
+      watched_.push_back({Source::kPart, std::move(state)});
+    }
+  }
 }
 
 void FileWatch::WatchFolder(FileState state) {
@@ -97,7 +110,7 @@ void FileWatch::WatchFolder(FileState state) {
   if (std::optional<std::string> digest = digests_.Find(folder_, file.before.path())) {
     file.before.set_digest(*std::move(digest));
   } else {
-    file.listing = FolderListing::Read(folder_, file.before);
+    file.listing = FolderListing::Read(folder_, file.before, digests_);
   }
 }
 
@@ -127,7 +140,7 @@ FileState FileWatch::ReportFolder(const Watched& file) const {
     after.set_use(FileState::USE_EDITED);
     return after;
   }
-  FolderListing listing = FolderListing::Read(folder_, after);
+  FolderListing listing = FolderListing::Read(folder_, after, digests_);
   if (listing.digest == file.listing->digest) {
     digests_.Keep(folder_, path, listing);
     after.set_digest(listing.digest);
@@ -162,7 +175,12 @@ void FileWatch::Report(v1::CommandResult& result) const {
   if (!wanted_) return;
   v1::FileReport& report = *result.mutable_file_report();
   report.set_in_folder(!folder_.empty());
-  report.set_start_nanos(start_nanos_);
+  for (const FileState& before : common_folders_) {
+    FileState& common = *report.add_common_folders();
+    common.set_path(before.path());
+    if (DigestOfVisible(folder_, before, digests_) != before.digest())
+      common.set_use(FileState::USE_OUTPUT);
+  }
   report.set_end_nanos(absl::GetCurrentTimeNanos());
   for (const Watched& file : watched_) {
     const bool is_folder =

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,7 +23,7 @@ class FileWatch {
   // `digests` must outlive it.
   FileWatch(const v1::Command& command, const Bindings& bindings,
             const std::vector<std::string>& argv, const std::vector<std::string>& returns,
-            std::string folder, FolderDigests& digests);
+            std::string folder, FolderCache& digests);
 
   // Sets `file_report`, if the command wants one.
   void Report(v1::CommandResult& result) const;
@@ -42,6 +43,7 @@ class FileWatch {
     std::optional<FolderListing> listing;  // Of a folder or pattern, unless its digest was at hand.
   };
 
+  void WatchItemIn(const std::string& root, const std::set<std::string>& of_item);
   void WatchFolder(v1::FileState state);
 
   // The first returns nothing for a file that is left out of the report.
@@ -50,9 +52,9 @@ class FileWatch {
 
   const bool wanted_;
   const std::string folder_;
-  FolderDigests& digests_;
+  FolderCache& digests_;
   std::vector<Watched> watched_;
-  int64_t start_nanos_ = 0;
+  std::vector<v1::FileState> common_folders_;  // Each with its DigestOfVisible.
 };
 
 }  // namespace towline

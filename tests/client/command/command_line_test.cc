@@ -170,6 +170,7 @@ TEST(Script, FailsWhenACommandBeforeAPipeFails) {
            "for i in /absent /dev/null; do cat $i; done | cat",
            "for i in /absent /dev/null; do grep x $i\ndone < /dev/null | cat",
            "for i in 1; do [ $i = 1 ] && false; done | cat",
+           "for i in 1; do false &&\n true | cat && { true; }; done | cat",
            "for i in 1; do for j in 1; do { true | false; } done done | cat",
            "for i in 1; do case $i in 1) false;; 2) true;; esac; done | cat",
            "if false; then true; elif true; then false; else true; fi | cat",
@@ -223,7 +224,10 @@ TEST(Script, PipesThatWorkDoWhatTheyWouldInAPlainShell) {
            "yes | grep y | head -1",
            "echo b | while read l; do [ $l = a ] && echo $l; done | wc -l",
            "set -e; for i in b; do [ $i = a ] && echo $i; done 2>&1 | wc -l",
-           "if true; then false && echo a; fi | wc -l",
+           "if true; then test a = b && echo a; fi | wc -l",
+           "for i in 1; do false && echo a || echo b; done | cat",
+           "for i in 1; do grep -q x /dev/null && echo a; done | cat; true && for i in 1; do :; "
+           "done | cat",
            "for i in 1 2; do echo a | grep b; done | wc -l",
            "for i in 1 2; do echo $i; [ $i = 3 ]; done | cat; for i in 1; do ! true; done | cat",
            "for i in 1; do false || echo a; done | cat; for i in 1; do n=$(false); done | cat",
@@ -244,16 +248,19 @@ TEST(Script, PipesThatWorkDoWhatTheyWouldInAPlainShell) {
 }
 
 TEST(Script, OutputThatWouldEmptyTheInputIsRefused) {
-  for (const char* text : {"zcat {} > {.}", "zcat <{} >\"{.}\"", "> '{.}' zcat {}",
-                           "tool {} -o \"{.}\"; true", "dd if={} of={.}"}) {
+  for (const char* text : {"zcat {} > {.}", "zcat <{} >\"{.}\"", "> '{.}' zcat {}"}) {
     EXPECT_OK(ExpandCommand(Script(text), {{"d/a.gz"}}));
     for (const char* item : {"d/plain", "d/.env"}) {
       EXPECT_THAT(ExpandCommand(Script(text), {{item}}), FailsWith(kInvalid, "would overwrite d/"));
     }
   }
-  EXPECT_THAT(ExpandCommand(Parse<v1::Command>("argv: ['cc', '{}', '-o', '{.}']"), {{"a"}}),
-              FailsWith(kInvalid, "would overwrite a"));
-  EXPECT_OK(ExpandCommand(Parse<v1::Command>("argv: ['cc', '{}', '-o', '{.}.o']"), {{"a"}}));
+  for (const char* words :
+       {R"(shell: true argv: 'tool {} -o "{.}"; true')", "shell: true argv: 'dd if={} of={.}'",
+        "argv: ['cc', '{}', '-o', '{.}']"}) {
+    const auto command = Parse<v1::Command>(absl::StrCat("folder: '/bin' ", words));
+    EXPECT_THAT(ExpandCommand(command, {{"sh"}}), FailsWith(kInvalid, "would overwrite sh"));
+    EXPECT_OK(ExpandCommand(command, {{"no-file"}}));
+  }
   const CommandItem row = {"", {{"in", "a.txt"}, {"n", "a.txt"}}};
   EXPECT_THAT(ExpandCommand(Script("sort {in} > {in/}"), {row}), FailsWith(kInvalid, "{in}"));
   for (const char* text : {"echo {n} > {in/}", "date > {in/}", "cat {in} > {in/}.new"}) {
