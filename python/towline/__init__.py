@@ -10,6 +10,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from towline._session.futures import AsyncFuture as AsyncFuture
+    from towline._session.futures import Future as Future
     from towline.async_client import AsyncClient as AsyncClient
     from towline.client import Client as Client
     from towline.codec import Packet as Packet
@@ -30,8 +32,6 @@ if TYPE_CHECKING:
     from towline.executor.failures import TaskCrashedError as TaskCrashedError
     from towline.executor.failures import TaskTimeoutError as TaskTimeoutError
     from towline.executor.pickling.packer import Ref as Ref
-    from towline.futures import AsyncFuture as AsyncFuture
-    from towline.futures import Future as Future
     from towline.instances import AsyncInstance as AsyncInstance
     from towline.instances import AsyncInstanceSet as AsyncInstanceSet
     from towline.instances import Instance as Instance
@@ -54,7 +54,7 @@ _MODULES = {
     "AsyncClient": "async_client",
     "AsyncEnqueuer": "enqueuer",
     "AsyncExchange": "queues",
-    "AsyncFuture": "futures",
+    "AsyncFuture": "_session.futures",
     "AsyncInstance": "instances",
     "AsyncInstanceSet": "instances",
     "AsyncOrderedEnqueuer": "enqueuer",
@@ -67,7 +67,7 @@ _MODULES = {
     "Event": "events",
     "Exchange": "queues",
     "Executor": "executor.executor",
-    "Future": "futures",
+    "Future": "_session.futures",
     "Instance": "instances",
     "InstanceSet": "instances",
     "Item": "queues",

@@ -4,27 +4,30 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 import time
 from collections.abc import Iterable
 from typing import Self, Unpack
 
 from towline._base.interrupts import ends_by_ctrl_c
+from towline._base.values import random_id, several
 from towline._base.waiting import NEVER, block, deadline_after
 from towline._net.channel import Channel
 from towline._net.endpoint import Endpoint, EndpointOptions
 from towline._net.route import Route
-from towline._session.backend import Backend, BlockHook, Connection, random_id
+from towline._session.backend import Backend, Connection
 from towline._session.control import Control
+from towline._session.futures import AsyncFuture, given_up_on_error
 from towline._session.lane import UNNAMED
-from towline._session.map import MAX_PENDING, Inputs, several, start_map, zip_inputs
+from towline._session.map import MAX_PENDING, Inputs, start_map, zip_inputs
 from towline._session.publisher import Publisher
+from towline._session.queue_store import RemoteStore
+from towline._session.reading import read_group
 from towline._session.submitter import Submitter, take_naming
 from towline.codec import V, reader
 from towline.errors import DeadlineExceededError, NotFoundError, TowlineError, UnavailableError
 from towline.events import AsyncSubscription
-from towline.futures import AsyncFuture, given_up_on_error
 from towline.options import (
+    BlockHook,
     ClientOptions,
     Group,
     RunOptions,
@@ -36,9 +39,8 @@ from towline.options import (
     to_wait_request,
 )
 from towline.queues import AsyncQueue
-from towline.queues.remote import RemoteStore
 from towline.queues.store import ANSWER_SECONDS, QueueOptions, to_queue_options
-from towline.results import Result, Stream, read_group
+from towline.results import Result, Stream
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1.task_pb2 import TaskRef
 
@@ -73,7 +75,6 @@ class AsyncClient(Control):
         self.blobs = backend.blobs
         self._submitter = Submitter(backend, parent)
         self._publisher = Publisher(backend)
-        self._close_called = False
 
     def for_task(self, task: TaskRef, on_block: BlockHook | None = None) -> Self:
         """A client for one attempt of a running task, on this one's connection.
@@ -82,8 +83,7 @@ class AsyncClient(Control):
         attempt finds again. Closing it leaves this one open.
         """
         client = object.__new__(type(self))
-        connection, durable = self.backend.connection, self.backend.durable
-        client._set_up(Backend(connection, durable=durable, on_block=on_block), task)
+        client._set_up(self.backend.lend(on_block), task)
         client._connect_timeout = self._connect_timeout
         return client
 
@@ -95,11 +95,11 @@ class AsyncClient(Control):
     @property
     def publisher_id(self) -> str:
         """What subscribers see as the publisher of this client's events."""
-        return self.backend.connection.publisher_id
+        return self.backend.publisher_id
 
     async def connect(self) -> None:
         """Raises at once if nobody listens at any address, or the token is refused."""
-        addresses = Route.load(self.backend.session.channel.endpoint).addresses
+        addresses = Route.load(self.backend.endpoint).addresses
         deadline = deadline_after(self._connect_timeout)
         # A call without patience fails with its connection, and the next tries the next address.
         for others in reversed(range(len(addresses))):
@@ -325,12 +325,8 @@ class AsyncClient(Control):
         client's anonymous groups, and disconnects. Named groups go on. Open waits and later calls
         raise ClosedError. A second call does nothing, and exit closes a client that is open."""
         backend, deadline = self.backend, deadline_after(timeout)
-        if backend.session.pid != os.getpid():
+        if not backend.begin_closing():
             return
-        with backend.lock:
-            if self._close_called:
-                return
-            self._close_called = backend.closing = True
         try:
             what = "the last tasks and events to be accepted"
             await backend.wait(
@@ -346,7 +342,7 @@ class AsyncClient(Control):
             backend.end()
             if not self._submitter.children:
                 atexit.unregister(self._close_at_exit)
-                await backend.session.close(min(deadline, deadline_after(_RELEASE_SECONDS)))
+                await backend.disconnect(min(deadline, deadline_after(_RELEASE_SECONDS)))
 
     def interrupt(self) -> None:
         """From any thread, without waiting: makes every open and later call raise ClosedError."""

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Self, Unpack
 
 from towline._base.waiting import block, blocking, forwarded
-from towline._session.backend import BlockHook
+from towline._session.futures import Future
 from towline.async_client import AsyncClient
 from towline.blobs import Blobs
 from towline.codec import V
 from towline.events import Subscription
-from towline.futures import Future
 from towline.options import (
+    BlockHook,
     CallOptions,
     ClientOptions,
     Group,

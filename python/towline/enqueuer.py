@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Self, Unpack, cast
 
 from towline._base import limits
+from towline._base.values import random_id, several
 from towline._base.waiting import block, blocking, deadline_after
-from towline._session.backend import random_id
-from towline._session.map import several
 from towline._session.productions import Bounds, Generators, Indices, Production
+from towline._session.recipe import make_recipe
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import Packet, V, reader
@@ -21,7 +21,7 @@ from towline.errors import (
     InvalidArgumentError,
     TowlineError,
 )
-from towline.options import SubmitOptions, TaskOptions, check_names, make_recipe
+from towline.options import SubmitOptions, TaskOptions, check_names
 from towline.results import Result
 
 _MAX_WORKERS = 16384
@@ -69,6 +69,7 @@ class AsyncEnqueuer(Generic[V]):
         self._inputs = list(several(inputs))
         self._read: Callable[[Packet], V] = reader(returns or bytes)
         self._started = threading.Lock()  # Held from `start` to `stop`.
+        self._stopping = threading.Lock()
         self._production: Production[V] | None = None
 
     async def start(
@@ -112,7 +113,7 @@ class AsyncEnqueuer(Generic[V]):
         """Cancels the producers, which frees their slots, and drops the unread items. A blocked
         `get` raises ClosedError. It waits for the coordinator, never for a producer, and whatever
         it raises the enqueuer can be started again. Does nothing unless it was started."""
-        with self._client.backend.lock:
+        with self._stopping:
             production, self._production = self._production, None
         if production is not None:
             production.cancel()

@@ -5,27 +5,19 @@ from __future__ import annotations
 import collections
 import datetime
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, Self
+from typing import Generic, Self
 
-from towline._base import limits
 from towline._base.interrupts import finalize
 from towline._base.waiting import Signal, block, deadline_after
 from towline._session.backend import Backend
-from towline._session.feed import ACKNOWLEDGE_BYTES
-from towline._session.session import Call
+from towline._session.inbox import Inbox
 from towline.codec import Packet, V
 from towline.errors import (
     ClosedError,
-    InternalError,
     NotFoundError,
-    TowlineError,
-    fresh,
 )
 from towline.options import SubscribeOptions, check_names
-from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import event_pb2
-
-_WINDOW_BYTES = 8 * limits.MIB
 
 
 class Event(Generic[V]):
@@ -65,55 +57,6 @@ class Event(Generic[V]):
         return f"<Event {self.number} of {self.topic}: {self.packet.data[:60]!r}>"
 
 
-class _Inbox(Call):
-    """A Subscribe that resumes from its cursor, and whose responses wait for a reader."""
-
-    is_stream = True
-
-    def __init__(self, request: event_pb2.SubscribeRequest, changed: Signal, skips: bool) -> None:
-        super().__init__(pb.Call(subscribe=request))
-        self.parcels: collections.deque[tuple[event_pb2.SubscribeResponse, int]]
-        self.parcels = collections.deque()
-        self.error: TowlineError | None = None
-        self.taken: event_pb2.EventCursor | None = None
-        self._changed = changed
-        self._skips = skips
-        self._latest: dict[str, int] = {}  # By topic: the position of its last unread event.
-
-    def is_overtaken(self, event: Event[Any]) -> bool:
-        """With `skips`: whether a later event of its topic has arrived. Ask in their order."""
-        if self._latest.get(event.topic, 0) > event.position:
-            return True
-        self._latest.pop(event.topic, None)
-        return False
-
-    def on_send(self) -> int:
-        # Each connection has a window of its own. So that these do not add up behind a stalled
-        # reader, what is beyond the first is asked for again.
-        waiting_bytes = sum(size for _, size in self.parcels)
-        while waiting_bytes > _WINDOW_BYTES and len(self.parcels) > 1:
-            waiting_bytes -= self.parcels.pop()[1]
-        if cursor := self.parcels[-1][0].cursor if self.parcels else self.taken:
-            self.message.subscribe.cursor.CopyFrom(cursor)
-        return super().on_send()
-
-    def on_reply(self, reply: pb.Reply) -> bool:
-        # A copy, since a response that lay in its message would keep all of that in memory.
-        response = event_pb2.SubscribeResponse()
-        response.CopyFrom(reply.subscribe)
-        self.parcels.append((response, response.ByteSize()))
-        for batch in response.batches if self._skips else ():
-            self._latest[batch.topic] = batch.first_position + len(batch.events) - 1
-        if reply.last:
-            self.error = InternalError("the coordinator ended the subscription")
-        self._changed.notify()
-        return bool(response.batches)
-
-    def on_error(self, error: TowlineError) -> None:
-        self.error = error
-        self._changed.notify()
-
-
 class AsyncSubscription(Generic[V]):
     """The events of some topics, in the order in which they were accepted, with no gap or repeat
     across restarts of the coordinator. About 8 MiB of them wait here, and the rest in their topics.
@@ -130,7 +73,7 @@ class AsyncSubscription(Generic[V]):
     ) -> None:
         self._closed = True  # For `__del__`, if an option is refused.
         check_names(options, SubscribeOptions.__annotations__)
-        own = backend.connection.publisher_id
+        own = backend.publisher_id
         request = event_pb2.SubscribeRequest(
             topics=globs,
             start=event_pb2.START_EARLIEST if options.get("from_start") else event_pb2.START_NOW,
@@ -141,21 +84,18 @@ class AsyncSubscription(Generic[V]):
         self._skips = options.get("skip_to_latest", False)
         self._leaves_blobs = options.get("leave_blobs", False)
         self._backend = backend
-        self._request = request
         self._read = read
         self._changed = Signal()
-        self._inbox = _Inbox(request, self._changed, self._skips)
+        self._inbox = Inbox(backend, request, self._changed.notify, self._skips)
         self._closed = False
         self._events: collections.deque[Event[V]] = collections.deque()
         self._passed = request.cursor  # The place after `_events`.
-        self._unacknowledged_bytes = 0
         self._rewound_to: int | None = None
 
     async def start(self, deadline: float) -> Self:
         """Returns once the coordinator has sent the first cursor."""
         try:
-            with self._backend.lock:
-                self._backend.open(self._inbox)
+            self._backend.open(self._inbox)
             await self._take(deadline, parks=False)
         except BaseException:
             self.close()
@@ -184,10 +124,8 @@ class AsyncSubscription(Generic[V]):
 
     def close(self) -> None:
         """Ends iteration, and makes `get` raise ClosedError."""
-        with self._backend.lock:
-            self._closed = True
-            self._backend.session.abandon(self._inbox)
-        self._changed.notify()
+        self._closed = True
+        self._inbox.close()
 
     def __aiter__(self) -> Self:
         return self
@@ -213,10 +151,10 @@ class AsyncSubscription(Generic[V]):
     async def _poll(self, deadline: float) -> Event[V] | None:
         if not self._events or self._closed:
             await self._take(deadline, parks=True)
-        if self._skips:
-            with self._backend.lock:
-                while self._events and self._inbox.is_overtaken(self._events[0]):
-                    self._events.popleft()
+        while self._skips and self._events:
+            if not self._inbox.is_overtaken(self._events[0].topic, self._events[0].position):
+                break
+            self._events.popleft()
         if not self._events:
             return None
         event = self._events[0]
@@ -231,22 +169,7 @@ class AsyncSubscription(Generic[V]):
         return self._events.popleft()
 
     async def _take(self, deadline: float, parks: bool) -> None:
-        def take() -> event_pb2.SubscribeResponse | None:
-            inbox = self._inbox
-            if self._closed:
-                raise ClosedError("the subscription is closed")
-            if not inbox.parcels:
-                if inbox.error:
-                    raise fresh(inbox.error)
-                return None
-            response, size = inbox.parcels.popleft()
-            inbox.taken = response.cursor
-            self._unacknowledged_bytes += size
-            if self._unacknowledged_bytes >= ACKNOWLEDGE_BYTES:
-                self._unacknowledged_bytes = 0
-                self._backend.session.acknowledge(inbox, response.cursor.position)
-            return response
-
+        take = self._inbox.take
         response = await self._backend.wait(take, self._changed, deadline, "an event", parks=parks)
         self._passed = response.cursor
         self._events.extend(
@@ -261,12 +184,7 @@ class AsyncSubscription(Generic[V]):
         self._passed = self.cursor
         self._rewound_to = self._passed.position
         self._events.clear()
-        self._request.cursor.CopyFrom(self._passed)
-        with self._backend.lock:
-            if not self._closed:
-                self._backend.session.abandon(self._inbox)
-                self._inbox = _Inbox(self._request, self._changed, self._skips)
-                self._backend.open(self._inbox)
+        self._inbox.rewind(self._passed)
 
 
 class Subscription(Generic[V]):

@@ -8,15 +8,15 @@ from typing import Self, TypedDict, Unpack
 
 from towline._base.limits import check_limit
 from towline._base.outcome import GAVE_UP, explain_unsent
+from towline._base.values import several
 from towline._base.waiting import block, blocking, deadline_after, sleep
 from towline._net.link import SHORTEST_PAUSE_SECONDS
-from towline._session.map import several
+from towline._session.futures import AsyncFuture, Future, given_up_on_error
 from towline._session.submitter import broadcast_input_bytes
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import V
 from towline.errors import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
-from towline.futures import AsyncFuture, Future, given_up_on_error
 from towline.options import CallOptions, check_names
 from towline.results import Result
 from towline.v1 import coordinator_pb2 as pb

@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import datetime
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Protocol, TypedDict
 
 from google.protobuf.duration_pb2 import Duration
 
 from towline._base import limits
-from towline._base.waiting import NEVER
+from towline._base.values import check_text
 from towline._net.endpoint import EndpointOptions
-from towline._session.backend import Backend, BlockHook, check_text
-from towline.codec import to_packet
 from towline.errors import InvalidArgumentError
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import task_pb2
 from towline.v1.event_pb2 import EventCursor
 from towline.v1.group_pb2 import GroupRef
 
-if TYPE_CHECKING:
-    from towline.futures import AsyncFuture, Future
-
 Seconds = float | datetime.timedelta
 
 # A group's name or id.
 Group = str | int
 
+# Called with True before a wait for a result, an event or an item, and with False after it. No lock
+# is held. What it returns, unless None, is awaited. A worker gives up a task's slot with it.
+BlockHook = Callable[[bool], Awaitable[object] | None]
+
 _LONGEST_SECONDS = 100 * 365 * 24 * 3600
+
+
+class AnyFuture(Protocol):
+    """A Future or an AsyncFuture."""
+
+    async def as_dependency(self, deadline: float) -> task_pb2.TaskRef: ...
 
 
 class TaskOptions(TypedDict, total=False):
@@ -48,7 +53,7 @@ class SubmitOptions(TaskOptions, total=False):
     """Those, and what else a run of tasks has in common."""
 
     shared: object  # Given to every task beside its input, and sent once per batch.
-    dependencies: Iterable[Future[Any] | AsyncFuture[Any] | task_pb2.TaskRef]
+    dependencies: Iterable[AnyFuture | task_pb2.TaskRef]
     workers: Sequence[str | task_pb2.WorkerRef]  # Pins the tasks. See towline.Instance.
     yield_to: str  # Makes the tasks generators, whose items go into this queue.
     deterministic: bool  # Every attempt of a generator yields the same, so it may run again.
@@ -108,14 +113,6 @@ class SubscribeOptions(TypedDict, total=False):
     timeout: float | None
 
 
-class Recipe(NamedTuple):
-    """All of a SubmitRequest that its tasks share. Tasks with equal ones can share a batch."""
-
-    header: bytes
-    durable: bool
-    pins: int  # How many workers it names. The inputs for several must stay in one batch.
-
-
 def to_duration(value: Seconds | None) -> Duration | None:
     """None, which leaves a field unset, also stands for infinity."""
     seconds = value.total_seconds() if isinstance(value, datetime.timedelta) else value
@@ -170,38 +167,3 @@ def to_wait_request(group: Group, options: WaitOptions) -> pb.WaitAllRequest:
         only_finished=options.get("only_finished", False),
         with_execution=options.get("with_execution", False),
     )
-
-
-async def make_recipe(
-    backend: Backend, handler: str, options: SubmitOptions, deadline: float = NEVER
-) -> Recipe:
-    """Waits only to upload a large shared packet, and for dependencies to be accepted."""
-    check_names(options, SubmitOptions.__annotations__)
-    request = pb.SubmitRequest(
-        handler=check_text("the handler's name", handler),
-        options=to_task_options(options),
-        match_keys_only=options.get("match_keys_only", False),
-    )
-    durable = options.get("durable")
-    request.group_options.durable = backend.durable if durable is None else durable
-    request.group_options.note = options.get("note", b"")
-    if keep := to_duration(options.get("keep")):
-        request.group_options.keep.CopyFrom(keep)
-    if "yield_to" in options:
-        request.options.yield_to.queue = options["yield_to"]
-        request.options.yield_to.deterministic = options.get("deterministic", False)
-    for worker in options.get("workers", ()):
-        request.workers.append(
-            task_pb2.WorkerRef(name=worker) if isinstance(worker, str) else worker
-        )
-    for dependency in options.get("dependencies", ()):
-        if not isinstance(dependency, task_pb2.TaskRef):
-            dependency = await dependency.aio.as_dependency(deadline)
-        request.dependencies.append(dependency)
-    if (shared := options.get("shared")) is not None:
-        payload = await backend.prepare(shared, deadline, limits.MAX_SHARED_BYTES)
-        request.shared.CopyFrom(to_packet(payload))
-    # A request that gRPC refuses would end the session, and every other call with it.
-    limits.check_limit("the options", request.ByteSize(), limits.MAX_PACKET_BYTES, "bytes")
-    header = request.SerializeToString(deterministic=True)
-    return Recipe(header, request.group_options.durable, len(request.workers))

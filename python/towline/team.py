@@ -11,18 +11,16 @@ from typing import Self, TypedDict, Unpack
 
 from towline._base.failures import valid_text
 from towline._base.limits import MAX_NAME_BYTES
-from towline._base.waiting import NEVER, Signal, block, blocking, deadline_after
-from towline._session.backend import Backend, random_id
-from towline._session.session import Call, Unary
+from towline._base.values import random_id
+from towline._base.waiting import block, blocking, deadline_after
+from towline._session.backend import Backend
+from towline._session.membership import Membership
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.errors import (
-    AbortedError,
     ClosedError,
     FailedPreconditionError,
     InvalidArgumentError,
-    TowlineError,
-    fresh,
 )
 from towline.options import Seconds, check_names, to_duration
 from towline.v1 import coordinator_pb2 as pb
@@ -85,35 +83,6 @@ def join_request(
     )
 
 
-class _Membership(Call):
-    """The JoinTeam call, which comes back to the same run."""
-
-    is_stream = True
-
-    def __init__(self, request: team_pb2.JoinTeamRequest) -> None:
-        super().__init__(pb.Call(join_team=request))
-        self.latest = team_pb2.JoinTeamResponse()
-        self.error: TowlineError | None = None  # Why it has ended.
-        self.changed = Signal()
-
-    def on_send(self) -> int:
-        self.message.join_team.team_id = self.latest.team.id
-        return super().on_send()
-
-    def on_reply(self, reply: pb.Reply) -> bool:
-        if reply.join_team.HasField("team"):
-            # A copy, since a response that lay in its message would keep all of that in memory.
-            self.latest = team_pb2.JoinTeamResponse.FromString(reply.join_team.SerializeToString())
-        if reply.last:
-            self.on_error(AbortedError("the coordinator ended the membership"))
-        self.changed.notify()
-        return False
-
-    def on_error(self, error: TowlineError) -> None:
-        self.error = self.error or error
-        self.changed.notify()
-
-
 class AsyncTeam:
     """One node of a team. Thread-safe, but one barrier at a time.
 
@@ -125,7 +94,7 @@ class AsyncTeam:
     def __init__(self, backend: Backend, request: team_pb2.JoinTeamRequest) -> None:
         self._backend = backend
         self._incarnation = request.incarnation
-        self._membership = _Membership(request)
+        self._membership = Membership(backend, request)
         self._passed = 0  # The number of the last barrier.
         self._finished = False
         self.changed = self._membership.changed
@@ -148,11 +117,10 @@ class AsyncTeam:
 
     async def start(self, timeout: float | None) -> Self:
         try:
-            with self._backend.lock:
-                self._backend.open(self._membership)
+            self._backend.open(self._membership)
             self._passed = (await self.wait(lambda team: team.id, timeout)).barrier
         except BaseException:
-            self._abandon(self._membership)
+            self._backend.abandon(self._membership)
             raise
         return self
 
@@ -181,7 +149,7 @@ class AsyncTeam:
         """Waits until `condition`, which must not block, holds for the state, and returns that."""
 
         def look() -> list[team_pb2.TeamInfo]:
-            self._check_member()
+            self._membership.check()
             return [self.info] if condition(self.info) else []
 
         deadline = deadline_after(timeout)
@@ -202,29 +170,10 @@ class AsyncTeam:
             number=self._passed + 1,
             timeout=to_duration(timeout),
         )
-        arrival = Unary(pb.Call(barrier=request))
-        arrival.ended = self.changed
-
-        def look() -> pb.Reply | None:
-            if isinstance(arrival.answer, TowlineError):
-                raise fresh(arrival.answer)
-            if arrival.answer is None:
-                if check:
-                    check()
-                self._check_member()
-            return arrival.answer
-
-        try:
-            with self._backend.lock:
-                look()
-                # Silence is no sign of trouble here, so the membership runs out of patience.
-                self._backend.open(arrival, patience=NEVER)
-            answer = await self._backend.wait(look, self.changed, NEVER, "the barrier", parks=True)
-        finally:
-            self._abandon(arrival)
+        response = await self._membership.barrier(request, check)
         self._passed += 1
-        self._finished |= answer.barrier.finished
-        return answer.barrier
+        self._finished |= response.finished
+        return response
 
     async def finish(self, timeout: float | None = None) -> None:
         """Finishes the whole team: tells every node, and opens every barrier."""
@@ -237,10 +186,8 @@ class AsyncTeam:
 
         Open waits and later ones raise ClosedError. A second call does nothing.
         """
-        with self._backend.lock:
-            if self._membership.error:
-                return
-            self._membership.on_error(ClosedError("the node has left its team"))
+        if not self._membership.end(ClosedError("the node has left its team")):
+            return
         request = team_pb2.LeaveTeamRequest(
             team_id=self.info.id,
             incarnation=self._incarnation,
@@ -249,7 +196,7 @@ class AsyncTeam:
         try:
             await self._backend.invoke(pb.Call(leave_team=request), deadline_after(timeout))
         finally:
-            self._abandon(self._membership)
+            self._backend.abandon(self._membership)
 
     async def __aenter__(self) -> Self:
         return self
@@ -257,14 +204,6 @@ class AsyncTeam:
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         well = error is None or (isinstance(error, SystemExit) and not error.code)
         await self.leave("" if well else repr(error))
-
-    def _check_member(self) -> None:
-        if self._membership.error:
-            raise fresh(self._membership.error)
-
-    def _abandon(self, call: Call) -> None:
-        with self._backend.lock:
-            self._backend.session.abandon(call)
 
 
 class Team:

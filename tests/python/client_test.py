@@ -12,8 +12,8 @@ import towline
 from towline import Packet, errors
 from towline._base.limits import MIB
 from towline._base.waiting import block
+from towline._session.recipe import make_recipe
 from towline._session.tracker import TaskStream
-from towline.options import make_recipe
 from towline.v1 import task_pb2
 
 

@@ -270,7 +270,7 @@ class GlobalsTest(PythonTest):
                 f"import plugins; plugins.names.append({name!r})"
             )
         (self.home / "only_here.py").write_text(
-            "import towline.executor.child as c\nc.runner and 1/0"
+            "from towline.executor.pickling import receiver\nreceiver.current and 1/0"
         )
         self.run_script("""
             import copyreg, threading, pandas, only_here, plugins.csv

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from towline._base import limits
+from towline._base.values import check_text, random_id
 from towline._base.waiting import NEVER, Signal, until
 from towline._net.channel import Channel
 from towline._session.session import Call, Session, Unary
 from towline.blobs import AsyncBlobs
 from towline.codec import Packet, Payload, to_payload
 from towline.errors import ClosedError, InvalidArgumentError
+from towline.options import BlockHook
 from towline.v1 import coordinator_pb2 as pb
 
 T = TypeVar("T")
-
-# Called with True before a wait for a result, an event or an item, and with False after it. No lock
-# is held. What it returns, unless None, is awaited. A worker gives up a task's slot with it.
-BlockHook = Callable[[bool], Awaitable[object] | None]
 
 # Submitting and publishing wait while this much is not yet accepted.
 MAX_UNACCEPTED_BYTES = 16 * limits.MIB
@@ -28,25 +25,6 @@ MAX_UNACCEPTED_BYTES = 16 * limits.MIB
 # How long what is a client's alone outlives it if it vanishes, on top of its patience.
 _ORPHAN_SECONDS = 60
 _LONGEST_ORPHAN_SECONDS = 24 * 3600
-
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f]")
-
-
-def random_id() -> str:
-    return os.urandom(16).hex()
-
-
-def size_of(payload: Payload) -> int:
-    return len(payload) if isinstance(payload, bytes) else payload.ByteSize()
-
-
-def check_text(what: str, text: str) -> str:
-    if not isinstance(text, str):
-        raise TypeError(f"{what} must be a str, not {text!r}")
-    limits.check_limit(what, len(text.encode(errors="replace")), limits.MAX_NAME_BYTES, "bytes")
-    if _CONTROL_CHARACTER.search(text):
-        raise InvalidArgumentError(f"{what} must have no control characters")
-    return text
 
 
 class Connection:
@@ -61,7 +39,8 @@ class Connection:
 
 
 class Backend:
-    """Thread-safe, but `open` and the attributes that change need `lock`, the session's."""
+    """Thread-safe. `lock` guards the attributes that change. It, `session` and `connection` are
+    only for this folder."""
 
     def __init__(
         self, connection: Connection, *, durable: bool = True, on_block: BlockHook | None = None
@@ -70,12 +49,14 @@ class Backend:
         self.session = connection.session
         self.blobs = connection.blobs
         self.lock = self.session.lock
+        self.endpoint = self.session.channel.endpoint
+        self.publisher_id = connection.publisher_id
         self.durable = durable
         self.on_block = on_block
         self.unaccepted_bytes = 0
         self.unflushed: set[object] = set()  # The writers to queues that have a backlog.
         self.answered = Signal()  # One of those two has shrunk.
-        self.closing = False
+        self._close_called = self.closing = False
         self.closed = False
         self.ended = Signal()
         # What to do, with the lock held, when the client closes.
@@ -86,6 +67,10 @@ class Backend:
         """The `keep` of a group or queue that nobody else knows."""
         return int(min(_ORPHAN_SECONDS + self.session.patience, _LONGEST_ORPHAN_SECONDS))
 
+    def lend(self, on_block: BlockHook | None) -> Backend:
+        """Another on the same connection, which ends by itself."""
+        return Backend(self.connection, durable=self.durable, on_block=on_block)
+
     def check_open(self) -> None:
         if self.closing:
             raise ClosedError("the client is closed")
@@ -93,10 +78,33 @@ class Backend:
     def open(self, call: Call, patience: float | None = None) -> None:
         """Opens a call, which ends with this client. If that is closed, it does so at once."""
         call.owner = self
-        if self.closed:
-            call.on_error(ClosedError("the client is closed"))
-        else:
-            self.session.open(call, patience)
+        with self.lock:
+            if self.closed:
+                call.on_error(ClosedError("the client is closed"))
+            else:
+                self.session.open(call, patience)
+
+    def abandon(self, call: Call) -> None:
+        """Ends a call, if it is open, without telling it."""
+        with self.lock:
+            self.session.abandon(call)
+
+    def post(self, message: pb.Call) -> None:
+        """Makes a unary call whose answer nobody waits for, unless the connection is closed."""
+        with self.lock:
+            self.session.post(message)
+
+    def begin_closing(self) -> bool:
+        """Makes `check_open` raise. Returns False the second time, and in a forked process."""
+        if self.session.pid != os.getpid():
+            return False
+        with self.lock:
+            is_first = not self._close_called
+            self._close_called = self.closing = True
+            return is_first
+
+    async def disconnect(self, deadline: float) -> None:
+        await self.session.close(deadline)
 
     def end(self) -> None:
         """Ends every call and wait with ClosedError."""
@@ -158,14 +166,12 @@ class Backend:
         """
         call = Unary(message)
         try:
-            with self.lock:
-                self.open(call, patience)
+            self.open(call, patience)
             what = "the coordinator's answer"
             await self.wait(lambda: call.answer, call.ended, deadline, what, parks=parks)
             return call.reply()
         except BaseException as error:
-            with self.lock:
-                self.session.abandon(call)
+            self.abandon(call)
             call.explain(error)
             raise
 
@@ -206,8 +212,3 @@ class Backend:
                 "earlier tasks or events to be accepted",
             )
         self.check_open()
-
-
-def names_blob(payload: Payload) -> bool:
-    """Such a packet gets a batch of its own, so that a missing blob has no others refused."""
-    return isinstance(payload, Packet) and payload.HasField("blob")

@@ -7,8 +7,9 @@ from typing import Any, TypeVar, Unpack
 
 from towline._base import limits
 from towline._base.outcome import GAVE_UP, Reach, explain, explain_unsent, how_to_repeat
+from towline._base.values import random_id, size_of
 from towline._base.waiting import deadline_after
-from towline._session.backend import Backend, random_id, size_of
+from towline._session.backend import Backend
 from towline._session.publisher import check_topic
 from towline.codec import to_packet
 from towline.errors import InternalError, InvalidArgumentError

@@ -9,15 +9,12 @@ from towline._base.limits import KIB
 from towline._base.packs import read_pack
 from towline._session.session import Call, Session
 from towline.errors import InternalError, TowlineError
+from towline.results import Ending
 from towline.v1 import coordinator_pb2 as pb
-from towline.v1.task_pb2 import Result
 
 # How much of a stream is consumed before that is worth a message.
 ACKNOWLEDGE_BYTES = 256 * KIB
 _ACKNOWLEDGE_RESULTS = 1024
-
-# How a task ended. Bytes are the plain output of a success, of which no more is known.
-Ending = bytes | Result
 
 
 def read_packed(response: pb.WaitAllResponse) -> tuple[list[int], list[bytes]]:

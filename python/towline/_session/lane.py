@@ -11,8 +11,10 @@ from typing import Protocol
 
 from towline._base import limits
 from towline._base.outcome import Reach
-from towline._session.backend import Backend, names_blob, random_id
+from towline._base.values import names_blob, random_id
+from towline._session.backend import Backend
 from towline._session.batch import SubmitBatch
+from towline._session.recipe import Recipe
 from towline.codec import Payload
 from towline.errors import (
     ClosedError,
@@ -22,7 +24,6 @@ from towline.errors import (
     TowlineError,
     fresh,
 )
-from towline.options import Recipe
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1.group_pb2 import GroupRef
 

@@ -4,34 +4,27 @@ from __future__ import annotations
 
 import collections
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable, Sequence, Sized
-from typing import TypeVar
 
 from towline._base import limits
 from towline._base.interrupts import Uninterrupted
 from towline._base.outcome import GAVE_UP, REPEAT_OWN_TASKS, explain
+from towline._base.values import several, size_of
 from towline._base.waiting import sleep
-from towline._session.backend import Backend, size_of
+from towline._session.backend import Backend
 from towline._session.lane import Lane
+from towline._session.reading import wrap
+from towline._session.recipe import make_recipe
 from towline._session.tracker import TaskStream
 from towline.codec import Packet, Payload, V
 from towline.errors import InvalidArgumentError, fresh
-from towline.options import SubmitOptions, make_recipe
-from towline.results import Result, Stream, wrap
-
-T = TypeVar("T")
+from towline.options import SubmitOptions
+from towline.results import Result, Stream
 
 Inputs = Iterable[object] | AsyncIterable[object]
 
 MAX_PENDING = 65536
 _MAX_PENDING_BYTES = 128 * limits.MIB
 _GULP_INPUTS = 1024
-
-
-def several(values: T) -> T:
-    """Refuses text where a list belongs, which would be taken apart."""
-    if isinstance(values, str | bytes | bytearray):
-        raise TypeError("expected several values, but got one str or bytes; put it in a list")
-    return values
 
 
 def zip_inputs(lists: Sequence[Inputs]) -> Inputs:

@@ -8,15 +8,15 @@ from typing import Any, Generic, NamedTuple, Protocol
 
 from towline._base.waiting import NEVER, Signal
 from towline._session.backend import Backend
+from towline._session.futures import AsyncFuture, FutureTracker
 from towline._session.lane import UNNAMED
+from towline._session.recipe import Recipe
 from towline.codec import Packet, V
 from towline.errors import (
     ClosedError,
     NotFoundError,
     TowlineError,
 )
-from towline.futures import AsyncFuture, FutureTracker
-from towline.options import Recipe
 from towline.queues import AsyncConsumer, AsyncQueue, Item
 from towline.results import Result
 from towline.v1 import coordinator_pb2 as pb

@@ -8,8 +8,9 @@ from towline._base import limits
 from towline._base.interrupts import Uninterrupted
 from towline._base.outcome import GAVE_UP, explain_unsent
 from towline._base.packs import add_packets
+from towline._base.values import names_blob
 from towline._base.waiting import NEVER
-from towline._session.backend import Backend, names_blob
+from towline._session.backend import Backend
 from towline._session.batch import Batch
 from towline.errors import (
     InvalidArgumentError,

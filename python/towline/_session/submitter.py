@@ -17,12 +17,13 @@ from towline._base.outcome import (
 )
 from towline._base.waiting import Signal
 from towline._session.backend import Backend
+from towline._session.futures import AsyncFuture, FutureTracker, withdraw
 from towline._session.lane import UNNAMED, Lane, Naming
 from towline._session.map import gulps
+from towline._session.recipe import Recipe, make_recipe
 from towline.codec import Packet, Payload, V
 from towline.errors import ClosedError, InvalidArgumentError, TowlineError, fresh
-from towline.futures import AsyncFuture, FutureTracker, withdraw
-from towline.options import Group, Recipe, RunOptions, SubmitOptions, make_recipe, to_group_ref
+from towline.options import Group, RunOptions, SubmitOptions, to_group_ref
 from towline.v1.group_pb2 import GroupRef
 from towline.v1.task_pb2 import TaskRef
 

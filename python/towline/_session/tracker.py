@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 from towline._base.limits import MAX_TASKS_PER_CALL
 from towline._base.outcome import Reach
+from towline._base.values import random_id
 from towline._base.waiting import NEVER, Signal
-from towline._session.backend import Backend, random_id
-from towline._session.feed import Chunk, Ending, Feed
+from towline._session.backend import Backend
+from towline._session.feed import Chunk, Feed
 from towline._session.lane import UNNAMED, Lane, Naming
+from towline._session.recipe import Recipe
 from towline.codec import Payload
 from towline.errors import ClosedError, InternalError, TowlineError
-from towline.options import Recipe
+from towline.results import Ending
 from towline.v1 import coordinator_pb2 as pb
 
 

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from towline._base import processes
 from towline.executor import logs, notes, shared_blocks, wire
-from towline.executor.pickling import pickler
+from towline.executor.pickling import pickler, receiver
 from towline.executor.pickling.classes import MAIN_NAMES
 from towline.executor.pickling.main_module import MainModule
 from towline.worker import clues
@@ -24,9 +24,6 @@ from towline.worker import clues
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-# The one of this process, if it runs tasks.
-runner: Runner | None = None
 
 
 class Runner:
@@ -249,17 +246,7 @@ def _flush() -> None:
         pass
 
 
-def running() -> Runner:
-    if runner is None:
-        raise pickle.UnpicklingError("what Executor.put returns can only be passed to its tasks")
-    return runner
-
-
-# What pickles call. The last four are the steps of `Context.setup`.
-
-
-def fetch(number: int, digest: bytes, size: int, keep: bool) -> object:
-    return running().fetch(number, digest, size, keep)
+# The steps of `Context.setup`.
 
 
 def resemble_caller(argv: list[str], package: str | None) -> None:
@@ -277,26 +264,13 @@ def trust_managers(key: bytes) -> None:
 def unpack_modules(archive: bytes) -> None:
     import zipfile
 
-    folder = running().folder
+    folder = receiver.running().folder
     os.mkdir(folder, 0o700)
     zipfile.ZipFile(io.BytesIO(pickle.loads(archive))).extractall(folder)
     sys.path.insert(0, folder)
 
 
-def run_initializer(definitions: bytes, call: bytes) -> None:
-    running().run_initializer(definitions, call)
-
-
-def is_importing() -> bool:
-    """Whether this is a process that runs tasks, and its caller is the top level of a module."""
-    frame: Any = sys._getframe() if runner is not None else None
-    while frame is not None and frame.f_code.co_name != "_find_and_load":
-        frame = frame.f_back
-    return frame is not None
-
-
 def main(arguments: list[str]) -> None:
-    global runner
     processes.hold_lifeline()
     pipes = [int(fd) for fd in arguments[:-1]]
     for fd in pipes:
@@ -305,7 +279,7 @@ def main(arguments: list[str]) -> None:
     os.register_at_fork(after_in_child=functools.partial(_detach, pipes[:3]))
     processes.print_whole_lines()
     processes.reuse_large_blocks()
-    runner = Runner(pipes, arguments[-1])
+    runner = receiver.current = Runner(pipes, arguments[-1])
     processes.handle_interrupts(runner.on_interrupt)
     with contextlib.suppress(BrokenPipeError):
         runner.serve()

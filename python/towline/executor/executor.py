@@ -12,13 +12,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from towline._base import processes
 from towline._base.interrupts import Uninterrupted, ends_by_ctrl_c
-from towline.executor import child, modules
+from towline.executor import modules
 from towline.executor.embedded import TOKEN, Embedded
-from towline.executor.options import CallOptions, check_count, merge
+from towline.executor.options import CallOptions, Settings, check_count, merge
+from towline.executor.pickling import receiver
 from towline.executor.process import fill_standard_files
 
 if TYPE_CHECKING:
@@ -28,19 +29,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _MAX_WORKERS = 4096
-
-
-class Settings(NamedTuple):
-    """An Executor's arguments. Without an address or `join` in `endpoint`, it is embedded."""
-
-    max_workers: int
-    capacity: dict[str, int]
-    endpoint: dict[str, Any]
-    patience: float
-    initializer: Callable[..., object] | None
-    initargs: tuple[Any, ...]
-    py_modules: list[str]
-    max_tasks: int
 
 
 class _Life:
@@ -70,7 +58,7 @@ class _Life:
         return self._pool
 
     def _start(self) -> Pool:
-        if child.is_importing():
+        if receiver.is_importing():
             raise RuntimeError(
                 "a module that a task needs uses an Executor while it is imported, which would "
                 'never end; put that under `if __name__ == "__main__":`'

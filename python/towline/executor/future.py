@@ -6,15 +6,13 @@ import concurrent.futures
 import contextlib
 import time
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from towline._base.waiting import Signal, block, deadline_after, until
 from towline.errors import TowlineError
 from towline.executor.failures import load_result
+from towline.executor.group import Group
 from towline.v1 import task_pb2
-
-if TYPE_CHECKING:
-    from towline.executor.group import Group
 
 # A task that a worker has prefetched soon starts or is given back. This bounds the wait for that.
 RETRACTION_SECONDS = 2.0

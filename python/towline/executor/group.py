@@ -9,8 +9,8 @@ from typing import Protocol
 
 from towline._base import limits
 from towline._base.interrupts import Uninterrupted
+from towline._base.values import random_id
 from towline._base.waiting import block, deadline_after
-from towline._session.backend import random_id
 from towline._session.batch import SubmitBatch
 from towline.async_client import AsyncClient
 from towline.codec import Packet, Payload

@@ -6,14 +6,12 @@ import collections
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from towline._base.waiting import Signal, block, deadline_after, until
 from towline.executor.failures import load_result
 from towline.executor.options import CallOptions
-
-if TYPE_CHECKING:
-    from towline.executor.pool import Pool
+from towline.executor.pool import Pool
 
 # Their items are at hand, so they are read in blocks. Any other iterable may take its time, and
 # each of its items is sent as it comes.
@@ -33,7 +31,6 @@ class Map:
         chunksize: int,
         executor: object,
     ) -> None:
-        self.keeps: set[object] = set()  # The stored objects that its tasks need.
         self._pool = pool
         self._executor = executor  # Not garbage while items are unread.
         self._chunked = chunksize > 1

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import TypedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypedDict
 
 
 class CallOptions(TypedDict, total=False):
@@ -23,6 +23,19 @@ class CallOptions(TypedDict, total=False):
     priority: int
     resources: Mapping[str, int]
     required_labels: Mapping[str, str]
+
+
+class Settings(NamedTuple):
+    """An Executor's arguments. Without an address or `join` in `endpoint`, it is embedded."""
+
+    max_workers: int
+    capacity: dict[str, int]
+    endpoint: dict[str, Any]
+    patience: float
+    initializer: Callable[..., object] | None
+    initargs: tuple[Any, ...]
+    py_modules: list[str]
+    max_tasks: int
 
 
 def check_count(name: str, value: object, least: int, most: float = (1 << 31) - 1) -> None:

@@ -8,7 +8,6 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from towline._base.waiting import Signal, block, deadline_after, until
 from towline._session.feed import read_packed
@@ -19,13 +18,11 @@ from towline.executor.embedded import Embedded
 from towline.executor.follow import News
 from towline.executor.future import RETRACTION_POLL_SECONDS, RETRACTION_SECONDS
 from towline.executor.group import Group
+from towline.executor.options import Settings
 from towline.executor.output import Output
 from towline.executor.sender import Sender
 from towline.v1 import task_pb2
 from towline.v1.coordinator_pb2 import WaitAllResponse
-
-if TYPE_CHECKING:
-    from towline.executor.executor import Settings
 
 _log = logging.getLogger("towline")
 

@@ -11,24 +11,20 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from towline._base import limits, processes
 from towline._base.waiting import block
 from towline.codec import Packet, Payload
 from towline.executor import child, logs, modules, wire
 from towline.executor.future import Future
-from towline.executor.group import Group
-from towline.executor.options import CallOptions
+from towline.executor.group import Group, Owner
+from towline.executor.options import CallOptions, Settings
 from towline.executor.pickling.definitions import Definitions, Snapshot
 from towline.executor.pickling.effects import Effects
 from towline.executor.pickling.packer import Packed, Packer, Ref
 from towline.executor.pickling.pickler import Recipe
 from towline.v1 import coordinator_pb2 as pb
-
-if TYPE_CHECKING:
-    from towline.executor.executor import Settings
-    from towline.executor.maps import Map
 
 T = TypeVar("T")
 
@@ -106,17 +102,19 @@ class Sender:
 
     def for_map(
         self, options: CallOptions, function: object, starred: bool, chunked: bool
-    ) -> Callable[[Map, list[Any]], Iterator[range | Exception]]:
-        """Returns what sends a map's items. It yields their indices, and at last any error."""
+    ) -> Callable[[Owner, list[Any]], Iterator[range | Exception]]:
+        """Returns what sends a map's items. It yields their indices, and at last any error. The
+        stored objects that they need last as long as it does."""
         self._check_open()
         snapshot = Snapshot()
+        keeps: set[object] = set()
         packed: Packed | None = None
         header = b""
 
-        def pack(owner: Map, items: Iterator[Any], block: list[Any]) -> list[bytes | Exception]:
+        def pack(items: Iterator[Any], block: list[Any]) -> list[bytes | Exception]:
             nonlocal packed, header
             pickles, common = self._packer.pack_each(items, limits.BATCH_BYTES)
-            owner.keeps.update(common.refs)
+            keeps.update(common.refs)
             packed = packed or self._packer.shrink(self._packer.pack(function))
             if not header or common.needs or snapshot.lookup:
                 arguments: Iterable[Any] = block
@@ -125,16 +123,16 @@ class Sender:
                 needs = packed.needs | common.needs
                 if self._definitions.add(snapshot, needs, arguments) or not header:
                     definitions = self._definitions.pack(snapshot)
-                    owner.keeps.update(packed.refs, definitions.refs)
+                    keeps.update(packed.refs, definitions.refs)
                     header = self._header(options, definitions, (packed.data, starred, chunked))
             return pickles
 
-        def send(owner: Map, block: list[Any]) -> Iterator[range | Exception]:
+        def send(owner: Owner, block: list[Any]) -> Iterator[range | Exception]:
             items, left = iter(block), len(block)
             while left:
                 try:
                     with self._lock:
-                        pickles: list[Any] = pack(owner, items, block)
+                        pickles: list[Any] = pack(items, block)
                     left -= len(pickles)
                     error = pickles.pop() if isinstance(pickles[-1], Exception) else None
                     if pickles:  # Only the last can be large.

@@ -5,9 +5,9 @@ from concurrent.futures import CancelledError
 from typing import Unpack
 
 from towline._base.waiting import block, deadline_after, until
+from towline._session.futures import given_up_on_error
 from towline.client import Client
 from towline.codec import Packet
-from towline.futures import given_up_on_error
 from towline.middleware._context import Context
 from towline.middleware._halves import Middleware, begin, check_middleware
 from towline.middleware._values import decode, encode

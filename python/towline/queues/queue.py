@@ -13,9 +13,8 @@ from typing import Any, Generic, Self, Unpack
 
 from towline._base.failures import make_failure
 from towline._base.interrupts import finalize
+from towline._base.values import random_id, several
 from towline._base.waiting import NEVER, deadline_after
-from towline._session.backend import random_id
-from towline._session.map import several
 from towline.codec import Packet, Payload, V, reader, to_payload
 from towline.errors import ClosedError, DeadlineExceededError, InvalidArgumentError, TowlineError
 from towline.options import Seconds

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Unpack
 
 from towline._base.waiting import Signal, block, blocking, deadline_after, until
+from towline._session.futures import AsyncFuture, Future
 from towline.async_client import AsyncClient
 from towline.client import Client
 from towline.codec import Packet, V, reader, to_packet
-from towline.futures import AsyncFuture, Future
 from towline.options import SubmitOptions
 from towline.results import Result
 from towline.v1 import task_pb2, worker_pb2

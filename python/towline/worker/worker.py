@@ -74,7 +74,7 @@ class Worker:
         )
         self._client = AsyncClient(address, patience=math.inf, **endpoint)
         # Its own connection, so that closing the client does not end the stream.
-        self._channel = Channel(self._client.backend.session.channel.endpoint)
+        self._channel = Channel(self._client.backend.endpoint)
         self._stream = WorkStream(self._channel, options, {*found, ECHO})
         self._runners = Runners(
             self._stream, found, Services(self.name, self._client), loop, slots, replaceable

@@ -7,9 +7,9 @@ import copy
 import time
 
 from towline._base.waiting import NEVER, sleep
+from towline._session.queue_store import RemoteStore
 from towline.codec import Packet, Payload
 from towline.errors import DeadlineExceededError, TowlineError, fresh
-from towline.queues.remote import RemoteStore
 from towline.queues.store import Author, Transaction
 from towline.worker.context import AsyncTaskContext
 

@@ -19,8 +19,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from towline.executor import child
-from towline.executor.pickling import pickler
+from towline.executor.pickling import pickler, receiver
 from towline.executor.pickling.classes import MAIN_NAMES
 from towline.executor.pickling.effects import Effects
 from towline.executor.pickling.main_module import Definition
@@ -143,7 +142,7 @@ class Definitions:
         definitions = self.pack(snapshot)
         self._initializers = set(self._packer.pickler.assigned)
         self._initializer_needs = call.needs
-        step = functools.partial(child.run_initializer, definitions.data, call.data)
+        step = functools.partial(receiver.run_initializer, definitions.data, call.data)
         return Packed(pickle.dumps(step), {}, call.refs + definitions.refs)
 
     def _find(

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from towline.executor import child
+from towline.executor.pickling import receiver
 
 _NUMPY_KINDS = {("numpy.random._generator", "Generator"), ("numpy.random.mtrand", "RandomState")}
 
@@ -131,7 +131,7 @@ def fetch(first_index: int, *address: Any) -> object:
     """Returns an object of `put`, which was first sent with that task."""
     _first_indices.append(first_index)
     try:
-        return child.fetch(*address)
+        return receiver.fetch(*address)
     finally:
         _first_indices.pop()
 
@@ -139,7 +139,7 @@ def fetch(first_index: int, *address: Any) -> object:
 def _adopt(number: int, first_index: int | None, copy: Any) -> Any:
     """A stream that comes again, in another global or a later version of one, goes on."""
     if number not in _adopted:
-        attempt = child.running().ask_attempt()
+        attempt = receiver.running().ask_attempt()
         if attempt != (_first_indices[0] if first_index is None else first_index, 0):
             digest = hashlib.sha256(_state_of(copy) + repr(attempt).encode()).digest()
             copy = _seed(copy, int.from_bytes(digest))

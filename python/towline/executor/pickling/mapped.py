@@ -13,7 +13,7 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
-from towline.executor import child
+from towline.executor.pickling import receiver
 
 _READ_ONLY_NOTE = (
     "an array over a mapped file or shared memory is read-only in this call, since writes could "
@@ -115,6 +115,6 @@ def _map_again(
 
 
 def _read_only(array: Any) -> Any:
-    child.running().hints[_READ_ONLY_NOTE] = ValueError
+    receiver.running().hints[_READ_ONLY_NOTE] = ValueError
     array.flags.writeable = False
     return array

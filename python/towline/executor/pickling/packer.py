@@ -9,8 +9,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
-from towline.executor import child
-from towline.executor.pickling import generators, mapped
+from towline.executor.pickling import generators, mapped, receiver
 from towline.executor.pickling.main_module import Stowed
 from towline.executor.pickling.pickler import ATOMS, Namespace, Path, Pickler, Recipe, import_name
 from towline.executor.pickling.sharing import NO_PARTS, Memo, Parts
@@ -224,5 +223,5 @@ class Packer:
         if len(packed.data) <= LARGE_BYTES:
             return packed
         ref = self._store(packed.data)
-        data = pickle.dumps(Recipe(child.fetch, *ref._address, False))
+        data = pickle.dumps(Recipe(receiver.fetch, *ref._address, False))
         return Packed(data, packed.needs, (*packed.refs, ref))

@@ -14,6 +14,7 @@ from towline._base.waiting import Signal, block, blocking, deadline_after
 from towline._session.backend import Backend
 from towline._session.feed import Chunk
 from towline._session.lane import Lane, Naming
+from towline._session.recipe import Recipe
 from towline._session.tracker import Delivery, Tracker
 from towline.codec import Packet, Payload, V
 from towline.errors import (
@@ -23,7 +24,6 @@ from towline.errors import (
     UnavailableError,
     fresh,
 )
-from towline.options import Recipe
 from towline.results import Result
 from towline.v1 import task_pb2
 
@@ -147,6 +147,9 @@ class Future(Generic[V]):
     def wait(self, timeout: float | None = None) -> Result[V]:
         """The task's result. Raises only if there is none, as when the task was refused."""
         return block(self.aio.wait(timeout))
+
+    async def as_dependency(self, deadline: float) -> task_pb2.TaskRef:
+        return await self.aio.as_dependency(deadline)
 
     accepted = blocking(AsyncFuture.accepted)
     cancel = blocking(AsyncFuture.cancel)

@@ -14,8 +14,10 @@ from typing import Any
 from towline._base import limits
 from towline._base.interrupts import Uninterrupted
 from towline._base.packs import add_packets
+from towline._base.values import check_text, random_id, size_of
 from towline._base.waiting import NEVER, Signal, block
-from towline._session.backend import Backend, check_text, random_id, size_of
+from towline._session.backend import Backend
+from towline._session.queue_reader import HookedCall, RemoteReader, write_ranges, write_wait
 from towline._session.session import Call
 from towline.codec import Payload
 from towline.errors import (
@@ -27,7 +29,6 @@ from towline.errors import (
     TowlineError,
     fresh,
 )
-from towline.queues.remote_reader import HookedCall, RemoteReader, write_ranges, write_wait
 from towline.queues.store import MAX_ITEMS_PER_CALL, Author, Store, Transaction, weight_of
 from towline.v1 import coordinator_pb2 as pb
 
@@ -191,7 +192,7 @@ class RemoteWriter:
     def close(self, cause: BaseException | None = None) -> None:
         with self._backend.lock:
             if self._call:
-                self._backend.session.abandon(self._call)
+                self._backend.abandon(self._call)
             if cause and self._last_call:
                 self._last_call.explain(cause)
             for entry in self._backlog:

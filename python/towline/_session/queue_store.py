@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 from towline._base.waiting import Signal
 from towline._session.backend import Backend
+from towline._session.queue_reader import RemoteReader
+from towline._session.queue_writer import RemoteWriter
 from towline.errors import NotFoundError
 from towline.options import Seconds
-from towline.queues.remote_reader import RemoteReader
-from towline.queues.remote_writer import RemoteWriter
 from towline.queues.store import ANSWER_SECONDS, Author, Store
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import queue_pb2

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from towline._base.values import check_text, names_blob, random_id
 from towline._base.waiting import NEVER, Signal
-from towline._session.backend import Backend, check_text, names_blob, random_id
+from towline._session.backend import Backend
 from towline._session.session import Call
 from towline.codec import Payload
 from towline.errors import ClosedError, DataLossError, NotFoundError, TowlineError, fresh
