@@ -100,6 +100,17 @@ class LifeTest(PythonTest):
         self.assertIn("initializer", caught.exception.__notes__[-1])
         self.assert_nothing_is_left()
 
+    def test_a_callback_that_exits_breaks_the_executor(self):
+        pool = self.pool(2)
+        first, other = pool.submit(tasks.hold, self.home), pool.submit(signal.pause)
+        first.add_done_callback(sys.exit)
+        (self.home / "go").touch()
+        self.assertIsInstance(other.exception(TIMEOUT_SECONDS), BrokenProcessPool)
+        self.assertIsInstance(other.exception().__cause__, SystemExit)
+        self.assertIsNone(first.exception())
+        self.assertRaises(BrokenProcessPool, pool.submit, int)
+        self.assert_nothing_is_left()
+
     def test_bad_arguments_are_refused_at_once(self):
         cases = [
             (ValueError, "max_workers", {"max_workers": 0}),

@@ -160,7 +160,7 @@ class Contract:
         self.assertEqual(next(results), 0)
         self.await_started(2)
         results.close()
-        group = self.pool._life.pool()._group
+        group = self.pool._life.pool().group
         self.until(lambda: len(group.owners) == 2)
         self.go()
         self.until(lambda: not group.owners)

@@ -1,1 +1,4 @@
-"""One client's calls to a coordinator: it submits tasks and follows their results."""
+"""The core under the Client and the Executor: it submits tasks, and follows their results.
+
+The session's lock and stream are private to this folder. docs/python.md has an outline.
+"""

@@ -20,7 +20,7 @@ from towline.v1 import coordinator_pb2 as pb
 T = TypeVar("T")
 
 # Submitting and publishing wait while this much is not yet accepted.
-MAX_UNACCEPTED_BYTES = 16 * limits.MIB
+_MAX_UNACCEPTED_BYTES = 16 * limits.MIB
 
 # How long what is a client's alone outlives it if it vanishes, on top of its patience.
 _ORPHAN_SECONDS = 60
@@ -49,6 +49,7 @@ class Backend:
         self.session = connection.session
         self.blobs = connection.blobs
         self.lock = self.session.lock
+        self.patience = self.session.patience
         self.endpoint = self.session.channel.endpoint
         self.publisher_id = connection.publisher_id
         self.durable = durable
@@ -65,7 +66,11 @@ class Backend:
     @property
     def orphan_seconds(self) -> int:
         """The `keep` of a group or queue that nobody else knows."""
-        return int(min(_ORPHAN_SECONDS + self.session.patience, _LONGEST_ORPHAN_SECONDS))
+        return int(min(_ORPHAN_SECONDS + self.patience, _LONGEST_ORPHAN_SECONDS))
+
+    @property
+    def is_full(self) -> bool:
+        return self.unaccepted_bytes > _MAX_UNACCEPTED_BYTES
 
     def lend(self, on_block: BlockHook | None) -> Backend:
         """Another on the same connection, which ends by itself."""
@@ -204,11 +209,7 @@ class Backend:
 
     async def room(self, deadline: float = NEVER) -> None:
         """Waits until more may be submitted or published."""
-        if self.unaccepted_bytes > MAX_UNACCEPTED_BYTES:
-            await self.wait(
-                lambda: self.unaccepted_bytes <= MAX_UNACCEPTED_BYTES,
-                self.answered,
-                deadline,
-                "earlier tasks or events to be accepted",
-            )
+        if self.is_full:
+            what = "earlier tasks or events to be accepted"
+            await self.wait(lambda: not self.is_full, self.answered, deadline, what)
         self.check_open()

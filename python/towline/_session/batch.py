@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import copy
-from typing import cast
 
 from towline._base import limits
-from towline._base.packs import add_packets, count_packable, write_pack
 from towline._session.backend import Backend
 from towline._session.session import Call
 from towline.codec import Payload
@@ -67,20 +65,3 @@ class Batch(Call):
         self.backend.unaccepted_bytes -= self._memory_bytes
         self._memory_bytes = 0
         self.backend.answered.notify()
-
-
-class SubmitBatch(Batch):
-    """`header` is an encoded SubmitRequest without inputs, and `request` begins as that."""
-
-    def __init__(self, backend: Backend, header: bytes) -> None:
-        message = pb.Call()
-        self.request = message.submit
-        self.request.MergeFromString(header)
-        super().__init__(backend, message)
-
-    def write(self, call: pb.Call) -> None:
-        super().write(call)
-        if count := count_packable(self.payloads):
-            write_pack(call.submit.packed_inputs, cast("list[bytes]", self.payloads[:count]))
-        if count < len(self.payloads):
-            add_packets(call.submit.inputs.add, self.payloads[count:])

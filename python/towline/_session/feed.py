@@ -17,7 +17,7 @@ ACKNOWLEDGE_BYTES = 256 * KIB
 _ACKNOWLEDGE_RESULTS = 1024
 
 
-def read_packed(response: pb.WaitAllResponse) -> tuple[list[int], list[bytes]]:
+def _read_packed(response: pb.WaitAllResponse) -> tuple[list[int], list[bytes]]:
     """The indices and outputs of the results that come before `response.results`."""
     if not response.HasField("packed_results"):
         return [], []
@@ -33,7 +33,7 @@ class Chunk:
 
     def __init__(self, feed: Feed, response: pb.WaitAllResponse) -> None:
         self.feed = feed
-        indices, outputs = read_packed(response)
+        indices, outputs = _read_packed(response)
         messages = list(response.results)
         self.indices = indices + [message.index for message in messages]
         self.results: list[Ending] = [*outputs, *messages]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,10 +13,9 @@ from typing import Any, Generic, Self
 from towline._base.outcome import REPEAT_OWN_TASKS, Reach, explain
 from towline._base.waiting import Signal, block, blocking, deadline_after
 from towline._session.backend import Backend
-from towline._session.feed import Chunk
 from towline._session.lane import Lane, Naming
 from towline._session.recipe import Recipe
-from towline._session.tracker import Delivery, Tracker
+from towline._session.settler import Chore, Settler
 from towline.codec import Packet, Payload, V
 from towline.errors import (
     InvalidArgumentError,
@@ -24,7 +24,7 @@ from towline.errors import (
     UnavailableError,
     fresh,
 )
-from towline.results import Result
+from towline.results import Ending, Result
 from towline.v1 import task_pb2
 
 
@@ -101,12 +101,41 @@ class AsyncFuture(Generic[V]):
             self._changed = self._changed or Signal()
             return self._changed
 
-    def _settle(self, outcome: Result[V] | TowlineError) -> None:
+    def _settle(self, place: int, end: Ending | TowlineError) -> Chore | None:
+        if isinstance(end, TowlineError):
+            self._resolve(end)
+        elif isinstance(end, bytes) or not end.output.HasField("blob"):
+            self._resolve(self._result(end))
+        else:
+            return functools.partial(_download, weakref.ref(self), end)
+        return None
+
+    def _result(self, end: Ending, output: Packet | None = None) -> Result[V]:
+        assert self._task is not None
+        group_id, index = self._task
+        return Result(end, group_id, index, index, self._read, output)
+
+    def _resolve(self, outcome: Result[V] | TowlineError) -> None:
         self._outcome = outcome
         if self._tracker.on_settled:
             self._tracker.on_settled(outcome)
         if self._changed:
             self._changed.notify()
+
+
+def _download(reference: weakref.ref[AsyncFuture[Any]], end: task_pb2.Result) -> None:
+    """Unless the future has been dropped."""
+    if (future := reference()) is None:
+        return
+    outcome: Result[Any] | TowlineError
+    try:
+        outcome = future._result(end, block(future._tracker.backend.blobs.inflate(end.output)))
+    except TowlineError as error:
+        outcome = fresh(error, "cannot download a result")
+    except MemoryError:
+        outcome = TowlineError("there is not enough memory to download a result")
+    with future._tracker.lock:
+        future._resolve(outcome)
 
 
 def withdraw(futures: Sequence[AsyncFuture[V]]) -> Reach:
@@ -155,7 +184,7 @@ class Future(Generic[V]):
     cancel = blocking(AsyncFuture.cancel)
 
 
-class FutureTracker(Tracker):
+class FutureTracker(Settler):
     """Settles the futures of one lane."""
 
     def __init__(
@@ -169,15 +198,9 @@ class FutureTracker(Tracker):
         self.on_settled = on_settled
         self.untold: TowlineError | None = None  # The first refusal that no future has raised.
         self.released = False  # By this client, so that losing its tasks is no news.
-        self._settled = settled
-        self._futures: dict[int, AsyncFuture[Any]] = {}
         self._discarded: set[int] = set()
-        self._downloads: collections.deque[Callable[[], None]] = collections.deque()
-        super().__init__(backend, lane)
-
-    @property
-    def is_idle(self) -> bool:
-        return not self.pending and not self._downloads
+        self._chores: collections.deque[Chore] = collections.deque()
+        super().__init__(backend, lane, settled, self._add_chore)
 
     def submit(
         self, recipe: Recipe, payloads: list[Payload], naming: Naming, read: Callable[[Packet], V]
@@ -187,7 +210,7 @@ class FutureTracker(Tracker):
         futures = []
         for place in self.push(recipe, payloads, naming):
             futures.append(future := AsyncFuture(self, place, read))
-            self._futures[place] = future
+            self.owners[place] = future
         return futures
 
     def tell(self, error: TowlineError) -> TowlineError:
@@ -197,13 +220,13 @@ class FutureTracker(Tracker):
 
     def discard(self, place: int) -> None:
         with self.lock:
-            if place in self._unaccepted:
+            if place in self.owners and place not in self._indices:
                 self._discarded.add(place)
             super().discard(place)
 
     def on_accepted(self, places: Sequence[int], group_id: int, indices: Sequence[int]) -> None:
         for place, index in zip(places, indices, strict=True):
-            if future := self._futures.get(place):
+            if isinstance(future := self.owners.get(place), AsyncFuture):
                 future._task = (group_id, index)
                 if future._changed:
                     future._changed.notify()
@@ -219,60 +242,21 @@ class FutureTracker(Tracker):
         self._discarded.difference_update(places)
         super().on_refused(places, error)
 
-    def _deliver(self, delivery: Delivery, chunk: Chunk | None) -> None:
-        # A future is missing only if an exception from a signal handler struck in `submit`.
-        futures = [self._futures.pop(place, None) for place in delivery.places]
-        if error := delivery.error:
-            # A wait that merely ended has lost no task.
-            if isinstance(error, NotFoundError) and not self.released:
-                self.untold = self.untold or error
-            for doomed in filter(None, futures):
-                doomed._settle(error)
-        else:
-            large = []
-            for future, index, end in zip(futures, delivery.indices, delivery.results, strict=True):
-                if future and not isinstance(end, bytes) and end.output.HasField("blob"):
-                    large.append((weakref.ref(future), end))
-                elif future:
-                    future._settle(Result(end, delivery.group_id, index, index, future._read))
-            assert chunk is not None
-            if not large:
-                chunk.consume()
-            else:
-                self._downloads.append(lambda: self._download(large, delivery.group_id, chunk))
-                if len(self._downloads) == 1:
-                    name = "towline-download"
-                    threading.Thread(target=self._run_downloads, name=name, daemon=True).start()
-        self._settled.notify()
+    def _fail(self, places: Sequence[int], error: TowlineError) -> None:
+        # A wait that merely ended has lost no task.
+        if places and isinstance(error, NotFoundError) and not self.released:
+            self.untold = self.untold or error
+        super()._fail(places, error)
 
-    def _run_downloads(self) -> None:
+    def _add_chore(self, chore: Chore) -> None:
+        self._chores.append(chore)
+        if len(self._chores) == 1:
+            threading.Thread(target=self._do_chores, name="towline-download", daemon=True).start()
+
+    def _do_chores(self) -> None:
         while True:
-            self._downloads[0]()
+            self._chores[0]()
             with self.lock:
-                self._downloads.popleft()
-                self._settled.notify()
-                if not self._downloads:
+                self._chores.popleft()
+                if not self._chores:
                     return
-
-    def _download(
-        self,
-        large: list[tuple[weakref.ref[AsyncFuture[Any]], task_pb2.Result]],
-        group_id: int,
-        chunk: Chunk,
-    ) -> None:
-        for reference, message in large:
-            if (future := reference()) is None:
-                continue
-            outcome: Result[Any] | TowlineError
-            try:
-                output = block(self.backend.blobs.inflate(message.output))
-                index = message.index
-                outcome = Result(message, group_id, index, index, future._read, output)
-            except TowlineError as error:
-                outcome = fresh(error, "cannot download a result")
-            except MemoryError:
-                outcome = TowlineError("there is not enough memory to download a result")
-            with self.lock:
-                future._settle(outcome)
-        with self.lock:
-            chunk.consume()

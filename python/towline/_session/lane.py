@@ -6,16 +6,17 @@ import bisect
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from typing import Protocol, cast
 
 from towline._base import limits
 from towline._base.outcome import Reach
+from towline._base.packs import add_packets, count_packable, write_pack
 from towline._base.values import names_blob, random_id
 from towline._session.backend import Backend
-from towline._session.batch import SubmitBatch
+from towline._session.batch import Batch
 from towline._session.recipe import Recipe
-from towline.codec import Payload
+from towline.codec import Packet, Payload
 from towline.errors import (
     ClosedError,
     InternalError,
@@ -49,20 +50,23 @@ class Naming:
 UNNAMED = Naming()
 
 
-class _Submit(SubmitBatch):
+class _Submit(Batch):
     def __init__(self, lane: Lane, listener: Listener, recipe: Recipe, first_place: int) -> None:
-        super().__init__(lane.backend, recipe.header)
+        message = pb.Call()
+        self.request = message.submit
+        self.request.MergeFromString(recipe.header)
+        super().__init__(lane.backend, message)
         self.lane = lane
         self.listener = listener
         self.recipe = recipe
-        self._first_place = first_place
+        self.first_place = first_place
         self._remaining: list[int] | None = None  # Its places, once a task has been removed.
 
     @property
     def places(self) -> Sequence[int]:
         if self._remaining is not None:
             return self._remaining
-        return range(self._first_place, self._first_place + len(self.payloads))
+        return range(self.first_place, self.first_place + len(self.payloads))
 
     def remove(self, places: Sequence[int]) -> list[int]:
         """Takes out those of `places`, which ascend, that it has. Returns them."""
@@ -96,6 +100,13 @@ class _Submit(SubmitBatch):
             self.request.group.id = self.lane.group_id
         return super().on_send()
 
+    def write(self, call: pb.Call) -> None:
+        super().write(call)
+        if count := count_packable(self.payloads):
+            write_pack(call.submit.packed_inputs, cast("list[bytes]", self.payloads[:count]))
+        if count < len(self.payloads):
+            add_packets(call.submit.inputs.add, self.payloads[count:])
+
     def on_reply(self, reply: pb.Reply) -> bool:
         receipt = reply.submit
         if not reply.HasField("submit") or len(receipt.indices) != len(self.request.keys):
@@ -104,6 +115,7 @@ class _Submit(SubmitBatch):
         self.lane.settle(self)
         self.lane.group_id = receipt.group_id
         first = receipt.first_index
+        self.lane.accepted_until = max(self.lane.accepted_until, first + len(self.payloads))
         indices = list(receipt.indices) or range(first, first + len(self.payloads))
         self.listener.on_accepted(self.places, receipt.group_id, indices)
         return True
@@ -124,16 +136,38 @@ class Lane:
         self.anonymous = group is None
         self.group = GroupRef(token=random_id()) if group is None else group
         self.group_id = 0  # Once it is known.
+        self.accepted_until = 0  # The index after the last task that was accepted.
         self.broken: TowlineError | None = None  # An anonymous group that can take no more.
         self.reach = Reach.REFUSED  # The furthest that any of its ended batches has got.
         self._counts_children = self.group.HasField("parent")
-        self._size = 0
+        self._children = 0
         self._used = False
         self._unanswered: dict[_Submit, None] = {}  # Oldest first.
 
     @property
     def is_idle(self) -> bool:
         return not self._unanswered
+
+    @property
+    def next_index(self) -> int:
+        """In an anonymous group. It is counted from the requests, so that it is right even after a
+        signal handler has raised."""
+        last = next(reversed(self._unanswered), None)
+        return max(
+            self.accepted_until, last.request.first_index + len(last.payloads) if last else 0
+        )
+
+    def unanswered(self, listener: Listener) -> Iterator[int]:
+        """The places of a listener's tasks that are neither accepted nor refused, ascending."""
+        for batch in self._unanswered:
+            if batch.listener is listener:
+                yield from batch.places
+
+    def growing(self, listener: Listener, recipe: Recipe) -> _Submit | None:
+        """The newest batch, if more such tasks can go into it."""
+        batch = next(reversed(self._unanswered), None)
+        suits = batch and batch.listener is listener and batch.recipe == recipe and batch.may_grow()
+        return batch if suits else None
 
     def add(
         self,
@@ -145,23 +179,17 @@ class Lane:
     ) -> None:
         """Adds tasks, to the newest batch as far as they suit it. No `payloads` make one batch."""
         # Tasks that could be refused for their own sake must not take other calls' with them.
-        exclusive = naming is not UNNAMED or recipe.pins > 1 or any(map(names_blob, payloads))
+        has_blobs = Packet in map(type, payloads) and any(map(names_blob, payloads))
+        exclusive = naming is not UNNAMED or recipe.pins > 1 or has_blobs
         keys = naming.keys
         # Pinned tasks can have no keys, so another attempt makes its calls on instances anew.
         if self._counts_children and naming.first_index is None and not (keys or recipe.pins):
-            keys = [b"\0%d" % n for n in range(self._size, self._size + len(payloads))]
-            self._size += len(payloads)
+            keys = [b"\0%d" % n for n in range(self._children, self._children + len(payloads))]
+            self._children += len(payloads)
         max_bytes = math.inf if recipe.pins > 1 else limits.BATCH_BYTES
         start = 0
         while True:
-            batch = next(reversed(self._unanswered), None)
-            if (
-                exclusive
-                or not batch
-                or batch.listener is not listener
-                or batch.recipe != recipe
-                or not batch.may_grow()
-            ):
+            if exclusive or not (batch := self.growing(listener, recipe)):
                 batch = _Submit(self, listener, recipe, first_place + start)
                 batch.exclusive = exclusive
                 index = None if naming.first_index is None else naming.first_index + start
@@ -170,8 +198,6 @@ class Lane:
             if keys:
                 batch.request.keys.extend(keys[start:end])
                 batch.charge(sum(map(len, keys[start:end])))
-            if self.anonymous:
-                self._size += end - start
             if naming.seal and end == len(payloads):
                 batch.request.seal = True
             if batch.is_open:
@@ -198,8 +224,6 @@ class Lane:
                 if not batch.payloads:
                     self.backend.session.abandon(batch)
                     self.settle(batch)
-        if self.anonymous:
-            self._size -= len(withdrawn)
         return withdrawn
 
     def give_up(self, error: TowlineError) -> None:
@@ -214,7 +238,7 @@ class Lane:
             return
         self.broken = error
         self.give_up(error)
-        if self._used:
+        if self._used or self.group_id:
             self.backend.session.post(pb.Call(release=pb.ReleaseRequest(group=self.group)))
 
     def settle(self, batch: _Submit) -> None:
@@ -240,7 +264,7 @@ class Lane:
         self._used = True
         request.group.CopyFrom(self.group)
         if self.anonymous:
-            request.first_index = self._size
+            request.first_index = self.next_index
             request.group_options.keep.FromSeconds(self.backend.orphan_seconds)
         elif first_index is not None:
             request.first_index = first_index
@@ -249,7 +273,6 @@ class Lane:
 
     def _close_gap(self, refused: _Submit) -> None:
         """The batches after a refused one would leave a gap, so they go again, renumbered."""
-        self._size -= len(refused.payloads)
         batches = list(self._unanswered)
         later = batches[batches.index(refused) + 1 :]
         for batch in later:

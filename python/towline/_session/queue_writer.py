@@ -297,7 +297,7 @@ class RemoteWriter:
         if self._wait_seconds and self._call and not self._call.transmissions:
             self._wait_seconds = min(2 * self._wait_seconds, _LONGEST_WAIT_SECONDS)
         else:
-            first = max(self._backend.session.patience / 3, _SHORTEST_FIRST_WAIT_SECONDS)
+            first = max(self._backend.patience / 3, _SHORTEST_FIRST_WAIT_SECONDS)
             self._wait_seconds = min(first, _LONGEST_FIRST_WAIT_SECONDS)
         write_wait(message.exchange.wait, self._deadline, self._wait_seconds)
 

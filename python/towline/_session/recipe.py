@@ -18,8 +18,8 @@ class Recipe(NamedTuple):
     """All of a SubmitRequest that its tasks share. Tasks with equal ones can share a batch."""
 
     header: bytes
-    durable: bool
-    pins: int  # How many workers it names. The inputs for several must stay in one batch.
+    durable: bool = True
+    pins: int = 0  # How many workers it names. The inputs for several must stay in one batch.
 
 
 async def make_recipe(

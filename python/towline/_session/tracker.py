@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import dataclasses
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from towline.codec import Payload
 from towline.errors import ClosedError, InternalError, TowlineError
 from towline.results import Ending
 from towline.v1 import coordinator_pb2 as pb
+
+# In place of a place: the result is of another client's task, or of a later generation.
+_FOREIGN = -1
 
 
 class Delivery(NamedTuple):
@@ -60,12 +64,10 @@ class Tracker(abc.ABC):
         self.backend = backend
         self.lock = backend.lock
         self.lane = lane or Lane(backend, None)
-        self.pending = 0  # Tasks that are pushed and not yet delivered.
         self.closed = False
         self._ordered = ordered
         self._with_execution = with_execution
         self._next_place = 0
-        self._unaccepted: set[int] = set()
         self._indices: dict[int, int] = {}  # By place, from acceptance to delivery.
         self._watches: dict[Feed, _Watch] = {}
         self._follower: Feed | None = None
@@ -93,8 +95,6 @@ class Tracker(abc.ABC):
                 self.lane = Lane(self.backend, None)
             places = range(self._next_place, self._next_place + len(payloads))
             self._next_place = places.stop
-            self.pending += len(places)
-            self._unaccepted.update(places)
             self.lane.add(self, places.start, recipe, payloads, naming)
             return places
 
@@ -103,7 +103,7 @@ class Tracker(abc.ABC):
     ) -> int:
         """Returns how many tasks this call cancelled. Their results say so, as any other's."""
         await self.backend.wait(
-            lambda: self._unaccepted.isdisjoint(places),
+            lambda: set(places).isdisjoint(self.lane.unanswered(self)),
             self.backend.answered,
             deadline,
             "a task to be accepted",
@@ -122,8 +122,7 @@ class Tracker(abc.ABC):
     def withdraw(self, places: Collection[int]) -> Reach:
         """Takes back those tasks that are unsent. Returns how far the furthest has got."""
         with self.lock:
-            withdrawn = self.lane.withdraw(self, sorted(self._unaccepted.intersection(places)))
-            self._unaccepted.difference_update(withdrawn)
+            withdrawn = self.lane.withdraw(self, sorted(places))
             self._fail(withdrawn, ClosedError("the task was withdrawn before it was sent"))
             return Reach.UNSENT if len(withdrawn) == len(places) else Reach.SENT
 
@@ -131,7 +130,7 @@ class Tracker(abc.ABC):
         """Cancels an accepted task, without waiting."""
         with self.lock:
             if place in self._indices:
-                self.backend.session.post(_cancellation(self.lane.group_id, [self._indices[place]]))
+                self.backend.post(_cancellation(self.lane.group_id, [self._indices[place]]))
 
     def close(self) -> None:
         """Delivers ClosedError for what is pending. An anonymous group is released."""
@@ -147,7 +146,6 @@ class Tracker(abc.ABC):
         if self.closed:
             self.on_refused(places, ClosedError("the client was closed"))
             return
-        self._unaccepted.difference_update(places)
         self._indices.update(zip(places, indices, strict=True))
         if self._ordered and not self.lane.anonymous:
             self._list_next()
@@ -155,7 +153,6 @@ class Tracker(abc.ABC):
             self._follow(group_id, places, indices)
 
     def on_refused(self, places: Sequence[int], error: TowlineError) -> None:
-        self._unaccepted.difference_update(places)
         self._fail(places, error)
         if self.lane.broken:
             self._end_watches(error)
@@ -189,9 +186,10 @@ class Tracker(abc.ABC):
         if self._watches or self._is_backed_up():
             return
         listed: dict[int, int] = {}
-        while len(listed) < MAX_TASKS_PER_CALL and self._next_listed < self._next_place:
+        answered_until = next(self.lane.unanswered(self), self._next_place)
+        while len(listed) < MAX_TASKS_PER_CALL and self._next_listed < answered_until:
             index = self._indices.get(self._next_listed)
-            if self._next_listed in self._unaccepted or index in listed:
+            if index in listed:
                 break
             if index is not None:
                 listed[index] = self._next_listed
@@ -221,17 +219,17 @@ class Tracker(abc.ABC):
     def _on_chunk(self, chunk: Chunk) -> None:
         feed = chunk.feed
         watch = self._watches[feed]
-        places, indices, results = [], [], []
-        watch.horizon = max(watch.horizon, max(chunk.indices, default=-1) + 1)
-        for index, result in zip(chunk.indices, chunk.results, strict=True):
-            # Otherwise it is another client's task, or a later generation.
-            if (place := watch.places.pop(index, None)) is not None:
-                del self._indices[place]
-                places.append(place)
-                indices.append(index)
-                results.append(result)
+        indices, results = chunk.indices, chunk.results
+        watch.horizon = max(watch.horizon, max(indices, default=-1) + 1)
+        places = list(map(watch.places.pop, indices, itertools.repeat(_FOREIGN)))
+        if _FOREIGN in places:
+            own = [place != _FOREIGN for place in places]
+            places = list(itertools.compress(places, own))
+            indices = list(itertools.compress(indices, own))
+            results = list(itertools.compress(results, own))
+        for place in places:
+            del self._indices[place]
         if places:
-            self.pending -= len(places)
             delivery = Delivery(places, indices, results, None, watch.group_id, chunk.has_blobs)
             self._deliver(delivery, chunk)
         else:
@@ -258,7 +256,6 @@ class Tracker(abc.ABC):
         for place in places:
             self._indices.pop(place, None)
         if places:
-            self.pending -= len(places)
             self._deliver(Delivery(places, error=error), None)
 
 
@@ -302,7 +299,7 @@ class TaskStream(Tracker):
     def give_up(self) -> None:
         """Closes, and sends no more tasks, whatever their group."""
         with self.lock:
-            self.reach = max(self.reach, self.withdraw(list(self._unaccepted)))
+            self.reach = max(self.reach, self.withdraw(list(self.lane.unanswered(self))))
             self.close()
 
     def on_accepted(self, places: Sequence[int], group_id: int, indices: Sequence[int]) -> None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import functools
 import time
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
 from typing import Any
 
 from towline._base.waiting import Signal, block, deadline_after, until
+from towline._session.settler import Chore
 from towline.errors import TowlineError
 from towline.executor.failures import load_result
 from towline.executor.group import Group
+from towline.results import Ending
 from towline.v1 import task_pb2
 
 # A task that a worker has prefetched soon starts or is given back. This bounds the wait for that.
@@ -49,7 +52,7 @@ class Future(concurrent.futures.Future[Any]):
         deadline = time.monotonic() + RETRACTION_SECONDS
         with contextlib.suppress(TowlineError):  # The Executor has ended, or is about to.
             while self._state == PENDING:
-                if self._group.cancel([self.index]):
+                if self._group.cancel_unstarted([self.index]):
                     self._mark_cancelled()
                     break
                 state, queued = self._group.look(self.index)
@@ -74,7 +77,13 @@ class Future(concurrent.futures.Future[Any]):
                         self.set_running_or_notify_cancel()
         return super().running()
 
-    def settle(self, index: int, result: bytes | BaseException) -> None:
+    def _settle(self, place: int, end: Ending | TowlineError) -> Chore:
+        return functools.partial(
+            self._resolve, end
+        )  # Unpickling and callbacks are the user's code.
+
+    def _resolve(self, end: Ending | TowlineError) -> None:
+        result = self._group.load(end)
         self._keeps = None
         if isinstance(result, bytes):
             try:
@@ -87,9 +96,6 @@ class Future(concurrent.futures.Future[Any]):
             self._mark_cancelled()
         elif not self.cancelled():
             self.set_exception(result)
-
-    def try_settle(self, indices: list[int], outputs: list[bytes]) -> bool:
-        return False  # Unpickling and callbacks are the user's code.
 
     def _wait(self, timeout: float | None) -> None:
         """The base class's wait can sleep through Ctrl-C."""

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from towline._base.waiting import Signal, block, deadline_after, until
+from towline._session.settler import Chore
+from towline.errors import TowlineError
 from towline.executor.failures import load_result
 from towline.executor.options import CallOptions
 from towline.executor.pool import Pool
+from towline.results import Ending
 
 # Their items are at hand, so they are read in blocks. Any other iterable may take its time, and
 # each of its items is sent as it comes.
@@ -20,7 +24,7 @@ _BLOCK_ITEMS = 1024
 
 
 class Map:
-    """Its iterator is for one thread. The pool's delivers the results."""
+    """Its iterator is for one thread."""
 
     def __init__(
         self,
@@ -55,16 +59,18 @@ class Map:
             self._executor = None
         return self._iterate(deadline, buffersize is not None)
 
-    def settle(self, index: int, result: bytes | BaseException) -> None:
-        self._results[index] = result
+    def _settle(self, place: int, end: Ending | TowlineError) -> Chore | None:
+        if not isinstance(end, bytes) or self._pool.must_see_results:
+            return functools.partial(self._load, place, end)
+        self._results[place] = end
+        if place == self._awaited:
+            self._arrived.notify()
+        return None
+
+    def _load(self, index: int, end: Ending | TowlineError) -> None:
+        self._results[index] = self._pool.group.load(end)
         if index == self._awaited:
             self._arrived.notify()
-
-    def try_settle(self, indices: list[int], outputs: list[bytes]) -> bool:
-        self._results.update(zip(indices, outputs, strict=True))
-        if self._awaited in self._results:
-            self._arrived.notify()
-        return True
 
     def _send(self, count: int) -> None:
         while count and (items := list(itertools.islice(self._inputs, min(count, self._block)))):

@@ -12,9 +12,9 @@ from typing import Any
 
 from towline._base.limits import MIB
 from towline._session.backend import Backend
+from towline._session.inbox import Inbox
 from towline.codec import Packet
 from towline.executor import logs, notes, shared_blocks, wire
-from towline.executor.follow import Follow, News
 from towline.v1 import coordinator_pb2 as pb
 from towline.v1 import event_pb2
 
@@ -35,9 +35,9 @@ class Output:
     """
 
     def __init__(
-        self, backend: Backend, group_id: int, is_local: bool, tell: Callable[[News], None]
+        self, backend: Backend, group_id: int, is_local: bool, on_change: Callable[[], None]
     ) -> None:
-        """Subscribes. Give `show` the responses that `tell` hears of."""
+        """Subscribes. Call `show` once for each call of `on_change`, which must not block."""
         self.is_open = True
         self._backend = backend
         self._topic = wire.output_topic(group_id)
@@ -48,19 +48,19 @@ class Output:
         request = event_pb2.SubscribeRequest(
             topics=[self._topic], start=event_pb2.START_EARLIEST, allow_gaps=True
         )
-        self._follow = Follow(backend, pb.Call(subscribe=request), tell)
+        self._inbox = Inbox(backend, request, on_change)
         self._publish(
             event_pb2.PublishRequest(options=event_pb2.TopicOptions(max_bytes=_KEPT_BYTES))
         )
-        with backend.lock:
-            backend.open(self._follow)
+        backend.open(self._inbox)
 
     def end(self) -> None:
         """`is_open` becomes false once all that was printed before has been shown."""
         self._publish(event_pb2.PublishRequest(events=[Packet(type=_END_TYPE)]))
 
-    def show(self, response: event_pb2.SubscribeResponse) -> None:
-        for batch in response.batches:
+    def show(self) -> None:
+        response = self._inbox.take()
+        for batch in response.batches if response else ():
             if 0 < self._next_event < batch.first_number:
                 _log.warning(
                     "the calls print or log faster than it can be shown, and some is left out"
@@ -72,7 +72,6 @@ class Output:
                     self._take_notes(event.data)
                 elif event.data:
                     self._print(event.data, is_error=event.type == wire.STDERR_TYPE)
-        self._follow.consume(response.cursor.position, response.ByteSize())
 
     def _take_notes(self, data: bytes) -> None:
         for kind, *arguments in self._notes.feed(data):
@@ -94,5 +93,4 @@ class Output:
 
     def _publish(self, request: event_pb2.PublishRequest) -> None:
         request.topic = self._topic
-        with self._backend.lock:
-            self._backend.session.post(pb.Call(publish=request))
+        self._backend.post(pb.Call(publish=request))

@@ -15,15 +15,17 @@ from typing import Any, TypeVar
 
 from towline._base import limits, processes
 from towline._base.waiting import block
+from towline._session.recipe import Recipe
+from towline._session.settler import Owner
 from towline.codec import Packet, Payload
 from towline.executor import child, logs, modules, wire
 from towline.executor.future import Future
-from towline.executor.group import Group, Owner
+from towline.executor.group import Group
 from towline.executor.options import CallOptions, Settings
+from towline.executor.pickling import pickler
 from towline.executor.pickling.definitions import Definitions, Snapshot
 from towline.executor.pickling.effects import Effects
 from towline.executor.pickling.packer import Packed, Packer, Ref
-from towline.executor.pickling.pickler import Recipe
 from towline.v1 import coordinator_pb2 as pb
 
 T = TypeVar("T")
@@ -31,6 +33,8 @@ T = TypeVar("T")
 # The function of a map's context, and whether it is starred and chunked.
 _Shape = tuple[bytes, bool, bool]
 _SINGLE: _Shape = (b"", False, False)
+
+_NO_RECIPE = Recipe(b"")
 
 
 class Sender:
@@ -54,7 +58,7 @@ class Sender:
         self._stored = 0
         self._freed = 0
         self._homes = [os.path.dirname(path) for path in settings.py_modules] if is_local else None
-        self._latest: tuple[object, bytes] = (None, b"")
+        self._latest: tuple[object, Recipe] = (None, _NO_RECIPE)
         self._path: tuple[list[str], tuple[str, ...]] = ([], ())
 
         package = getattr(sys.modules["__main__"], "__package__", None)
@@ -74,7 +78,7 @@ class Sender:
                 error.add_note("while pickling the Executor's initializer and initargs")
                 raise
             self._keeps.append(step)
-            steps.append(Recipe(pickle.loads, step.data))
+            steps.append(pickler.Recipe(pickle.loads, step.data))
         self._setup = self._packer.shrink(Packed(pickle.dumps(steps), {}, ()))
 
     def submit(self, options: CallOptions, call: tuple[Any, ...]) -> Future:
@@ -84,7 +88,7 @@ class Sender:
                 packed, snapshot = self._packer.pack_call(call), Snapshot()
                 self._definitions.add(snapshot, packed.needs, (*call[1], *call[2].values()))
                 definitions = self._definitions.pack(snapshot)
-                header = self._header(options, definitions, _SINGLE)
+                recipe = self._recipe(options, definitions, _SINGLE)
             payload = self._payload(packed.data)
         except Exception as error:
             self._check_open()
@@ -92,7 +96,7 @@ class Sender:
             future.set_exception(error)
             return future
         future = Future(self._group, (packed.refs, definitions))
-        future.index = self._group.add_one(header, payload, future)
+        future.index = self._group.add_one(recipe, payload, future)
         return future
 
     def put(self, value: T) -> Ref[T]:
@@ -109,22 +113,22 @@ class Sender:
         snapshot = Snapshot()
         keeps: set[object] = set()
         packed: Packed | None = None
-        header = b""
+        recipe = _NO_RECIPE
 
         def pack(items: Iterator[Any], block: list[Any]) -> list[bytes | Exception]:
-            nonlocal packed, header
+            nonlocal packed, recipe
             pickles, common = self._packer.pack_each(items, limits.BATCH_BYTES)
             keeps.update(common.refs)
             packed = packed or self._packer.shrink(self._packer.pack(function))
-            if not header or common.needs or snapshot.lookup:
+            if recipe is _NO_RECIPE or common.needs or snapshot.lookup:
                 arguments: Iterable[Any] = block
                 for _ in range(starred + chunked):
                     arguments = itertools.chain.from_iterable(arguments)
                 needs = packed.needs | common.needs
-                if self._definitions.add(snapshot, needs, arguments) or not header:
+                if self._definitions.add(snapshot, needs, arguments) or recipe is _NO_RECIPE:
                     definitions = self._definitions.pack(snapshot)
                     keeps.update(packed.refs, definitions.refs)
-                    header = self._header(options, definitions, (packed.data, starred, chunked))
+                    recipe = self._recipe(options, definitions, (packed.data, starred, chunked))
             return pickles
 
         def send(owner: Owner, block: list[Any]) -> Iterator[range | Exception]:
@@ -139,7 +143,7 @@ class Sender:
                         pickles[-1] = self._payload(pickles[-1])
                 except Exception as cause:
                     pickles, error = [], cause
-                yield self._group.add(header, pickles, owner)
+                yield self._group.add(recipe, pickles, owner)
                 if error:
                     yield error
                     return
@@ -147,16 +151,16 @@ class Sender:
         return send
 
     def _check_open(self) -> None:
-        if self._group.closed:
-            raise self._group.closed()
+        if self._group.refusal:
+            raise self._group.refusal()
 
     def _payload(self, data: bytes) -> Payload:
         if len(data) <= limits.MAX_PLAIN_BYTES:
             return data
         return block(self._group.backend.blobs.deflate(data, limits.MAX_PACKET_BYTES))
 
-    def _header(self, options: CallOptions, definitions: Packed, shape: _Shape) -> bytes:
-        """Returns the very same object as before if it can, so that the tasks share a batch."""
+    def _recipe(self, options: CallOptions, definitions: Packed, shape: _Shape) -> Recipe:
+        """Returns the very same object as before if it can, which is quick to compare."""
         if self._homes is not None and sys.path != self._path[0]:
             self._path = list(sys.path), (*self._homes, *processes.import_path())
         imports, levels = self._effects.imports, logs.levels()
@@ -179,12 +183,11 @@ class Sender:
                 handler=wire.HANDLER,
                 shared=Packet(data=context.encode(), type=wire.CONTEXT_TYPE + wire.PYTHON),
             )
-            request.group.id = self._group.id
             request.options.retries = options.get("retries", 0)
             request.options.priority = options.get("priority", 0)
             request.options.resources.update(options["resources"])
             request.options.required_labels.update(options["required_labels"])
-            self._latest = key, request.SerializeToString()
+            self._latest = key, Recipe(request.SerializeToString())
         return self._latest[1]
 
     def _store(self, data: bytes) -> Ref[Any]:
