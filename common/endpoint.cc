@@ -33,7 +33,7 @@ constexpr size_t kMaxSettingsBytes = kMiB;
 
 constexpr char kByteOrderMark[] = "\xEF\xBB\xBF";
 
-// python/towline/_processes.py has the same list.
+// python/towline/_base/processes.py has the same list.
 constexpr std::array kSecretVariables = {"TOWLINE_TOKEN", "TOWLINE_TOKEN_FILE", "TOWLINE_JOIN",
                                          "TOWLINE_STORE", "TOWLINE_TLS_CERT",   "TOWLINE_TLS_KEY"};
 

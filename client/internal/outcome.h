@@ -1,5 +1,5 @@
 // What the error of a call that has given up says about the call's effect.
-// python/towline/_outcome.py has the same advice.
+// python/towline/_base/outcome.py has the same advice.
 
 #ifndef TOWLINE_CLIENT_INTERNAL_OUTCOME_H_
 #define TOWLINE_CLIENT_INTERNAL_OUTCOME_H_

@@ -10,7 +10,7 @@ namespace towline {
 // A stream that the coordinator has served for this long has made progress, even if it was idle.
 inline constexpr absl::Duration kSteadyStream = absl::Seconds(1);
 
-// How long to pause before opening a stream again. python/towline/_link.py has the same rules.
+// How long to pause before opening a stream again. python/towline/_net/link.py has the same rules.
 //
 // Streams that nobody answered are counted apart from those that broke without progress, so that a
 // long outage does not slow the return from the next one.

@@ -1,6 +1,6 @@
 """What the error of a call that has given up says about the call's effect.
 
-client/outcome.cc has the same advice.
+client/internal/outcome.cc has the same advice.
 """
 
 from __future__ import annotations
