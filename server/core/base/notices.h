@@ -11,7 +11,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "absl/strings/string_view.h"
 #include "absl/strings/strip.h"
 #include "towline/v1/group.pb.h"
@@ -38,34 +37,14 @@ inline std::optional<uint64_t> GroupOfTopic(absl::string_view topic) {
 }
 
 struct Notice {
-  static Notice WorkerJoined(const std::string& name_space, const std::string& name) {
-    return About(name_space, "worker.joined", name, "");
-  }
-
-  static Notice WorkerLeft(const std::string& name_space, const std::string& name) {
-    return About(name_space, "worker.left", name, "");
-  }
-
+  static Notice WorkerJoined(const std::string& name_space, const std::string& name);
+  static Notice WorkerLeft(const std::string& name_space, const std::string& name);
   static Notice GroupFinished(const std::string& name_space, const std::string& name, uint64_t id,
-                              const v1::TaskCounts& ended) {
-    return About(
-        name_space, "group.finished", name,
-        absl::StrCat(R"(,"id":)", id, R"(,"succeeded":)", ended.succeeded(), R"(,"failed":)",
-                     ended.failed(), R"(,"cancelled":)", ended.cancelled()));
-  }
+                              const v1::TaskCounts& ended);
 
   std::string name_space;
   std::string topic;
   std::string json;
-
- private:
-  // Names are UTF-8 without control characters, which leaves two characters to escape.
-  static Notice About(const std::string& name_space, absl::string_view subject,
-                      const std::string& name, absl::string_view more_fields) {
-    const std::string escaped = absl::StrReplaceAll(name, {{"\\", "\\\\"}, {"\"", "\\\""}});
-    return {name_space, absl::StrCat(kNoticePrefix, subject),
-            absl::StrCat(R"({"name":")", escaped, "\"", more_fields, "}")};
-  }
 };
 
 // Events that the coordinator has yet to publish.
