@@ -261,6 +261,36 @@ class LifeTest(PythonTest):
             self.finish(program, -signal.SIGINT, "KeyboardInterrupt")
         self.assert_nothing_is_left()
 
+    def test_ctrl_c_while_a_call_is_queued_holds_up_no_later_call(self):
+        source = """
+            import itertools, sys, towline
+            from towline._session.lane import Lane
+            from towline._session.session import Session
+
+            def strike(frame, event, _):
+                global lines
+                if frame.f_code not in (Lane._send.__code__, Session.open.__code__):
+                    return None
+                if event == "line" and (lines := lines - 1) < 0:
+                    raise KeyboardInterrupt
+                return strike
+
+            with towline.Executor(1) as pool:
+                for step in itertools.count():
+                    assert pool.submit(abs, -step).result(60) == step
+                    lines = step
+                    sys.settrace(strike)
+                    try:
+                        pool.submit(int)
+                        break
+                    except KeyboardInterrupt:
+                        pass
+                    finally:
+                        sys.settrace(None)
+            print(step > 10)
+            """
+        self.assertEqual(self.finish(self.python(source)).out, "True\n")
+
     def test_ctrl_c_is_not_lost_in_the_import_of_grpc(self):
         source = """
             import contextlib, signal, sys, towline

@@ -200,11 +200,13 @@ class Lane:
                 batch.charge(sum(map(len, keys[start:end])))
             if naming.seal and end == len(payloads):
                 batch.request.seal = True
-            if batch.is_open:
-                self.backend.session.flush()
-            else:
-                self._unanswered[batch] = None
-                self.backend.open(batch)
+            try:
+                self._send(batch)
+            except BaseException:  # From a signal handler. Later batches would wait for this one.
+                if not batch.transmissions:
+                    self.backend.session.abandon(batch)
+                    self._send(batch)
+                raise
             if end == len(payloads):
                 return
             start = end
@@ -259,6 +261,13 @@ class Lane:
                 return
             self._close_gap(batch)
         batch.refuse(error)
+
+    def _send(self, batch: _Submit) -> None:
+        if batch.is_open:
+            self.backend.session.flush()
+        else:
+            self._unanswered[batch] = None
+            self.backend.open(batch)
 
     def _address(self, request: pb.SubmitRequest, first_index: int | None, keyed: bool) -> None:
         self._used = True
