@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -68,6 +69,21 @@ std::string FindScript(const std::string& name, const std::string& search_path) 
   return "";
 }
 
+absl::string_view WithoutComment(absl::string_view line) {
+  char quote = '\0';
+  for (size_t i = 0; i < line.size(); ++i) {
+    const char c = line[i];
+    if (quote != '\0') {
+      if (c == quote) quote = '\0';
+    } else if (c == '"' || c == '\'') {
+      quote = c;
+    } else if (c == '#' && (i == 0 || absl::ascii_isblank(line[i - 1]))) {
+      return line.substr(0, i);
+    }
+  }
+  return line;
+}
+
 // Collects files, and reads the scripts among them for more. It knows no language's grammar, so it
 // also finds a script that a string names. Paths are as in client/command/file_state.h.
 class ScriptWalk {
@@ -115,9 +131,8 @@ class ScriptWalk {
     }
     std::set<std::string> names;
     for (const absl::string_view line : absl::StrSplit(code, '\n')) {
-      std::vector<std::string> words =
-          absl::StrSplit(line, absl::ByAnyChar(" \t\r\"'`,;=<>|&(){}[]"), absl::SkipEmpty());
-      words.erase(absl::c_find(words, "#"), words.end());
+      const std::vector<std::string> words = absl::StrSplit(
+          WithoutComment(line), absl::ByAnyChar(" \t\r\"'`,;=<>|&(){}[]"), absl::SkipEmpty());
       if (absl::c_find_first_of(words, kRootWords) != words.end()) {
         for (const std::string& word : words) {
           AddRoot(word);

@@ -67,8 +67,9 @@ Entries ListBelow(const std::string& folder, const std::string& path) {
   const std::string location = Locate(folder, path);
   Entries entries;
   std::error_code error;
-  for (fs::recursive_directory_iterator entry(location,
-                                              fs::directory_options::skip_permission_denied, error);
+  constexpr auto kOptions = fs::directory_options::skip_permission_denied |
+                            fs::directory_options::follow_directory_symlink;
+  for (fs::recursive_directory_iterator entry(location, kOptions, error);
        !error && entry != end(entry) && entries.size() <= kMaxFolderEntries;
        entry.increment(error)) {
     const std::string below = path + entry->path().native().substr(location.size());
@@ -112,12 +113,14 @@ Entries ListMatches(const std::string& folder, const std::string& pattern, Folde
   return entries;
 }
 
-std::string DigestEntries(const Entries& entries) {
+// A copy keeps the time of modification, but nothing can keep that of change.
+std::string DigestEntries(const Entries& entries, bool with_change_times) {
   Sha256 hash;
   for (const auto& [below, file] : entries) {
     hash.Add({below.c_str(), below.size() + 1});
     if (file.kind() != FileState::KIND_FILE) continue;
-    hash.Add(absl::StrCat(file.size_bytes(), " ", file.modify_nanos(), "\n"));
+    hash.Add(absl::StrCat(file.size_bytes(), " ",
+                          with_change_times ? file.change_nanos() : file.modify_nanos(), "\n"));
   }
   return hash.Finish();
 }
@@ -191,7 +194,7 @@ FolderListing FolderListing::Read(const std::string& folder, const FileState& st
                                           ? ListMatches(folder, state.path(), cache)
                                           : ListBelow(folder, state.path())};
   if (listing.entries.size() > kMaxFolderEntries) return {.read_time = absl::Now() - start_time};
-  listing.digest = DigestEntries(listing.entries);
+  listing.digest = DigestEntries(listing.entries, /*with_change_times=*/false);
   listing.read_time = absl::Now() - start_time;
   return listing;
 }
@@ -211,7 +214,7 @@ std::string DigestOfVisible(const std::string& folder, const FileState& state, F
     const std::string& path = entry.first;
     return path.find("/.", top) != std::string::npos || absl::StrContains(path, "__pycache__");
   });
-  return DigestEntries(listing.entries);
+  return DigestEntries(listing.entries, /*with_change_times=*/true);
 }
 
 FolderCache::Names FolderCache::NamesIn(const std::string& location) {

@@ -77,7 +77,7 @@ class FolderCache {
 };
 
 // Like FolderListing::digest, but without the hidden files and caches that programs leave beside
-// their input.
+// their input. It also notices a change that has kept a file's size and time, and so a copy.
 std::string DigestOfVisible(const std::string& folder, const v1::FileState& state,
                             FolderCache& cache);
 

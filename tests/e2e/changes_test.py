@@ -208,6 +208,18 @@ class Inputs(Changes):
             (self.home / f"v2/{number}").touch()
         self.map(*KEEP, "ls", "latest", says="cannot be checked (latest")
 
+    def test_also_for_a_link_in_it_and_for_a_file_that_keeps_its_size_and_time(self):
+        os.utime(self.write("v1/weights", "1"), (1, 1))
+        (self.home / "model").mkdir()
+        link = self.home / "model/current"
+        link.symlink_to("../v1")
+        self.map("ls", "model")
+        self.edit_later("v2/weights", "2")
+        os.utime(self.home / "v2/weights", (1, 1))
+        link.unlink()
+        link.symlink_to("../v2")
+        self.map("ls", "model", status=2, says="model has changed")
+
     def test_an_item_below_a_folder_that_the_command_names(self):
         job = ["sh", "-c", 'cat "$0/$1"', "root"]
         self.write("root/x", "1")
@@ -349,7 +361,7 @@ class Scripts(Changes):
             "tools/pack/inner.py": "",
             "tools/pack/member.py": "",
             "tools/run.sh": '. "$(dirname "$0")/lib.sh"\n/usr/bin/python3 tools/main.py\n'
-            "/usr/bin/python3 -m train\n",
+            "echo ' # ' && /usr/bin/python3 -m train\n",
             "tools/lib.sh": "",
             "inline.py": "",
         }
