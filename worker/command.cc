@@ -20,13 +20,13 @@
 #include "client/command/encoding.h"
 #include "client/command/files.h"
 #include "common/limits.h"
+#include "common/process/guardian.h"
 #include "common/status.h"
 #include "common/time.h"
 #include "worker/exec/file_watch.h"
-#include "worker/exec/guardian.h"
-#include "worker/exec/guardian_protocol.h"
 #include "worker/exec/live_output.h"
 #include "worker/exec/output.h"
+#include "worker/exec/piped_run.h"
 #include "worker/exec/room.h"
 #include "worker/exec/task_folder.h"
 
@@ -139,14 +139,6 @@ std::string Interpret(const ProgramEnd& end, const v1::Command& command, const s
   return absl::StrCat(name(), " ended with exit code ", result.exit_code());
 }
 
-// Whether the program died of a shutdown's signal, or says as a shell does that its child did.
-bool EndedByShutdownSignal(const ProgramEnd& end) {
-  const int status = end.wait_status;
-  return absl::c_linear_search(internal::kShutdownSignals, WIFSIGNALED(status)
-                                                               ? WTERMSIG(status)
-                                                               : WEXITSTATUS(status) - kSignalBase);
-}
-
 absl::Status SetOutput(const Parcel& parcel, TaskContext& context) {
   TOWLINE_ASSIGN_OR_RETURN(context.output(), parcel.MakePacket(kMaxInlineResultBytes));
   if (parcel.size_bytes() <= kMaxInlineResultBytes) return absl::OkStatus();
@@ -210,7 +202,7 @@ absl::Status CommandRunner::Run(TaskContext& context, bool& started) {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> returns,
                            ExpandReturns(command, bindings));
 
-  Program program;
+  Program program = {.lingers = true};
   TOWLINE_ASSIGN_OR_RETURN(program.argv, ExpandCommand(command, bindings));
   TOWLINE_ASSIGN_OR_RETURN(program.folder, folder.Open(command, returns));
   if (folder.is_scratch()) program.scratch_folder = folder.path();
@@ -272,9 +264,8 @@ absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const v1::Command& command,
 
   TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Guardian> guardian, TakeGuardian());
   const absl::StatusOr<ProgramEnd> end =
-      guardian->Run(program, context.stop_token(), into(v1::OUTPUT_STREAM_STDOUT),
-                    into(v1::OUTPUT_STREAM_STDERR));
-  started = guardian->may_have_started();
+      internal::RunPiped(*guardian, program, context.stop_token(), into(v1::OUTPUT_STREAM_STDOUT),
+                         into(v1::OUTPUT_STREAM_STDERR), started);
   TOWLINE_RETURN_IF_ERROR(end.status());
   if (const int error = end->start_error; error != 0) {
     absl::Status refusal = SystemError(error, "cannot start " + QuoteCommand({program.argv[0]}));
@@ -286,9 +277,8 @@ absl::StatusOr<ProgramEnd> CommandRunner::RunProgram(const v1::Command& command,
     const absl::MutexLock lock(&mutex_);
     idle_guardians_.emplace_back(idle);
   });
-  context.WatchForShutdown([witness, killed = EndedByShutdownSignal(*end)] {
-    return killed || witness->WasSignalled();
-  });
+  context.WatchForShutdown(
+      [witness, killed = end->ByShutdownSignal()] { return killed || witness->WasSignalled(); });
   return *end;
 }
 

@@ -1,25 +1,27 @@
 #include "client/middleware/runner.h"
 
-#include <fcntl.h>
 #include <glog/logging.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <memory>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "common/file.h"
 #include "common/limits.h"
+#include "common/process/guardian.h"
 #include "common/spawn.h"
 #include "common/status.h"
 
 namespace towline::middleware {
 namespace {
+
+using ::towline::internal::Guardian;
+using ::towline::internal::ProgramEnd;
 
 absl::Status Validate(const RunnerOptions& options) {
   if (options.command.empty()) return absl::InvalidArgumentError("there is no program to run");
@@ -41,29 +43,6 @@ absl::Status Validate(const RunnerOptions& options) {
         absl::StrCat(ids, "a role for node ", options.roles.rbegin()->first));
   }
   return absl::OkStatus();
-}
-
-// Starts a process group that lasts no longer than `lifeline` is open. That is a pipe whose other
-// end the child holds. When its writer goes, Linux signals the owner of the reading end.
-absl::StatusOr<pid_t> SpawnTied(const std::vector<std::string>& command,
-                                std::vector<std::string> environment, FileDescriptor& lifeline) {
-  TOWLINE_ASSIGN_OR_RETURN(const FileDescriptor null, OpenFile("/dev/null", O_RDONLY));
-  TOWLINE_ASSIGN_OR_RETURN(Pipe pipe, MakePipe());
-  const int held = pipe.read_end.get();
-  lifeline = std::move(pipe.write_end);
-  if (fcntl(held, F_SETSIG, SIGKILL) != 0 || fcntl(held, F_SETFL, O_ASYNC) != 0) {
-    return SystemError(errno, "cannot tie a node to its runner");
-  }
-
-  absl::StatusOr<pid_t> pid =
-      Spawn({.program = command[0],
-             .argv = command,
-             .environment = std::move(environment),
-             .files = {null.get(), SpawnOptions::kInherit, SpawnOptions::kInherit, held},
-             .leads_group = true});
-  if (pid.ok()) fcntl(held, F_SETOWN, -*pid);
-  if (pid.ok() || absl::IsResourceExhausted(pid.status())) return pid;
-  return absl::InvalidArgumentError(pid.status().message());
 }
 
 std::string DescribeEnd(int wait_status) {
@@ -106,7 +85,7 @@ void Runner::Signal(int number) {
 
 void Runner::End(const absl::Status& reason, int signal) {
   status_.Update(reason);
-  for (const pid_t pid : processes_) kill(-pid, signal);
+  for (const Guardian* guardian : guardians_) guardian->Signal(signal);
 }
 
 absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
@@ -142,23 +121,24 @@ absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
 }
 
 absl::StatusOr<int> Runner::RunProcess(std::vector<std::string> environment) {
-  FileDescriptor lifeline;
-  pid_t pid = 0;
+  std::unique_ptr<Guardian> guardian;
   {
     const absl::MutexLock lock(&mutex_);
     TOWLINE_RETURN_IF_ERROR(status_);
-    TOWLINE_ASSIGN_OR_RETURN(pid, SpawnTied(options_.command, std::move(environment), lifeline));
-    processes_.insert(pid);
+    TOWLINE_ASSIGN_OR_RETURN(guardian, Guardian::Start());
+    TOWLINE_RETURN_IF_ERROR(guardian->Launch({.argv = options_.command,
+                                              .environment = std::move(environment),
+                                              .files = {STDOUT_FILENO, STDERR_FILENO}}));
+    guardians_.insert(guardian.get());
   }
-  siginfo_t info;
-  while (waitid(P_PID, pid, &info, WEXITED | WNOWAIT) != 0 && errno == EINTR) {
-  }
+  const absl::StatusOr<ProgramEnd> end = guardian->Wait();
   const absl::MutexLock lock(&mutex_);
-  processes_.erase(pid);
-  kill(-pid, SIGKILL);  // What the node has left behind.
-  int wait_status = 0;
-  if (waitpid(pid, &wait_status, 0) == pid) return wait_status;
-  return SystemError(errno, "cannot learn how a node ended (is SIGCHLD ignored?)");
+  guardians_.erase(guardian.get());
+  if (!end.ok()) return W_EXITCODE(0, SIGKILL);  // That is what becomes of a node without guardian.
+  if (end->start_error == 0) return end->wait_status;
+  const absl::Status refusal = SystemError(end->start_error, "cannot start " + options_.command[0]);
+  return absl::IsResourceExhausted(refusal) ? refusal
+                                            : absl::InvalidArgumentError(refusal.message());
 }
 
 }  // namespace towline::middleware

@@ -6,8 +6,6 @@
 #ifndef TOWLINE_CLIENT_MIDDLEWARE_RUNNER_H_
 #define TOWLINE_CLIENT_MIDDLEWARE_RUNNER_H_
 
-#include <sys/types.h>
-
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -23,6 +21,10 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "common/endpoint.h"
+
+namespace towline::internal {
+class Guardian;
+}  // namespace towline::internal
 
 namespace towline::middleware {
 
@@ -66,9 +68,9 @@ struct RunnerOptions {
   std::function<void(const std::string& message)> on_restart;
 };
 
-// Nodes share this process's stdout and stderr, and have no stdin. Each leads a process group,
-// which is killed when the node ends, and when this process does, even by SIGKILL. For that a node
-// has to leave descriptor 3 open. Thread-safe.
+// Nodes share this process's stdout and stderr, and have no stdin or terminal. Each has a guardian:
+// a small process, started from this program's own file, that ends all that the node has started
+// when the node ends, and when this process does, even by SIGKILL. Thread-safe.
 class Runner {
  public:
   explicit Runner(RunnerOptions options) : options_(std::move(options)) {}
@@ -95,9 +97,7 @@ class Runner {
   absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
   uint32_t supervisors_ ABSL_GUARDED_BY(mutex_) = 0;
-
-  // None of these is reaped, so no other process can have its id.
-  std::set<pid_t> processes_ ABSL_GUARDED_BY(mutex_);
+  std::set<const ::towline::internal::Guardian*> guardians_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace towline::middleware

@@ -1,7 +1,6 @@
 """`towline run`, with shell scripts as its nodes."""
 
 import signal
-from pathlib import Path
 
 from fixture import TowlineTest, is_alive
 
@@ -9,14 +8,6 @@ from fixture import TowlineTest, is_alive
 FAMILY = "sleep 1000 & echo $$ $! >> started; wait"
 DEAF = f"trap '' TERM INT; {FAMILY}"
 TELL = "echo $TOWLINE_TEAM $TOWLINE_NODE_ID/$TOWLINE_TEAM_SIZE $TOWLINE_ROLE"
-
-
-def is_asleep(pid):
-    try:
-        stats = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]
-    except (FileNotFoundError, ProcessLookupError):  # A thread has just ended.
-        return False
-    return all(stat.rpartition(") ")[2][0] == "S" for stat in stats)
 
 
 class RunTest(TowlineTest):
@@ -65,9 +56,13 @@ class RunTest(TowlineTest):
     def test_no_node_outlives_a_killed_runner(self):
         runner = self.nodes(DEAF, "--size", 2)
         self.await_started(4)
-        self.until(lambda: is_asleep(runner.pid))  # It ties a node to itself after starting it.
         runner.kill()
         self.await_all_gone()
+
+    def test_what_has_left_the_group_ends_with_its_node(self):
+        daemon = "setsid sh -c 'echo $$ >> started; exec sleep 1000' &"
+        self.finish(self.nodes(f"{daemon} until [ -s started ]; do sleep 0.01; done", "--size", 1))
+        self.assertFalse(is_alive(self.words("started")[0]))
 
     def test_bad_usage_starts_nothing(self):
         for flags, says in [

@@ -13,8 +13,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "common/limits.h"
+#include "common/process/guardian_protocol.h"
 #include "common/status.h"
-#include "worker/exec/guardian_protocol.h"
 #include "worker/machine/spool.h"
 
 namespace towline::internal {

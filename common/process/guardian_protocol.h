@@ -1,8 +1,8 @@
-// What a worker and its guardians say to each other over a socket. Both are the same program, so
+// What a guardian and its owner say to each other over a socket. Both are the same program, so
 // the messages are plain structs.
 
-#ifndef TOWLINE_WORKER_EXEC_GUARDIAN_PROTOCOL_H_
-#define TOWLINE_WORKER_EXEC_GUARDIAN_PROTOCOL_H_
+#ifndef TOWLINE_COMMON_PROCESS_GUARDIAN_PROTOCOL_H_
+#define TOWLINE_COMMON_PROCESS_GUARDIAN_PROTOCOL_H_
 
 #include <sys/types.h>
 
@@ -10,7 +10,9 @@
 #include <csignal>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "common/file.h"
 
@@ -30,45 +32,51 @@ inline constexpr std::array<int, 3> kShutdownSignals = {SIGHUP, SIGINT, SIGTERM}
 inline constexpr int kGuardianSocket = 3;
 
 // A file in memory with one pid_t: the running program's, which is also that of its group, or 0.
-// The worker reads it only if the guardian dies. A message would have to wake it for every program.
+// The owner reads it only if the guardian dies. A message would have to wake it for every program.
 inline constexpr int kProgramIdFile = 4;
 
-// With kRun come PassedFiles, and then `text_bytes` of strings that each end with NUL: the scratch
-// folder or "", the arguments, and the environment. A kStop between two runs is ignored. kAsk comes
-// only between runs, and is answered with a bool: whether one of kShutdownSignals was ever sent to
-// it.
+// How many descriptors a program can be given.
+inline constexpr size_t kMaxProgramFiles = 7;
+
+// With kLaunch come the program's descriptors and then any folder's, and `text_bytes` of strings
+// that each end with NUL: the scratch folder or "", the arguments, and the environment. kSignal and
+// kStop are ignored between two programs.
 struct GuardianOrder {
-  enum class Kind : uint64_t { kRun, kStop, kAsk };
+  enum class Kind : uint8_t { kLaunch, kSignal, kStop, kAsk };
 
   Kind kind = Kind::kStop;
+  bool has_folder = false;
+  bool lingers = false;
+  bool blocks_interrupt = false;
+  int signal = 0;
   uint64_t argument_count = 0;
   uint64_t text_bytes = 0;
 };
 
-// The working folder, stdout and stderr.
-using PassedFiles = std::array<int, 3>;
-using ReceivedFiles = std::array<FileDescriptor, 3>;
-
-// The answer to a run.
+// Each kLaunch and each kAsk gets one.
 struct GuardianReport {
   enum class Kind : int {
+    kAnswer,      // To kAsk.
     kNotStarted,  // `value` is the errno.
     kEnded,       // `value` is the wait status. No process is left.
     kGaveUp,      // The same, but some process could not be killed. The guardian exits.
   };
 
-  Kind kind = Kind::kNotStarted;
+  Kind kind = Kind::kAnswer;
   int value = 0;
-  int was_signalled = 0;  // As the answer to kAsk. Not a bool, which would leave padding to send.
+
+  // Whether it was ever sent one of kShutdownSignals. A bool would leave padding to send.
+  int was_signalled = 0;
 };
 
 // These move exactly `size` bytes, and return false if the other end is gone.
-bool SendBytes(int socket, const void* data, size_t size, const PassedFiles* files = nullptr);
-bool ReceiveBytes(int socket, void* data, size_t size, ReceivedFiles* files = nullptr);
+bool SendBytes(int socket, const void* data, size_t size, std::span<const int> files = {});
+bool ReceiveBytes(int socket, void* data, size_t size,
+                  std::vector<FileDescriptor>* files = nullptr);
 
 // Removes a folder with all that is in it, read-only or not, as far as it can.
 void RemoveTree(const std::string& folder);
 
 }  // namespace towline::internal
 
-#endif  // TOWLINE_WORKER_EXEC_GUARDIAN_PROTOCOL_H_
+#endif  // TOWLINE_COMMON_PROCESS_GUARDIAN_PROTOCOL_H_

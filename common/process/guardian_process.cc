@@ -1,5 +1,5 @@
-// The life of a guardian process. It starts one command at a time for its worker, and is a "child
-// subreaper": Linux makes it the parent of every orphan below it. So all that a command starts
+// The life of a guardian process. It starts one program at a time for its owner, and is a "child
+// subreaper": Linux makes it the parent of every orphan below it. So all that a program starts
 // stays among the guardian's descendants, whatever its group or session, and a guardian without
 // children knows that nothing is left.
 //
@@ -32,7 +32,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "common/file.h"
-#include "worker/exec/guardian_protocol.h"
+#include "common/process/guardian_protocol.h"
 
 namespace towline::internal {
 
@@ -43,7 +43,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
-// For processes that outlast the program, such as the `tee` of `program > >(tee log)`.
+// See Program::lingers.
 constexpr milliseconds kLinger(500);
 
 // From SIGTERM to SIGKILL. The coordinator waits one second for the output of a time-out.
@@ -100,17 +100,29 @@ std::vector<std::string> Candidates(const std::string& program, char* const* env
   return files;
 }
 
+// What came with a kLaunch.
+struct Launch {
+  GuardianOrder order;
+  std::vector<FileDescriptor> files;
+  std::vector<std::string> candidates;
+  char* const* argv = nullptr;
+  char* const* environment = nullptr;
+};
+
 // Turns a child of vfork into the program, or returns the errno. Unlike execvp, it hands no file to
 // a shell.
-int Execute(const std::vector<std::string>& candidates, char* const* argv, char* const* environment,
-            const ReceivedFiles& files) {
-  sigset_t none;
-  sigemptyset(&none);
-  if (fchdir(files[0].get()) != 0 || dup2(files[1].get(), STDOUT_FILENO) < 0 ||
-      dup2(files[2].get(), STDERR_FILENO) < 0 ||
-      pthread_sigmask(SIG_SETMASK, &none, nullptr) != 0) {
-    return errno;
+int Execute(const Launch& launch) {
+  const auto& [order, files, candidates, argv, environment] = launch;
+  const int count = static_cast<int>(files.size()) - (order.has_folder ? 1 : 0);
+  if (order.has_folder && fchdir(files.back().get()) != 0) return errno;
+  for (int i = 0; i < count; ++i) {
+    if (dup2(files[i].get(), i + 1) < 0) return errno;
   }
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  if (order.blocks_interrupt) sigaddset(&blocked, SIGINT);
+  pthread_sigmask(SIG_SETMASK, &blocked, nullptr);
+
   bool denied = false;
   for (const std::string& file : candidates) {
     execve(file.c_str(), argv, environment);
@@ -131,31 +143,31 @@ class GuardianProcess {
  public:
   GuardianProcess();
 
-  // Runs commands until the worker is gone.
+  // Runs programs until the owner is gone.
   void Serve();
 
  private:
-  bool RunCommand(const GuardianOrder& order, ReceivedFiles files);
-  int Start(const std::vector<std::string>& candidates, char* const* argv, char* const* environment,
-            const ReceivedFiles& files);
-  GuardianReport Watch();
+  bool Run(Launch launch);
+  int Start(const Launch& launch);
+  GuardianReport Watch(bool lingers);
+  void Obey(const GuardianOrder& order);
   void SignalAll(int signal) const;
 
-  // Reaps children and listens to the worker until `done`, or for `timeout`.
+  // Reaps children and listens to the owner until `done`, or for `timeout`.
   void Await(absl::FunctionRef<bool()> done, std::optional<milliseconds> timeout);
 
   // Waits for a signal or an order, and returns whether there is an order to read.
   bool Poll(int timeout_ms);
 
   void Reap();
-  void Report(const GuardianReport& report);
+  void Report(GuardianReport report);
 
-  const pid_t worker_ = getppid();
+  const pid_t owner_ = getppid();
   FileDescriptor child_signals_;
   volatile pid_t* program_id_ = nullptr;  // The content of kProgramIdFile.
-  bool worker_gone_ = false;
+  bool owner_gone_ = false;
 
-  // Of the present command.
+  // Of the present program.
   pid_t program_ = 0;
   std::optional<int> wait_status_;
   bool has_children_ = false;
@@ -166,7 +178,7 @@ class GuardianProcess {
 GuardianProcess::GuardianProcess() {
   prctl(PR_SET_NAME, kGuardianName);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  // The socket alone would not tell of the worker's death if a fork of it held the other end.
+  // The socket alone would not tell of the owner's death if a fork of it held the other end.
   prctl(PR_SET_PDEATHSIG, SIGCHLD);
   sigset_t signals;
   sigemptyset(&signals);
@@ -178,27 +190,30 @@ GuardianProcess::GuardianProcess() {
   if (shared != MAP_FAILED) program_id_ = static_cast<pid_t*>(shared);
   close(kProgramIdFile);
 
-  // A command that asked the terminal for a password would be stopped for ever. Now it fails.
+  // So that no descriptor that arrives has a number which a program is to get.
+  for (size_t i = 0; i < kMaxProgramFiles; ++i) {
+    const int filler = fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0);
+    if (std::cmp_greater(filler, kMaxProgramFiles)) close(filler);
+  }
+
+  // A program that asked the terminal for a password would be stopped for ever. Now it fails.
   const FileDescriptor terminal(open("/dev/tty", O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   if (terminal.is_open()) ioctl(terminal.get(), TIOCNOTTY);
 }
 
 void GuardianProcess::Serve() {
-  while (child_signals_.is_open() && program_id_ != nullptr && !worker_gone_) {
+  while (child_signals_.is_open() && program_id_ != nullptr && !owner_gone_) {
     if (!Poll(-1)) continue;
-    GuardianOrder order;
-    ReceivedFiles files;
-    if (!ReceiveBytes(kGuardianSocket, &order, sizeof(order), &files)) return;
-    if (order.kind == GuardianOrder::Kind::kRun && !RunCommand(order, std::move(files))) return;
-    if (order.kind == GuardianOrder::Kind::kAsk) {
-      const bool answer = WasSignalled();
-      worker_gone_ |= !SendBytes(kGuardianSocket, &answer, sizeof(answer));
-    }
+    Launch launch;
+    if (!ReceiveBytes(kGuardianSocket, &launch.order, sizeof(launch.order), &launch.files)) return;
+    if (launch.order.kind == GuardianOrder::Kind::kAsk) Report({});
+    if (launch.order.kind == GuardianOrder::Kind::kLaunch && !Run(std::move(launch))) return;
   }
 }
 
 // Returns whether the guardian is fit for another.
-bool GuardianProcess::RunCommand(const GuardianOrder& order, ReceivedFiles files) {
+bool GuardianProcess::Run(Launch launch) {
+  const GuardianOrder& order = launch.order;
   std::string text(order.text_bytes, '\0');
   if (!ReceiveBytes(kGuardianSocket, text.data(), text.size())) return false;
   const std::string scratch_folder = text.substr(0, text.find('\0'));
@@ -209,30 +224,30 @@ bool GuardianProcess::RunCommand(const GuardianOrder& order, ReceivedFiles files
   }
   words.push_back(nullptr);
 
-  char** const environment = &words[order.argument_count + 1];
-  const int error = Start(Candidates(words[0], environment), words.data(), environment, files);
-  files = {};
+  launch.argv = words.data();
+  launch.environment = &words[order.argument_count + 1];
+  launch.candidates = Candidates(words[0], launch.environment);
+  const int error = Start(launch);
+  launch.files.clear();
 
-  GuardianReport report =
-      error == 0 ? Watch() : GuardianReport{GuardianReport::Kind::kNotStarted, error};
-  report.was_signalled = WasSignalled();
+  const GuardianReport report =
+      error == 0 ? Watch(order.lingers) : GuardianReport{GuardianReport::Kind::kNotStarted, error};
   *program_id_ = 0;
   Report(report);
-  if (worker_gone_ && !scratch_folder.empty()) RemoveTree(scratch_folder);
+  if (owner_gone_ && !scratch_folder.empty()) RemoveTree(scratch_folder);
   return report.kind != GuardianReport::Kind::kGaveUp;
 }
 
 // Returns 0 or an errno. posix_spawn would spend 64 system calls on signal handlers, and a guardian
 // has none.
-int GuardianProcess::Start(const std::vector<std::string>& candidates, char* const* argv,
-                           char* const* environment, const ReceivedFiles& files) {
+int GuardianProcess::Start(const Launch& launch) {
   volatile int error = 0;
   // NOLINTBEGIN(bugprone-unsafe-functions,clang-analyzer-*fork)
   const pid_t pid = vfork();
   if (pid == 0) {
     setpgid(0, 0);
     *program_id_ = getpid();
-    error = Execute(candidates, argv, environment, files);
+    error = Execute(launch);
     _exit(1);
   }
   // NOLINTEND(bugprone-unsafe-functions,clang-analyzer-*fork)
@@ -242,15 +257,15 @@ int GuardianProcess::Start(const std::vector<std::string>& candidates, char* con
   return error;
 }
 
-GuardianReport GuardianProcess::Watch() {
+GuardianReport GuardianProcess::Watch(bool lingers) {
   wait_status_.reset();
   has_children_ = true;
   told_to_stop_ = false;
-  const auto must_stop = [this] { return told_to_stop_ || worker_gone_; };
+  const auto must_stop = [this] { return told_to_stop_ || owner_gone_; };
   const auto all_gone = [this] { return !has_children_; };
 
   Await([&] { return wait_status_.has_value() || must_stop(); }, std::nullopt);
-  Await([&] { return all_gone() || must_stop(); }, kLinger);
+  if (lingers) Await([&] { return all_gone() || must_stop(); }, kLinger);
   if (!all_gone()) {
     SignalAll(SIGTERM);
     Await(all_gone, kTermGrace);
@@ -261,6 +276,13 @@ GuardianReport GuardianProcess::Watch() {
   }
   return {all_gone() ? GuardianReport::Kind::kEnded : GuardianReport::Kind::kGaveUp,
           wait_status_.value_or(SIGKILL)};
+}
+
+void GuardianProcess::Obey(const GuardianOrder& order) {
+  using Kind = GuardianOrder::Kind;
+  if (order.kind == Kind::kSignal && !wait_status_.has_value()) kill(-program_, order.signal);
+  if (order.kind == Kind::kStop) told_to_stop_ = true;
+  if (order.kind == Kind::kAsk) Report({});
 }
 
 void GuardianProcess::SignalAll(int signal) const {
@@ -284,7 +306,8 @@ void GuardianProcess::Await(absl::FunctionRef<bool()> done, std::optional<millis
     }
     if (Poll(timeout_ms)) {
       GuardianOrder order;
-      (ReceiveBytes(kGuardianSocket, &order, sizeof(order)) ? told_to_stop_ : worker_gone_) = true;
+      owner_gone_ |= !ReceiveBytes(kGuardianSocket, &order, sizeof(order));
+      if (!owner_gone_) Obey(order);
     }
     Reap();
   }
@@ -292,11 +315,11 @@ void GuardianProcess::Await(absl::FunctionRef<bool()> done, std::optional<millis
 
 bool GuardianProcess::Poll(int timeout_ms) {
   std::array<pollfd, 2> sources = {{{.fd = child_signals_.get(), .events = POLLIN},
-                                    {.fd = worker_gone_ ? -1 : kGuardianSocket, .events = POLLIN}}};
+                                    {.fd = owner_gone_ ? -1 : kGuardianSocket, .events = POLLIN}}};
   poll(sources.data(), sources.size(), timeout_ms);
   signalfd_siginfo signal;
   if (sources[0].revents != 0 && read(child_signals_.get(), &signal, sizeof(signal)) > 0) {
-    worker_gone_ |= getppid() != worker_;
+    owner_gone_ |= getppid() != owner_;
   }
   return sources[1].revents != 0;
 }
@@ -310,8 +333,9 @@ void GuardianProcess::Reap() {
   has_children_ = pid == 0;
 }
 
-void GuardianProcess::Report(const GuardianReport& report) {
-  worker_gone_ |= !SendBytes(kGuardianSocket, &report, sizeof(report));
+void GuardianProcess::Report(GuardianReport report) {
+  report.was_signalled = WasSignalled();
+  owner_gone_ |= !SendBytes(kGuardianSocket, &report, sizeof(report));
 }
 
 // 101 is the earliest priority that a program may use.

@@ -1,4 +1,4 @@
-#include "worker/exec/guardian_protocol.h"
+#include "common/process/guardian_protocol.h"
 
 #include <sys/socket.h>
 
@@ -10,14 +10,16 @@
 namespace towline::internal {
 namespace {
 
-// A message of some bytes, with room for PassedFiles.
+// A message of some bytes, with room for the descriptors of a program and its folder.
 struct SocketMessage {
-  SocketMessage(void* data, size_t size, bool with_files) : bytes{data, size} {
+  static constexpr size_t kMaxFiles = kMaxProgramFiles + 1;
+
+  SocketMessage(void* data, size_t size, size_t files) : bytes{data, size} {
     header.msg_iov = &bytes;
     header.msg_iovlen = 1;
-    if (with_files) {
+    if (files > 0) {
       header.msg_control = control.data();
-      header.msg_controllen = control.size();
+      header.msg_controllen = CMSG_SPACE(files * sizeof(int));
     }
   }
   SocketMessage(const SocketMessage&) = delete;
@@ -30,19 +32,19 @@ struct SocketMessage {
   }
 
   iovec bytes;
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(PassedFiles))> control = {};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxFiles * sizeof(int))> control = {};
   msghdr header = {};
 };
 
 }  // namespace
 
-bool SendBytes(int socket, const void* data, size_t size, const PassedFiles* files) {
-  SocketMessage message(const_cast<void*>(data), size, files != nullptr);
-  if (cmsghdr* rights = CMSG_FIRSTHDR(&message.header); files != nullptr && rights != nullptr) {
-    rights->cmsg_len = CMSG_LEN(sizeof(PassedFiles));
+bool SendBytes(int socket, const void* data, size_t size, std::span<const int> files) {
+  SocketMessage message(const_cast<void*>(data), size, files.size());
+  if (cmsghdr* rights = CMSG_FIRSTHDR(&message.header); rights != nullptr) {
+    rights->cmsg_len = CMSG_LEN(files.size_bytes());
     rights->cmsg_level = SOL_SOCKET;
     rights->cmsg_type = SCM_RIGHTS;
-    std::memcpy(CMSG_DATA(rights), files->data(), sizeof(PassedFiles));
+    std::memcpy(CMSG_DATA(rights), files.data(), files.size_bytes());
   }
   while (message.bytes.iov_len > 0) {
     const ssize_t sent = sendmsg(socket, &message.header, MSG_NOSIGNAL);
@@ -53,18 +55,19 @@ bool SendBytes(int socket, const void* data, size_t size, const PassedFiles* fil
   return true;
 }
 
-bool ReceiveBytes(int socket, void* data, size_t size, ReceivedFiles* files) {
-  SocketMessage message(data, size, files != nullptr);
+bool ReceiveBytes(int socket, void* data, size_t size, std::vector<FileDescriptor>* files) {
+  SocketMessage message(data, size, files == nullptr ? 0 : SocketMessage::kMaxFiles);
   while (message.bytes.iov_len > 0) {
     const ssize_t received = recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC);
     if (received < 0 && errno == EINTR) continue;
     if (received <= 0) return false;
     const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
-    if (files != nullptr && rights != nullptr &&
-        rights->cmsg_len == CMSG_LEN(sizeof(PassedFiles))) {
-      PassedFiles passed;
-      std::memcpy(passed.data(), CMSG_DATA(rights), sizeof(passed));
-      for (size_t i = 0; i < passed.size(); ++i) (*files)[i] = FileDescriptor(passed[i]);
+    if (files != nullptr && rights != nullptr) {
+      for (size_t i = 0; CMSG_LEN(i * sizeof(int)) < rights->cmsg_len; ++i) {
+        int fd = -1;
+        std::memcpy(&fd, CMSG_DATA(rights) + i * sizeof(int), sizeof(int));
+        files->emplace_back(fd);
+      }
     }
     message.Advance(received);
   }
