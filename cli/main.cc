@@ -47,6 +47,7 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     WorkersSubcommand,
     DrainSubcommand,
     ProbeSubcommand,
+    HostSubcommand,
     BackupSubcommand,
     MigrateSubcommand,
     BenchSubcommand,

@@ -26,6 +26,12 @@
 namespace towline {
 
 struct Gpus;
+class Worker;
+
+namespace python {
+struct HostOptions;
+absl::Status HandleCalls(Worker& worker, HostOptions options);
+}  // namespace python
 
 // The handler that every worker has. Its output is its input.
 inline constexpr char kEchoHandler[] = "echo";
@@ -146,6 +152,7 @@ class Worker {
 
  private:
   friend absl::Status HandleCommands(Worker& worker, Gpus gpus);
+  friend absl::Status python::HandleCalls(Worker& worker, python::HostOptions options);
 
   template <typename T>
   friend class InstanceHost;

@@ -3,6 +3,8 @@
 #include <glog/logging.h>
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -27,6 +29,12 @@ void SetHandler(int number, void (*handler)(int)) {
   struct sigaction action = {};
   action.sa_handler = handler;
   sigaction(number, &action, nullptr);
+}
+
+bool IsIgnored(int number) {
+  struct sigaction action = {};
+  sigaction(number, nullptr, &action);
+  return action.sa_handler == SIG_IGN;
 }
 
 void OnSignal(int number) {
@@ -64,9 +72,7 @@ void CatchSignals(int count) {
   signals_left = count;
   SetHandler(SIGINT, OnSignal);
   SetHandler(SIGTERM, OnSignal);
-  struct sigaction hang_up = {};
-  sigaction(SIGHUP, nullptr, &hang_up);
-  if (hang_up.sa_handler != SIG_IGN) SetHandler(SIGHUP, OnSignal);
+  if (!IsIgnored(SIGHUP)) SetHandler(SIGHUP, OnSignal);
 }
 
 int CaughtSignal() { return first_signal; }
@@ -88,6 +94,32 @@ bool Latch::AwaitReadable(int fd) const {
 bool Latch::AwaitSignal() const {
   eventfd_t taken = 0;
   return AwaitReadable(signal_event) && eventfd_read(signal_event, &taken) == 0;
+}
+
+bool Latch::AwaitEndOfStdin() const {
+  while (AwaitReadable(STDIN_FILENO)) {
+    char ignored = 0;
+    const ssize_t count = read(STDIN_FILENO, &ignored, 1);
+    if (count == 0 || (count < 0 && errno != EINTR && errno != EAGAIN)) return true;
+  }
+  return false;
+}
+
+SignalQueue::SignalQueue(const std::vector<int>& numbers) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : numbers) {
+    if (!IsIgnored(number) || (number != SIGINT && number != SIGHUP)) sigaddset(&signals, number);
+  }
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+  fd_ = FileDescriptor(signalfd(-1, &signals, SFD_CLOEXEC));
+  PCHECK(fd_.is_open()) << "signalfd";
+}
+
+int SignalQueue::Take() const {
+  signalfd_siginfo signal = {};
+  while (read(fd_.get(), &signal, sizeof(signal)) < 0) PCHECK(errno == EINTR) << "signalfd";
+  return static_cast<int>(signal.ssi_signo);
 }
 
 SignalThread::SignalThread(std::function<void(int count)> on_signal)

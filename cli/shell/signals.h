@@ -1,11 +1,11 @@
-// Signals, and waits that they or another thread can end. Nothing here blocks or ignores a signal,
-// because commands would inherit that.
+// Signals, and waits that they or another thread can end.
 
 #ifndef TOWLINE_CLI_SHELL_SIGNALS_H_
 #define TOWLINE_CLI_SHELL_SIGNALS_H_
 
 #include <functional>
 #include <thread>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "common/file.h"
@@ -39,8 +39,27 @@ class Latch {
   // Likewise for a caught signal that no earlier call has returned for. Needs CatchSignals.
   bool AwaitSignal() const;
 
+  // Likewise for the end of stdin, whose content it discards.
+  bool AwaitEndOfStdin() const;
+
  private:
   FileDescriptor event_;
+};
+
+// Instead of CatchSignals, for a subcommand that tells signals apart. It blocks them for good, but
+// for an ignored SIGINT or SIGHUP, so make it before any thread.
+class SignalQueue {
+ public:
+  explicit SignalQueue(const std::vector<int>& numbers);
+
+  // Readable while a signal waits.
+  int fd() const { return fd_.get(); }
+
+  // Waits for a signal, and returns its number.
+  int Take() const;
+
+ private:
+  FileDescriptor fd_;
 };
 
 // Calls a function for each caught signal for as long as it lives, on a thread of its own. The

@@ -1,6 +1,5 @@
 #include <unistd.h>
 
-#include <cerrno>
 #include <csignal>
 #include <cstdint>
 #include <filesystem>
@@ -31,16 +30,6 @@ absl::StatusOr<std::string> DefaultDataFolder() {
   if (const std::string state = GetEnv("XDG_STATE_HOME"); !state.empty()) return state + "/towline";
   if (const std::string home = GetEnv("HOME"); !home.empty()) return home + "/.local/state/towline";
   return absl::InvalidArgumentError("$HOME is not set, so give --data DIR");
-}
-
-// Does what SIGTERM does once stdin ends, unless `stopped` is set before. Returns whether it did.
-bool StopWhenStdinEnds(const Latch& stopped) {
-  while (stopped.AwaitReadable(STDIN_FILENO)) {
-    char ignored = 0;
-    const ssize_t count = read(STDIN_FILENO, &ignored, 1);
-    if (count == 0 || (count < 0 && errno != EINTR && errno != EAGAIN)) return raise(SIGTERM) == 0;
-  }
-  return false;
 }
 
 class Serve final : public Subcommand {
@@ -113,7 +102,10 @@ class Serve final : public Subcommand {
     // A coordinator whose stdout nobody reads is still of use.
     Print(absl::StrCat("listening on ", server->address(), "\n")).IgnoreError();
     bool stdin_ended = false;
-    std::thread watcher([&] { stdin_ended = !scratch_.empty() && StopWhenStdinEnds(stopped); });
+    std::thread watcher([&] {
+      stdin_ended = !scratch_.empty() && stopped.AwaitEndOfStdin();
+      if (stdin_ended) raise(SIGTERM);
+    });
     stopped.AwaitSignal();
     stopped.Set();
     watcher.join();

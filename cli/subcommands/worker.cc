@@ -4,11 +4,11 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "cli/connect/connection.h"
 #include "cli/shell/signals.h"
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
 #include "cli/subcommands/probe.h"
+#include "cli/subcommands/worker_flags.h"
 #include "common/status.h"
 #include "worker/command.h"
 
@@ -30,26 +30,17 @@ class RunWorker final : public Subcommand {
 
   void Declare(Flags& flags) override {
     flags.Switch("--exec", exec_, "Run commands: any client can then run anything as this user");
-    flags.Value("--slots", "N", options_.slots, "Run N tasks at once (the usable CPUs)");
-    flags.Value("--name", "NAME", options_.name, "Replaces any worker of this name (HOST-PID)");
-    flags.Value("--label", "LABEL=VALUE", options_.labels, "What tasks can --require; repeatable");
-    flags.Value("--resource", "NAME=N", options_.resources, "Units for tasks to hold; repeatable");
     flags.Value("--gpus", "LIST", gpus_, "GPUs for commands, as in 0,1 ($CUDA_VISIBLE_DEVICES)");
-    flags.Value("--grace", "TIME", grace_,
-                "How long a drain lets tasks finish (signal: 25s, else no limit)");
-    flags.Value("--adoption-grace", "TIME", options_.adoption_grace,
-                "How long its tasks stay its own when it is cut off (10s)");
     flags.Value("--probe-socket", "PATH", probe_path_, "Answer `towline probe` on this socket");
-    DeclareEndpoint(flags, options_.endpoint);
+    worker_.Declare(flags);
   }
 
   absl::StatusOr<int> Run() override {
     CatchSignals(2);
-    options_.drain_grace = grace_.value_or(absl::InfiniteDuration());
     if (!exec_ && !gpus_.empty()) return absl::InvalidArgumentError("--gpus needs --exec");
     TOWLINE_ASSIGN_OR_RETURN(const Gpus gpus,
-                             exec_ ? ChooseGpus(gpus_, options_.resources) : Gpus());
-    Worker worker(options_);
+                             exec_ ? ChooseGpus(gpus_, worker_.options.resources) : Gpus());
+    Worker worker(worker_.Complete());
     if (exec_) TOWLINE_RETURN_IF_ERROR(HandleCommands(worker, gpus));
     std::unique_ptr<ProbeSocket> probe;
     if (!probe_path_.empty()) {
@@ -64,8 +55,7 @@ class RunWorker final : public Subcommand {
                       exec_ ? ", and runs commands" : "; it runs commands only with --exec"));
 
     const SignalThread signals([&](int count) {
-      const absl::Duration grace =
-          count == 1 ? grace_.value_or(kSignalGrace) : absl::ZeroDuration();
+      const absl::Duration grace = count == 1 ? worker_.signal_grace() : absl::ZeroDuration();
       worker.Drain(grace);
       Note(count == 1 ? absl::StrCat("draining for up to ", absl::FormatDuration(grace),
                                      "; a second signal stops at once")
@@ -76,14 +66,10 @@ class RunWorker final : public Subcommand {
   }
 
  private:
-  // Less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
-  static constexpr absl::Duration kSignalGrace = absl::Seconds(25);
-
-  WorkerOptions options_;
+  WorkerFlags worker_;
   bool exec_ = false;
   std::string gpus_;
   std::string probe_path_;
-  std::optional<absl::Duration> grace_;
 };
 
 }  // namespace

@@ -61,6 +61,14 @@ bool ProgramEnd::ByShutdownSignal() const {
                                                      : WEXITSTATUS(wait_status) - kShellsBase);
 }
 
+std::string ProgramEnd::Describe() const {
+  if (WIFEXITED(wait_status)) return absl::StrCat("exited with status ", WEXITSTATUS(wait_status));
+  const int number = WTERMSIG(wait_status);
+  const char* name = sigabbrev_np(number);
+  if (name == nullptr) return absl::StrCat("was killed by signal ", number);
+  return absl::StrCat("was killed by SIG", name, number == SIGKILL ? " (out of memory?)" : "");
+}
+
 absl::StatusOr<std::unique_ptr<Guardian>> Guardian::Start(const std::optional<rlimit>& open_files) {
   if (!IsInMainProgram()) {
     return absl::FailedPreconditionError(

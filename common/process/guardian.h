@@ -46,6 +46,9 @@ struct ProgramEnd {
   // Whether it died of one of kShutdownSignals, or says as a shell does that its child did.
   bool ByShutdownSignal() const;
 
+  // A phrase such as "was killed by SIGSEGV". Needs a program that has started.
+  std::string Describe() const;
+
   int start_error = 0;  // The errno, if the program could not be started.
   int wait_status = 0;
 };
@@ -82,8 +85,9 @@ class Guardian {
   // Waits until they are gone. Call it once for each Launch. Fails if the guardian has died.
   absl::StatusOr<ProgramEnd> Wait();
 
-  // For poll: readable when Wait would not block, unless WasSignalled has just been called.
+  // Wait would not block if poll finds this readable, or if WasSignalled has heard of the end.
   int end_event() const { return socket_.get(); }
+  bool has_heard_end() const { return end_.has_value(); }
 
   // Whether the guardian has been sent one of kShutdownSignals. Only who signals every process
   // below this one, as a shutdown does, has a reason to.

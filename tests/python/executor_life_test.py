@@ -327,7 +327,7 @@ class LifeTest(PythonTest):
             (self.home / "started").unlink(missing_ok=True)
             program = self.python(BUSY + "pool = towline.Executor(2); fill(pool); time.sleep(600)")
             self.await_started(2)
-            self.assertEqual(len(self.processes()), 6)
+            self.assertEqual(len(self.processes()), 8)
             kill(program.pid, signal.SIGKILL)
             self.assert_nothing_is_left()
 
@@ -340,7 +340,7 @@ class LifeTest(PythonTest):
         self.go()
         self.assertEqual([str(futures[0].result())], self.words("started"))
         self.assertEqual(futures[1].result(), 32)
-        os.kill(*self.find("worker.launch"), signal.SIGKILL)
+        os.kill(*self.find("--embedded"), signal.SIGKILL)
         self.assertEqual(pool.submit(pow, 2, 6).result(), 64)
 
     def test_a_module_that_uses_an_executor_as_it_is_imported(self):

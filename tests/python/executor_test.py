@@ -11,6 +11,7 @@ import multiprocessing
 import operator
 import os
 import pickle
+import subprocess
 import sys
 import tempfile
 import threading
@@ -298,6 +299,16 @@ class Contract:
         self.assertRaisesRegex(TimeoutError, "timed out after 0.5 s", future.result)
         self.until(lambda: not any(map(is_alive, self.words("started"))))
         self.assertEqual(self.pool.options(timeout=TIMEOUT_SECONDS).submit(abs, -1).result(), 1)
+
+    def test_what_has_left_the_process_group_ends_with_the_process(self):
+        def leave_a_daemon():
+            daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+            return os.getpid(), daemon.pid
+
+        pid, daemon = self.pool.submit(leave_a_daemon).result()
+        self.assertTrue(is_alive(daemon))
+        os.kill(pid, 9)
+        self.until(lambda: not is_alive(daemon))
 
     def test_resources_keep_calls_apart(self):
         with_gpu = self.pool.options(resources={"gpu": 1})

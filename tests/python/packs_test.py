@@ -1,6 +1,5 @@
-"""The pieces that carry many tasks at once: packs, a worker's outbox, and a process's frames."""
+"""The pieces that carry many tasks at once: packs, and a worker's outbox."""
 
-import random
 import unittest
 from unittest import mock
 
@@ -8,8 +7,6 @@ from towline import Packet, errors
 from towline._base.failures import make_failure
 from towline._base.limits import BATCH_BYTES, KIB
 from towline._base.packs import read_pack
-from towline.executor import wire
-from towline.executor.process import _FrameReader
 from towline.v1 import worker_pb2
 from towline.v1.packet_pb2 import Pack
 from towline.worker.options import WorkerOptions
@@ -100,17 +97,3 @@ class OutboxTest(unittest.TestCase):
         self.assertEqual(again, outcomes[len(forgotten) :])
         self.assertEqual(forgotten + outbox.acknowledge(len(again)), list(range(7000)))
         self.assertTrue(outbox.is_empty)
-
-
-class FrameTest(unittest.TestCase):
-    def test_frames_are_the_same_wherever_the_stream_is_cut(self):
-        chance = random.Random(1)
-        frames = [(n % 9, n, chance.randbytes(chance.choice([0, 1, 17, 300]))) for n in range(200)]
-        stream = b"".join(wire.HEADER.pack(k, n, len(data)) + data for k, n, data in frames)
-        for longest in 1, 20, 1000:
-            reader, found, start = _FrameReader(), [], 0
-            while start < len(stream):
-                end = start + chance.randint(1, longest)
-                found += reader.feed(stream[start:end])
-                start = end
-            self.assertEqual(found, frames)

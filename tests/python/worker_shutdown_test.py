@@ -168,12 +168,12 @@ class CallsTest(DrainingTest):
         [future] = self.submit_shell([VICTIMS["loses its child"]])
         supervisor = self.host(1)
         self.await_started(1)
-        host, _, *shells = descendants(supervisor.pid)
+        host, guardian, _, *shells = descendants(supervisor.pid)
         # So that the host finds the result and its own signal together, however slow this is.
         send([host], signal.SIGSTOP)
         send(shells, signal.SIGTERM)
         self.until(lambda: not os.path.exists(f"/proc/{shells[0]}"))  # The call has waited for it.
-        send([host, supervisor.pid], signal.SIGTERM)
+        send([guardian, host, supervisor.pid], signal.SIGTERM)
         send([host], signal.SIGCONT)
         self.finish(supervisor)
         self.go()

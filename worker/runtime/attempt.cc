@@ -31,17 +31,11 @@ namespace {
 // The attempt whose handler this thread is running.
 thread_local Attempt* current_attempt = nullptr;
 
-// A shutdown signals processes one by one, in any order. So an outcome waits for the signal to
-// reach the worker: for this long if it is known to have reached the handler's processes,
-constexpr absl::Duration kWaitAfterSignal = absl::Milliseconds(500);
-
-// and otherwise, since a process can catch it and exit like any other, for a part of the run time
-// that is too small to matter.
-constexpr int kRunTimePerWait = 50;
+// Bounds on ShutdownWaits::run_time_per_wait.
 constexpr absl::Duration kShortestWait = absl::Milliseconds(1);
 constexpr absl::Duration kLongestWait = absl::Milliseconds(100);
 
-// In the other order, it waits this long for signs that the worker was not the only one.
+// If the worker has had its signal, an outcome waits this long for signs that others have too.
 constexpr absl::Duration kWaitInDrain = absl::Milliseconds(200);
 
 // Grows with each child that is waited for, also by a script that then became this program.
@@ -96,7 +90,7 @@ Services::Services(const std::shared_ptr<Channel>& channel, uint64_t shared_cach
                        }}) {}
 
 void Attempt::Begin(Task task, uint32_t slot) {
-  claim_ = task.delivery->ClaimAt(task.place);
+  claim_ = task.claim();
   task_ = std::move(task);
   slot_ = slot;
   shortage_ = absl::OkStatus();
@@ -153,7 +147,7 @@ void Attempt::End() {
       Fail(v1::FAILURE_REASON_INVALID_OUTPUT, WithContext(packed, "bad output"), "");
     }
   }
-  run_time_ = Clock::now() - start_;
+  run_time_ = told_run_time_.has_value() ? *told_run_time_ : Clock::now() - start_;
   Conclude();
 
   // The message that the input lies in stays for as long as any of its tasks does.
@@ -168,7 +162,8 @@ void Attempt::End() {
   uploaded_.reset();
   publisher_.reset();
   yielder_.reset();
-  was_signalled_ = nullptr;
+  if (was_signalled_ != nullptr) WatchForShutdown(nullptr);
+  told_run_time_.reset();
   numbered_children_ = 0;
   has_keyed_children_ = false;
 }
@@ -259,10 +254,12 @@ void Attempt::Conclude() {
 }
 
 bool Attempt::EndedByShutdown() {
-  if (was_signalled_ == nullptr && (!failure_.has_value() || deferred_ || batch().pinned())) {
+  if (was_signalled_ == nullptr &&
+      (!failure_.has_value() || deferred_ || delegate != nullptr || batch().pinned())) {
     return false;
   }
-  const absl::Duration wait = std::min(absl::FromChrono(run_time_) / kRunTimePerWait, kLongestWait);
+  const absl::Duration wait =
+      std::min(absl::FromChrono(run_time_) / shutdown_waits_.run_time_per_wait, kLongestWait);
   const absl::Notification& drained = services_.drained;
   const auto await_drain = [&] {
     return wait < kShortestWait ? drained.HasBeenNotified()
@@ -273,7 +270,7 @@ bool Attempt::EndedByShutdown() {
            await_drain();
   }
   if (await_drain() && !was_signalled_()) WaitForCancellation(kWaitInDrain);
-  return was_signalled_() && drained.WaitForNotificationWithTimeout(kWaitAfterSignal);
+  return was_signalled_() && drained.WaitForNotificationWithTimeout(shutdown_waits_.after_signal);
 }
 
 bool Attempt::Report(Outbox& outbox) {

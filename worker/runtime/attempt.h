@@ -41,6 +41,36 @@ struct Services {
 // Why an attempt was told to stop.
 enum class Interruption : uint8_t { kNone, kCancelled, kTimedOut, kWorkerLeaves };
 
+// How long an outcome waits for a shutdown's signal to reach the worker, since processes are
+// signalled one by one and in any order.
+struct ShutdownWaits {
+  // A process can catch the signal and exit like any other, so every outcome waits for a part of
+  // its run time that is too small to matter.
+  int run_time_per_wait = 50;
+
+  // If the signal is known to have reached the handler's processes.
+  absl::Duration after_signal = absl::Milliseconds(500);
+};
+
+// What a handler passes its task on to, such as another process. A round trip to that would cost
+// more than a brief task, so the handler can reserve the next tasks and pass them on too. Its slot
+// then calls it for each of those in turn, only to collect the outcome.
+//
+// The runtime calls and destroys it with its lock held, so nothing here may block.
+class Delegate {
+ public:
+  virtual ~Delegate() = default;
+
+  // Lets it start that many reserved tasks, in their order.
+  virtual void Allow(size_t count) = 0;
+
+  // Forbids up to `most` of the last, and returns how many. The others have started.
+  virtual size_t Revoke(size_t most) = 0;
+
+  // Whether the handler is likely to return at once.
+  virtual bool has_next_outcome() const = 0;
+};
+
 // Takes one attempt after another from a Task to an outcome. It is used again so that a small task
 // allocates nothing.
 //
@@ -68,6 +98,21 @@ class Attempt : public TaskContext {
 
   const Claim& claim() const { return claim_; }
 
+  // For a handler with a `delegate`: reserves its slot's share of the next tasks like this one,
+  // within these bounds if there are so many, and returns their inputs. Call it once for a
+  // delegate.
+  virtual v1::Pack Reserve(size_t least, size_t most) = 0;
+
+  // Gives back those that have not started. The runtime does so too, whenever it needs them.
+  virtual void Reclaim() = 0;
+
+  // For a handler that knows more than a status can say. It then returns OK.
+  void Fail(v1::FailureReason reason, const absl::Status& status, std::string stack_trace);
+  void SetRunTime(std::chrono::nanoseconds run_time) { told_run_time_ = run_time; }
+
+  // Whether the program has called Worker::Drain.
+  bool drains() const { return services_.drained.HasBeenNotified(); }
+
   // Of the last that has ended.
   std::chrono::nanoseconds run_time() const { return run_time_; }
 
@@ -91,12 +136,19 @@ class Attempt : public TaskContext {
   absl::Status UploadOutput(Blobs::Reader reader) final;
   std::stop_token stop_token() const final { return stop_.get_token(); }
   void WatchForShutdown(std::function<bool()> was_signalled) final {
+    WatchForShutdown(std::move(was_signalled), {});
+  }
+  void WatchForShutdown(std::function<bool()> was_signalled, const ShutdownWaits& waits) {
     was_signalled_ = std::move(was_signalled);
+    shutdown_waits_ = waits;
   }
   void Postpone(absl::Status cause) final { shortage_ = std::move(cause); }
   Publisher& publisher() final;
   absl::Status Yield(Input item) final;
   Client& client() final { return services_.client; }
+
+  // The handler sets it. It lasts until the slot has run this task and all that it has reserved.
+  std::unique_ptr<Delegate> delegate;
 
  protected:
   // `services` must outlive the attempt.
@@ -107,6 +159,8 @@ class Attempt : public TaskContext {
   virtual void Park() = 0;
   virtual uint32_t Unpark() = 0;
   virtual void OnResolved() = 0;
+
+  const Delivery& delivery() const { return *task_.delivery; }
 
  private:
   friend struct Services;
@@ -128,7 +182,6 @@ class Attempt : public TaskContext {
   absl::Status CallHandler();
   void End();
   absl::Status PackOutput();
-  void Fail(v1::FailureReason reason, const absl::Status& status, std::string stack_trace);
   void Conclude();
   bool EndedByShutdown();
 
@@ -154,6 +207,8 @@ class Attempt : public TaskContext {
   std::optional<Publisher> publisher_;
   std::unique_ptr<Yielder> yielder_;
   std::function<bool()> was_signalled_;
+  ShutdownWaits shutdown_waits_;
+  std::optional<std::chrono::nanoseconds> told_run_time_;
   int blocked_depth_ = 0;
   uint64_t numbered_children_ = 0;
   bool has_keyed_children_ = false;

@@ -49,13 +49,9 @@ Packet& Delivery::InputAt(int place, Packet& spare) const {
   return spare;
 }
 
-bool Backlog::HasMoreThan(size_t count) const {
-  size_t seen = 0;
-  for (const Entry& entry : entries_) {
-    seen += entry.end - entry.next;
-    if (seen > count) return true;
-  }
-  return false;
+bool Delivery::IsLike(const Delivery& other) const {
+  return handler == other.handler && batch.group_id() == other.batch.group_id() &&
+         shared == other.shared && timeout == other.timeout;
 }
 
 void Backlog::Add(std::shared_ptr<const Delivery> delivery) {
@@ -63,13 +59,25 @@ void Backlog::Add(std::shared_ptr<const Delivery> delivery) {
   if (count == 0) return;
   const auto place = delivery->batch.overtakes() ? entries_.begin() : entries_.end();
   entries_.insert(place, {std::move(delivery), 0, count});
+  size_ += count;
 }
 
 Task Backlog::Take() {
   Entry& entry = entries_.front();
   Task task = {entry.delivery, entry.next};
   if (++entry.next == entry.end) entries_.pop_front();
+  --size_;
   return task;
+}
+
+void Backlog::PutBack(Task task) {
+  if (!empty() && entries_.front().delivery == task.delivery &&
+      entries_.front().next == task.place + 1) {
+    --entries_.front().next;
+  } else {
+    entries_.push_front({std::move(task.delivery), task.place, task.place + 1});
+  }
+  ++size_;
 }
 
 void Backlog::Remove(absl::FunctionRef<bool(uint64_t)> unwanted, std::vector<uint64_t>& removed) {
@@ -83,6 +91,7 @@ void Backlog::Remove(absl::FunctionRef<bool(uint64_t)> unwanted, std::vector<uin
       const uint64_t id = entry.delivery->ClaimAt(i).attempt_id;
       if (!unwanted(id)) continue;
       removed.push_back(id);
+      --size_;
       keep_until(i);
     }
     keep_until(entry.end);
@@ -90,13 +99,22 @@ void Backlog::Remove(absl::FunctionRef<bool(uint64_t)> unwanted, std::vector<uin
 }
 
 void Backlog::RemoveUnpinned(std::vector<uint64_t>& removed) {
-  std::erase_if(entries_, [&removed](const Entry& entry) {
+  std::erase_if(entries_, [&](const Entry& entry) {
     if (entry.delivery->batch.pinned()) return false;
     for (int i = entry.next; i < entry.end; ++i) {
       removed.push_back(entry.delivery->ClaimAt(i).attempt_id);
     }
+    size_ -= entry.end - entry.next;
     return true;
   });
+}
+
+void Backlog::RemoveLast(size_t count, std::vector<uint64_t>& removed) {
+  for (; count > 0 && !empty() && !entries_.back().delivery->batch.pinned(); --count, --size_) {
+    Entry& entry = entries_.back();
+    removed.push_back(entry.delivery->ClaimAt(--entry.end).attempt_id);
+    if (entry.next == entry.end) entries_.pop_back();
+  }
 }
 
 void Backlog::AddClaims(v1::Hello& hello) const {

@@ -49,6 +49,9 @@ struct Delivery {
 
   Claim ClaimAt(int place) const;
 
+  // Whether its tasks and those of `other` have their handler, group and shared packet in common.
+  bool IsLike(const Delivery& other) const;
+
   // Returns the task's input, which whoever has the task may change: in the batch, or else copied
   // into `spare`.
   Packet& InputAt(int place, Packet& spare) const;
@@ -63,6 +66,8 @@ struct Delivery {
 
 // One task of a delivery.
 struct Task {
+  Claim claim() const { return delivery->ClaimAt(place); }
+
   std::shared_ptr<const Delivery> delivery;
   int place = 0;
 };
@@ -71,19 +76,24 @@ struct Task {
 class Backlog {
  public:
   bool empty() const { return entries_.empty(); }
-
-  bool HasMoreThan(size_t count) const;
+  size_t size() const { return size_; }
 
   void Add(std::shared_ptr<const Delivery> delivery);
 
   // Needs !empty().
   Task Take();
 
+  // Undoes a Take.
+  void PutBack(Task task);
+
   // Removes the attempts whose ids are `unwanted`, and appends these ids to `removed`.
   void Remove(absl::FunctionRef<bool(uint64_t)> unwanted, std::vector<uint64_t>& removed);
 
   // Remove for every attempt that could run elsewhere.
   void RemoveUnpinned(std::vector<uint64_t>& removed);
+
+  // Remove for the last `count` of those.
+  void RemoveLast(size_t count, std::vector<uint64_t>& removed);
 
   void AddClaims(v1::Hello& hello) const;
 
@@ -96,6 +106,7 @@ class Backlog {
   };
 
   std::deque<Entry> entries_;
+  size_t size_ = 0;
 };
 
 }  // namespace towline::internal

@@ -113,6 +113,7 @@ void Runtime::Drain(absl::Duration grace) {
 void Runtime::BeginDrain(absl::Duration grace) {
   phase_ = std::max(phase_, grace > absl::ZeroDuration() ? Phase::kDraining : Phase::kStopping);
   drain_deadline_ = std::min(drain_deadline_, MonotonicNow() + grace);
+  ReclaimAll();
   ReturnBacklog();
   changed_.SignalAll();
 }
@@ -129,6 +130,8 @@ void Runtime::Supervise() {
     } else if (now >= next_flush_) {
       next_flush_ = absl::InfiniteDuration();
       Flush();
+    } else if (now >= next_reclaim_) {
+      ReclaimOverdue(now);
     } else if (now >= next_easing_) {
       EaseShortage(now);
     } else if (now >= next_tidying) {
@@ -138,7 +141,7 @@ void Runtime::Supervise() {
       services_.shared_cache.DropUnused();
     } else {
       changed_.WaitWithTimeout(&mutex_, std::min({drain_deadline_, next_timeout_, next_flush_,
-                                                  next_easing_, next_tidying}) -
+                                                  next_reclaim_, next_easing_, next_tidying}) -
                                             now);
     }
   }
@@ -199,7 +202,12 @@ void Runtime::JoinRunners(absl::FunctionRef<bool(const Runner&)> which) {
 void Runtime::Interrupt(Interruption cause, absl::FunctionRef<bool(const Job&)> which) {
   std::vector<std::stop_source> sources;
   for (Job& job : jobs_) {
-    if (which(job)) sources.push_back(job.Interrupt(cause));
+    if (!which(job)) continue;
+    if (job.reserved.empty()) {
+      sources.push_back(job.Interrupt(cause));
+    } else if (job.for_last == Interruption::kNone) {
+      job.for_last = cause;
+    }
   }
   const Unlocked unlocked(mutex_);
   for (const std::stop_source& source : sources) source.request_stop();

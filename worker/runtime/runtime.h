@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <list>
 #include <memory>
 #include <stop_token>
@@ -40,7 +41,8 @@ struct Concurrency {
 //   Runners take tasks from it, run them, and send the outcomes.         (runtime_runners.cc)
 //   The thread that calls Run watches time-outs and leads the way out.   (runtime.cc)
 //
-// Between brief tasks a runner does the link's reading itself.
+// Between brief tasks a runner does the link's reading itself. A handler with a Delegate can
+// reserve tasks for its slot, which the runtime takes back when it needs them. (runtime_reserve.cc)
 //
 // An attempt holds a slot until it ends, and one of the Concurrency's threads until its handler
 // returns, but neither while it is parked. Runners are made as needed: one for each thread in use,
@@ -71,6 +73,19 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
     void Park() override { runtime.Park(*this); }
     uint32_t Unpark() override { return runtime.Unpark(*this); }
     void OnResolved() override { runtime.OnResolved(*this); }
+    v1::Pack Reserve(size_t least, size_t most) override {
+      return runtime.Reserve(*this, least, most);
+    }
+    void Reclaim() override {
+      const absl::MutexLock lock(&runtime.mutex_);
+      runtime.Reclaim(*this);
+    }
+    using Attempt::delivery;
+
+    // After a Reclaim, only this one of the slot's attempts can be running.
+    uint64_t last_attempt_id() const {
+      return (reserved.empty() ? claim() : reserved.back().claim()).attempt_id;
+    }
 
     // How long its outcome may wait for others. It must have ended.
     absl::Duration LongestWaitOfOutcome() const;
@@ -81,6 +96,10 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
     bool gathers = false;            // See HandlerOptions::gather_outcomes.
     bool has_company = false;        // It came in a batch with others.
     absl::Duration deadline;         // By MonotonicNow.
+
+    std::deque<Task> reserved;
+    absl::Duration reserve_time;
+    Interruption for_last = Interruption::kNone;  // Holds once the last of `reserved` begins.
   };
 
   // A thread that runs handlers. Its fields are guarded by `mutex_`.
@@ -141,17 +160,26 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
   void Rest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReadForWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Job& Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Report(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Finish(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnResolved(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
   void Park(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
   uint32_t Unpark(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
   bool Gather(absl::Duration limit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void FlushWithin(absl::Duration limit) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool CanBegin() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeRunner() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   size_t Vacancies() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Pairs of a slot and a thread.
   uint32_t TakeVacancy() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);    // Returns the slot.
   void WakeResumer() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   size_t Running() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // Attempts that have a slot.
+
+  // Reserved tasks. RunReserved reports the job's attempt, and runs the next without the lock.
+  v1::Pack Reserve(Job& job, size_t least, size_t most) ABSL_LOCKS_EXCLUDED(mutex_);
+  void RunReserved(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Reclaim(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReclaimAll() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ReclaimOverdue(absl::Duration now) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // In a shortage no more tasks run than do now. Run raises that bound again step by step.
   void OnShortage(const absl::Status& cause) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -215,6 +243,7 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
   size_t most_running_ ABSL_GUARDED_BY(mutex_) = 0;  // In a shortage.
   bool waking_ ABSL_GUARDED_BY(mutex_) = false;      // A runner is waking, or reads the link.
   bool resting_ ABSL_GUARDED_BY(mutex_) = false;
+  bool starts_out_of_order_ ABSL_GUARDED_BY(mutex_) = false;     // A slot has reserved tasks.
   const Runner* last_runner_ ABSL_GUARDED_BY(mutex_) = nullptr;  // To begin a task.
 
   Phase phase_ ABSL_GUARDED_BY(mutex_) = Phase::kWorking;
@@ -229,6 +258,7 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
   // By MonotonicNow.
   absl::Duration next_timeout_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
   absl::Duration next_flush_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
+  absl::Duration next_reclaim_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
   absl::Duration next_easing_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();
   absl::Duration shortage_logged_ ABSL_GUARDED_BY(mutex_) = -absl::InfiniteDuration();
   absl::Duration drain_deadline_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteDuration();

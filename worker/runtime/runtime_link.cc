@@ -77,11 +77,18 @@ absl::StatusOr<std::shared_ptr<const Delivery>> Runtime::Unpack(
 void Runtime::Withdraw(const v1::WorkResponse& response) {
   const absl::flat_hash_set<uint64_t> retract(response.retract().begin(), response.retract().end());
   const absl::flat_hash_set<uint64_t> cancel(response.cancel().begin(), response.cancel().end());
+  std::vector<uint64_t>& returned = outbox_.returned();
+  const size_t wanted = returned.size() + retract.size();
+  ReclaimAll();
   backlog_.Remove([&](uint64_t id) { return retract.contains(id) || cancel.contains(id); },
-                  outbox_.returned());
+                  returned);
+  // The coordinator asks for the newest. It gets older ones for those that have started.
+  if (starts_out_of_order_ && returned.size() < wanted) {
+    backlog_.RemoveLast(wanted - returned.size(), returned);
+  }
   if (phase_ != Phase::kWorking) changed_.SignalAll();  // A drain may have waited for these.
   Interrupt(Interruption::kCancelled,
-            [&](const Job& job) { return cancel.contains(job.claim().attempt_id); });
+            [&](const Job& job) { return cancel.contains(job.last_attempt_id()); });
 }
 
 const google::protobuf::MessageLite* Runtime::NextMessage() {
@@ -123,6 +130,7 @@ void Runtime::WriteHello(v1::Hello& hello) {
   for (const Claim& claim : abandoned_) claim.AddTo(hello);
   for (const Job& job : jobs_) {
     job.claim().AddTo(hello);
+    for (const Task& task : job.reserved) task.claim().AddTo(hello);
     if (job.parked) {
       outbox_.SetParked(job.claim().attempt_id, true);
       ReturnBacklog();

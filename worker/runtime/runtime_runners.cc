@@ -67,6 +67,7 @@ void Runtime::RunTasks(Runner& runner) {
       start = next_start.has_value() ? *next_start : Clock::now();
       ended = job.Run(start);
     }
+    while (ended && !job.reserved.empty()) RunReserved(job);
     runner.busy = false;
     ++free_threads_;
     next_start.reset();
@@ -119,18 +120,21 @@ void Runtime::ReadForWork() {
 // coordinator sends more only when it hears of outcomes, so it must hear before a slot runs dry.
 bool Runtime::Gather(absl::Duration limit) {
   if (limit == absl::ZeroDuration() || outbox_.has_enough_to_send() || !CanBegin() ||
-      !backlog_.HasMoreThan(hello_.slots())) {
+      backlog_.size() <= hello_.slots()) {
     return false;
   }
-  if (limit < gathering_) {
-    gathering_ = limit;
-    // A flush that is due already is soon enough, and needs no wake-up.
-    if (const absl::Duration due = MonotonicNow() + limit; due < next_flush_) {
-      next_flush_ = due;
-      changed_.SignalAll();
-    }
-  }
+  FlushWithin(limit);
   return true;
+}
+
+void Runtime::FlushWithin(absl::Duration limit) {
+  if (limit >= gathering_) return;
+  gathering_ = limit;
+  // A flush that is due already is soon enough, and needs no wake-up.
+  if (const absl::Duration due = MonotonicNow() + limit; due < next_flush_) {
+    next_flush_ = due;
+    changed_.SignalAll();
+  }
 }
 
 bool Runtime::AwaitWork() {
@@ -178,8 +182,13 @@ Runtime::Job& Runtime::Begin() {
   return job;
 }
 
-void Runtime::Finish(Job& job) {
+void Runtime::Report(Job& job) {
   if (!job.Report(outbox_)) abandoned_.push_back(job.claim());
+}
+
+void Runtime::Finish(Job& job) {
+  Report(job);
+  job.delegate = nullptr;
   free_slots_.push_back(job.slot());
   spare_jobs_.splice(spare_jobs_.begin(), jobs_, job.place);
   if (!job.shortage().ok()) OnShortage(job.shortage());

@@ -59,6 +59,34 @@ def import_path() -> list[str]:
     ]
 
 
+def python_command(module: str) -> list[str]:
+    """Calls `main(arguments)` of a module in a new interpreter that is set up like this one.
+
+    It needs `python_environment`.
+    """
+    import subprocess
+
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return [sys.executable, *flags, "-u", "-c", _BOOT, module]
+
+
+def python_environment() -> dict[str, str]:
+    # An import hook may have found this package, or the path may have changed since.
+    home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    return {**os.environ, _PATH_VARIABLE: "\x1f".join([*import_path(), home])}
+
+
+def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if name not in _SECRET_VARIABLES}
+
+
+def fill_standard_files() -> None:
+    """Opens the null device for a closed stdin, stdout or stderr, lest a pipe take its number."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+
+
 class Child:
     """A process whose stdin is its lifeline. Call `close` when done with it."""
 
@@ -81,28 +109,6 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._leads_group = bool(popen_options.get("start_new_session"))
 
-    @classmethod
-    def python(
-        cls, module: str, arguments: Sequence[str], env: Mapping[str, str], **popen_options: Any
-    ) -> Child:
-        """Calls `main(arguments)` of a module in a new interpreter that is set up like this one.
-
-        That function begins with `hold_lifeline`. `env` adds to the environment, which lacks
-        Towline's credentials.
-        """
-        import subprocess
-
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        # An import hook may have found this package, or the path may have changed since.
-        home = os.path.abspath(os.path.join(__file__, "../../.."))
-        path = "\x1f".join([*import_path(), home])
-        inherited = {k: v for k, v in os.environ.items() if k not in _SECRET_VARIABLES}
-        return cls(
-            [sys.executable, *flags, "-u", "-c", _BOOT, module, *arguments],
-            env={**inherited, **env, _PATH_VARIABLE: path},
-            **popen_options,
-        )
-
     def signal(self, number: int) -> None:
         """Signals the process, and its group if it has its own. Does nothing after `close`."""
         if not self._leads_group:
@@ -110,14 +116,6 @@ class Child:
         elif self._lifeline >= 0:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, number)
-
-    def wait(self, timeout: float) -> bool:
-        """Returns whether the process has ended within `timeout` seconds."""
-        import subprocess
-
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(timeout)
-        return self.process.returncode is not None
 
     def close(self) -> None:
         """Kills what is left of the process and its own group, and waits for the process."""

@@ -6,10 +6,10 @@ import contextlib
 import functools
 import importlib
 import io
-import marshal
 import os
 import pickle
 import signal
+import struct
 import sys
 import time
 from collections.abc import Callable
@@ -33,13 +33,10 @@ class Runner:
         hints: Notes that may explain a later exception, each with the types that it is added to.
     """
 
-    def __init__(self, pipes: list[int], folder: str) -> None:
-        orders, reports, tokens, self._notes, self._signals = pipes
+    def __init__(self, folder: str) -> None:
         self.folder = folder
         self.hints: dict[str, type | tuple[type, ...]] = {}
-        self._orders = open(orders, "rb")  # noqa: SIM115
-        self._reports = reports
-        self._tokens = tokens
+        self._orders = open(wire.ORDERS, "rb")  # noqa: SIM115
         self._pickler = pickler.Pickler()
         self._main = MainModule(self._fetch_bytes)
         self._objects: dict[int, object] = {}
@@ -55,17 +52,18 @@ class Runner:
             sys.modules[name] = self._main
 
     def serve(self) -> None:
-        signal.set_wakeup_fd(self._signals, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(wire.SIGNALS, warn_on_full_buffer=False)
         shared_blocks.protect(self._tell_of_block)
-        with logs.forwarding(functools.partial(notes.write, self._notes, notes.LOG_RECORD)):
+        with logs.forwarding(functools.partial(notes.write, wire.NOTES, notes.LOG_RECORD)):
             self._serve()
 
     def _serve(self) -> None:
-        while (frame := self._read_frame())[0] == wire.RUN:
-            context, sizes = marshal.loads(frame[1])
-            inputs = list(map(self._orders.read, sizes))
-            if context is not None:
-                self._enter(wire.Context.decode(context))
+        while frame := self._read_frame():
+            kind, payload = frame
+            if kind == wire.CONTEXT:
+                self._enter(wire.Context.decode(payload))
+                continue
+            inputs = list(map(self._orders.read, memoryview(payload).cast("Q")))
             if not self._initialized and not self._initialize():
                 return
             self._run(inputs)
@@ -86,31 +84,31 @@ class Runner:
 
     def ask_attempt(self) -> Any:
         """Returns the index of the running task, and how many attempts it had before."""
-        return marshal.loads(self._ask(wire.WHICH, b"")[1])
+        return struct.unpack("=QQ", self._ask(wire.WHICH)[1])
 
     def _fetch_bytes(self, number: int, digest: bytes, size: int) -> bytes:
-        kind, data = self._ask(wire.FETCH, marshal.dumps((number, digest, size)))
+        kind, data = self._ask(wire.FETCH, struct.pack("=Q", size) + digest, number)
         if kind != wire.OBJECT:
             raise OSError(f"cannot fetch an object of {size} bytes: {data.decode()}")
         return data
 
-    def _ask(self, kind: int, question: bytes) -> tuple[int, bytes]:
+    def _ask(self, kind: int, question: bytes = b"", number: int = 0) -> tuple[int, bytes]:
         # Half an exchange would leave the pipes out of step.
         interruptible, self._interruptible = self._interruptible, False
-        wire.write_frame(self._reports, kind, question)
-        answer = self._read_frame()
+        wire.report(kind, question, number)
+        answer = self._read_frame() or (wire.MISSING, b"the host has ended")
         self._interruptible = interruptible
         return answer
 
     def _tell_of_block(self, name: str, exists: bool) -> bool:
         if is_local := bool(self._context.path):
-            notes.write(self._notes, notes.SHARED_BLOCK, name, exists)
+            notes.write(wire.NOTES, notes.SHARED_BLOCK, name, exists)
         return is_local
 
-    def _read_frame(self) -> tuple[int, bytes]:
+    def _read_frame(self) -> tuple[int, bytes] | None:
         header = self._orders.read(wire.HEADER.size)
         if not header:
-            return wire.EXIT, b""
+            return None
         kind, _, size = wire.HEADER.unpack(header)
         return kind, self._orders.read(size)
 
@@ -160,14 +158,14 @@ class Runner:
 
     def _run(self, inputs: list[bytes]) -> None:
         """A task's time includes the previous one's report, so that the times add up."""
-        clock, read, write_frame = time.perf_counter_ns, os.read, wire.write_frame
+        clock, read, report = time.perf_counter_ns, os.read, wire.report
         self._mark = clues.mark()
         start = clock()
         for data in inputs:
             try:
-                read(self._tokens, 1)
+                read(wire.TOKENS, 1)
             except BlockingIOError:
-                write_frame(self._reports, wire.STOPPED)
+                report(wire.STOPPED)
                 return
             try:
                 output = self._call(data)
@@ -178,13 +176,13 @@ class Runner:
                 _flush()
                 if (end := clock()) - start >= clues.SUBPROCESS_NANOS:
                     self._report_clue()
-                write_frame(self._reports, wire.RETURNED, output, end - start)
+                report(wire.RETURNED, output, end - start)
             start = end
 
     def _report_clue(self, known: clues.Clue | None = None) -> None:
         if clue := known or clues.from_children(self._mark):
             self._mark = clues.mark()
-            wire.write_frame(self._reports, wire.CLUE, bytes([clue]))
+            wire.report(wire.CLUE, number=clue)
 
     def _call(self, data: bytes) -> bytes:
         context = self._context
@@ -196,7 +194,7 @@ class Runner:
             error.add_note("while unpickling the call in the worker")
             raise
         if context.timeout:
-            wire.write_frame(self._reports, wire.STARTED)
+            wire.report(wire.STARTED)
 
         function = self._function
         self._interruptible = True
@@ -234,8 +232,9 @@ class Runner:
         message = "".join(summary.format_exception_only()).strip()
         pickled = exceptions.dumps(error, self._pickler.dumps)
         _flush()
-        report = marshal.dumps((message, "".join(summary.format()), pickled))
-        wire.write_frame(self._reports, kind, report, nanos)
+        wire.report(wire.MESSAGE, message.encode(errors="backslashreplace"))
+        wire.report(wire.TRACEBACK, "".join(summary.format()).encode(errors="backslashreplace"))
+        wire.report(kind, pickled, nanos)
 
 
 def _flush() -> None:
@@ -271,21 +270,19 @@ def unpack_modules(archive: bytes) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    processes.hold_lifeline()
-    pipes = [int(fd) for fd in arguments[:-1]]
-    for fd in pipes:
+    for fd in wire.PIPES:
         os.set_inheritable(fd, False)
     # A copy that a task forks must not answer in this process's place. It may write notes.
-    os.register_at_fork(after_in_child=functools.partial(_detach, pipes[:3]))
+    os.register_at_fork(after_in_child=_detach)
     processes.print_whole_lines()
     processes.reuse_large_blocks()
-    runner = receiver.current = Runner(pipes, arguments[-1])
+    runner = receiver.current = Runner(*arguments)
     processes.handle_interrupts(runner.on_interrupt)
     with contextlib.suppress(BrokenPipeError):
         runner.serve()
 
 
-def _detach(pipes: list[int]) -> None:
+def _detach() -> None:
     with open(os.devnull, "rb") as nothing:
-        for fd in pipes:
+        for fd in wire.ORDERS, wire.REPORTS, wire.TOKENS:
             os.dup2(nothing.fileno(), fd, inheritable=False)

@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Mapping
 
 from towline._base.binary import find_binary
-from towline._base.processes import Child
-from towline.worker import launch
+from towline._base.processes import Child, python_environment, without_secrets
+from towline.executor import wire
 
 # A Unix socket's path has at most 107 bytes, and gRPC reads it as UTF-8, as a URI and as a list.
 _MAX_TEMP_BYTES = 70
@@ -97,19 +97,18 @@ class Embedded:
             prefix="towline-", dir=temp if _suits_socket(temp) else "/tmp"
         )
         self.address = f"unix:{self._folder}/socket"
-        settings = {
-            "endpoint": {"address": self.address, "namespace": "default", "token": TOKEN},
+        host = wire.host_arguments(
+            "--embedded",
+            f"--address={self.address}",
+            "--namespace=default",
+            "--name=host",
+            f"--slots={slots}",
+            *(f"--resource={name}={units}" for name, units in resources.items()),
             # A coordinator on the same machine is never cut off, though it may be stopped.
-            "options": {
-                "name": "host",
-                "slots": slots,
-                "resources": dict(resources),
-                "adoption_grace": 3600,
-            },
-            "pickle": True,
-            "embedded": True,
-            "captures": captures,
-        }
+            "--adoption-grace=1h",
+            *([] if captures else ["--no-capture"]),
+        )
+        env = without_secrets(python_environment()) | {"TOWLINE_TOKEN": TOKEN}
         reading, writing = os.pipe()
         self._ready = open(reading, "rb")  # noqa: SIM115
         first_stdout = [writing]
@@ -121,7 +120,7 @@ class Embedded:
 
         try:
             # It stays in our process group, to pass Ctrl-C on to the running tasks.
-            self._programs.append(_Kept("the host process", lambda: launch.start(settings)))
+            self._programs.append(_Kept("the host process", lambda: Child([binary, *host], env=env)))
             self._programs.append(_Kept("`towline serve`", serve))
         except BaseException:
             self.close()
@@ -147,7 +146,7 @@ class Embedded:
 
     def close(self) -> None:
         """Kills running tasks, and lets idle processes exit. Safe to repeat."""
-        for program, number in zip(self._programs, (launch.STOP, signal.SIGKILL), strict=False):
+        for program, number in zip(self._programs, (signal.SIGUSR2, signal.SIGKILL), strict=False):
             program.stop(number)
         self._ready.close()
         self._log.close()

@@ -20,7 +20,6 @@ from towline.executor import modules
 from towline.executor.embedded import TOKEN, Embedded
 from towline.executor.options import CallOptions, Settings, check_count, merge
 from towline.executor.pickling import receiver
-from towline.executor.process import fill_standard_files
 
 if TYPE_CHECKING:
     from towline.executor.pickling.packer import Ref
@@ -63,7 +62,7 @@ class _Life:
                 "a module that a task needs uses an Executor while it is imported, which would "
                 'never end; put that under `if __name__ == "__main__":`'
             )
-        fill_standard_files()
+        processes.fill_standard_files()
         settings, embedded = self.settings, None
         if settings.endpoint["address"] is None and settings.endpoint["join"] is None:
             # In a notebook, what goes to the inherited files would not be seen.

@@ -1,9 +1,10 @@
 """What an Executor, a host and the host's processes send each other.
 
-A task's input is a pickle, and its shared packet is a `Context`. The host unpickles neither. It
-hands them to a process that serves that Executor alone, through these pipes:
+The host is `towline host`, whose side of this is worker/python/wire.h. A task's input is a pickle,
+and its shared packet is a `Context`. The host hands both to a process that serves that Executor
+alone, through pipes that are the process's descriptors 3 to 7:
 
-    orders    host to process   Frames: RUN, EXIT, and the answers to FETCH and WHICH.
+    orders    host to process   Frames: CONTEXT, RUN, and answers. At their end the process exits.
     reports   process to host   Frames: one RETURNED, RAISED or BROKEN for each task, in order.
     tokens    host to process   A byte for each task of a RUN.
     notes     process to host   For the Executor, as notes.py describes.
@@ -20,6 +21,8 @@ import os
 import struct
 import sys
 
+from towline._base.processes import python_command
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -28,35 +31,42 @@ HANDLER = "towline.python"
 
 # The shared packet's type. Functions travel as byte code, which belongs to one version of Python.
 PYTHON = f"{sys.implementation.name}-{sys.version_info.major}.{sys.version_info.minor}"
-CONTEXT_TYPE = "application/x-towline-context-2;python="
+CONTEXT_TYPE = "application/x-towline-context-3;python="
 
 # The types of a failed task's output. Without one it is the pickled exception, or empty.
 CRASHED_TYPE = "application/x-towline-crashed"
 BROKEN_TYPE = "application/x-towline-broken"
 
-# The types of the events on the output topic.
-STDOUT_TYPE = ""
+# The types of the events on the output topic. Without one it is stdout.
 STDERR_TYPE = "application/x-towline-stderr"
 NOTES_TYPE = "application/x-towline-notes"
 
-# A frame's kind, the nanoseconds that its task took, and the size of what follows.
-HEADER = struct.Struct("=BQQ")
+PIPES = ORDERS, REPORTS, TOKENS, NOTES, SIGNALS = range(3, 8)
+
+# A frame's kind, a number, and the size of the payload that follows. Sizes and the like in a
+# payload have eight bytes too.
+HEADER = struct.Struct("=QQQ")
 
 # A pipe takes a frame with this much whole or not at all.
 _WHOLE_BYTES = 2048
 
-RUN = 0  # Marshalled: the context, or None for the same again, and the sizes of inputs that follow.
-OBJECT = 1  # What FETCH asked for.
-MISSING = 2  # Why that cannot be had.
-RETURNED = 3  # The pickled result.
-RAISED = 4  # Marshalled: message, traceback, pickled exception.
-BROKEN = 5  # The same, of the initializer.
-STARTED = 6  # The clock of a task with a time-out runs from here.
-STOPPED = 7  # There was no token for the next task.
-FETCH = 8  # Marshalled: the number, digest and size of a stored object.
-EXIT = 9
-WHICH = 10  # Empty. The answer is marshalled: the running task's index, and its earlier attempts.
-CLUE = 11  # A byte, the worker.clues.Clue of the task that is reported next.
+CONTEXT = 0  # The encoded context of the tasks from here on.
+RUN = 1  # The sizes of the inputs, which follow the frame.
+OBJECT = 2  # What FETCH asked for.
+MISSING = 3  # Why that cannot be had.
+RETURNED = 4  # The pickled result. The number is the nanoseconds that the task took.
+RAISED = 5  # Likewise the pickled exception.
+BROKEN = 6  # The initializer has failed.
+MESSAGE = 7  # In UTF-8, that of the next RAISED or BROKEN.
+TRACEBACK = 8  # Likewise.
+CLUE = 9  # The number is the worker.clues.Clue of the task that is reported next.
+STARTED = 10  # The clock of a task with a time-out runs from here.
+STOPPED = 11  # There was no token for the next task.
+FETCH = 12  # The size and digest of the stored object that has the number.
+WHICH = 13  # Empty. The answer has the running task's index, and its count of earlier attempts.
+
+# What the host reads of a context: `timeout`, `max_tasks`, and the size of `freed`, which follows.
+_CONTEXT_HEADER = struct.Struct("<dQQ")
 
 
 class Context:
@@ -92,29 +102,37 @@ class Context:
         vars(self).update(fields)
 
     def encode(self) -> bytes:
-        return marshal.dumps(vars(self), 2)  # Later versions vary with reference counts.
+        rest = {k: v for k, v in vars(self).items() if k not in ("timeout", "max_tasks", "freed")}
+        freed = self.freed.to_bytes((self.freed.bit_length() + 7) // 8, "little")
+        header = _CONTEXT_HEADER.pack(self.timeout, min(self.max_tasks, sys.maxsize), len(freed))
+        return header + freed + marshal.dumps(rest, 2)  # Later versions vary with reference counts.
 
     @classmethod
     def decode(cls, data: bytes) -> Context:
-        return cls(**marshal.loads(data))
+        timeout, max_tasks, size = _CONTEXT_HEADER.unpack_from(data)
+        rest = memoryview(data)[_CONTEXT_HEADER.size :]
+        freed = int.from_bytes(rest[:size], "little")
+        return cls(timeout=timeout, max_tasks=max_tasks, freed=freed, **marshal.loads(rest[size:]))
+
+
+def host_arguments(*flags: str) -> list[str]:
+    """For `towline`, to start a host of processes like this one. It needs `python_environment`."""
+    return ["host", f"--python={PYTHON}", *flags, "--", *python_command("towline.executor.child")]
 
 
 def output_topic(group_id: int) -> str:
     return f"towline.group.{group_id}.output"
 
 
-def write_frame(
-    fd: int, kind: int, payload: bytes = b"", nanos: int = 0, trailer: bytes = b""
-) -> None:
-    """The trailer follows the frame, and is not counted in its header."""
-    header = HEADER.pack(kind, nanos, len(payload))
-    if len(payload) + len(trailer) <= _WHOLE_BYTES:
-        os.write(fd, header + payload + trailer)
+def report(kind: int, payload: bytes = b"", number: int = 0) -> None:
+    header = HEADER.pack(kind, number, len(payload))
+    if len(payload) <= _WHOLE_BYTES:
+        os.write(REPORTS, header + payload)
     else:
-        write_all(fd, header, payload, trailer)
+        _write_all(REPORTS, header, payload)
 
 
-def write_all(fd: int, *parts: bytes) -> None:
+def _write_all(fd: int, *parts: bytes) -> None:
     written = os.writev(fd, parts)  # All, unless a signal comes.
     for part in parts:
         rest = memoryview(part)[written:]

@@ -101,9 +101,6 @@ class Runners:
         now = time.monotonic()
         return any(now < attempt.deadline + _STUCK_SECONDS for attempt in self._attempts.values())
 
-    def reclaim(self) -> None:
-        """A task leaves the backlog only to start."""
-
     def cancel(self, attempt_ids: Set[int] | None) -> None:
         for attempt_id, attempt in self._attempts.items():
             if attempt_ids is None or attempt_id in attempt_ids:

@@ -1,8 +1,7 @@
 """Tells the attempts that a shutdown has cut short from those that ended by themselves.
 
-A shutdown signals every process of a worker, one by one and in any order. What a handler or an
-Executor's call makes of the end of its subprocess is then no result, so its task goes back to
-waiting.
+A shutdown signals every process of a worker, one by one and in any order. What a handler makes of
+the end of its subprocess is then no result, so its task goes back to waiting.
 """
 
 from __future__ import annotations

@@ -36,9 +36,6 @@ class Engine(Protocol):
     def on_work(self) -> None:
         """There may be a task to take."""
 
-    def reclaim(self) -> None:
-        """Puts whatever it has taken and not started back at the front of the backlog."""
-
     def cancel(self, attempt_ids: Set[int] | None) -> None:
         """Stops those attempts, or all, if it can."""
 
@@ -133,13 +130,6 @@ class WorkStream:
         if self.draining:
             self.stir()
 
-    def put_back(self, tasks: list[Task]) -> None:
-        """Undoes the taking of tasks from the backlog."""
-        self.backlog.extendleft(reversed(tasks))
-        if self.draining:
-            self._give_back(lambda _: True)
-            self.stir()
-
     def set_parked(self, attempt_id: int, parked: bool) -> None:
         if parked:
             self._parked.add(attempt_id)
@@ -177,7 +167,6 @@ class WorkStream:
                 deadline = min(deadline, asked)
                 with self.lock:
                     self.draining = True
-                    self._engine.reclaim()
                     self._give_back(lambda _: True)
 
     def _leave(self, in_time: bool) -> None:
@@ -248,10 +237,7 @@ class WorkStream:
             self._engine.on_work()
 
     def _withdraw(self, retracted: set[int], cancelled: set[int]) -> None:
-        self._engine.reclaim()
-        # The coordinator asks for the newest. It gets older ones for those that have started.
-        movable = [task[0] for task in self.backlog if not task[1].pinned]
-        withdrawn = {*retracted, *cancelled, *movable[max(len(movable) - len(retracted), 0) :]}
+        withdrawn = retracted | cancelled
         self._give_back(lambda task: task[0] in withdrawn)
         self._engine.cancel(cancelled)
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 import queue
 import signal
 import time
-from typing import Any
+from collections.abc import Callable
 
 from towline._base import processes
+from towline._base.binary import find_binary
 from towline._net.endpoint import Endpoint, EndpointOptions
 from towline.errors import TowlineError
+from towline.executor import wire
 from towline.worker import launch
 from towline.worker.flags import make_parser, parse_flags
 from towline.worker.options import WorkerOptions, default_name
@@ -42,16 +45,26 @@ _SAME_SIGNAL_SECONDS = 0.02
 class _Seat:
     """A worker's name, and the process that has it."""
 
-    settings: dict[str, Any]
-    env: dict[str, str]
+    name: str
+    start: Callable[[], processes.Child]
+    is_host: bool = False
     child: processes.Child | None = None
     start_time: float = 0.0  # Of `child`, or of the next.
     pause: float = 0.0
     replaced: bool = False
 
-    @property
-    def name(self) -> str:
-        return str(self.settings["options"]["name"])
+
+def _host_arguments(flags: argparse.Namespace, name: str, slots: int) -> list[str]:
+    given = {"name": name, "slots": slots} | {
+        key: getattr(flags, key, None) for key in ("address", *EndpointOptions.__annotations__)
+    }
+    times = {"grace": flags.grace, "adoption-grace": flags.adoption_grace}
+    return wire.host_arguments(
+        *(f"--{key.replace('_', '-')}={value}" for key, value in given.items() if value),
+        *(f"--{key}={max(time, 1e-9):.9f}" for key, time in times.items() if time is not None),
+        *(f"--label={key}={value}" for key, value in flags.label),
+        *(f"--resource={key}={units}" for key, units in flags.resource),
+    )
 
 
 def _plan(flags: argparse.Namespace) -> list[_Seat]:
@@ -81,17 +94,14 @@ def _plan(flags: argparse.Namespace) -> list[_Seat]:
             "resources": {key: units for key, units in share.items() if units},
         }
         settings = {"endpoint": endpoint, "options": options, "modules": flags.modules}
-        seats.append(_Seat(settings, {"TOWLINE_PROCESS": str(number)}))
+        start = functools.partial(launch.start, settings, {"TOWLINE_PROCESS": str(number)})
+        seats.append(_Seat(str(options["name"]), start))
     if flags.pickle:
-        options = {
-            **common,
-            "name": f"{name}-pickle" if seats else name,
-            "slots": count,
-            "resources": resources,
-        }
-        seats.append(
-            _Seat({"endpoint": endpoint, "options": options, "pickle": True, "captures": True}, {})
-        )
+        name = f"{name}-pickle" if seats else name
+        command = [find_binary(), *_host_arguments(flags, name, count)]
+        env = processes.python_environment()
+        start = functools.partial(processes.Child, command, env=env, start_new_session=True)
+        seats.append(_Seat(name, start, is_host=True))
     return seats
 
 
@@ -150,13 +160,16 @@ class _Supervisor:
     def _start(self, seat: _Seat, now: float) -> None:
         seat.start_time = now
         try:
-            seat.child = launch.start(seat.settings, seat.env)
+            seat.child = seat.start()
         except OSError as error:
             _log.warning("cannot start worker %s yet: %s", seat.name, error)
             seat.start_time += _LONGEST_PAUSE_SECONDS
 
     def _replaces(self, seat: _Seat, child: processes.Child, now: float) -> bool:
         status = child.process.returncode
+        if seat.is_host:
+            statuses = {0: launch.LEFT, 2: launch.MISCONFIGURED, 3: launch.REFUSED}
+            status = statuses.get(status, status)
         if status == launch.LEFT or self._kill_time != math.inf:
             return False
         if status == launch.REFUSED or (status == launch.MISCONFIGURED and not seat.replaced):
@@ -176,7 +189,7 @@ def main() -> int:
     flags = parse_flags(parser)
     try:
         seats = _plan(flags)
-    except TowlineError as error:
+    except (TowlineError, FileNotFoundError) as error:
         parser.error(str(error))
     launch.configure_logging()
     grace = launch.SIGNAL_GRACE_SECONDS if flags.grace is None else flags.grace

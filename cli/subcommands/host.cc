@@ -1,0 +1,88 @@
+#include "worker/python/host.h"
+
+#include <glog/logging.h>
+#include <sys/resource.h>
+
+#include <csignal>
+#include <memory>
+#include <thread>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "cli/shell/signals.h"
+#include "cli/shell/subcommand.h"
+#include "cli/shell/terminal.h"
+#include "cli/subcommands/worker_flags.h"
+#include "common/program.h"
+#include "common/status.h"
+
+namespace towline::cli {
+namespace {
+
+class RunHost final : public Subcommand {
+ public:
+  Help help() const override {
+    return {"host", "Serve Python Executors (the Python package runs this)", "-- PYTHON...",
+            "Any client can run any code as this user. It dies when its stdin ends. SIGTERM\n"
+            "drains it, and SIGUSR2 stops it at once.\n\n"
+            "Example:\n"
+            "  python -m towline.worker --pickle   # starts `towline host`\n"};
+  }
+
+  void Declare(Flags& flags) override {
+    worker_.Declare(flags);
+    flags.Value("--python", "VERSION", host_.python, "That of PYTHON, such as cpython-3.13");
+    flags.Switch("--embedded", host_.embedded,
+                 "Serve only the parent, and pass Ctrl-C on to calls");
+    flags.Switch("--no-capture", processes_.captures, "Let calls print here, not at their caller",
+                 false);
+    flags.Rest(processes_.command);
+  }
+
+  absl::StatusOr<int> Run() override {
+    if (processes_.command.empty()) return absl::InvalidArgumentError("there is no Python to run");
+    const SignalQueue signals({SIGTERM, SIGINT, SIGHUP, SIGRTMIN, SIGUSR2});
+    if (host_.embedded) FLAGS_minloglevel = google::GLOG_ERROR;
+    getrlimit(RLIMIT_NOFILE, &processes_.open_files.emplace());
+    RaiseOpenFileLimit();
+
+    host_.processes = std::make_shared<python::ProcessPool>(processes_, worker_.options.slots);
+    if (host_.embedded) TOWLINE_RETURN_IF_ERROR(host_.processes->StartSpare());
+    Worker worker(worker_.Complete());
+    TOWLINE_RETURN_IF_ERROR(python::HandleCalls(worker, host_));
+    TOWLINE_RETURN_IF_ERROR(worker.Start());
+    if (!host_.embedded) {
+      Note(absl::StrCat("worker ", worker.name(), " has ", Count(worker.slots(), "slot"),
+                        ", and serves Executors"));
+    }
+
+    Latch ended;
+    const std::jthread lifeline([&] {
+      if (ended.AwaitEndOfStdin()) raise(SIGKILL);
+    });
+    const std::jthread listener([&] {
+      while (ended.AwaitReadable(signals.fd())) OnSignal(signals.Take(), worker);
+    });
+    const absl::Status status = worker.Wait();
+    ended.Set();
+    if (!status.ok()) return absl::AbortedError(status.message());
+    return kExitOk;
+  }
+
+ private:
+  // A shutdown signals the supervisor too, which passes that on. So no second signal means more.
+  void OnSignal(int number, Worker& worker) const {
+    if (number == SIGINT && host_.embedded) return host_.processes->Interrupt();
+    worker.Drain(number == SIGUSR2 ? absl::ZeroDuration() : worker_.signal_grace());
+  }
+
+  WorkerFlags worker_;
+  python::HostOptions host_;
+  python::ProcessOptions processes_;
+};
+
+}  // namespace
+
+std::unique_ptr<Subcommand> HostSubcommand() { return std::make_unique<RunHost>(); }
+
+}  // namespace towline::cli

@@ -1,0 +1,237 @@
+#include "worker/python/call_process.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/container/inlined_vector.h"
+#include "absl/random/random.h"
+#include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "common/limits.h"
+#include "common/process/output_pipe.h"
+#include "common/status.h"
+#include "worker/machine/monotonic.h"
+
+namespace towline::python {
+namespace {
+
+using internal::MonotonicNow;
+
+constexpr size_t kPipeBytes = 256 * kKiB;
+
+// In the order of `printing_`.
+constexpr std::array<const char*, 3> kPrintedTypes = {kNotesType, kStdoutType, kStderrType};
+
+// The reports of this many quick calls or more are left to gather, for this long at most. Each read
+// becomes a message and a commit, which cost as much as a hundred such calls.
+constexpr size_t kLeastGathered = 8;
+constexpr absl::Duration kLongestGathering = absl::Milliseconds(2);
+
+constexpr absl::Duration kExitPatience = absl::Seconds(3);
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<CallProcess>> CallProcess::Start(const ProcessOptions& options) {
+  std::shared_ptr<CallProcess> process(new CallProcess);
+  absl::Status launched = process->Launch(options);
+  if (launched.ok()) return process;
+  process->end_.emplace();
+  return launched;
+}
+
+absl::Status CallProcess::Launch(const ProcessOptions& options) {
+  Pipe orders;
+  Pipe reports;
+  auto& [notes, out, err] = printing_;
+  for (Pipe* pipe : {&orders, &reports, &tokens_, &signals_, &notes, &out, &err}) {
+    if (!options.captures && pipe == &out) break;
+    TOWLINE_ASSIGN_OR_RETURN(*pipe, MakePipe());
+  }
+  orders_ = std::move(orders.write_end);
+  reports_ = std::move(reports.read_end);
+  // This fails once the user's allowance is used up, which costs only speed.
+  for (const int fd : {orders_.get(), reports_.get()}) fcntl(fd, F_SETPIPE_SZ, kPipeBytes);
+  for (const int fd : {reports_.get(), tokens_.read_end.get(), signals_.write_end.get()}) {
+    fcntl(fd, F_SETFL, O_NONBLOCK);
+  }
+  buffer_.resize(kPipeBytes);
+  folder_ = absl::StrCat(internal::TemporaryFolder(), "/towline-modules-",
+                         absl::Hex(absl::Uniform<uint64_t>(absl::BitGen())));
+
+  internal::Program program = {
+      .argv = options.command,
+      .environment = internal::InheritedEnvironment(),
+      .files = {options.captures ? out.write_end.get() : STDOUT_FILENO,
+                options.captures ? err.write_end.get() : STDERR_FILENO, orders.read_end.get(),
+                reports.write_end.get(), tokens_.read_end.get(), notes.write_end.get(),
+                signals_.write_end.get()},
+      .scratch_folder = folder_,
+      .blocks_interrupt = true};
+  program.argv.push_back(folder_);
+  TOWLINE_ASSIGN_OR_RETURN(guardian_, internal::Guardian::Start(options.open_files));
+  return guardian_->Launch(program);
+}
+
+CallProcess::~CallProcess() {
+  AskToExit();
+  while (!end_.has_value() && MonotonicNow() < exit_deadline_ && !Poll(-1, exit_deadline_)) {
+    Forward();
+  }
+  if (!end_.has_value()) Bury();
+  internal::RemoveTree(folder_);
+}
+
+void CallProcess::AskToExit() {
+  orders_.Close();
+  exit_deadline_ = std::min(exit_deadline_, MonotonicNow() + kExitPatience);
+}
+
+void CallProcess::AwaitStop() {
+  while (unanswered_ > 0 && !end_.has_value()) Read(absl::InfiniteDuration());
+}
+
+void CallProcess::GiveTokens(size_t count) const {
+  WriteAll(tokens_.write_end.get(), std::string(count, '\0')).IgnoreError();
+}
+
+size_t CallProcess::TakeTokens(size_t most) const {
+  std::string tokens(most, '\0');
+  return std::max<ssize_t>(read(tokens_.read_end.get(), tokens.data(), most), 0);
+}
+
+void CallProcess::SendCalls(absl::string_view context, absl::string_view first,
+                            const v1::Pack& others) {
+  if (context != context_) {
+    context_ = std::string(context);
+    Send(FrameKind::kContext, context);
+  }
+  std::string sizes(BytesOf<uint64_t>(first.size()));
+  for (const uint64_t size : others.sizes()) absl::StrAppend(&sizes, BytesOf(size));
+  unanswered_ = 1 + others.sizes_size();
+  Write({BytesOf(FrameHeader{FrameKind::kRun, 0, sizes.size()}), sizes, first, others.data()});
+}
+
+void CallProcess::Send(FrameKind kind, absl::string_view payload) {
+  Write({BytesOf(FrameHeader{kind, 0, payload.size()}), payload});
+}
+
+void CallProcess::SendObject(const internal::Spool& object) {
+  Write({BytesOf(FrameHeader{FrameKind::kObject, 0, object.size_bytes()})});
+  for (uint64_t offset = 0; offset < object.size_bytes(); offset += kPipeBytes) {
+    const absl::StatusOr<std::string> piece = object.Read(offset, kPipeBytes);
+    if (!piece.ok()) return Kill();  // It would wait for the rest.
+    Write({*piece});
+  }
+}
+
+// One system call, so that the process wakes once.
+void CallProcess::Write(std::initializer_list<absl::string_view> parts) {
+  absl::InlinedVector<iovec, 4> vectors;
+  for (const absl::string_view part : parts) {
+    vectors.push_back({const_cast<char*>(part.data()), part.size()});
+  }
+  size_t written =
+      std::max<ssize_t>(writev(orders_.get(), vectors.data(), static_cast<int>(parts.size())), 0);
+  for (const absl::string_view part : parts) {
+    const size_t done = std::min(written, part.size());
+    written -= done;
+    if (!WriteAll(orders_.get(), part.substr(done)).ok()) return;
+  }
+}
+
+std::optional<Frame> CallProcess::Read(absl::Duration deadline) {
+  std::optional<Frame> frame;
+  while (!(frame = reader_.Take(unread_)).has_value()) {
+    if (end_.has_value()) return std::nullopt;
+    LetReportsGather();
+    const bool ended = Poll(reports_.get(), deadline);
+    const ssize_t got = read(reports_.get(), buffer_.data(), buffer_.size());
+    unread_ = {buffer_.data(), static_cast<size_t>(std::max<ssize_t>(got, 0))};
+    if (got == 0 || (got < 0 && ended)) Bury();
+    has_printed_ = Forward();
+    for (const char number : internal::ReadAvailable(signals_).value_or("")) {
+      met_signal_ |= absl::c_linear_search(internal::kShutdownSignals, number);
+    }
+    if (got < 0 && MonotonicNow() >= deadline) return std::nullopt;
+  }
+  if (frame->kind == FrameKind::kStopped) unanswered_ = 0;
+  if (frame->kind == FrameKind::kReturned || frame->kind == FrameKind::kRaised) {
+    unanswered_ -= std::min<size_t>(unanswered_, 1);
+    ++calls_ended_;
+    last_nanos_ = frame->number;
+    last_bytes_ = frame->payload.size();
+  }
+  return frame;
+}
+
+void CallProcess::LetReportsGather() const {
+  const size_t calls = std::min(unanswered_, CallsWithin(kLongestGathering));
+  // A process whose pipe for printing is full would stand still.
+  if (calls >= kLeastGathered && !has_printed_ && !reader_.within_frame()) {
+    absl::SleepFor(absl::Nanoseconds(calls * last_nanos_));
+  }
+}
+
+size_t CallProcess::CallsWithin(absl::Duration time) const {
+  if (last_nanos_ == 0) return 0;
+  return std::min(absl::ToInt64Nanoseconds(time) / last_nanos_,
+                  kPipeBytes / 2 / (sizeof(FrameHeader) + last_bytes_));
+}
+
+bool CallProcess::Poll(int fd, absl::Duration deadline) const {
+  std::array<pollfd, 5> sources = {{{guardian_->end_event(), POLLIN},
+                                    {fd, POLLIN},
+                                    {printing_[0].read_end.get(), POLLIN},
+                                    {printing_[1].read_end.get(), POLLIN},
+                                    {printing_[2].read_end.get(), POLLIN}}};
+  const timespec left = absl::ToTimespec(std::max(deadline - MonotonicNow(), absl::ZeroDuration()));
+  ppoll(sources.data(), sources.size(), deadline == absl::InfiniteDuration() ? nullptr : &left,
+        nullptr);
+  return sources[0].revents != 0 || guardian_->has_heard_end();
+}
+
+void CallProcess::Bury() {
+  Kill();
+  // A process whose guardian has died is killed.
+  end_ = guardian_->Wait().value_or(internal::ProgramEnd{.wait_status = W_EXITCODE(0, SIGKILL)});
+  met_signal_ |= end_->ByShutdownSignal();
+  Forward();
+}
+
+// A read that empties a pipe cuts no piece of a note in two.
+bool CallProcess::Forward() {
+  const absl::MutexLock lock(&forwarding_);
+  std::vector<Packet> events;
+  for (size_t i = 0; i < printing_.size() && printing_[i].read_end.is_open(); ++i) {
+    std::string data = internal::ReadAvailable(printing_[i]).value_or("");
+    if (data.empty() || tenant == nullptr) continue;
+    events.emplace_back().set_data(std::move(data));
+    events.back().set_type(kPrintedTypes[i]);
+  }
+  if (events.empty()) return false;
+  tenant->Publish(std::move(events));
+  return true;
+}
+
+bool CallProcess::MetSignal() { return std::exchange(met_signal_, false); }
+
+void CallProcess::Interrupt() {
+  interrupted = true;
+  guardian_->Signal(SIGINT);
+}
+
+void CallProcess::Kill() {
+  killed_ = true;
+  guardian_->Signal(SIGKILL);
+}
+
+}  // namespace towline::python

@@ -1,0 +1,91 @@
+// What an Executor, a host and the host's processes send each other. The Python package's
+// executor/wire.py is the specification.
+
+#ifndef TOWLINE_WORKER_PYTHON_WIRE_H_
+#define TOWLINE_WORKER_PYTHON_WIRE_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+#include "towline/v1/packet.pb.h"
+
+namespace towline::python {
+
+inline constexpr char kHandler[] = "towline.python";
+
+// The types of a failed task's output.
+inline constexpr char kCrashedType[] = "application/x-towline-crashed";
+inline constexpr char kBrokenType[] = "application/x-towline-broken";
+
+// The types of the events on the output topic.
+inline constexpr char kStdoutType[] = "";
+inline constexpr char kStderrType[] = "application/x-towline-stderr";
+inline constexpr char kNotesType[] = "application/x-towline-notes";
+
+enum class FrameKind : uint64_t {
+  kContext,
+  kRun,
+  kObject,
+  kMissing,
+  kReturned,
+  kRaised,
+  kBroken,
+  kMessage,
+  kTraceback,
+  kClue,
+  kStarted,
+  kStopped,
+  kFetch,
+  kWhich,
+};
+
+// A sign that a shutdown's signal may have reached a call. Of several, the greatest says the most.
+enum class Clue : uint8_t { kNone, kChildLives, kChildEnded, kSignal };
+
+struct FrameHeader {
+  FrameKind kind{};
+  uint64_t number = 0;
+  uint64_t payload_bytes = 0;
+};
+
+struct Frame {
+  FrameKind kind{};
+  uint64_t number = 0;
+  std::string payload;
+};
+
+// Cuts a stream into frames.
+class FrameReader {
+ public:
+  // Takes bytes from the front of `data`, until that is empty or they complete a frame.
+  std::optional<Frame> Take(absl::string_view& data);
+
+  bool within_frame() const { return !header_.empty(); }
+
+ private:
+  std::string header_;
+  std::string payload_;
+};
+
+// What the host reads of the packet that an Executor's calls share.
+struct Context {
+  // `python` is the worker's version, such as "cpython-3.13".
+  static absl::StatusOr<Context> Parse(const v1::Packet& shared, absl::string_view python);
+
+  absl::Duration timeout;   // Or zero.
+  uint64_t max_calls = 0;   // For one process, or 0.
+  absl::string_view freed;  // A bit for each stored object, in `shared`.
+};
+
+template <typename T>
+absl::string_view BytesOf(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
+
+}  // namespace towline::python
+
+#endif  // TOWLINE_WORKER_PYTHON_WIRE_H_
