@@ -48,6 +48,7 @@ constexpr std::unique_ptr<Subcommand> (*kSubcommands[])() = {
     DrainSubcommand,
     ProbeSubcommand,
     HostSubcommand,
+    SuperviseSubcommand,
     BackupSubcommand,
     MigrateSubcommand,
     BenchSubcommand,

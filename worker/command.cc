@@ -202,7 +202,7 @@ absl::Status CommandRunner::Run(TaskContext& context, bool& started) {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> returns,
                            ExpandReturns(command, bindings));
 
-  Program program = {.lingers = true};
+  Program program = {.gentle = true};
   TOWLINE_ASSIGN_OR_RETURN(program.argv, ExpandCommand(command, bindings));
   TOWLINE_ASSIGN_OR_RETURN(program.folder, folder.Open(command, returns));
   if (folder.is_scratch()) program.scratch_folder = folder.path();

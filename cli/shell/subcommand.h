@@ -66,6 +66,7 @@ std::unique_ptr<Subcommand> WorkersSubcommand();
 std::unique_ptr<Subcommand> DrainSubcommand();
 std::unique_ptr<Subcommand> ProbeSubcommand();
 std::unique_ptr<Subcommand> HostSubcommand();
+std::unique_ptr<Subcommand> SuperviseSubcommand();
 std::unique_ptr<Subcommand> BackupSubcommand();
 std::unique_ptr<Subcommand> MigrateSubcommand();
 std::unique_ptr<Subcommand> BenchSubcommand();

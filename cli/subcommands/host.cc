@@ -1,7 +1,6 @@
 #include "worker/python/host.h"
 
 #include <glog/logging.h>
-#include <sys/resource.h>
 
 #include <csignal>
 #include <memory>
@@ -13,7 +12,6 @@
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
 #include "cli/subcommands/worker_flags.h"
-#include "common/program.h"
 #include "common/status.h"
 
 namespace towline::cli {
@@ -23,8 +21,8 @@ class RunHost final : public Subcommand {
  public:
   Help help() const override {
     return {"host", "Serve Python Executors (the Python package runs this)", "-- PYTHON...",
-            "Any client can run any code as this user. It dies when its stdin ends. SIGTERM\n"
-            "drains it, and SIGUSR2 stops it at once.\n\n"
+            "Any client can run any code as this user. SIGTERM drains it, and SIGUSR2 stops it at\n"
+            "once. With --embedded it passes Ctrl-C on to the calls, and dies when stdin ends.\n\n"
             "Example:\n"
             "  python -m towline.worker --pickle   # starts `towline host`\n"};
   }
@@ -32,8 +30,7 @@ class RunHost final : public Subcommand {
   void Declare(Flags& flags) override {
     worker_.Declare(flags);
     flags.Value("--python", "VERSION", host_.python, "That of PYTHON, such as cpython-3.13");
-    flags.Switch("--embedded", host_.embedded,
-                 "Serve only the parent, and pass Ctrl-C on to calls");
+    flags.Switch("--embedded", host_.embedded, "Serve only the parent process");
     flags.Switch("--no-capture", processes_.captures, "Let calls print here, not at their caller",
                  false);
     flags.Rest(processes_.command);
@@ -41,10 +38,9 @@ class RunHost final : public Subcommand {
 
   absl::StatusOr<int> Run() override {
     if (processes_.command.empty()) return absl::InvalidArgumentError("there is no Python to run");
-    const SignalQueue signals({SIGTERM, SIGINT, SIGHUP, SIGRTMIN, SIGUSR2});
+    const SignalQueue signals({SIGTERM, SIGINT, SIGHUP, kDrainSignal, kStopSignal});
     if (host_.embedded) FLAGS_minloglevel = google::GLOG_ERROR;
-    getrlimit(RLIMIT_NOFILE, &processes_.open_files.emplace());
-    RaiseOpenFileLimit();
+    processes_.open_files = internal::MakeRoomForGuardians();
 
     host_.processes = std::make_shared<python::ProcessPool>(processes_, worker_.options.slots);
     if (host_.embedded) TOWLINE_RETURN_IF_ERROR(host_.processes->StartSpare());
@@ -58,7 +54,7 @@ class RunHost final : public Subcommand {
 
     Latch ended;
     const std::jthread lifeline([&] {
-      if (ended.AwaitEndOfStdin()) raise(SIGKILL);
+      if (host_.embedded && ended.AwaitEndOfStdin()) raise(SIGKILL);
     });
     const std::jthread listener([&] {
       while (ended.AwaitReadable(signals.fd())) OnSignal(signals.Take(), worker);
@@ -73,7 +69,7 @@ class RunHost final : public Subcommand {
   // A shutdown signals the supervisor too, which passes that on. So no second signal means more.
   void OnSignal(int number, Worker& worker) const {
     if (number == SIGINT && host_.embedded) return host_.processes->Interrupt();
-    worker.Drain(number == SIGUSR2 ? absl::ZeroDuration() : worker_.signal_grace());
+    worker.Drain(number == kStopSignal ? absl::ZeroDuration() : worker_.signal_grace());
   }
 
   WorkerFlags worker_;

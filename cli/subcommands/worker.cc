@@ -57,9 +57,7 @@ class RunWorker final : public Subcommand {
     const SignalThread signals([&](int count) {
       const absl::Duration grace = count == 1 ? worker_.signal_grace() : absl::ZeroDuration();
       worker.Drain(grace);
-      Note(count == 1 ? absl::StrCat("draining for up to ", absl::FormatDuration(grace),
-                                     "; a second signal stops at once")
-                      : "stopping");
+      Note(count == 1 ? DrainingNote(grace) : "stopping");
     });
     TOWLINE_RETURN_IF_ERROR(worker.Wait());
     return kExitOk;

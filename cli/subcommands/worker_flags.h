@@ -1,14 +1,29 @@
 #ifndef TOWLINE_CLI_SUBCOMMANDS_WORKER_FLAGS_H_
 #define TOWLINE_CLI_SUBCOMMANDS_WORKER_FLAGS_H_
 
+#include <csignal>
 #include <optional>
+#include <string>
 
+#include "absl/strings/str_cat.h"
 #include "absl/time/time.h"
 #include "cli/connect/connection.h"
 #include "cli/shell/flags.h"
 #include "worker/worker.h"
 
 namespace towline::cli {
+
+// Less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
+inline constexpr absl::Duration kSignalGrace = absl::Seconds(25);
+
+// With these a supervisor drains a Python worker, or stops it at once. Neither is a shutdown's.
+inline const int kDrainSignal = SIGRTMIN;
+inline constexpr int kStopSignal = SIGUSR2;
+
+inline std::string DrainingNote(absl::Duration grace) {
+  return absl::StrCat("draining for up to ", absl::FormatDuration(grace),
+                      "; a second signal stops at once");
+}
 
 // The flags of a subcommand that is a worker.
 struct WorkerFlags {
@@ -29,8 +44,7 @@ struct WorkerFlags {
     return options;
   }
 
-  // By default, less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
-  absl::Duration signal_grace() const { return grace.value_or(absl::Seconds(25)); }
+  absl::Duration signal_grace() const { return grace.value_or(kSignalGrace); }
 
   WorkerOptions options;
   std::optional<absl::Duration> grace;

@@ -7,21 +7,15 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
-#include <memory>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "common/limits.h"
-#include "common/process/guardian.h"
 #include "common/spawn.h"
 #include "common/status.h"
 
 namespace towline::middleware {
 namespace {
-
-using ::towline::internal::Guardian;
-using ::towline::internal::ProgramEnd;
 
 absl::Status Validate(const RunnerOptions& options) {
   if (options.command.empty()) return absl::InvalidArgumentError("there is no program to run");
@@ -58,23 +52,12 @@ absl::Status Runner::Run() {
   TOWLINE_ASSIGN_OR_RETURN(const Endpoint endpoint, ResolveEndpoint(options_.endpoint));
   const uint32_t count = options_.count.value_or(options_.size - options_.first_id);
 
-  std::vector<std::jthread> threads;
-  threads.reserve(count);
+  crew_.Run(count, [&](size_t number) {
+    const absl::Status status = Supervise(options_.first_id + number, endpoint);
+    const absl::MutexLock lock(&mutex_);
+    if (!status.ok() && status_.ok()) End(status, SIGTERM);
+  });
   const absl::MutexLock lock(&mutex_);
-  supervisors_ = count;
-  for (uint32_t id = options_.first_id; id < options_.first_id + count; ++id) {
-    threads.emplace_back([this, id, &endpoint] {
-      const absl::Status status = Supervise(id, endpoint);
-      const absl::MutexLock done(&mutex_);
-      if (!status.ok() && status_.ok()) End(status, SIGTERM);
-      --supervisors_;
-    });
-  }
-  const auto all_gone = [this] { return supervisors_ == 0; };
-  const auto ending = [this] { return supervisors_ == 0 || !status_.ok(); };
-  mutex_.Await(absl::Condition(&ending));
-  if (!mutex_.AwaitWithTimeout(absl::Condition(&all_gone), options_.grace)) End(status_, SIGKILL);
-  mutex_.Await(absl::Condition(&all_gone));
   return status_;
 }
 
@@ -85,7 +68,7 @@ void Runner::Signal(int number) {
 
 void Runner::End(const absl::Status& reason, int signal) {
   status_.Update(reason);
-  for (const Guardian* guardian : guardians_) guardian->Signal(signal);
+  crew_.End(signal, ::towline::internal::Reach::kGroup, options_.grace);
 }
 
 absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
@@ -104,8 +87,13 @@ absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
         {kRecoveryVariable, absl::StrCat(last ? 0 : recovery_seconds)},
     };
     variables.merge(EndpointVariables(endpoint));
-    const absl::StatusOr<int> wait_status = RunProcess(EnvironmentWith(variables));
-    if (!wait_status.ok() || *wait_status == 0) return wait_status.status();
+    const absl::StatusOr<int> wait_status =
+        crew_.RunProgram({.argv = options_.command,
+                          .environment = EnvironmentWith(variables),
+                          .files = {STDOUT_FILENO, STDERR_FILENO}});
+    if (absl::IsResourceExhausted(wait_status.status())) return wait_status.status();
+    if (!wait_status.ok()) return absl::InvalidArgumentError(wait_status.status().message());
+    if (*wait_status == 0) return absl::OkStatus();
 
     std::string message = absl::StrCat("node ", id, " ", DescribeEnd(*wait_status));
     if (last && restarts > 0) absl::StrAppend(&message, " on try ", restarts + 1, ", its last");
@@ -118,27 +106,6 @@ absl::Status Runner::Supervise(uint32_t id, const Endpoint& endpoint) {
       LOG(WARNING) << message;
     }
   }
-}
-
-absl::StatusOr<int> Runner::RunProcess(std::vector<std::string> environment) {
-  std::unique_ptr<Guardian> guardian;
-  {
-    const absl::MutexLock lock(&mutex_);
-    TOWLINE_RETURN_IF_ERROR(status_);
-    TOWLINE_ASSIGN_OR_RETURN(guardian, Guardian::Start());
-    TOWLINE_RETURN_IF_ERROR(guardian->Launch({.argv = options_.command,
-                                              .environment = std::move(environment),
-                                              .files = {STDOUT_FILENO, STDERR_FILENO}}));
-    guardians_.insert(guardian.get());
-  }
-  const absl::StatusOr<ProgramEnd> end = guardian->Wait();
-  const absl::MutexLock lock(&mutex_);
-  guardians_.erase(guardian.get());
-  if (!end.ok()) return W_EXITCODE(0, SIGKILL);  // That is what becomes of a node without guardian.
-  if (end->start_error == 0) return end->wait_status;
-  const absl::Status refusal = SystemError(end->start_error, "cannot start " + options_.command[0]);
-  return absl::IsResourceExhausted(refusal) ? refusal
-                                            : absl::InvalidArgumentError(refusal.message());
 }
 
 }  // namespace towline::middleware

@@ -10,21 +10,16 @@
 #include <functional>
 #include <map>
 #include <optional>
-#include <set>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
 #include "absl/status/status.h"
-#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "common/endpoint.h"
-
-namespace towline::internal {
-class Guardian;
-}  // namespace towline::internal
+#include "common/process/crew.h"
 
 namespace towline::middleware {
 
@@ -87,17 +82,13 @@ class Runner {
   // Runs one node, with its restarts.
   absl::Status Supervise(uint32_t id, const Endpoint& endpoint) ABSL_LOCKS_EXCLUDED(mutex_);
 
-  // Runs one process, and returns its wait status.
-  absl::StatusOr<int> RunProcess(std::vector<std::string> environment) ABSL_LOCKS_EXCLUDED(mutex_);
-
   void End(const absl::Status& reason, int signal) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const RunnerOptions options_;
+  ::towline::internal::Crew crew_;
 
   absl::Mutex mutex_;
   absl::Status status_ ABSL_GUARDED_BY(mutex_);
-  uint32_t supervisors_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::set<const ::towline::internal::Guardian*> guardians_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace towline::middleware

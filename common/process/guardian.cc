@@ -20,6 +20,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/types/span.h"
 #include "common/endpoint.h"
+#include "common/program.h"
 #include "common/spawn.h"
 #include "common/status.h"
 
@@ -54,6 +55,16 @@ std::vector<std::string> InheritedEnvironment() {
   return environment;
 }
 
+rlimit MakeRoomForGuardians() {
+  static const rlimit kOriginal = [] {
+    rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit;
+  }();
+  RaiseOpenFileLimit();
+  return kOriginal;
+}
+
 bool ProgramEnd::ByShutdownSignal() const {
   constexpr int kShellsBase = 128;
   return absl::c_linear_search(kShutdownSignals, WIFSIGNALED(wait_status)
@@ -61,7 +72,7 @@ bool ProgramEnd::ByShutdownSignal() const {
                                                      : WEXITSTATUS(wait_status) - kShellsBase);
 }
 
-std::string ProgramEnd::Describe() const {
+std::string DescribeEnd(int wait_status) {
   if (WIFEXITED(wait_status)) return absl::StrCat("exited with status ", WEXITSTATUS(wait_status));
   const int number = WTERMSIG(wait_status);
   const char* name = sigabbrev_np(number);
@@ -124,7 +135,7 @@ absl::Status Guardian::Launch(const Program& program) {
   for (const std::string& word : program.environment) bytes.append(word).push_back('\0');
   const GuardianOrder order = {.kind = GuardianOrder::Kind::kLaunch,
                                .has_folder = program.folder.is_open(),
-                               .lingers = program.lingers,
+                               .gentle = program.gentle,
                                .blocks_interrupt = program.blocks_interrupt,
                                .argument_count = program.argv.size(),
                                .text_bytes = bytes.size() - sizeof(GuardianOrder)};
@@ -135,8 +146,9 @@ absl::Status Guardian::Launch(const Program& program) {
   return errno == EPIPE ? GuardianDied() : SystemError(errno, "cannot pass a program its files");
 }
 
-void Guardian::Signal(int number) const {
-  Send({.kind = GuardianOrder::Kind::kSignal, .signal = number});
+void Guardian::Signal(int number, Reach reach) const {
+  using Kind = GuardianOrder::Kind;
+  Send({.kind = reach == Reach::kGroup ? Kind::kSignalGroup : Kind::kSignal, .signal = number});
 }
 
 void Guardian::Stop() const { Send({.kind = GuardianOrder::Kind::kStop}); }

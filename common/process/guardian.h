@@ -5,6 +5,8 @@
 #include <sys/types.h>
 
 #include <chrono>
+#include <csignal>
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,6 +23,10 @@ namespace towline::internal {
 // This process's environment without its token, as "NAME=VALUE".
 std::vector<std::string> InheritedEnvironment();
 
+// Raises this process's soft limit on open files to the hard one, and returns the limit that it had
+// at first, for its programs.
+rlimit MakeRoomForGuardians();
+
 // It leads a process group, and has no terminal and an empty stdin. No string may contain NUL.
 struct Program {
   std::vector<std::string> argv;  // Not empty.
@@ -36,7 +42,8 @@ struct Program {
   std::string scratch_folder;
 
   // Processes that outlast it get half a second before SIGTERM, as `program > >(tee log)` needs.
-  bool lingers = false;
+  // Without this they get none, and when it is stopped its process group is killed at once.
+  bool gentle = false;
 
   // It starts with SIGINT blocked, and unblocks that once it has a handler.
   bool blocks_interrupt = false;
@@ -46,12 +53,18 @@ struct ProgramEnd {
   // Whether it died of one of kShutdownSignals, or says as a shell does that its child did.
   bool ByShutdownSignal() const;
 
-  // A phrase such as "was killed by SIGSEGV". Needs a program that has started.
-  std::string Describe() const;
-
   int start_error = 0;  // The errno, if the program could not be started.
   int wait_status = 0;
 };
+
+// What becomes of a program whose guardian has died.
+inline constexpr ProgramEnd kKilled = {.wait_status = SIGKILL};
+
+// Returns a phrase such as "was killed by SIGSEGV".
+std::string DescribeEnd(int wait_status);
+
+// Whom a signal is for: the program alone, or its process group.
+enum class Reach : uint8_t { kProgram, kGroup };
 
 // The owner's handle on a guardian process (see guardian_process.cc), which runs one program at a
 // time and lets nothing that it starts outlive the program, or this process. What is left gets
@@ -76,8 +89,8 @@ class Guardian {
   // Does not wait for the program to start. Needs usable().
   absl::Status Launch(const Program& program);
 
-  // Signals the program's process group, unless the program has ended.
-  void Signal(int number) const;
+  // Does nothing if the program has ended.
+  void Signal(int number, Reach reach = Reach::kGroup) const;
 
   // Ends all of the program's processes.
   void Stop() const;

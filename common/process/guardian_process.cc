@@ -43,7 +43,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
-// See Program::lingers.
+// See Program::gentle.
 constexpr milliseconds kLinger(500);
 
 // From SIGTERM to SIGKILL. The coordinator waits one second for the output of a time-out.
@@ -149,7 +149,7 @@ class GuardianProcess {
  private:
   bool Run(Launch launch);
   int Start(const Launch& launch);
-  GuardianReport Watch(bool lingers);
+  GuardianReport Watch(bool gentle);
   void Obey(const GuardianOrder& order);
   void SignalAll(int signal) const;
 
@@ -231,7 +231,7 @@ bool GuardianProcess::Run(Launch launch) {
   launch.files.clear();
 
   const GuardianReport report =
-      error == 0 ? Watch(order.lingers) : GuardianReport{GuardianReport::Kind::kNotStarted, error};
+      error == 0 ? Watch(order.gentle) : GuardianReport{GuardianReport::Kind::kNotStarted, error};
   *program_id_ = 0;
   Report(report);
   if (owner_gone_ && !scratch_folder.empty()) RemoveTree(scratch_folder);
@@ -257,7 +257,7 @@ int GuardianProcess::Start(const Launch& launch) {
   return error;
 }
 
-GuardianReport GuardianProcess::Watch(bool lingers) {
+GuardianReport GuardianProcess::Watch(bool gentle) {
   wait_status_.reset();
   has_children_ = true;
   told_to_stop_ = false;
@@ -265,7 +265,8 @@ GuardianReport GuardianProcess::Watch(bool lingers) {
   const auto all_gone = [this] { return !has_children_; };
 
   Await([&] { return wait_status_.has_value() || must_stop(); }, std::nullopt);
-  if (lingers) Await([&] { return all_gone() || must_stop(); }, kLinger);
+  if (gentle) Await([&] { return all_gone() || must_stop(); }, kLinger);
+  if (!gentle && !wait_status_.has_value()) kill(-program_, SIGKILL);
   if (!all_gone()) {
     SignalAll(SIGTERM);
     Await(all_gone, kTermGrace);
@@ -280,7 +281,8 @@ GuardianReport GuardianProcess::Watch(bool lingers) {
 
 void GuardianProcess::Obey(const GuardianOrder& order) {
   using Kind = GuardianOrder::Kind;
-  if (order.kind == Kind::kSignal && !wait_status_.has_value()) kill(-program_, order.signal);
+  if (order.kind == Kind::kSignal && !wait_status_.has_value()) kill(program_, order.signal);
+  if (order.kind == Kind::kSignalGroup && !wait_status_.has_value()) kill(-program_, order.signal);
   if (order.kind == Kind::kStop) told_to_stop_ = true;
   if (order.kind == Kind::kAsk) Report({});
 }

@@ -39,14 +39,14 @@ inline constexpr int kProgramIdFile = 4;
 inline constexpr size_t kMaxProgramFiles = 7;
 
 // With kLaunch come the program's descriptors and then any folder's, and `text_bytes` of strings
-// that each end with NUL: the scratch folder or "", the arguments, and the environment. kSignal and
+// that each end with NUL: the scratch folder or "", the arguments, and the environment. Signals and
 // kStop are ignored between two programs.
 struct GuardianOrder {
-  enum class Kind : uint8_t { kLaunch, kSignal, kStop, kAsk };
+  enum class Kind : uint8_t { kLaunch, kSignal, kSignalGroup, kStop, kAsk };
 
   Kind kind = Kind::kStop;
   bool has_folder = false;
-  bool lingers = false;
+  bool gentle = false;
   bool blocks_interrupt = false;
   int signal = 0;
   uint64_t argument_count = 0;

@@ -5,8 +5,10 @@ import signal
 import sys
 
 from fixture import TIMEOUT_SECONDS, is_alive
+from process_tree import descendants
 from support import ClientTest
 
+import towline
 from towline.v1 import task_pb2
 
 
@@ -41,6 +43,22 @@ class SupervisorTest(ClientTest):
         self.assertEqual(results.pop(7).failure.reason, task_pb2.FAILURE_REASON_WORKER_LOST)
         self.assertTrue(all(result.ok for result in results))
         self.assertIn("worker w was killed by SIGKILL", supervisor.err)
+
+    def test_a_dead_host_is_replaced_and_takes_its_processes_along(self):
+        supervisor = self.supervise("--pickle", "--processes", 1, "--adoption-grace", "1h")
+        with towline.Executor(address=self.address) as pool:
+            pid = pool.submit(os.getpid).result(TIMEOUT_SECONDS)
+            _, host, *_ = descendants(supervisor.pid)
+            os.kill(host, signal.SIGKILL)
+            self.until(lambda: not is_alive(pid))
+            self.assertNotEqual(pool.submit(os.getpid).result(TIMEOUT_SECONDS), pid)
+        self.assertIn("worker w was killed by SIGKILL", supervisor.err)
+
+    def test_a_worker_whose_name_is_taken_ends_the_others(self):
+        first = self.supervise("worker_handlers", "--pickle", "--processes", 1)
+        self.infos(2)
+        self.supervise("--pickle", "--processes", 1, "--name", "w-pickle")
+        self.finish(first, 3, "w-pickle")
 
     def test_a_process_whose_handler_ignores_its_time_out_is_replaced(self):
         supervisor = self.supervise("worker_handlers", "--processes", 1)

@@ -154,7 +154,7 @@ class CallsTest(DrainingTest):
         for rounds, (number, root_first) in enumerate(ways, 1):
             supervisor = self.host(len(futures))
             self.await_started(rounds * len(futures))
-            host, *below = descendants(supervisor.pid)
+            _, host, *below = descendants(supervisor.pid)
             order = [supervisor.pid, host, *below] if root_first else [*below, host, supervisor.pid]
             send(order, number)
             self.finish(supervisor)
@@ -168,7 +168,7 @@ class CallsTest(DrainingTest):
         [future] = self.submit_shell([VICTIMS["loses its child"]])
         supervisor = self.host(1)
         self.await_started(1)
-        host, guardian, _, *shells = descendants(supervisor.pid)
+        _, host, guardian, _, *shells = descendants(supervisor.pid)
         # So that the host finds the result and its own signal together, however slow this is.
         send([host], signal.SIGSTOP)
         send(shells, signal.SIGTERM)

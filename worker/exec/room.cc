@@ -13,7 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
-#include "common/program.h"
+#include "common/process/guardian.h"
 #include "common/status.h"
 #include "worker/machine/cgroups.h"
 
@@ -60,8 +60,7 @@ uint64_t CountThreadsOfUser() {
 }  // namespace
 
 absl::StatusOr<CommandRoom> MakeRoomForCommands() {
-  static const rlimit kOriginal = LimitOn(RLIMIT_NOFILE);
-  RaiseOpenFileLimit();
+  const rlimit original = MakeRoomForGuardians();
   const uint64_t files = LimitOn(RLIMIT_NOFILE).rlim_cur;
   const uint64_t taken = CountOpenFiles() + kSpareFiles;
   if (files < taken + kFilesPerCommand) {
@@ -70,7 +69,7 @@ absl::StatusOr<CommandRoom> MakeRoomForCommands() {
                      "`ulimit -Hn` to at least ", taken + kFilesPerCommand));
   }
 
-  CommandRoom room = {.commands = kMaxSlots, .open_files = kOriginal};
+  CommandRoom room = {.commands = kMaxSlots, .open_files = original};
   const auto fit = [&room](uint64_t limit, uint64_t spare, uint64_t each, absl::string_view what) {
     const uint64_t commands = (std::max(limit, spare + each) - spare) / each;
     if (commands >= room.commands) return;

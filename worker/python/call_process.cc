@@ -3,11 +3,9 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/uio.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <csignal>
 #include <utility>
 
@@ -201,8 +199,7 @@ bool CallProcess::Poll(int fd, absl::Duration deadline) const {
 
 void CallProcess::Bury() {
   Kill();
-  // A process whose guardian has died is killed.
-  end_ = guardian_->Wait().value_or(internal::ProgramEnd{.wait_status = W_EXITCODE(0, SIGKILL)});
+  end_ = guardian_->Wait().value_or(internal::kKilled);
   met_signal_ |= end_->ByShutdownSignal();
   Forward();
 }

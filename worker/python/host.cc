@@ -166,10 +166,10 @@ bool Loan::OnDeath(Attempt& attempt) {
   if (end.start_error != 0) {
     FailCall(attempt, SystemError(end.start_error, "the worker cannot start Python").message());
   } else if (process_->TakeTokens(1) == 0) {
-    FailCall(attempt, "the process that ran the call " + end.Describe());
+    FailCall(attempt, "the process that ran the call " + internal::DescribeEnd(end.wait_status));
     attempt.output().set_type(kCrashedType);
   } else if (process_->calls_ended() == 0 && ++process_->tenant->stillborn >= kMaxStillborn) {
-    FailCall(attempt, absl::StrCat("a process ", end.Describe(),
+    FailCall(attempt, absl::StrCat("a process ", internal::DescribeEnd(end.wait_status),
                                    " while it started or ran the initializer"));
     attempt.output().set_type(kBrokenType);
   } else {

@@ -1,32 +1,24 @@
-"""Starts processes that cannot outlive this one.
+"""What this package needs to start `towline`, and what the interpreters that it starts need.
 
-A child holds the reading end of a pipe, its *lifeline*, whose writing end only its parent has. It
-asks the kernel for SIGKILL when that end closes. So it dies however its parent did, and whatever it
-is doing. Nothing here forks without exec, which a process that has used gRPC must not.
-
-Children import this first of all, so it imports little.
+Those import this first of all, so it imports little.
 """
 
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import io
 import os
-import select
 import signal
 import sys
-from collections.abc import Mapping, Sequence
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import subprocess
     from typing import Any
 
 _PATH_VARIABLE = "TOWLINE_PYTHON_PATH"
 
 # Towline's credentials, or the way to them, which no task inherits. As in common/endpoint.cc.
-_SECRET_VARIABLES = frozenset(
+SECRET_VARIABLES = frozenset(
     f"TOWLINE_{name}" for name in ("TOKEN", "TOKEN_FILE", "JOIN", "STORE", "TLS_CERT", "TLS_KEY")
 )
 
@@ -37,17 +29,6 @@ _BOOT = (
     "__import__(sys.argv[1], fromlist=['main']).main(sys.argv[2:])))"
     "(__import__('os'), __import__('sys'))"
 )
-
-_lifelines: set[int] = set()
-
-
-def _drop_lifelines() -> None:
-    while _lifelines:
-        os.close(_lifelines.pop())
-
-
-# A forked copy of the parent would keep the children alive.
-os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 def import_path() -> list[str]:
@@ -76,84 +57,11 @@ def python_environment() -> dict[str, str]:
     return {**os.environ, _PATH_VARIABLE: "\x1f".join([*import_path(), home])}
 
 
-def without_secrets(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if name not in _SECRET_VARIABLES}
-
-
 def fill_standard_files() -> None:
     """Opens the null device for a closed stdin, stdout or stderr, lest a pipe take its number."""
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
-
-
-class Child:
-    """A process whose stdin is its lifeline. Call `close` when done with it."""
-
-    def __init__(self, command: Sequence[str], **popen_options: Any) -> None:
-        import subprocess
-
-        reading, self._lifeline = os.pipe()
-        _lifelines.add(self._lifeline)
-        # Until the child has its own handler, Ctrl-C would make it print a traceback.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-        try:
-            self.process: subprocess.Popen[bytes] = subprocess.Popen(
-                command, stdin=reading, **popen_options
-            )
-        except BaseException:
-            self._let_go()
-            raise
-        finally:
-            os.close(reading)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        self._leads_group = bool(popen_options.get("start_new_session"))
-
-    def signal(self, number: int) -> None:
-        """Signals the process, and its group if it has its own. Does nothing after `close`."""
-        if not self._leads_group:
-            self.process.send_signal(number)
-        elif self._lifeline >= 0:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, number)
-
-    def close(self) -> None:
-        """Kills what is left of the process and its own group, and waits for the process."""
-        self.signal(signal.SIGKILL)
-        self._let_go()
-        self.process.wait()
-
-    def describe_end(self) -> str:
-        """Returns a phrase such as "was killed by SIGSEGV". The process must have ended."""
-        status = self.process.returncode
-        if status >= 0:
-            return f"exited with status {status}"
-        name = {known.value: known.name for known in signal.Signals}.get(
-            -status, f"signal {-status}"
-        )
-        return f"was killed by {name}" + " (out of memory?)" * (-status == signal.SIGKILL)
-
-    def _let_go(self) -> None:
-        lifeline, self._lifeline = self._lifeline, -1
-        if lifeline in _lifelines:
-            _lifelines.remove(lifeline)
-            os.close(lifeline)
-
-
-def hold_lifeline() -> None:
-    """Has this process, and the group that it leads, killed when its parent dies.
-
-    Its stdin is empty from here on. SIGINT stays blocked until `handle_interrupts`.
-    """
-    lifeline = os.dup(0)
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
-    pid = os.getpid()
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -pid if os.getpgrp() == pid else pid)
-    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    if select.select([lifeline], [], [], 0)[0]:
-        os._exit(1)  # The parent was gone already.
 
 
 def print_whole_lines() -> None:

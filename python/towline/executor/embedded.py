@@ -11,9 +11,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
+from towline._base import processes
 from towline._base.binary import find_binary
-from towline._base.processes import Child, python_environment, without_secrets
 from towline.executor import wire
 
 # A Unix socket's path has at most 107 bytes, and gRPC reads it as UTF-8, as a URI and as a list.
@@ -30,10 +31,61 @@ _STOP_PATIENCE_SECONDS = 10.0
 TOKEN = "embedded"
 
 
+_lifelines: set[int] = set()
+
+
+def _drop_lifelines() -> None:
+    while _lifelines:
+        os.close(_lifelines.pop())
+
+
+# A forked copy of this process would keep the children alive.
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+class _Child:
+    """A `towline` that ends with its stdin, a pipe whose other end only this process has."""
+
+    def __init__(self, command: list[str], **popen_options: Any) -> None:
+        reading, self._lifeline = os.pipe()
+        _lifelines.add(self._lifeline)
+        # Until the host handles Ctrl-C, that would kill it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            self.process = subprocess.Popen(command, stdin=reading, **popen_options)
+        except BaseException:
+            self._let_go()
+            raise
+        finally:
+            os.close(reading)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def close(self) -> None:
+        self.process.kill()
+        self._let_go()
+        self.process.wait()
+
+    def describe_end(self) -> str:
+        """Returns a phrase such as "was killed by SIGSEGV". The process must have ended."""
+        status = self.process.returncode
+        if status >= 0:
+            return f"exited with status {status}"
+        name = {known.value: known.name for known in signal.Signals}.get(
+            -status, f"signal {-status}"
+        )
+        return f"was killed by {name}" + " (out of memory?)" * (-status == signal.SIGKILL)
+
+    def _let_go(self) -> None:
+        lifeline, self._lifeline = self._lifeline, -1
+        if lifeline in _lifelines:
+            _lifelines.remove(lifeline)
+            os.close(lifeline)
+
+
 class _Kept:
     """A program that is started again when it dies."""
 
-    def __init__(self, what: str, start: Callable[[], Child]) -> None:
+    def __init__(self, what: str, start: Callable[[], _Child]) -> None:
         self._what = what
         self._start = start
         self._lock = threading.Lock()
@@ -69,7 +121,7 @@ class _Kept:
     def stop(self, number: int) -> None:
         with self._lock:
             self._stopping = True
-            self.child.signal(number)
+            self.child.process.send_signal(number)
         if self._thread:
             self._thread.join(_STOP_PATIENCE_SECONDS)
         with self._lock:
@@ -97,7 +149,7 @@ class Embedded:
             prefix="towline-", dir=temp if _suits_socket(temp) else "/tmp"
         )
         self.address = f"unix:{self._folder}/socket"
-        host = wire.host_arguments(
+        arguments = wire.host_arguments(
             "--embedded",
             f"--address={self.address}",
             "--namespace=default",
@@ -108,19 +160,23 @@ class Embedded:
             "--adoption-grace=1h",
             *([] if captures else ["--no-capture"]),
         )
-        env = without_secrets(python_environment()) | {"TOWLINE_TOKEN": TOKEN}
+        env = processes.python_environment() | dict.fromkeys(processes.SECRET_VARIABLES, "")
+        env["TOWLINE_TOKEN"] = TOKEN
         reading, writing = os.pipe()
         self._ready = open(reading, "rb")  # noqa: SIM115
         first_stdout = [writing]
 
-        def serve() -> Child:
+        def host() -> _Child:
+            # It stays in our process group, to pass Ctrl-C on to the running tasks.
+            return _Child([binary, *arguments], env=env)
+
+        def serve() -> _Child:
             command = [binary, "serve", "--scratch", self._folder, "--no-auth"]
             stdout = first_stdout.pop() if first_stdout else subprocess.DEVNULL
-            return Child(command, stdout=stdout, stderr=self._log, start_new_session=True)
+            return _Child(command, stdout=stdout, stderr=self._log, start_new_session=True)
 
         try:
-            # It stays in our process group, to pass Ctrl-C on to the running tasks.
-            self._programs.append(_Kept("the host process", lambda: Child([binary, *host], env=env)))
+            self._programs.append(_Kept("the host process", host))
             self._programs.append(_Kept("`towline serve`", serve))
         except BaseException:
             self.close()

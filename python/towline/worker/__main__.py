@@ -1,5 +1,3 @@
-import sys
-
 from towline.worker.supervisor import main
 
-sys.exit(main())
+main()

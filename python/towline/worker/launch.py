@@ -1,4 +1,4 @@
-"""A process that is one worker, as a supervisor starts it.
+"""A process that is one worker, as `towline supervise` starts it.
 
 Its supervisor drains it with the signal DRAIN, and with STOP ends it at once, which leaves its
 tasks to other workers. SIGTERM, SIGHUP and SIGINT drain it too, but come from somebody else.
@@ -6,15 +6,21 @@ tasks to other workers. SIGTERM, SIGHUP and SIGINT drain it too, but come from s
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
 import importlib
 import json
+import logging
 import os
 import signal
 import sys
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from towline._base import processes
+from towline._net.endpoint import Endpoint, EndpointOptions
+from towline.errors import TowlineError
 
 if TYPE_CHECKING:
     from towline.worker.worker import Worker
@@ -22,31 +28,39 @@ if TYPE_CHECKING:
 DRAIN = signal.SIGRTMIN
 STOP = signal.SIGUSR2
 
-# Exit statuses that a handler is unlikely to choose. With any other, the process has died.
+# Exit statuses: those of `towline` plus 180, which a handler is unlikely to choose.
 LEFT = 180  # It was drained.
-MISCONFIGURED = 181  # It could not import its modules or make its instances.
-REFUSED = 182  # By the coordinator.
+MISCONFIGURED = 182  # It could not import its modules or make its instances.
+REFUSED = 183  # By the coordinator.
 
 # Less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
 SIGNAL_GRACE_SECONDS = 25.0
 
-# Not an argument, which other users could read the token from.
-_SETTINGS_VARIABLE = "TOWLINE_WORKER_SETTINGS"
+
+def endpoint_flags(flags: argparse.Namespace) -> dict[str, Any]:
+    names = "address", *EndpointOptions.__annotations__
+    return {name: getattr(flags, name) for name in names if name != "token"}
 
 
-def start(settings: Mapping[str, Any], env: Mapping[str, str]) -> processes.Child:
-    """`settings` has `modules` to import, and Worker's arguments as `endpoint` and `options`."""
-    inherited = processes.without_secrets(processes.python_environment())
-    return processes.Child(
-        [*processes.python_command(__name__), settings["options"]["name"]],
-        env={**inherited, **env, _SETTINGS_VARIABLE: json.dumps(settings)},
-        start_new_session=True,
-    )
+def resolve_endpoint(flags: argparse.Namespace) -> Endpoint:
+    return Endpoint.resolve(**endpoint_flags(flags))
 
 
-def configure_logging() -> None:
-    import logging
+def options_of(flags: argparse.Namespace, number: int) -> dict[str, Any]:
+    """The arguments of Worker for the process that has the number."""
+    count = flags.processes
+    share = {key: (units + count - 1 - number) // count for key, units in flags.resource}
+    return {
+        "name": f"{flags.name}-{number}" if count > 1 else flags.name,
+        "slots": flags.slots,
+        "labels": dict(flags.label),
+        "resources": {key: units for key, units in share.items() if units},
+        "drain_grace": flags.grace,
+        "adoption_grace": flags.adoption_grace,
+    }
 
+
+def _configure_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("towline: %(message)s"))
     log = logging.getLogger("towline")
@@ -63,20 +77,19 @@ def _import(module: str) -> None:
     importlib.import_module(module)
 
 
-def _make_worker(settings: Mapping[str, Any]) -> Worker:
+def _make_worker(flags: argparse.Namespace, options: dict[str, Any]) -> Worker:
     from towline.worker.worker import Worker
 
+    endpoint = resolve_endpoint(flags)
+    for name in processes.SECRET_VARIABLES:
+        os.environ.pop(name, None)
     processes.print_whole_lines()
-    for module in settings["modules"]:
+    for module in flags.modules:
         _import(module)
-    return Worker(**settings["endpoint"], **settings["options"], replaceable=True)
+    return Worker(**dataclasses.asdict(endpoint), **options, replaceable=True)
 
 
 def _complain(name: str, error: BaseException) -> None:
-    import traceback
-
-    from towline.errors import TowlineError
-
     frames = traceback.extract_tb(error.__traceback__)
     ours = (
         os.path.dirname(os.path.dirname(__file__)),
@@ -89,19 +102,17 @@ def _complain(name: str, error: BaseException) -> None:
     print(f"towline: worker {name}: {kind}{error}", file=sys.stderr)
 
 
-def _serve(settings: Mapping[str, Any], on_interrupt: list[Callable[[], None]]) -> int:
-    name = settings["options"]["name"]
-    configure_logging()
+def _serve(flags: argparse.Namespace, on_interrupt: list[Callable[[], None]]) -> int:
+    options = options_of(flags, int(os.environ["TOWLINE_PROCESS"]))
+    name = options["name"]
+    _configure_logging()
     try:
-        worker = _make_worker(settings)
+        worker = _make_worker(flags, options)
     except (Exception, SystemExit) as error:
         _complain(name, error)
         return MISCONFIGURED
 
-    from towline.errors import TowlineError
-
-    grace = settings["options"].get("drain_grace")
-    grace = SIGNAL_GRACE_SECONDS if grace is None else grace
+    grace = SIGNAL_GRACE_SECONDS if flags.grace is None else flags.grace
     signal.signal(DRAIN, lambda *_: worker.drain(grace))
     signal.signal(STOP, lambda *_: worker.drain(0))
     signal.signal(signal.SIGTERM, lambda *_: worker.drain_for_signal(grace))
@@ -116,9 +127,9 @@ def _serve(settings: Mapping[str, Any], on_interrupt: list[Callable[[], None]]) 
     return 1 if worker.stuck else LEFT
 
 
-def main(_: list[str]) -> None:
-    processes.hold_lifeline()
-    settings = json.loads(os.environ.pop(_SETTINGS_VARIABLE))
+def main(arguments: list[str]) -> None:
+    """The argument has the parsed flags, in JSON."""
+    flags = argparse.Namespace(**json.loads(arguments[0]))
     on_interrupt: list[Callable[[], None]] = []
     processes.handle_interrupts(lambda *_: [call() for call in on_interrupt])
-    sys.exit(_serve(settings, on_interrupt))
+    sys.exit(_serve(flags, on_interrupt))
