@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <utility>
@@ -9,7 +10,6 @@
 #include "absl/container/btree_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "cli/connect/connection.h"
 #include "cli/job/job.h"
@@ -29,12 +29,14 @@ namespace {
 constexpr size_t kSlicesAtOnce = 16'384;
 constexpr size_t kMaxSliceTextBytes = 300;
 
-// As a JSON string, which shows what a table would show.
-std::string TraceString(std::string text) {
-  text = Printable(ItemLabel({.text = std::move(text)}, kMaxSliceTextBytes));
-  return absl::StrCat("\"", absl::StrReplaceAll(text, {{"\\", "\\\\"}, {"\"", "\\\""}}), "\"");
+using TraceJson = nlohmann::ordered_json;
+
+// Shows what a table would show, which is always UTF-8.
+TraceJson TraceString(std::string text) {
+  return Printable(ItemLabel({.text = std::move(text)}, kMaxSliceTextBytes));
 }
 
+// As a JSON number. A double would lose the nanoseconds that keep two slices apart.
 std::string TraceMicros(int64_t nanos) {
   return absl::StrFormat("%d.%03d", nanos / 1000, nanos % 1000);
 }
@@ -47,8 +49,8 @@ struct TraceSlice {
   absl::Time finish_time;
   absl::Duration run_time;
 
-  std::string mark;       // What its name begins with, unless it succeeded at once.
-  std::string arguments;  // Members of a JSON object, each after a comma.
+  std::string mark;  // What its name begins with, unless it succeeded at once.
+  TraceJson arguments = TraceJson::object();
   Placement place;
 };
 
@@ -58,19 +60,17 @@ TraceSlice SliceOf(const Result<>& result) {
                       .worker = execution.worker(),
                       .finish_time = FromProto(execution.finish_time()),
                       .run_time = FromProto(execution.run_time()),
-                      .arguments = absl::StrCat(",\"attempts\":", execution.attempts())};
+                      .arguments = {{"attempts", execution.attempts()}}};
   if (const v1::Failure* failure = result.failure()) {
     slice.state = failure->reason() == v1::FAILURE_REASON_CANCELLED ? "cancelled" : "failed";
     slice.mark = slice.state;
-    absl::StrAppend(&slice.arguments, ",\"reason\":", TraceString(ReasonName(failure->reason())),
-                    ",\"message\":", TraceString(failure->message()));
+    slice.arguments["reason"] = ReasonName(failure->reason());
+    slice.arguments["message"] = TraceString(failure->message());
   }
   if (execution.attempts() > 1) {
     absl::StrAppend(&slice.mark, slice.mark.empty() ? "" : ", ", "attempt ", execution.attempts());
   }
-  if (result.generation() > 0) {
-    absl::StrAppend(&slice.arguments, ",\"generation\":", result.generation());
-  }
+  if (result.generation() > 0) slice.arguments["generation"] = result.generation();
   return slice;
 }
 
@@ -89,12 +89,12 @@ class TraceWriter {
   // `client` must outlive it.
   TraceWriter(Client& client, const v1::GroupInfo& group)
       : start_time_(FromProto(group.create_time())), items_(client, group.id()) {
-    absl::StrAppend(&text_, R"({"otherData":{"group":)", TraceString(group.name()),
-                    R"(,"create_time":")", absl::FormatTime(start_time_, absl::UTCTimeZone()),
-                    R"("},"traceEvents":[)");
+    const TraceJson about = {{"group", TraceString(group.name())},
+                             {"create_time", absl::FormatTime(start_time_, absl::UTCTimeZone())}};
+    text_ = absl::StrCat(R"({"otherData":)", about.dump(), R"(,"traceEvents":[)");
     if (const std::optional<JobSpec> spec = ReadNote(group); spec.has_value()) {
-      job_ = spec->has_command() ? ",\"command\":" + TraceString(DescribeJob(*spec))
-                                 : ",\"handler\":" + TraceString(spec->handler());
+      job_ = spec->has_command() ? TraceJson{{"command", TraceString(DescribeJob(*spec))}}
+                                 : TraceJson{{"handler", TraceString(spec->handler())}};
     }
   }
 
@@ -141,19 +141,23 @@ class TraceWriter {
     Process& process = processes_[worker];
     if (process.id == 0) {
       process.id = ++last_id_;
-      WriteName("process", process.id, process.id, worker.empty() ? "(no worker)" : worker);
+      WriteName("process_name", process.id, process.id, worker.empty() ? "(no worker)" : worker);
     }
     process.tracks.Place(places);
     while (process.thread_ids.size() < process.tracks.size()) {
       process.thread_ids.push_back(++last_id_);
-      WriteName("thread", process.id, last_id_, absl::StrCat("slot ", process.thread_ids.size()));
+      WriteName("thread_name", process.id, last_id_,
+                absl::StrCat("slot ", process.thread_ids.size()));
     }
   }
 
-  void WriteName(absl::string_view kind, uint64_t process, uint64_t thread, std::string name) {
-    absl::StrAppendFormat(&BeginEvent(),
-                          R"({"ph":"M","pid":%d,"tid":%d,"name":"%s_name","args":{"name":%s}})",
-                          process, thread, kind, TraceString(std::move(name)));
+  void WriteName(const char* kind, uint64_t process, uint64_t thread, std::string name) {
+    const TraceJson event = {{"ph", "M"},
+                             {"pid", process},
+                             {"tid", thread},
+                             {"name", kind},
+                             {"args", {{"name", TraceString(std::move(name))}}}};
+    BeginEvent() += event.dump();
   }
 
   absl::Status WriteSlice(const TraceSlice& slice) {
@@ -161,13 +165,15 @@ class TraceWriter {
     std::string name = item.has_value() ? ItemLabel(*item) : NameTask(slice.index, nullptr);
     if (!slice.mark.empty()) name = absl::StrCat("[", slice.mark, "] ", name);
     const Process& process = processes_.at(slice.worker);
-    absl::StrAppendFormat(&BeginEvent(),
-                          R"({"ph":"X","pid":%d,"tid":%d,"ts":%s,"dur":%s,"cat":"%s","name":%s,)"
-                          R"("args":{"index":%d%s%s}})",
-                          process.id, process.thread_ids[slice.place.track],
-                          TraceMicros(slice.place.start_nanos),
-                          TraceMicros(slice.place.length_nanos), slice.state,
-                          TraceString(std::move(name)), slice.index, job_, slice.arguments);
+    TraceJson arguments = {{"index", slice.index}};
+    arguments.update(job_);
+    arguments.update(slice.arguments);
+    absl::StrAppendFormat(
+        &BeginEvent(),
+        R"({"ph":"X","pid":%d,"tid":%d,"ts":%s,"dur":%s,"cat":"%s","name":%s,"args":%s})",
+        process.id, process.thread_ids[slice.place.track], TraceMicros(slice.place.start_nanos),
+        TraceMicros(slice.place.length_nanos), slice.state, TraceString(std::move(name)).dump(),
+        arguments.dump());
     return absl::OkStatus();
   }
 
@@ -175,7 +181,7 @@ class TraceWriter {
 
   const absl::Time start_time_;
   ItemFinder items_;
-  std::string job_;  // As TraceSlice::arguments.
+  TraceJson job_ = TraceJson::object();  // Arguments that all slices have.
 
   std::vector<TraceSlice> slices_;
   absl::btree_map<std::string, Process> processes_;

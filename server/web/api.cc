@@ -1,7 +1,10 @@
 #include "server/web/api.h"
 
 #include <algorithm>
+#include <iterator>
+#include <nlohmann/json.hpp>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/algorithm/container.h"
@@ -14,6 +17,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/text.h"
+#include "google/protobuf/util/json_util.h"
 #include "server/web/excerpts.h"
 
 namespace towline::web {
@@ -54,6 +58,32 @@ absl::StatusOr<uint64_t> PageSizeOf(const Request& request) {
   return std::clamp<uint64_t>(size, 1, kMaxPageSize);
 }
 
+// Protobuf renamed this option in version 5.26.
+void PrintDefaultValues(auto& options) {
+  if constexpr (requires { options.always_print_primitive_fields; }) {
+    options.always_print_primitive_fields = true;
+  } else {
+    options.always_print_fields_with_no_presence = true;
+  }
+}
+
+// Fields have the names of the .proto, and 64-bit numbers are strings.
+Json DescribeMessage(const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.preserve_proto_field_names = true;
+  PrintDefaultValues(options);
+  std::string text;
+  if (!google::protobuf::util::MessageToJsonString(message, &text, options).ok()) return {};
+  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  return json.is_discarded() ? Json() : std::move(json);
+}
+
+Json DescribeEach(const auto& range, auto describe) {
+  Json array = Json::array();
+  absl::c_transform(range, std::back_inserter(array), describe);
+  return array;
+}
+
 template <typename Listing, typename Query>
 absl::StatusOr<Json> List(EngineView& engine, const Request& request,
                           Listing (Monitor::*list)(const std::string&, const Query&) const) {
@@ -65,7 +95,7 @@ absl::StatusOr<Json> List(EngineView& engine, const Request& request,
   TOWLINE_ASSIGN_OR_RETURN(const Listing listing, engine.Get<Listing>([&](const Monitor& monitor) {
     return (monitor.*list)(name_space, query);
   }));
-  return Json(listing);
+  return DescribeMessage(listing);
 }
 
 Json MeanSeconds(const core::Histogram& histogram) {
@@ -74,7 +104,7 @@ Json MeanSeconds(const core::Histogram& histogram) {
 }
 
 Json DescribeHandler(const core::HandlerFigures& figures) {
-  return Json::Object({{"name", figures.handler},
+  return Json::object({{"name", figures.handler},
                        {"waiting", figures.waiting},
                        {"running", figures.running},
                        {"slots", figures.slots},
@@ -87,7 +117,7 @@ Json DescribeHandler(const core::HandlerFigures& figures) {
 
 Json DescribePoint(const History::Point& point) {
   const auto seconds = static_cast<double>(point.seconds);
-  return Json::Object({{"time", point.end_time},
+  return Json::object({{"time", point.end_time},
                        {"succeeded", static_cast<double>(point.succeeded) / seconds},
                        {"failed", static_cast<double>(point.failed) / seconds},
                        {"waiting", point.most_waiting}});
@@ -98,8 +128,7 @@ Json DescribePoint(const History::Point& point) {
 absl::StatusOr<Json> Api::Status(const Request& /*request*/) const {
   TOWLINE_ASSIGN_OR_RETURN(const std::vector<std::string> names,
                            engine_.Get<std::vector<std::string>>(&Monitor::ListNamespaces));
-  return Json::Object(
-      {{"now_millis", absl::ToUnixMillis(absl::Now())}, {"namespaces", Json::Array(names)}});
+  return Json::object({{"now_millis", absl::ToUnixMillis(absl::Now())}, {"namespaces", names}});
 }
 
 absl::StatusOr<Json> Api::Overview(const Request& request) const {
@@ -136,15 +165,15 @@ absl::StatusOr<Json> Api::Overview(const Request& request) const {
     lately.failed += point.failed;
   }
   lately.seconds = std::max<int64_t>(lately.seconds, 1);
-  return Json::Object(
-      {{"handlers", Json::Array(handlers, DescribeHandler)},
+  return Json::object(
+      {{"handlers", DescribeEach(handlers, DescribeHandler)},
        {"uncounted_handlers", incomplete ? 1 : 0},
        {"workers", absl::c_accumulate(pool.workers, uint64_t{0})},
        {"active_workers", pool.workers[v1::WORKER_STATE_ACTIVE]},
        {"slots", pool.slots},
        {"busy_slots", pool.busy_slots},
        {"lately", DescribePoint(lately)},
-       {"history", Json::Array(pulse_.ReadHistory(name_space, span), DescribePoint)}});
+       {"history", DescribeEach(pulse_.ReadHistory(name_space, span), DescribePoint)}});
 }
 
 absl::StatusOr<Json> Api::Groups(const Request& request) const {
@@ -163,7 +192,8 @@ absl::StatusOr<Json> Api::Groups(const Request& request) const {
   const std::string next =
       page.next ? absl::StrCat(page.next->among_finished ? kFinishedMark : "", page.next->below_id)
                 : "";
-  return Json::Object({{"groups", Json::Array(page.groups)}, {"next_page_token", next}});
+  return Json::object(
+      {{"groups", DescribeEach(page.groups, DescribeMessage)}, {"next_page_token", next}});
 }
 
 absl::StatusOr<Json> Api::Group(const Request& request) const {
@@ -174,11 +204,11 @@ absl::StatusOr<Json> Api::Group(const Request& request) const {
                            engine_.Get<core::GroupView>([&](const Monitor& monitor) {
                              return monitor.ViewGroup(name_space, id, position, kTasksPerPage);
                            }));
-  return Json::Object(
-      {{"group", view.info},
-       {"handlers", Json::Array(view.handlers)},
-       {"longest_running", Json::Array(view.longest_running)},
-       {"failures", Json::Array(view.failures)},
+  return Json::object(
+      {{"group", DescribeMessage(view.info)},
+       {"handlers", view.handlers},
+       {"longest_running", DescribeEach(view.longest_running, DescribeMessage)},
+       {"failures", DescribeEach(view.failures, DescribeMessage)},
        {"next_page_token", view.next_position ? absl::StrCat(*view.next_position) : ""}});
 }
 
@@ -216,9 +246,9 @@ absl::StatusOr<Json> Api::Task(const Request& request) const {
     failure.set_message(ToUtf8(failure.message(), kBriefExcerptBytes));
     failure.clear_stack_trace();
   }
-  return Json::Object({{"handler", view.handler},
-                       {"task", view.info},
-                       {"result", view.result.has_value() ? Json(*view.result) : Json()},
+  return Json::object({{"handler", view.handler},
+                       {"task", DescribeMessage(view.info)},
+                       {"result", view.result.has_value() ? DescribeMessage(*view.result) : Json()},
                        {"command", command},
                        {"input", input},
                        {"output", output}});

@@ -4,7 +4,6 @@
 #include "absl/status/statusor.h"
 #include "server/engine/engine_view.h"
 #include "server/web/http.h"
-#include "server/web/json.h"
 #include "server/web/pulse.h"
 
 namespace towline::web {

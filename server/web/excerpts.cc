@@ -1,12 +1,15 @@
 #include "server/web/excerpts.h"
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "common/status.h"
+#include "common/text.h"
 #include "google/protobuf/io/coded_stream.h"
 #include "google/protobuf/wire_format_lite.h"
 #include "towline/v1/command.pb.h"
@@ -106,11 +109,13 @@ bool LooksBinary(absl::string_view bytes) {
   return odd * kBytesPerOddOne > std::ssize(bytes);
 }
 
+std::string AsText(absl::string_view bytes) { return ToUtf8(bytes, std::string::npos); }
+
 Json Excerpt(const Field& field) {
   // A field of the wrong type has a value, but no bytes.
   const uint64_t size = field.bytes.empty() ? 0 : field.value;
-  return Json::Object({{"size", size},
-                       {"text", LooksBinary(field.bytes) ? Json() : Json(field.bytes)},
+  return Json::object({{"size", size},
+                       {"text", LooksBinary(field.bytes) ? Json() : Json(AsText(field.bytes))},
                        {"cut", size - field.bytes.size()}});
 }
 
@@ -119,7 +124,7 @@ Json Excerpt(const Field& field) {
 absl::StatusOr<Json> Excerpts::Plain(const v1::Packet& packet) const {
   Content content(packet, read_blob_);
   TOWLINE_ASSIGN_OR_RETURN(std::string bytes, content.Read(0, max_bytes_));
-  return Json::Object(
+  return Json::object(
       {{"type", packet.type()}, {"data", Excerpt({content.size(), std::move(bytes)})}});
 }
 
@@ -131,25 +136,27 @@ absl::StatusOr<Json> Excerpts::Command(const v1::Packet& packet) const {
   size_t bytes = 0;
   for (const Field& field : *fields) {
     if (field.number != v1::Command::kArgvFieldNumber) continue;
-    argv.push_back(field.bytes);
+    argv.push_back(AsText(field.bytes));
     bytes += field.bytes.size();
     if (bytes < max_bytes_) continue;
     argv.emplace_back("...");
     break;
   }
-  return Json::Object({{"argv", Json::Array(argv)},
-                       {"folder", FieldNumbered(*fields, v1::Command::kFolderFieldNumber).bytes}});
+  return Json::object(
+      {{"argv", argv},
+       {"folder", AsText(FieldNumbered(*fields, v1::Command::kFolderFieldNumber).bytes)}});
 }
 
 absl::StatusOr<Json> Excerpts::Item(const v1::Packet& packet) const {
-  if (!absl::EndsWith(packet.type(), "/" + v1::CommandInput::descriptor()->full_name())) {
+  if (!absl::EndsWith(packet.type(),
+                      absl::StrCat("/", v1::CommandInput::descriptor()->full_name()))) {
     return Plain(packet);
   }
   const auto fields = ReadFields({packet, read_blob_}, End::kFirst, max_bytes_);
   if (absl::IsOutOfRange(fields.status())) return Plain(packet);
   TOWLINE_RETURN_IF_ERROR(fields.status());
-  return Json::Object(
-      {{"type", std::string()},
+  return Json::object(
+      {{"type", ""},
        {"data", Excerpt(FieldNumbered(*fields, v1::CommandInput::kItemFieldNumber))}});
 }
 
@@ -161,7 +168,7 @@ absl::StatusOr<Json> Excerpts::CommandResult(const v1::Packet& packet) const {
   const auto number = [&](int field) {
     return static_cast<int32_t>(FieldNumbered(*fields, field).value);
   };
-  return Json::Object(
+  return Json::object(
       {{"exit_code", number(Result::kExitCodeFieldNumber)},
        {"signal", number(Result::kSignalFieldNumber)},
        {"stdout", Excerpt(FieldNumbered(*fields, Result::kStdoutDataFieldNumber))},

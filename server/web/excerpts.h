@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
-#include "server/web/json.h"
+#include "server/web/http.h"
 #include "towline/v1/blob.pb.h"
 #include "towline/v1/packet.pb.h"
 

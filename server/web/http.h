@@ -3,12 +3,15 @@
 #ifndef TOWLINE_SERVER_WEB_HTTP_H_
 #define TOWLINE_SERVER_WEB_HTTP_H_
 
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/string_view.h"
 
 namespace towline::web {
+
+using Json = nlohmann::ordered_json;
 
 // A GET or a HEAD. What it lacks is empty.
 struct Request {

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -52,7 +53,10 @@ const char* TypeOfFile(absl::string_view name) {
 }
 
 Response ResponseOf(const absl::StatusOr<Json>& json) {
-  if (json.ok()) return {Code::kOk, json->text(), kJsonType};
+  if (json.ok()) {
+    return {Code::kOk, json->dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace),
+            kJsonType};
+  }
   const absl::Status& status = json.status();
   const Code code = absl::IsInvalidArgument(status) ? Code::kBadRequest
                     : absl::IsNotFound(status)      ? Code::kNotFound
@@ -91,7 +95,9 @@ class Routes {
       return Response{Code::kOk, Scrape(engine, start_time), kMetricsType};
     }};
     routes_["/api/routes"] = {[this](const Request&) {
-      return ResponseOf(Json::Array(routes_, [](const auto& route) { return route.first; }));
+      Json paths;
+      for (const auto& [path, route] : routes_) paths.push_back(path);
+      return ResponseOf(paths);
     }};
     for (const auto& [name, method] : {std::pair("status", &Api::Status),
                                        {"overview", &Api::Overview},

@@ -218,6 +218,15 @@ class Figures(WebTest):
         self.assertEqual(names, [f"g{i}" for i in reversed(range(260))] + ["g", "done"])
         self.assertEqual(self.api("groups", name="g")["groups"][0]["name"], "g")
 
+    def test_bytes_that_are_not_utf8_are_question_marks(self):
+        self.serve()
+        self.worker("w")
+        self.towline("map", "--group", "g", "--json", "echo", stdin=b'"caf\xe9\n')
+        task = self.api("task", id=self.group_id("g"), index=0)
+        self.assertEqual(task["input"]["data"], {"size": 5, "text": '"caf?', "cut": 0})
+        self.assertEqual(task["output"]["stdout"]["text"], '"caf?\n')
+        self.assertEqual(task["task"]["index"], "0")  # Though it is the field's default.
+
     def test_failures_are_read_from_the_store_and_from_blobs(self):
         self.serve()
         self.worker("w")
