@@ -12,6 +12,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
@@ -21,6 +22,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "common/decoder.h"
 #include "common/file.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -30,8 +32,6 @@ namespace {
 
 constexpr size_t kMaxTokenBytes = 4 * kKiB;
 constexpr size_t kMaxSettingsBytes = kMiB;
-
-constexpr char kByteOrderMark[] = "\xEF\xBB\xBF";
 
 // python/towline/_base/processes.py has the same list.
 constexpr std::array kSecretVariables = {"TOWLINE_TOKEN", "TOWLINE_TOKEN_FILE", "TOWLINE_JOIN",
@@ -195,13 +195,10 @@ absl::StatusOr<std::string> ReadSettingsFile(const std::string& path, absl::stri
     return absl::InvalidArgumentError(absl::StrCat(source, " is not a file of at most 1 MiB"));
   }
   absl::StatusOr<std::string> text = ReadAt(file->get(), 0, size);
+  if (text.ok()) text = DecodeIfUtf16(*std::move(text));
   if (!text.ok()) return WithContext(text.status(), source);
 
-  // In UTF-16, as PowerShell writes it, ASCII only has zero bytes in between.
-  if (absl::StartsWith(*text, "\xFF\xFE") || absl::StartsWith(*text, "\xFE\xFF")) {
-    std::erase(text->erase(0, 2), '\0');
-  }
-  absl::StrReplaceAll({{kByteOrderMark, ""}, {"\r\n", "\n"}, {"\r", "\n"}}, &*text);
+  absl::StrReplaceAll({{kUtf8Mark, ""}, {"\r\n", "\n"}, {"\r", "\n"}}, &*text);
   std::string lines;
   for (const absl::string_view line : absl::StrSplit(absl::StripSuffix(*text, "\n"), '\n')) {
     absl::StrAppend(&lines, absl::StripAsciiWhitespace(line), "\n");
@@ -211,8 +208,7 @@ absl::StatusOr<std::string> ReadSettingsFile(const std::string& path, absl::stri
 
 // gRPC aborts on metadata that is not printable ASCII, so nothing else may get that far.
 absl::StatusOr<std::string> CleanToken(absl::string_view text, absl::string_view source) {
-  const absl::string_view token =
-      absl::StripAsciiWhitespace(absl::StripPrefix(text, kByteOrderMark));
+  const absl::string_view token = absl::StripAsciiWhitespace(absl::StripPrefix(text, kUtf8Mark));
   if (token.empty() || token.size() > kMaxTokenBytes ||
       !absl::c_all_of(token, absl::ascii_isgraph)) {
     return absl::InvalidArgumentError(absl::StrCat(source, " must hold one token: 1 to ",

@@ -34,12 +34,13 @@ build() (
       tests/simulation/memory_store.cc)
     libraries=(bazel-bin/server/core/base/librecords.a)
   else
-    bazel build //proto:messages //cli/shell //client:codec //common:{base,endpoint,file,pack,sha256}
-    sources=(cli/input/{csv_*,decoder,items,records*}.cc
+    bazel build //proto:messages //cli/shell //client:codec \
+      //common:{base,decoder,endpoint,file,pack,sha256}
+    sources=(cli/input/{csv_*,items,records*}.cc
       client/command/{command_line,encoding,file_state,pipes,script}.cc
       tests/cli/input_fuzzer.cc)
-    libraries=(bazel-bin/{cli/shell/libshell,client/libcodec,common/lib{endpoint,file,pack,sha256,base}}.a
-      -lcrypto)
+    libraries=(bazel-bin/{cli/shell/libshell,client/libcodec}.a
+      bazel-bin/common/lib{endpoint,decoder,file,pack,sha256,base}.a -lcrypto)
   fi
   mkdir -p "$out/corpus"
   # Make rebuilds only what has changed.
@@ -58,5 +59,6 @@ EOF
 
 build
 [[ ! -f ${1:-} ]] || exec "$out/${target}_fuzzer" "$@"
+# Protobuf logs each string that is not UTF-8. Replaying a finding shows the log.
 exec "$out/${target}_fuzzer" -max_total_time=180 -max_len=2048 -len_control=0 -timeout=20 \
-  -artifact_prefix="$out/" "$@" "$out/corpus"
+  -close_fd_mask=2 -artifact_prefix="$out/" "$@" "$out/corpus"

@@ -17,9 +17,6 @@
 namespace towline::cli {
 namespace {
 
-constexpr absl::string_view kUtf8Mark = "\xEF\xBB\xBF";
-constexpr absl::string_view kLittleEndianMark = "\xFF\xFE";
-constexpr absl::string_view kBigEndianMark = "\xFE\xFF";
 constexpr std::array<absl::string_view, 3> kMarks = {kUtf8Mark, kLittleEndianMark, kBigEndianMark};
 
 // Refuses an encoding in which the byte-order mark at the front of `head` would be text.
@@ -66,8 +63,7 @@ absl::Status ItemSplitter::Finish() {
 
 absl::Status ItemSplitter::Begin() {
   begun_ = true;
-  if (encoding_.empty() && separator_ != Separator::kNul &&
-      (absl::StartsWith(head_, kLittleEndianMark) || absl::StartsWith(head_, kBigEndianMark))) {
+  if (encoding_.empty() && separator_ != Separator::kNul && HasUtf16Mark(head_)) {
     encoding_ = "UTF-16";
   }
   if (!encoding_.empty()) {

@@ -13,8 +13,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/strings/string_view.h"
-#include "cli/input/decoder.h"
 #include "cli/shell/signals.h"
+#include "common/decoder.h"
 #include "common/limits.h"
 
 namespace towline::cli {

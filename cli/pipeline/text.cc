@@ -12,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "cli/pipeline/graph.h"
+#include "common/decoder.h"
 #include "common/status.h"
 #include "common/text.h"
 #include "google/protobuf/descriptor.h"
@@ -149,7 +150,7 @@ absl::StatusOr<Graph> ReadSpec(absl::string_view text, absl::string_view file_na
         absl::StrCat(file_name, " is over the limit of ", kMaxSpecBytes / kMiB, " MiB for a spec"));
   }
   const std::string clean =
-      absl::StrReplaceAll(absl::StripPrefix(text, "\xEF\xBB\xBF"), {{"\r\n", "\n"}, {"\r", "\n"}});
+      absl::StrReplaceAll(absl::StripPrefix(text, kUtf8Mark), {{"\r\n", "\n"}, {"\r", "\n"}});
   FirstError error;
   TextFormat::ParseInfoTree tree;
   TextFormat::Parser parser;

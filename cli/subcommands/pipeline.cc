@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "cli/connect/connection.h"
@@ -27,6 +28,7 @@
 #include "cli/shell/terminal.h"
 #include "cli/subcommands/actions.h"
 #include "client/pipeline/pipeline.h"
+#include "common/decoder.h"
 #include "common/file.h"
 #include "common/status.h"
 #include "worker/machine/cpus.h"
@@ -46,15 +48,10 @@ absl::StatusOr<std::string> ReadSpecFile(const std::string& path) {
   while (const ssize_t size = read(file.get(), buffer.data(), buffer.size())) {
     if (size < 0) return SystemError(errno, path);
     bytes.append(buffer.data(), static_cast<size_t>(size));
-    if (bytes.size() > spec::kMaxSpecBytes) break;
+    if (bytes.size() > spec::kMaxSpecBytes) return bytes;
   }
-  if (bytes.size() > spec::kMaxSpecBytes || bytes.find('\0') == std::string::npos) return bytes;
-  std::string text;
-  ItemSplitter lines(Separator::kEveryLine, [&text](const std::string& line) {
-    absl::StrAppend(&text, line, "\n");
-    return absl::OkStatus();
-  });
-  if (lines.Add(bytes).ok() && lines.Finish().ok()) return text;
+  absl::StatusOr<std::string> text = DecodeIfUtf16(std::move(bytes));
+  if (text.ok() && !absl::StrContains(*text, '\0')) return text;
   return absl::InvalidArgumentError(path + " is not text; save it as UTF-8");
 }
 

@@ -6,6 +6,7 @@
 #include <bitset>
 #include <random>
 #include "absl/strings/escaping.h"
+#include "common/boxed.h"
 #include "common/endpoint.h"
 #include "common/file.h"
 #include "common/net/backoff.h"
@@ -103,6 +104,20 @@ TEST(Endpoint, ReadsATokenFileAsEditorsSaveIt) {
   EXPECT_THAT(ReadTokenFile(WriteTemporaryFile("token", "two\nlines")),
               FailsWith(kInvalidArgument, "one token"));
   EXPECT_THAT(FindToken({.token_file = "/no/such"}), FailsWith(kNotFound, "/no/such"));
+}
+
+TEST(Endpoint, ReadsSettingsInUtf16) {
+  using std::string_literals::operator""s;
+  const auto read = [](const std::string& bytes) {
+    return ReadSettingsFile(WriteTemporaryFile("wide", bytes), "join file");
+  };
+  EXPECT_EQ(read("\xFF\xFE#\0\xE9\0\r\0\n\0"s).value(), "#é\n");
+  EXPECT_EQ(read("\xFE\xFF\0#\x4E\x0A"s).value(), "#上\n");  // One of its bytes is a line feed.
+  EXPECT_THAT(read("\xFF\xFE#\0#"s), FailsWith(kInvalidArgument, "not valid UTF-16"));
+}
+
+TEST(Boxed, ItsMessageIsOnAnArena) {
+  EXPECT_NE(Boxed<google::protobuf::Duration>()->GetArena(), nullptr);
 }
 
 TEST(Route, ADefaultTokenLeavesTheMachineOnlyUnderTls) {

@@ -1,14 +1,31 @@
-#include "cli/input/decoder.h"
+#include "common/decoder.h"
 
 #include <array>
 #include <cerrno>
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
 
-namespace towline::cli {
+namespace towline {
+
+bool HasUtf16Mark(absl::string_view bytes) {
+  return absl::StartsWith(bytes, kLittleEndianMark) || absl::StartsWith(bytes, kBigEndianMark);
+}
+
+absl::StatusOr<std::string> DecodeIfUtf16(std::string bytes) {
+  if (!HasUtf16Mark(bytes)) return bytes;
+  absl::StatusOr<Decoder> decoder = Decoder::Create("UTF-16");
+  if (!decoder.ok()) {  // Without its gconv modules, as in a small image, glibc still has UCS-2.
+    decoder = Decoder::Create(absl::StartsWith(bytes, kBigEndianMark) ? "UCS-2BE" : "UCS-2LE");
+  }
+  if (!decoder.ok()) return decoder.status();
+  std::string text;
+  if (decoder->Add(bytes, text) && decoder->Finish(text)) return text;
+  return absl::InvalidArgumentError("it is not valid UTF-16; save it as UTF-8");
+}
 
 absl::StatusOr<Decoder> Decoder::Create(const std::string& encoding) {
   iconv_t converter = iconv_open("UTF-8", encoding.c_str());
@@ -43,4 +60,4 @@ int Decoder::Convert(char** bytes, size_t* size, std::string& text) {
   return error;
 }
 
-}  // namespace towline::cli
+}  // namespace towline

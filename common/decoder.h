@@ -1,5 +1,5 @@
-#ifndef TOWLINE_CLI_INPUT_DECODER_H_
-#define TOWLINE_CLI_INPUT_DECODER_H_
+#ifndef TOWLINE_COMMON_DECODER_H_
+#define TOWLINE_COMMON_DECODER_H_
 
 #include <iconv.h>
 
@@ -10,7 +10,18 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
 
-namespace towline::cli {
+namespace towline {
+
+inline constexpr absl::string_view kUtf8Mark = "\xEF\xBB\xBF";
+inline constexpr absl::string_view kLittleEndianMark = "\xFF\xFE";
+inline constexpr absl::string_view kBigEndianMark = "\xFE\xFF";
+
+// Whether `bytes` begin with a byte-order mark of UTF-16, as PowerShell's files do.
+bool HasUtf16Mark(absl::string_view bytes);
+
+// Returns a whole file as UTF-8 if it has such a mark, and otherwise as it is. INVALID_ARGUMENT if
+// what follows the mark is not UTF-16.
+absl::StatusOr<std::string> DecodeIfUtf16(std::string bytes);
 
 // Turns a stream in some encoding, cut anywhere into pieces, into UTF-8.
 class Decoder {
@@ -35,6 +46,6 @@ class Decoder {
   std::string undecoded_;
 };
 
-}  // namespace towline::cli
+}  // namespace towline
 
-#endif  // TOWLINE_CLI_INPUT_DECODER_H_
+#endif  // TOWLINE_COMMON_DECODER_H_
