@@ -36,8 +36,10 @@ std::shared_ptr<grpc::Channel> Connect(const Route& route, absl::string_view add
   // A coordinator that froze, or whose machine vanished, is noticed within 15 s, or within 7 s
   // where there is another to turn to. An answer can lie unread for the 5 s of gRPC's backup
   // poller.
+  const int timeout_ms = has_standbys ? 6'000 : 10'000;
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, has_standbys ? 1'000 : 5'000);
-  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, has_standbys ? 6'000 : 10'000);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, timeout_ms);
+  arguments.SetInt(kPingTimeoutArgument, timeout_ms);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Despite its name, this is how long an attempt to connect may take.
   arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, kConnectTimeoutMs);

@@ -15,6 +15,10 @@
 
 namespace towline {
 
+// Newer versions of gRPC wait this long for the answer to a keepalive ping, a minute by default,
+// whatever GRPC_ARG_KEEPALIVE_TIMEOUT_MS says. Older ones ignore it. No public header names it.
+inline constexpr char kPingTimeoutArgument[] = "grpc.http2.ping_timeout_ms";
+
 absl::Status FromGrpc(const grpc::Status& status);
 grpc::Status ToGrpc(const absl::Status& status);
 

@@ -43,6 +43,11 @@ class CoordinatorDies(Faults):
         self.server.destroy()
         self.finish(process, 3, says=self.address)
 
+    def test_a_worker_notices_that_it_froze(self):
+        worker = self.worker("w")
+        self.server.send_signal(signal.SIGSTOP)
+        self.until(lambda: "keeps trying to connect" in worker.err, worker)
+
     def test_full_disk_is_never_acknowledged_and_then_recovered_from(self):
         self.worker("w")
         flags = ["--group", "g", "--handler", "echo"]
@@ -108,6 +113,10 @@ class WorkerLeaves(Faults):
 
     def test_tasks_of_a_killed_worker_run_elsewhere(self):
         self.hold_two_tasks("--adoption-grace", "100ms").destroy()
+        self.assertEqual(self.finish_elsewhere(), ["new", "new"])
+
+    def test_tasks_of_a_frozen_worker_run_elsewhere(self):
+        self.hold_two_tasks("--adoption-grace", "100ms").send_signal(signal.SIGSTOP)
         self.assertEqual(self.finish_elsewhere(), ["new", "new"])
 
     def test_status_says_that_the_worker_of_a_running_task_is_away(self):
