@@ -14,7 +14,7 @@
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
 #include "cli/subcommands/completion.h"
-#include "common/net/handshake.h"
+#include "common/net/grpc_log.h"
 #include "common/program.h"
 #include "common/status.h"
 

@@ -1,5 +1,6 @@
 #include "client/codec.h"
 
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/escaping.h"
@@ -37,7 +38,7 @@ namespace codec_internal {
 
 void WriteMessage(const google::protobuf::MessageLite& message, Packet& out) {
   out.set_type(absl::StrCat("type.googleapis.com/", message.GetTypeName()));
-  message.SerializePartialToString(out.mutable_data());
+  std::ignore = message.SerializePartialToString(out.mutable_data());
 }
 
 absl::Status ReadMessage(const Packet& packet, google::protobuf::MessageLite& message) {

@@ -17,7 +17,7 @@ class Boxed {
  public:
   Boxed()
       : arena_(std::make_unique<google::protobuf::Arena>(ArenaOptions())),
-        message_(google::protobuf::Arena::CreateMessage<Message>(arena_.get())) {}
+        message_(Message::default_instance().New(arena_.get())) {}
 
   Message& operator*() const { return *message_; }
   Message* operator->() const { return message_; }

@@ -16,7 +16,7 @@
 #include "cli/subcommands/access_flags.h"
 #include "common/endpoint.h"
 #include "common/limits.h"
-#include "common/net/handshake.h"
+#include "common/net/grpc_log.h"
 #include "common/program.h"
 #include "common/status.h"
 #include "server/rpc/server.h"

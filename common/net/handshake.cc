@@ -1,7 +1,6 @@
 #include "common/net/handshake.h"
 
 #include <glog/logging.h>
-#include <grpc/support/log.h>
 #include <netdb.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
@@ -10,7 +9,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cerrno>
 #include <cstdint>
 #include <memory>
@@ -158,8 +156,6 @@ std::string ExplainVerdict(int64_t verdict, const Route& route, const std::strin
   }
 }
 
-std::atomic<bool> logs_handshakes = false;
-
 }  // namespace
 
 std::string ExplainHandshake(const Route& route, const std::string& address) {
@@ -178,25 +174,6 @@ std::string ExplainHandshake(const Route& route, const std::string& address) {
   return route.chain_pem.empty()
              ? "it wants a client certificate; give --tls-cert and --tls-key"
              : "it refuses the client certificate, which its --tls-client-ca must have signed";
-}
-
-void LimitHandshakeLogs(bool of_server) {
-  logs_handshakes = of_server;
-#ifdef GPR_ERROR  // Later versions of gRPC log through Abseil, and no handshake as an error.
-  gpr_set_log_function([](gpr_log_func_args* entry) {
-    const absl::string_view file = entry->file;
-    if (!absl::EndsWith(file, "ssl_transport_security.cc") &&
-        !absl::EndsWith(file, "secure_endpoint.cc")) {
-      const bool is_error = entry->severity == GPR_LOG_SEVERITY_ERROR;
-      google::LogMessage(entry->file, entry->line,
-                         is_error ? google::GLOG_ERROR : google::GLOG_INFO)
-              .stream()
-          << "gRPC: " << entry->message;
-    } else if (logs_handshakes) {
-      LOG_EVERY_T(WARNING, 60) << "a TLS connection failed: " << entry->message;
-    }
-  });
-#endif
 }
 
 }  // namespace towline

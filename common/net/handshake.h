@@ -13,10 +13,6 @@ namespace towline {
 // is not to blame. It sends no token, and waits for the peer for at most two seconds.
 std::string ExplainHandshake(const Route& route, const std::string& address);
 
-// Makes gRPC log one failed handshake a minute, and that only if `of_server`: a client reports the
-// cause itself. It affects the whole process, so never call it from a library.
-void LimitHandshakeLogs(bool of_server);
-
 }  // namespace towline
 
 #endif  // TOWLINE_COMMON_NET_HANDSHAKE_H_

@@ -4,6 +4,7 @@
 #include <grpcpp/support/slice.h>
 
 #include <string>
+#include <tuple>
 
 #include "absl/strings/str_cat.h"
 
@@ -19,7 +20,7 @@ grpc::Status ToGrpc(const absl::Status& status) {
 
 grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message) {
   grpc_slice bytes = grpc_slice_malloc(message.ByteSizeLong());
-  message.SerializeWithCachedSizesToArray(GRPC_SLICE_START_PTR(bytes));
+  std::ignore = message.SerializeWithCachedSizesToArray(GRPC_SLICE_START_PTR(bytes));
   const grpc::Slice slice(bytes, grpc::Slice::STEAL_REF);
   return {&slice, 1};
 }

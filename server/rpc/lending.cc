@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -74,7 +75,7 @@ grpc::ByteBuffer EncodeLending(const Lender& message) {
   {
     google::protobuf::io::CodedOutputStream coded(&slices);
     coded.EnableAliasing(true);
-    message->SerializeToCodedStream(&coded);
+    std::ignore = message->SerializeToCodedStream(&coded);
   }
   return std::move(slices).Finish();
 }

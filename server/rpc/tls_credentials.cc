@@ -4,6 +4,7 @@
 #include <grpc/grpc_security.h>
 
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "absl/base/thread_annotations.h"
@@ -12,9 +13,22 @@
 namespace towline {
 namespace {
 
+// In older versions of gRPC, ServerCredentials is an interface. In newer ones it owns the core's
+// credentials, of which a subclass that adds the port itself needs none.
+template <typename Base>
+struct WithoutCore : Base {
+  WithoutCore()
+    requires std::is_abstract_v<Base>
+  = default;
+
+  WithoutCore()
+    requires(!std::is_abstract_v<Base>)
+      : Base(nullptr) {}
+};
+
 // gRPC's C++ API can renew a certificate only by reading the files itself, unchecked. Its core can
 // ask for one.
-class RenewingCredentials final : public grpc::ServerCredentials {
+class RenewingCredentials final : public WithoutCore<grpc::ServerCredentials> {
  public:
   explicit RenewingCredentials(const Access& access) : access_(access) {}
 

@@ -6,7 +6,6 @@
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
 #include "common/time.h"
-#include "google/protobuf/stubs/logging.h"
 #include "tests/simulation/claim.h"
 #include "tests/simulation/memory_store.h"
 #include "tests/support/packing.h"
@@ -426,7 +425,6 @@ void Input::Mutate(google::protobuf::Message& message) {
   for (int i = OneOf({0, 0, 2, 6, 24}); i > 0; --i) bytes += static_cast<char>(Below(256));
 
   // What does not parse never reaches the core.
-  const google::protobuf::LogSilencer silence;
   const std::unique_ptr<google::protobuf::Message> mutant(message.New());
   if (mutant->ParseFromString(bytes)) message.CopyFrom(*mutant);
 }

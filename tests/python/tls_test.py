@@ -1,5 +1,6 @@
 """TLS and join files. Each setting is tried in the command line, which is C++, and in Python."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -163,19 +164,24 @@ class CertificateTest(BothTest):
     def test_a_silent_address_is_given_up_without_a_second_handshake(self):
         self.serve(*flags_of(self.own))
         silent = [self.enterContext(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
-        for_command, for_python = (
-            {"address": f"127.0.0.1:{each.getsockname()[1]},{self.address}", "tls_ca": self.ca}
-            for each in silent
-        )
-        command = self.launch("workers", *flags_of(for_command))
-        # Connections cannot be counted here, since newer gRPC makes a second one by itself.
+        first, second = (f"127.0.0.1:{each.getsockname()[1]}" for each in silent)
+        command = self.launch("workers", "--address", first, "--tls-ca", self.ca)
         with mock.patch("towline._net.handshake.explain") as explain:
-            towline.Client(**for_python).close()
+            towline.Client(address=f"{second},{self.address}", tls_ca=self.ca).close()
         explain.assert_not_called()
-        self.finish(command)
+
+        # Connections cannot be counted, since newer gRPC makes a second one by itself. So those
+        # after the first get plaintext, which a look at the handshake would report.
+        self.enterContext(silent[0].accept()[0])
         silent[0].setblocking(False)
-        silent[0].accept()[0].close()
-        self.assertRaises(BlockingIOError, silent[0].accept)
+
+        def has_ended():
+            with contextlib.suppress(BlockingIOError, ConnectionError):
+                self.enterContext(silent[0].accept()[0]).sendall(b"plaintext")
+            return command.poll() is not None
+
+        self.until(has_ended, command)
+        self.finish(command, 3, says=f"no coordinator at {first}")
 
     def test_an_expired_authority_is_named(self):
         old = self.authority("old", days=-1)

@@ -1,6 +1,7 @@
 #include "tests/simulation/world.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "absl/strings/str_format.h"
@@ -33,7 +34,7 @@ std::string OneLine(const google::protobuf::Message& message) {
   printer.SetUseShortRepeatedPrimitives(true);
   printer.SetTruncateStringFieldLongerThan(80);
   std::string text;
-  printer.PrintToString(message, &text);
+  std::ignore = printer.PrintToString(message, &text);
   return text;
 }
 

@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include <array>
+#include <tuple>
 
 #include "common/pack.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -15,7 +16,8 @@ uint64_t Hash(absl::string_view bytes, uint64_t seed) {
 
 uint64_t Hash(uint64_t number, uint64_t seed) {
   std::array<uint8_t, sizeof(number)> bytes{};
-  google::protobuf::io::CodedOutputStream::WriteLittleEndian64ToArray(number, bytes.data());
+  std::ignore =
+      google::protobuf::io::CodedOutputStream::WriteLittleEndian64ToArray(number, bytes.data());
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "absl/types/span.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -17,7 +18,7 @@ constexpr size_t kNumberBytes = 4;
 
 uint32_t ReadNumber(const char* at) {
   uint32_t number = 0;
-  google::protobuf::io::CodedInputStream::ReadLittleEndian32FromArray(
+  std::ignore = google::protobuf::io::CodedInputStream::ReadLittleEndian32FromArray(
       reinterpret_cast<const uint8_t*>(at), &number);
   return number;
 }
@@ -33,9 +34,9 @@ char* Copy(absl::string_view data, char* to) {
 }
 
 char* WriteNumber(uint32_t number, char* at) {
-  google::protobuf::io::CodedOutputStream::WriteLittleEndian32ToArray(
-      number, reinterpret_cast<uint8_t*>(at));
-  return at + kNumberBytes;
+  return reinterpret_cast<char*>(
+      google::protobuf::io::CodedOutputStream::WriteLittleEndian32ToArray(
+          number, reinterpret_cast<uint8_t*>(at)));
 }
 
 // We encoded it, and the store has checked that it is unchanged.
@@ -170,7 +171,7 @@ size_t PageBuilder::AddPacked(PackReader& pack, size_t count) {
 
 void PageBuilder::AddEncoded(const google::protobuf::MessageLite& message) {
   bytes_.push_back(kEncoded);
-  message.AppendToString(&bytes_);
+  std::ignore = message.AppendToString(&bytes_);
   ends_.push_back(bytes_.size());
 }
 
