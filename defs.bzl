@@ -1,6 +1,9 @@
-"""What another Bazel workspace loads. docs/cpp.md shows how."""
+"""What a Bazel project with a WORKSPACE file loads. docs/cpp.md shows how.
 
-load("//tools/build:rules.bzl", "proto_messages")
+Bazel defines rules_cc only after that file, so nothing here can load it.
+"""
+
+load("//tools/build:protoc.bzl", "user_messages")
 load("//tools/build:system.bzl", "system_libraries")
 
 # buildifier: disable=unnamed-macro
@@ -17,4 +20,4 @@ def towline_proto_library(name, srcs, **kwargs):
       **kwargs: `imports` and `deps` name the .proto files that they import, and their libraries.
         The rest is passed to cc_library.
     """
-    proto_messages(name = name, srcs = srcs, **kwargs)
+    user_messages(native.cc_library, name = name, srcs = srcs, **kwargs)

@@ -11,9 +11,10 @@ prefix=${2/#\~\//$HOME/}
 built=bazel-bin/tools/package
 
 # Asked once and written out, since pkg-config takes seconds to walk through Abseil's packages.
-flags=$(xargs pkg-config --cflags --libs < $built/towline.packages | tr ' ' '\n' | awk '!seen[$0]++')
+flags=$(xargs tools/build/library_flags.sh shared < $built/towline.packages)
 cflags=$(sed -n '/^-[DI]/p' <<< "$flags" | xargs)
-libraries="$(sed -n '/^-[Ll]/p' <<< "$flags" | xargs) -ldl -pthread"
+libraries="$(sed '/^-[DI]/d' <<< "$flags" | xargs) -ldl -pthread"
+mapfile -t system_headers < <(sed -n 's/^-I/-isystem/p; /^-D/p' <<< "$flags")
 
 write() { install -D -m 644 /dev/stdin "$prefix/$1"; }
 
@@ -25,7 +26,8 @@ fill() {
 
 # The public headers, and those of ours that they include.
 headers=$(sed 's/.*/#include "&"/' $built/towline.headers |
-  g++ -std=c++20 -I. -Ibazel-bin/proto -MM -MT '' -x c++ - | grep -o '[^ ]*\.h\b')
+  g++ -std=c++20 -I. -Ibazel-bin/proto "${system_headers[@]}" -MM -MT '' -x c++ - |
+  grep -o '[^ ]*\.h\b')
 
 # All go below include/towline, and name each other from there, so that a program's own
 # "common/status.h" is not mistaken for ours.
