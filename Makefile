@@ -2,7 +2,7 @@ PREFIX ?= /usr/local
 TOWLINE := bazel-bin/cli/towline
 PYTHON := /usr/bin/python3
 
-.PHONY: build demo test test-interop test-dist test-conda test-web test-proxies test-deploy image install dist deps lint bench
+.PHONY: build demo test test-interop test-dist test-conda test-current test-web test-proxies test-deploy image install dist deps lint bench
 
 build: deps
 	bazel build //cli:towline
@@ -41,6 +41,12 @@ test-conda: deps
 	bazel build //tests/python:all
 	@folder=$$(tools/deps.sh python) && tools/suites.sh "$$folder/python" \
 		$(filter-out %/gil_test.py,$(wildcard tests/python/*_test.py))
+
+# Compiles everything against conda-forge's current C++ libraries, and runs the tests, or only TESTS.
+TESTS ?= //...
+test-current:
+	@prefix=$$(tools/deps.sh current) && export TOWLINE_DEPS_PREFIX="$$prefix" && \
+		bazel build --config=current //... && bazel test --config=current $(TESTS)
 
 # The images, Compose, Kubernetes, systemd and Slurm. It needs root or sudo.
 test-deploy: build

@@ -12,6 +12,7 @@
 #   tools/deps.sh proxies   those of `test`, nginx and PgBouncer; prints the folder of these two
 #   tools/deps.sh bench     those, and the peers to compare with; prints the folder of their `python`
 #   tools/deps.sh python    conda-forge's Python, grpcio and protobuf; prints the folder of `python`
+#   tools/deps.sh current   those of `test`, and conda-forge's C++ libraries; prints their prefix
 #   tools/deps.sh list      installs nothing, and prints Debian's packages for building
 set -euo pipefail
 
@@ -37,6 +38,11 @@ deploy_packages=(
 conda_deploy_packages=(docker-compose=5.5 etcd=3.4 kubernetes-client=1.34 kubernetes-server=1.34)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
 conda_python_packages=(python=3.11 cloudpickle=3.1 grpcio=1.83 numpy pandas protobuf=7.35 pip)
+# Every library of `build_packages`, at a current version. gRPC brings Abseil and OpenSSL.
+conda_current_packages=(
+  cli11 glog=0.7 gmock gtest jemalloc libevent libgrpc=1.83 libpq libprotobuf=7.35 libsqlite
+  nlohmann_json pkgconf xxhash zlib
+)
 web_packages=(chromium)
 bench_packages=(parallel postgresql)
 # With Towline's own dependencies, so that all are measured on one interpreter.
@@ -169,9 +175,14 @@ case ${1:-} in
     install_conda "$cache/python" "${conda_python_packages[@]}" >&2
     echo "$cache/python/bin"
     ;;
+  current)
+    install_debian "${build_packages[@]}" "${test_packages[@]}" >&2
+    install_conda "$cache/current" "${conda_current_packages[@]}" >&2
+    echo "$cache/current"
+    ;;
   list) printf '%s\n' "${build_packages[@]}" ;;
   *)
-    echo "usage: $0 [test|lint|interop|dist|image|deploy|web|proxies|bench|python|list]" >&2
+    echo "usage: $0 [test|lint|interop|dist|image|deploy|web|proxies|bench|python|current|list]" >&2
     exit 2
     ;;
 esac
