@@ -85,6 +85,6 @@ int main(int argc, char** argv) {
     return 2;
   }
   const absl::Status status = Search(argv[1], {argv + 2, argv + argc});
-  if (!status.ok()) std::cerr << status << "\n";
+  if (!status.ok()) std::cerr << status.ToString() << "\n";
   return status.ok() ? 0 : 1;
 }

@@ -53,6 +53,9 @@ class ShortageOfProcesses(TowlineTest):
         for folder in self.home, self.home / "tmp":
             folder.chmod(0o777)
         self.program = shutil.copy(TOWLINE, self.home / "towline")
+        trial = self.spawn([self.program, "--version"], **self.user)
+        if trial.wait() != 0 and "shared libraries" in trial.err:
+            self.skipTest("only root can read the program's shared libraries")
 
     def map(self, *arguments, stdin):
         argv = ["prlimit", "--nproc=400", self.program, "map", "-j", 40, *arguments]

@@ -5,6 +5,7 @@
 
 #include <string>
 
+#include "absl/strings/ascii.h"
 #include "google/protobuf/text_format.h"
 
 namespace towline::testing {
@@ -15,6 +16,17 @@ Message Parse(const std::string& text) {
   Message message;
   EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message)) << text;
   return message;
+}
+
+// Returns `message` in that format, on one line. Newer versions of Protobuf make ShortDebugString
+// unfit to compare or parse.
+inline std::string Spell(const google::protobuf::Message& message) {
+  google::protobuf::TextFormat::Printer printer;
+  printer.SetSingleLineMode(true);
+  std::string text;
+  EXPECT_TRUE(printer.PrintToString(message, &text));
+  absl::StripTrailingAsciiWhitespace(&text);
+  return text;
 }
 
 }  // namespace towline::testing

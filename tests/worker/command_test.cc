@@ -22,6 +22,7 @@
 #include "absl/strings/str_split.h"
 #include "client/command/encoding.h"
 #include "common/limits.h"
+#include "tests/support/parse.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/fake_coordinator.h"
 #include "worker/exec/output.h"
@@ -227,10 +228,10 @@ TEST_F(CommandTest, ItemStaysOneWordOfData) {
 }
 
 TEST_F(CommandTest, FailureKeepsStreamsAndStatus) {
-  EXPECT_EQ(Run(Shell("echo out; echo err >&2; exit 3")).ShortDebugString(),
+  EXPECT_EQ(Spell(Run(Shell("echo out; echo err >&2; exit 3"))),
             R"(exit_code: 3 stdout_data: "out\n" stderr_data: "err\n")");
   EXPECT_EQ(failure_.message(), "sh ended with exit code 3");
-  EXPECT_EQ(Run(Shell("kill -KILL 0")).ShortDebugString(), "exit_code: 137 signal: 9");
+  EXPECT_EQ(Spell(Run(Shell("kill -KILL 0"))), "exit_code: 137 signal: 9");
   EXPECT_THAT(failure_.message(), HasSubstr("signal 9"));
 }
 
@@ -336,7 +337,7 @@ TEST_F(CommandTest, NothingOutlivesCancellation) {
 
 TEST_F(CommandTest, NothingOutlivesATimeOutAndTheOutputIsKept) {
   Start(Shell(kBrood), "", /*timeout_s=*/2);
-  EXPECT_THAT(Finish().ShortDebugString(),
+  EXPECT_THAT(Spell(Finish()),
               HasSubstr(R"(exit_code: 143 signal: 15 stdout_data: "begun\n" run_id: )"));
   EXPECT_EQ(failure_.reason(), v1::FAILURE_REASON_TIMED_OUT);
   EXPECT_THAT(AwaitPids(4), Each(Truly(IsDead)));

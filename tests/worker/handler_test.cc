@@ -14,6 +14,7 @@
 #include "absl/base/attributes.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
+#include "tests/support/parse.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/fake_coordinator.h"
 #include "worker/machine/cpus.h"
@@ -63,7 +64,7 @@ TEST_F(HandlerTest, ContextDescribesTheAttempt) {
   ASSERT_OK((worker_.Handle<std::string, std::string>(
       "h", [](const std::string& in, TaskContext& context) -> absl::StatusOr<std::string> {
         TOWLINE_ASSIGN_OR_RETURN(const std::string first, context.DependencyOutput<std::string>(0));
-        return absl::StrCat(in, " ", context.task().ShortDebugString(), " ", context.attempt(), " ",
+        return absl::StrCat(in, " ", Spell(context.task()), " ", context.attempt(), " ",
                             context.generation(), " ", context.resources().at("gpu"), " ", first);
       })));
   EXPECT_THAT(Run("").failure().message(), HasSubstr("no dependency 0"));
@@ -136,7 +137,7 @@ TEST_F(HandlerTest, MalformedOutputFailsOnlyItsTask) {
     EXPECT_THAT(outcome.failure().message(), HasSubstr(flaw));
     EXPECT_FALSE(outcome.has_output());
   }
-  EXPECT_EQ(Run("none").output().ShortDebugString(), "data: \"data\"");
+  EXPECT_EQ(Spell(Run("none").output()), "data: \"data\"");
 }
 
 TEST_F(HandlerTest, SmallStreamsStayInThePacket) {

@@ -13,6 +13,7 @@
 #include "absl/synchronization/notification.h"
 #include "common/limits.h"
 #include "common/time.h"
+#include "tests/support/parse.h"
 #include "tests/support/status_matchers.h"
 #include "tests/worker/fake_coordinator.h"
 #include "worker/machine/cpus.h"
@@ -187,7 +188,7 @@ TEST_F(ProtocolTest, ClaimsWhatItHoldsAndSendsOutcomesAgain) {
   EXPECT_EQ(heard.hello().incarnation(), incarnation);
   EXPECT_EQ(heard.hello().earlier_streams(), 1);
   ASSERT_THAT(Ids(heard.hello().claims()), ElementsAre(12, 13, 20, 1));
-  EXPECT_EQ(heard.hello().claims(2).ShortDebugString(),
+  EXPECT_EQ(Spell(heard.hello().claims(2)),
             "attempt_id: 20 group_id: 8 index: 5 generation: 2 earlier_attempts: 3");
   EXPECT_THAT(Ids(heard.outcomes()), ElementsAre(12, 13));
   EXPECT_EQ(heard.outcomes(1).output().data(), "d");

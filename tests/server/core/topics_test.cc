@@ -6,6 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "common/limits.h"
 #include "tests/server/core/rig.h"
+#include "tests/support/parse.h"
 
 namespace towline::testing {
 namespace {
@@ -44,7 +45,7 @@ class Topics : public CoreRig {
   // Hangs up, and returns the field with which to go on.
   std::string Pause(uint64_t call) {
     Send(absl::StrCat("id: ", call, " hang_up {}"));
-    return "cursor { " + replies_[call].back().subscribe().cursor().ShortDebugString() + " }";
+    return "cursor { " + Spell(replies_[call].back().subscribe().cursor()) + " }";
   }
 
   // The first bytes of each event, with spaces between them.
