@@ -16,6 +16,9 @@ constexpr absl::Duration kShortReservation = absl::Milliseconds(2);
 // and after this long in any case, since a more urgent task may have come.
 constexpr absl::Duration kLongReservation = absl::Milliseconds(20);
 
+// How long the outcome of a reserved task may wait for others to share its message.
+constexpr absl::Duration kReservedGathering = absl::Milliseconds(4);
+
 constexpr size_t kMaxReservedBytes = 256 * kKiB;
 
 }  // namespace
@@ -84,14 +87,17 @@ void Runtime::ReclaimOverdue(absl::Duration now) {
 
 void Runtime::RunReserved(Job& job) {
   Report(job);
+  // As in Gather, the coordinator must hear of outcomes before the slot runs dry.
+  const bool gathers = job.delegate->has_next_outcome() ||
+                       (job.LongestWaitOfOutcome() > absl::ZeroDuration() && !backlog_.empty());
   job.Begin(std::move(job.reserved.front()), job.slot());
   job.reserved.pop_front();
   const Interruption cause =
       job.reserved.empty() ? std::exchange(job.for_last, Interruption::kNone) : Interruption::kNone;
   if (cause != Interruption::kNone) job.Interrupt(cause).request_stop();  // Nobody listens yet.
 
-  if (job.delegate->has_next_outcome() && !outbox_.has_enough_to_send()) {
-    FlushWithin(kShortReservation);
+  if (gathers && !outbox_.has_enough_to_send()) {
+    FlushWithin(kReservedGathering);
   } else {
     Flush();
   }
