@@ -147,6 +147,23 @@ class LifeTest(PythonTest):
         for call in (pool.submit, int), (pool.map, abs, []), (pool.put, 1):
             self.assertRaisesRegex(RuntimeError, "after shutdown", *call)
 
+    def test_a_process_starts_only_when_the_one_that_it_replaces_has_exited(self):
+        source = """
+            import atexit, os, time, executor_tasks as tasks, towline
+
+            def leave():
+                tasks.note("leaving", 0)
+                time.sleep(1)  # Time for the next to start too early.
+                tasks.note("left", 0)
+
+            with towline.Executor(1, max_tasks_per_child=1) as pool:
+                pool.submit(lambda: atexit.register(leave) and None).result()
+                tasks.wait_for("leaving")
+                time.sleep(0.2)  # So that the host is waiting for it already.
+                print(pool.submit(os.path.exists, "left").result())
+            """
+        self.assertEqual(self.finish(self.python(source)).out, "True\n")
+
     def test_shutdown_without_waiting_can_cancel_what_has_not_started(self):
         pool = self.pool(1)
         list(pool.map(abs, range(200)))  # So that the next are prefetched.

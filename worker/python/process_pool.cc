@@ -125,9 +125,10 @@ void ProcessPool::Dismiss(std::vector<Process>::iterator first,
 }
 
 void ProcessPool::AwaitLeavers() {
+  const absl::MutexLock awaiting(&awaiting_mutex_);
   std::vector<Process> leaving;
   const absl::MutexLock lock(&mutex_);
-  leaving.swap(leaving_);  // It is destroyed after the lock.
+  leaving.swap(leaving_);  // Its destructor waits, with only the outer lock.
 }
 
 }  // namespace towline::python

@@ -62,6 +62,7 @@ class ProcessPool {
   const ProcessOptions options_;
   const ptrdiff_t max_idle_;
 
+  absl::Mutex awaiting_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);  // Held during AwaitLeavers.
   absl::Mutex mutex_;
   std::map<uint64_t, Tenancy> tenancies_ ABSL_GUARDED_BY(mutex_);  // By group.
   std::vector<Process> lent_ ABSL_GUARDED_BY(mutex_);
