@@ -14,6 +14,9 @@ void ReleaseFreeMemory();
 // For a process with many connections: each takes a descriptor, and the usual soft limit is 1,024.
 void RaiseOpenFileLimit();
 
+// Whether this process ignores a signal, as it does SIGHUP under nohup.
+bool IsIgnored(int signal);
+
 }  // namespace towline
 
 #endif  // TOWLINE_COMMON_PROGRAM_H_

@@ -14,6 +14,8 @@
 #include <ctime>
 #include <utility>
 
+#include "common/program.h"
+
 namespace towline::cli {
 namespace {
 
@@ -29,12 +31,6 @@ void SetHandler(int number, void (*handler)(int)) {
   struct sigaction action = {};
   action.sa_handler = handler;
   sigaction(number, &action, nullptr);
-}
-
-bool IsIgnored(int number) {
-  struct sigaction action = {};
-  sigaction(number, nullptr, &action);
-  return action.sa_handler == SIG_IGN;
 }
 
 void OnSignal(int number) {

@@ -1,9 +1,12 @@
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <limits>
 #include <memory>
 #include <optional>
@@ -15,8 +18,11 @@
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
 #include "cli/subcommands/worker_flags.h"
+#include "common/endpoint.h"
+#include "common/file.h"
 #include "common/process/crew.h"
 #include "common/spawn.h"
+#include "common/status.h"
 #include "worker/machine/monotonic.h"
 
 namespace towline::cli {
@@ -33,16 +39,27 @@ constexpr absl::Duration kHealthyLife = absl::Seconds(5);
 // How long past the grace of a drain a process may take to leave, before it is killed.
 constexpr absl::Duration kLeavingTime = absl::Seconds(4);
 
+// They have credentials, so they go in a file: a handler might print its process's environment.
+absl::StatusOr<FileDescriptor> TakeSettings() {
+  constexpr char kVariable[] = "TOWLINE_SETTINGS";
+  FileDescriptor file(memfd_create(kVariable, MFD_CLOEXEC));
+  if (!file.is_open()) return SystemError(errno, "cannot create a file in memory");
+  TOWLINE_RETURN_IF_ERROR(WriteAll(file.get(), GetEnv(kVariable)));
+  unsetenv(kVariable);  // NOLINT(concurrency-mt-unsafe): there is one thread yet.
+  return file;
+}
+
 class Supervise final : public Subcommand {
  public:
   Help help() const override {
-    return {"supervise", "Keep Python workers running (the Python package runs this)",
-            "-- PYTHON... ';' [HOST...]",
-            "It runs PYTHON for each name, with its number in $TOWLINE_PROCESS, but any HOST for\n"
-            "the last name. It replaces those that die. SIGTERM or Ctrl-C drains them, and a\n"
-            "second signal stops them at once.\n\n"
-            "Example:\n"
-            "  python -m towline.worker my_module   # becomes `towline supervise`\n"};
+    return {
+        "supervise", "Keep Python workers running (the Python package runs this)",
+        "-- PYTHON... ';' [HOST...]",
+        "It runs PYTHON for each name, but any HOST for the last. PYTHON has its number in\n"
+        "$TOWLINE_PROCESS, and the text of $TOWLINE_SETTINGS as descriptor 3. Those that die\n"
+        "are replaced. SIGTERM or Ctrl-C drains them, and a second signal stops them at once.\n\n"
+        "Example:\n"
+        "  python -m towline.worker my_module   # becomes `towline supervise`\n"};
   }
 
   void Declare(Flags& flags) override {
@@ -59,6 +76,7 @@ class Supervise final : public Subcommand {
     const std::vector<std::string> python(words_.begin(), separator);
     const std::vector<std::string> host(separator + 1, words_.end());
 
+    TOWLINE_ASSIGN_OR_RETURN(const FileDescriptor settings, TakeSettings());
     crew_.emplace(internal::MakeRoomForGuardians());
     CatchSignals(std::numeric_limits<int>::max());
     const SignalThread signals([this](int count) {
@@ -67,13 +85,18 @@ class Supervise final : public Subcommand {
     });
     crew_->Run(names_.size(), [&](size_t number) {
       if (number + 1 == names_.size() && !host.empty()) {
-        Keep(names_[number], {.argv = host, .environment = EnvironmentWith({})}, 0);
-      } else {
-        Keep(names_[number],
-             {.argv = python,
-              .environment = EnvironmentWith({{"TOWLINE_PROCESS", absl::StrCat(number)}})},
-             kPythonStatusBase);
+        return Keep(names_[number],
+                    {.argv = host,
+                     .environment = EnvironmentWith({}),
+                     .files = {STDOUT_FILENO, STDERR_FILENO}},
+                    0);
       }
+      Keep(names_[number],
+           {.argv = python,
+            .environment =
+                internal::InheritedEnvironment({{"TOWLINE_PROCESS", absl::StrCat(number)}}),
+            .files = {STDOUT_FILENO, STDERR_FILENO, settings.get()}},
+           kPythonStatusBase);
     });
     return exit_status_.load();
   }
@@ -81,7 +104,6 @@ class Supervise final : public Subcommand {
  private:
   // Runs one worker's process and its replacements.
   void Keep(const std::string& name, internal::Program program, int status_base) {
-    program.files = {STDOUT_FILENO, STDERR_FILENO};
     program.blocks_interrupt = true;
     bool replaced = false;
     for (absl::Duration pause; !crew_->AwaitEnd(pause);) {

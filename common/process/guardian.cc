@@ -42,6 +42,14 @@ bool IsInMainProgram() {
   return dl_iterate_phdr(search_first_object, nullptr) == 1;
 }
 
+uint32_t IgnoredSignals() {
+  uint32_t ignored = 0;
+  for (const int number : kShutdownSignals) {
+    if (IsIgnored(number)) ignored |= 1U << number;
+  }
+  return ignored;
+}
+
 absl::Status GuardianDied() {
   return absl::InternalError(
       absl::StrCat("the process `", kGuardianName, "`, which ran the program, has died"));
@@ -49,8 +57,8 @@ absl::Status GuardianDied() {
 
 }  // namespace
 
-std::vector<std::string> InheritedEnvironment() {
-  std::vector<std::string> environment = EnvironmentWith({});
+std::vector<std::string> InheritedEnvironment(const std::map<std::string, std::string>& changes) {
+  std::vector<std::string> environment = EnvironmentWith(changes);
   std::erase_if(environment, IsSecretVariable);
   return environment;
 }
@@ -137,7 +145,8 @@ absl::Status Guardian::Launch(const Program& program) {
                                .has_folder = program.folder.is_open(),
                                .gentle = program.gentle,
                                .blocks_interrupt = program.blocks_interrupt,
-                               .argument_count = program.argv.size(),
+                               .ignored_signals = program.blocks_interrupt ? IgnoredSignals() : 0,
+                               .argument_count = static_cast<uint32_t>(program.argv.size()),
                                .text_bytes = bytes.size() - sizeof(GuardianOrder)};
   std::memcpy(bytes.data(), &order, sizeof(order));
   std::vector<int> files = program.files;

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,8 +21,9 @@
 
 namespace towline::internal {
 
-// This process's environment without its token, as "NAME=VALUE".
-std::vector<std::string> InheritedEnvironment();
+// Like EnvironmentWith, but without this process's credentials.
+std::vector<std::string> InheritedEnvironment(
+    const std::map<std::string, std::string>& changes = {});
 
 // Raises this process's soft limit on open files to the hard one, and returns the limit that it had
 // at first, for its programs.
@@ -45,7 +47,8 @@ struct Program {
   // Without this they get none, and when it is stopped its process group is killed at once.
   bool gentle = false;
 
-  // It starts with SIGINT blocked, and unblocks that once it has a handler.
+  // It starts with SIGINT blocked, and unblocks that once it has a handler. It also ignores those
+  // of kShutdownSignals that this process ignores, as under nohup.
   bool blocks_interrupt = false;
 };
 

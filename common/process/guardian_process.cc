@@ -118,6 +118,9 @@ int Execute(const Launch& launch) {
   for (int i = 0; i < count; ++i) {
     if (dup2(files[i].get(), i + 1) < 0) return errno;
   }
+  for (const int number : kShutdownSignals) {
+    if ((order.ignored_signals >> number & 1U) != 0) std::signal(number, SIG_IGN);
+  }
   sigset_t blocked;
   sigemptyset(&blocked);
   if (order.blocks_interrupt) sigaddset(&blocked, SIGINT);

@@ -48,8 +48,9 @@ struct GuardianOrder {
   bool has_folder = false;
   bool gentle = false;
   bool blocks_interrupt = false;
+  uint32_t ignored_signals = 0;  // A bit for each, by its number.
   int signal = 0;
-  uint64_t argument_count = 0;
+  uint32_t argument_count = 0;
   uint64_t text_bytes = 0;
 };
 

@@ -117,7 +117,9 @@ class SecrecyTest(SecuredTest):
             "HARMLESS": "yes",
         }
         (self.home / "spy.py").write_text(
-            "import os, towline\ntowline.handler('env')(lambda: dict(os.environ))\n"
+            "import os, towline\n"
+            "at_start = open('/proc/self/environ').read()\n"
+            "towline.handler('env')(lambda: dict(os.environ, AT_START=at_start))\n"
         )
         self.launch("worker", "--exec", env=env)
         supervisor = self.python_worker("spy.py", "--pickle", env=env)

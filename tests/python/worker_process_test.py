@@ -44,6 +44,13 @@ class SupervisorTest(ClientTest):
         self.assertTrue(all(result.ok for result in results))
         self.assertIn("worker w was killed by SIGKILL", supervisor.err)
 
+    def test_its_processes_ignore_a_hang_up_under_nohup(self):
+        command = ["nohup", sys.executable, "-m", "towline.worker", "--address", self.address]
+        self.spawn([*command, "--pickle", "--processes", 1])
+        with towline.Executor(address=self.address) as pool:
+            handler = pool.submit(signal.getsignal, signal.SIGHUP).result(TIMEOUT_SECONDS)
+        self.assertIs(handler, signal.SIG_IGN)
+
     def test_a_dead_host_is_replaced_and_takes_its_processes_along(self):
         supervisor = self.supervise("--pickle", "--processes", 1, "--adoption-grace", "1h")
         with towline.Executor(address=self.address) as pool:

@@ -17,11 +17,6 @@ if TYPE_CHECKING:
 
 _PATH_VARIABLE = "TOWLINE_PYTHON_PATH"
 
-# Towline's credentials, or the way to them, which no task inherits. As in common/endpoint.cc.
-SECRET_VARIABLES = frozenset(
-    f"TOWLINE_{name}" for name in ("TOKEN", "TOKEN_FILE", "JOIN", "STORE", "TLS_CERT", "TLS_KEY")
-)
-
 # Binds no name in the child's `__main__`.
 _BOOT = (
     "(lambda os, sys: (sys.path.__setitem__(slice(None), "

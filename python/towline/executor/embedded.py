@@ -30,6 +30,11 @@ _STOP_PATIENCE_SECONDS = 10.0
 # Nobody reads it: only its owner can enter the socket's folder. It keeps the user's own unread.
 TOKEN = "embedded"
 
+# The user's credentials for a cluster, which the host must not use.
+_SECRET_VARIABLES = [
+    f"TOWLINE_{name}" for name in ("TOKEN", "TOKEN_FILE", "JOIN", "STORE", "TLS_CERT", "TLS_KEY")
+]
+
 
 _lifelines: set[int] = set()
 
@@ -160,7 +165,7 @@ class Embedded:
             "--adoption-grace=1h",
             *([] if captures else ["--no-capture"]),
         )
-        env = processes.python_environment() | dict.fromkeys(processes.SECRET_VARIABLES, "")
+        env = processes.python_environment() | dict.fromkeys(_SECRET_VARIABLES, "")
         env["TOWLINE_TOKEN"] = TOKEN
         reading, writing = os.pipe()
         self._ready = open(reading, "rb")  # noqa: SIM115

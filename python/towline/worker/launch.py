@@ -7,7 +7,6 @@ tasks to other workers. SIGTERM, SIGHUP and SIGINT drain it too, but come from s
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import importlib
 import json
 import logging
@@ -19,11 +18,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from towline._base import processes
-from towline._net.endpoint import Endpoint, EndpointOptions
 from towline.errors import TowlineError
 
 if TYPE_CHECKING:
     from towline.worker.worker import Worker
+
+# The descriptor of a file, shared with the other processes: the flags and the endpoint, in JSON.
+_SETTINGS = 3
 
 DRAIN = signal.SIGRTMIN
 STOP = signal.SIGUSR2
@@ -35,15 +36,6 @@ REFUSED = 183  # By the coordinator.
 
 # Less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
 SIGNAL_GRACE_SECONDS = 25.0
-
-
-def endpoint_flags(flags: argparse.Namespace) -> dict[str, Any]:
-    names = "address", *EndpointOptions.__annotations__
-    return {name: getattr(flags, name) for name in names if name != "token"}
-
-
-def resolve_endpoint(flags: argparse.Namespace) -> Endpoint:
-    return Endpoint.resolve(**endpoint_flags(flags))
 
 
 def options_of(flags: argparse.Namespace, number: int) -> dict[str, Any]:
@@ -80,13 +72,10 @@ def _import(module: str) -> None:
 def _make_worker(flags: argparse.Namespace, options: dict[str, Any]) -> Worker:
     from towline.worker.worker import Worker
 
-    endpoint = resolve_endpoint(flags)
-    for name in processes.SECRET_VARIABLES:
-        os.environ.pop(name, None)
     processes.print_whole_lines()
     for module in flags.modules:
         _import(module)
-    return Worker(**dataclasses.asdict(endpoint), **options, replaceable=True)
+    return Worker(**flags.endpoint, **options, replaceable=True)
 
 
 def _complain(name: str, error: BaseException) -> None:
@@ -127,9 +116,9 @@ def _serve(flags: argparse.Namespace, on_interrupt: list[Callable[[], None]]) ->
     return 1 if worker.stuck else LEFT
 
 
-def main(arguments: list[str]) -> None:
-    """The argument has the parsed flags, in JSON."""
-    flags = argparse.Namespace(**json.loads(arguments[0]))
+def main(_arguments: list[str]) -> None:
+    flags = argparse.Namespace(**json.loads(os.pread(_SETTINGS, os.fstat(_SETTINGS).st_size, 0)))
+    os.close(_SETTINGS)
     on_interrupt: list[Callable[[], None]] = []
     processes.handle_interrupts(lambda *_: [call() for call in on_interrupt])
     sys.exit(_serve(flags, on_interrupt))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
+from typing import Any
 
 from towline._base import processes
 from towline._base.binary import find_binary
+from towline._net.endpoint import Endpoint, EndpointOptions
 from towline.errors import TowlineError
 from towline.executor import wire
 from towline.worker import launch
@@ -20,8 +23,13 @@ def _time_flag(name: str, seconds: float | None) -> list[str]:
     return [] if seconds is None else [f"--{name}={max(seconds, 1e-9):.9f}"]
 
 
+def _endpoint_flags(flags: argparse.Namespace) -> dict[str, Any]:
+    names = "address", *EndpointOptions.__annotations__
+    return {name: getattr(flags, name) for name in names if name != "token"}
+
+
 def _host_arguments(flags: argparse.Namespace, name: str) -> list[str]:
-    given = {"name": name, "slots": flags.processes, **launch.endpoint_flags(flags)}
+    given = {"name": name, "slots": flags.processes, **_endpoint_flags(flags)}
     return wire.host_arguments(
         *(f"--{key.replace('_', '-')}={value}" for key, value in given.items() if value),
         *(f"--label={key}={value}" for key, value in flags.label),
@@ -37,7 +45,7 @@ def main() -> None:
     flags.processes = flags.processes or processes.usable_cpus()
     flags.name = flags.name or default_name()
     try:
-        launch.resolve_endpoint(flags)
+        endpoint = Endpoint.resolve(**_endpoint_flags(flags))
         WorkerOptions(**launch.options_of(flags, 0) | {"slots": flags.slots or 1})
         binary = find_binary()
     except (TowlineError, FileNotFoundError) as error:
@@ -49,6 +57,7 @@ def main() -> None:
     if flags.pickle:
         names.append(f"{flags.name}-pickle" if names else flags.name)
         host = [binary, *_host_arguments(flags, names[-1])]
+    settings = json.dumps(vars(flags) | {"endpoint": dataclasses.asdict(endpoint)})
     os.execve(
         binary,
         [
@@ -58,9 +67,8 @@ def main() -> None:
             *_time_flag("grace", flags.grace),
             "--",
             *processes.python_command(launch.__name__),
-            json.dumps(vars(flags)),
             ";",
             *host,
         ],
-        processes.python_environment(),
+        processes.python_environment() | {"TOWLINE_SETTINGS": settings},
     )
