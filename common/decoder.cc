@@ -8,6 +8,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
+#include "common/status.h"
 
 namespace towline {
 
@@ -15,16 +16,11 @@ bool HasUtf16Mark(absl::string_view bytes) {
   return absl::StartsWith(bytes, kLittleEndianMark) || absl::StartsWith(bytes, kBigEndianMark);
 }
 
-absl::StatusOr<std::string> DecodeIfUtf16(std::string bytes) {
-  if (!HasUtf16Mark(bytes)) return bytes;
-  absl::StatusOr<Decoder> decoder = Decoder::Create("UTF-16");
-  if (!decoder.ok()) {  // Without its gconv modules, as in a small image, glibc still has UCS-2.
-    decoder = Decoder::Create(absl::StartsWith(bytes, kBigEndianMark) ? "UCS-2BE" : "UCS-2LE");
-  }
-  if (!decoder.ok()) return decoder.status();
+absl::StatusOr<std::string> Decode(const std::string& encoding, absl::string_view bytes) {
+  TOWLINE_ASSIGN_OR_RETURN(Decoder decoder, Decoder::Create(encoding));
   std::string text;
-  if (decoder->Add(bytes, text) && decoder->Finish(text)) return text;
-  return absl::InvalidArgumentError("it is not valid UTF-16; save it as UTF-8");
+  if (decoder.Add(bytes, text) && decoder.Finish(text)) return text;
+  return absl::InvalidArgumentError("it is not valid text; save it as UTF-8");
 }
 
 absl::StatusOr<Decoder> Decoder::Create(const std::string& encoding) {

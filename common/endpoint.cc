@@ -195,7 +195,10 @@ absl::StatusOr<std::string> ReadSettingsFile(const std::string& path, absl::stri
     return absl::InvalidArgumentError(absl::StrCat(source, " is not a file of at most 1 MiB"));
   }
   absl::StatusOr<std::string> text = ReadAt(file->get(), 0, size);
-  if (text.ok()) text = DecodeIfUtf16(*std::move(text));
+  if (text.ok() && HasUtf16Mark(*text)) {
+    // Settings are ASCII, so UCS-2 will do. Unlike UTF-16, glibc has it even in a small image.
+    text = Decode(absl::StartsWith(*text, kBigEndianMark) ? "UCS-2BE" : "UCS-2LE", *text);
+  }
   if (!text.ok()) return WithContext(text.status(), source);
 
   absl::StrReplaceAll({{kUtf8Mark, ""}, {"\r\n", "\n"}, {"\r", "\n"}}, &*text);
