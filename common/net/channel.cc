@@ -20,6 +20,7 @@
 #include "absl/strings/substitute.h"
 #include "absl/time/clock.h"
 #include "common/limits.h"
+#include "common/net/grpc_library.h"
 #include "common/net/handshake.h"
 #include "common/net/route.h"
 #include "common/net/stream.h"
@@ -31,6 +32,7 @@ namespace {
 constexpr int kConnectTimeoutMs = 5'000;
 
 std::shared_ptr<grpc::Channel> Connect(const Route& route, absl::string_view address) {
+  KeepGrpcRunning();
   const bool has_standbys = absl::StrContains(route.addresses, ',');
   grpc::ChannelArguments arguments;
   // A coordinator that froze, or whose machine vanished, is noticed within 15 s, or within 7 s

@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
 #include "common/limits.h"
+#include "common/net/grpc_library.h"
 #include "common/net/stream.h"
 #include "common/status.h"
 #include "server/engine/engine.h"
@@ -124,6 +125,7 @@ class GrpcServer final : public Server {
     const auto post = [this](std::function<void()> function) { loop_->Post(std::move(function)); };
     TOWLINE_ASSIGN_OR_RETURN(engine_, Engine::Open(options_, post));
     view_ = std::make_unique<EngineView>(*engine_, post);
+    KeepGrpcRunning();
     grpc::ServerBuilder builder;
     Configure(builder);
     AddServices();

@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <grpc/grpc.h>
 
 #include <filesystem>
 #include <string>
@@ -113,7 +114,7 @@ TEST(Endpoint, ReadsSettingsInUtf16) {
   };
   EXPECT_EQ(read("\xFF\xFE#\0\xE9\0\r\0\n\0"s).value(), "#é\n");
   EXPECT_EQ(read("\xFE\xFF\0#\x4E\x0A"s).value(), "#上\n");  // One of its bytes is a line feed.
-  EXPECT_THAT(read("\xFF\xFE#\0#"s), FailsWith(kInvalidArgument, "not valid UTF-16"));
+  EXPECT_THAT(read("\xFF\xFE#\0#"s), FailsWith(kInvalidArgument, "not valid text"));
 }
 
 TEST(Boxed, ItsMessageIsOnAnArena) {
@@ -163,6 +164,14 @@ TEST(Channel, NamesTheAddressAtWhichNobodyListens) {
   google::protobuf::Duration message;
   EXPECT_THAT(channel->Call("/a/b", message, message, absl::InfiniteFuture()),
               FailsWith(kUnavailable, "no coordinator at " + address));
+}
+
+TEST(Channel, LeavesGrpcRunning) {
+  ASSERT_OK_AND_ASSIGN(auto channel, Channel::Create({.address = "unix:/no/such.sock"}));
+  google::protobuf::Duration message;
+  channel->Call("/a/b", message, message, absl::InfiniteFuture()).IgnoreError();
+  channel.reset();
+  EXPECT_TRUE(grpc_is_initialized());
 }
 
 }  // namespace
