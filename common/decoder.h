@@ -19,8 +19,9 @@ inline constexpr absl::string_view kBigEndianMark = "\xFE\xFF";
 // Whether `bytes` begin with a byte-order mark of UTF-16, as PowerShell's files do.
 bool HasUtf16Mark(absl::string_view bytes);
 
-// Returns a whole file as UTF-8. INVALID_ARGUMENT if it is not in that encoding.
-absl::StatusOr<std::string> Decode(const std::string& encoding, absl::string_view bytes);
+// Returns a whole file as UTF-8 if it has such a mark, and otherwise as it is. INVALID_ARGUMENT if
+// what follows the mark is not UTF-16.
+absl::StatusOr<std::string> DecodeIfUtf16(std::string bytes);
 
 // Turns a stream in some encoding, cut anywhere into pieces, into UTF-8.
 class Decoder {

@@ -260,10 +260,7 @@ absl::Status Session::OnMessage(Parser parse) {
   const auto envelope = std::make_shared<Boxed<v1::SessionResponse>>();
   TOWLINE_RETURN_IF_ERROR(parse(**envelope));
   const absl::MutexLock lock(&mutex_);
-  if (connection_->first_heard == absl::InfiniteFuture()) {
-    connection_->first_heard = absl::Now();
-    outage_ = absl::OkStatus();
-  }
+  outage_ = absl::OkStatus();
   for (v1::Reply& reply : *(*envelope)->mutable_replies()) {
     TOWLINE_RETURN_IF_ERROR(Route(reply, envelope));
   }
@@ -288,20 +285,15 @@ absl::Status Session::Route(v1::Reply& reply, const Envelope& envelope) {
   }
   call->state_ = Call::State::kAnswered;
   if (reply.last() || call->kind_ != Call::Kind::kStream) Forget(*call);
-  if (call->OnReply(reply, envelope)) {
-    connection_->progressed = true;
-    link_.NoteProgress();
-  }
+  if (call->OnReply(reply, envelope)) link_.NoteProgress();
   return absl::OkStatus();
 }
 
 bool Session::OnDisconnect(const absl::Status& status) {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = absl::Now();
-  const absl::Duration lasted =
-      connection_.has_value() ? now - connection_->first_heard : -absl::InfiniteDuration();
-  const bool healthy =
-      connection_.has_value() && (connection_->progressed || lasted >= kSteadyStream);
+  const absl::Duration lasted = link_.StreamAge();
+  const bool healthy = link_.HasProgressed();
   connection_.reset();
   outage_ = status.ok() ? absl::UnavailableError("the coordinator ended the session") : status;
   quiet_.SignalAll();

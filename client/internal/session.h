@@ -197,8 +197,6 @@ class Session final : private Link::Peer {
 
   // What belongs to the current connection.
   struct Connection {
-    absl::Time first_heard = absl::InfiniteFuture();
-    bool progressed = false;
     size_t unanswered_batches = 0;
     std::deque<std::shared_ptr<Call>> queue;
     std::vector<v1::Call> notes;  // Acknowledge and HangUp, which pass the queue.

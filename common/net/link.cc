@@ -205,12 +205,12 @@ void Link::Run() {
                                    : answered      ? Backoff::Ending::kFruitless
                                                    : Backoff::Ending::kUnanswered;
     const absl::Duration pause = backoff_.After(ending);
-    first_heard_.reset();
-    progressed_ = false;
     if (ending == Backoff::Ending::kFruitless && stalled()) {
       status = WithContext(status, "the stream keeps breaking before anything gets through");
     }
     if (!peer_.OnDisconnect(status)) return;
+    first_heard_.reset();
+    progressed_ = false;
 
     // The jitter keeps a thousand workers from returning in the same instant.
     const absl::Duration jittered = pause * absl::Uniform(random, 0.5, 1.0);
@@ -219,9 +219,9 @@ void Link::Run() {
   }
 }
 
-bool Link::HasProgressed() const {
-  return progressed_ || (first_heard_.has_value() &&
-                         absl::FromChrono(Clock::now() - *first_heard_) >= kSteadyStream);
+absl::Duration Link::StreamAge() const {
+  return first_heard_.has_value() ? absl::FromChrono(Clock::now() - *first_heard_)
+                                  : -absl::InfiniteDuration();
 }
 
 absl::Status Link::RunConnection() {

@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 #include "common/net/backoff.h"
 #include "common/net/channel.h"
 #include "google/protobuf/message_lite.h"
@@ -74,8 +75,14 @@ class Link {
   // no such thing. A stream also makes progress by lasting for kSteadyStream.
   void NoteProgress() { progressed_ = true; }
 
-  // For OnMessage and OnDisconnect: whether streams keep breaking without progress, as they do when
-  // a proxy refuses the same message each time.
+  // The next three are for OnMessage and OnDisconnect.
+  bool HasProgressed() const { return progressed_ || StreamAge() >= kSteadyStream; }
+
+  // The time since the stream's first message, or minus infinity if there was none.
+  absl::Duration StreamAge() const;
+
+  // Whether streams keep breaking without progress, as they do when a proxy refuses the same
+  // message each time.
   bool stalled() const { return backoff_.stalled() && !HasProgressed(); }
 
   // Breaks the stream and joins the thread. Not from a call of the peer, nor from two threads at
@@ -95,7 +102,6 @@ class Link {
 
   void Run();
   absl::Status RunConnection();
-  bool HasProgressed() const;
   void OnWritten(bool ok);
   void StopWriting() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool TakeTurnToRead() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
