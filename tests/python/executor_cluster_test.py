@@ -1,11 +1,13 @@
 """What is particular to an Executor with an address."""
 
+import atexit
 import contextlib
 import io
 import os
 import signal
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import executor_tasks as tasks
@@ -50,6 +52,20 @@ class ClusterTest(PythonTest):
         self.until(lambda: not is_alive(pids[1]))
         with towline.Client(self.address) as client:
             self.assertEqual(client.list_groups(), [])
+
+    def test_a_process_starts_only_when_that_of_an_ended_executor_has_exited(self):
+        leaving, left = self.home / "leaving", self.home / "left"
+
+        def leave():
+            leaving.touch()
+            time.sleep(1)  # Time for the next to start too early.
+            left.touch()
+
+        self.host()
+        with self.pool() as first:
+            first.submit(lambda: atexit.register(leave) and None).result()
+        self.until(leaving.exists)
+        self.assertTrue(self.pool().submit(left.exists).result())
 
     def test_py_modules_ships_local_code(self):
         self.host()

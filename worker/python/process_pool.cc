@@ -82,13 +82,17 @@ void ProcessPool::Interrupt() {
 void ProcessPool::Tend() {
   for (bool printed = false;
        !stopped_.WaitForNotificationWithTimeout(printed ? absl::ZeroDuration() : kTendingPeriod);) {
-    absl::ReleasableMutexLock lock(&mutex_);
-    const std::vector<Process> idle = idle_;
-    lock.Release();
-    printed = std::ranges::count_if(idle, &CallProcess::Forward) > 0;
+    printed = ForwardIdle();
     EvictEnded();
     AwaitLeavers();
   }
+}
+
+bool ProcessPool::ForwardIdle() {
+  absl::ReleasableMutexLock lock(&mutex_);
+  const std::vector<Process> idle = idle_;
+  lock.Release();
+  return std::ranges::count_if(idle, &CallProcess::Forward) > 0;
 }
 
 void ProcessPool::EvictEnded() {

@@ -50,6 +50,7 @@ class ProcessPool {
   };
 
   void Tend() ABSL_LOCKS_EXCLUDED(mutex_);
+  bool ForwardIdle() ABSL_LOCKS_EXCLUDED(mutex_);  // Returns whether any has printed.
   void EvictEnded() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Asks the idle processes in [first, last) to exit.
@@ -62,7 +63,7 @@ class ProcessPool {
   const ProcessOptions options_;
   const ptrdiff_t max_idle_;
 
-  absl::Mutex awaiting_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);  // Held during AwaitLeavers.
+  absl::Mutex awaiting_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);  // For waiting until leavers exit.
   absl::Mutex mutex_;
   std::map<uint64_t, Tenancy> tenancies_ ABSL_GUARDED_BY(mutex_);  // By group.
   std::vector<Process> lent_ ABSL_GUARDED_BY(mutex_);
