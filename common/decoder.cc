@@ -16,11 +16,12 @@ bool HasUtf16Mark(absl::string_view bytes) {
   return absl::StartsWith(bytes, kLittleEndianMark) || absl::StartsWith(bytes, kBigEndianMark);
 }
 
-absl::StatusOr<std::string> Decode(const std::string& encoding, absl::string_view bytes) {
-  TOWLINE_ASSIGN_OR_RETURN(Decoder decoder, Decoder::Create(encoding));
+absl::StatusOr<std::string> DecodeIfUtf16(std::string bytes) {
+  if (!HasUtf16Mark(bytes)) return bytes;
+  TOWLINE_ASSIGN_OR_RETURN(Decoder decoder, Decoder::Create("UTF-16"));
   std::string text;
   if (decoder.Add(bytes, text) && decoder.Finish(text)) return text;
-  return absl::InvalidArgumentError("it is not valid text; save it as UTF-8");
+  return absl::InvalidArgumentError("it is not valid UTF-16; save it as UTF-8");
 }
 
 absl::StatusOr<Decoder> Decoder::Create(const std::string& encoding) {

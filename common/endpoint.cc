@@ -33,7 +33,7 @@ namespace {
 constexpr size_t kMaxTokenBytes = 4 * kKiB;
 constexpr size_t kMaxSettingsBytes = kMiB;
 
-// python/towline/_base/processes.py has the same list.
+// python/towline/executor/embedded.py has the same list.
 constexpr std::array kSecretVariables = {"TOWLINE_TOKEN", "TOWLINE_TOKEN_FILE", "TOWLINE_JOIN",
                                          "TOWLINE_STORE", "TOWLINE_TLS_CERT",   "TOWLINE_TLS_KEY"};
 
@@ -195,10 +195,7 @@ absl::StatusOr<std::string> ReadSettingsFile(const std::string& path, absl::stri
     return absl::InvalidArgumentError(absl::StrCat(source, " is not a file of at most 1 MiB"));
   }
   absl::StatusOr<std::string> text = ReadAt(file->get(), 0, size);
-  if (text.ok() && HasUtf16Mark(*text)) {
-    // Settings are ASCII, so UCS-2 will do. Unlike UTF-16, glibc has it even in a small image.
-    text = Decode(absl::StartsWith(*text, kBigEndianMark) ? "UCS-2BE" : "UCS-2LE", *text);
-  }
+  if (text.ok()) text = DecodeIfUtf16(*std::move(text));
   if (!text.ok()) return WithContext(text.status(), source);
 
   absl::StrReplaceAll({{kUtf8Mark, ""}, {"\r\n", "\n"}, {"\r", "\n"}}, &*text);

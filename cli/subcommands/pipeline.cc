@@ -50,7 +50,7 @@ absl::StatusOr<std::string> ReadSpecFile(const std::string& path) {
     bytes.append(buffer.data(), static_cast<size_t>(size));
     if (bytes.size() > spec::kMaxSpecBytes) return bytes;
   }
-  absl::StatusOr<std::string> text = HasUtf16Mark(bytes) ? Decode("UTF-16", bytes) : bytes;
+  absl::StatusOr<std::string> text = DecodeIfUtf16(std::move(bytes));
   if (text.ok() && !absl::StrContains(*text, '\0')) return text;
   return absl::InvalidArgumentError(path + " is not text; save it as UTF-8");
 }

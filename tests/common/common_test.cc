@@ -114,7 +114,8 @@ TEST(Endpoint, ReadsSettingsInUtf16) {
   };
   EXPECT_EQ(read("\xFF\xFE#\0\xE9\0\r\0\n\0"s).value(), "#é\n");
   EXPECT_EQ(read("\xFE\xFF\0#\x4E\x0A"s).value(), "#上\n");  // One of its bytes is a line feed.
-  EXPECT_THAT(read("\xFF\xFE#\0#"s), FailsWith(kInvalidArgument, "not valid text"));
+  EXPECT_THAT(read("\xFF\xFE#\0#"s), FailsWith(kInvalidArgument, "not valid UTF-16"));
+  EXPECT_EQ(read("\xFF\xFE#\0\x3D\xD8\x80\xDE"s).value(), "#🚀\n");
 }
 
 TEST(Boxed, ItsMessageIsOnAnArena) {
