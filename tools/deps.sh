@@ -63,7 +63,7 @@ install_debian() (
   local no_cluster=/etc/postgresql-common/createcluster.d/towline.conf
   if ! is_debian; then
     echo "This is not Debian, so nothing is installed for you. The build needs the equivalents" \
-      "of these packages, with their static libraries: $*"
+      "of these packages, with their static libraries unless TOWLINE_DEPS_PREFIX is set: $*"
     return
   fi
   for package; do
