@@ -158,6 +158,7 @@ ReaderWatch::~ReaderWatch() {
 
 absl::Status ReaderWatch::AwaitRead() const {
   constexpr int kTickMillis = 50;
+  if (!is_pipe()) return absl::OkStatus();
   for (pollfd out = {STDOUT_FILENO, 0, 0};; poll(&out, 1, kTickMillis)) {
     int unread = 0;
     if (ioctl(STDOUT_FILENO, FIONREAD, &unread) != 0 || unread == 0) return absl::OkStatus();

@@ -350,7 +350,8 @@ class Scripts(Changes):
 
     def test_so_is_what_it_imports(self):
         files = {
-            "tools/main.py": "import os, helper  # not from other\nfrom pack import (\n    member,\n)\n"
+            "tools/main.py": "import os, helper  # not from other\n"
+            "from pack import (\n    member,\n)\n"
             "import sys\nsys.path.insert(0, 'src')\nimport inserted, on_path\n",
             "src/inserted.py": "",
             "lib/on_path.py": "",

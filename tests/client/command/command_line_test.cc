@@ -226,8 +226,8 @@ TEST(Script, PipesThatWorkDoWhatTheyWouldInAPlainShell) {
            "set -e; for i in b; do [ $i = a ] && echo $i; done 2>&1 | wc -l",
            "if true; then test a = b && echo a; fi | wc -l",
            "for i in 1; do false && echo a || echo b; done | cat",
-           "for i in 1; do grep -q x /dev/null && echo a; done | cat; true && for i in 1; do :; "
-           "done | cat",
+           "for i in 1; do grep -q x /dev/null && echo a; done | cat",
+           "true && for i in 1; do :; done | cat",
            "for i in 1 2; do echo a | grep b; done | wc -l",
            "for i in 1 2; do echo $i; [ $i = 3 ]; done | cat; for i in 1; do ! true; done | cat",
            "for i in 1; do false || echo a; done | cat; for i in 1; do n=$(false); done | cat",
