@@ -43,7 +43,6 @@ int SetFiles(const std::vector<int>& files, std::vector<FileDescriptor>& copies,
              posix_spawn_file_actions_t& actions) {
   const int count = static_cast<int>(files.size());
   for (int number = 0; number < count; ++number) {
-    if (files[number] == SpawnOptions::kInherit) continue;
     const FileDescriptor& copy = copies.emplace_back(fcntl(files[number], F_DUPFD_CLOEXEC, count));
     const int error =
         copy.is_open() ? posix_spawn_file_actions_adddup2(&actions, copy.get(), number) : errno;

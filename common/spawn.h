@@ -17,9 +17,6 @@ namespace towline {
 std::vector<std::string> EnvironmentWith(const std::map<std::string, std::string>& changes);
 
 struct SpawnOptions {
-  // In `files`: the descriptor of that number stays what it is here.
-  static constexpr int kInherit = -1;
-
   // Without a slash it is looked up in $PATH.
   std::string program;
   std::vector<std::string> argv;

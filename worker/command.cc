@@ -46,7 +46,6 @@ constexpr size_t kMaxInlineResultBytes = 2 * kMiB;
 // A shell's exit codes.
 constexpr int kCannotRun = 126;
 constexpr int kNotFound = 127;
-constexpr int kSignalBase = 128;
 
 // Gives each variable that has only a name the value of that secret.
 absl::Status FillInSecrets(const TaskContext& context, v1::Command& command) {
@@ -129,7 +128,7 @@ std::string Interpret(const ProgramEnd& end, const v1::Command& command, const s
   if (WIFSIGNALED(end.wait_status)) {
     const int signal = WTERMSIG(end.wait_status);
     result.set_signal(signal);
-    result.set_exit_code(kSignalBase + signal);
+    result.set_exit_code(internal::kSignalBase + signal);
     const char* meaning = sigdescr_np(signal);
     return absl::StrCat(name(), " was ended by signal ", signal, " (",
                         meaning == nullptr ? "unnamed" : meaning, ")");

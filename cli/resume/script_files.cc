@@ -126,9 +126,7 @@ class ScriptWalk {
     const std::string extension = is_shell ? ".py" : script.extension();
     const fs::path beside = script.parent_path();
     std::set<fs::path> packages;
-    if (IsFile(folder_, script.parent_path() / "__init__.py")) {
-      packages.insert(script.parent_path());
-    }
+    if (IsFile(folder_, beside / "__init__.py")) packages.insert(beside);
     std::set<std::string> names;
     for (const absl::string_view line : absl::StrSplit(code, '\n')) {
       const std::vector<std::string> words = absl::StrSplit(

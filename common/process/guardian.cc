@@ -74,10 +74,9 @@ rlimit MakeRoomForGuardians() {
 }
 
 bool ProgramEnd::ByShutdownSignal() const {
-  constexpr int kShellsBase = 128;
   return absl::c_linear_search(kShutdownSignals, WIFSIGNALED(wait_status)
                                                      ? WTERMSIG(wait_status)
-                                                     : WEXITSTATUS(wait_status) - kShellsBase);
+                                                     : WEXITSTATUS(wait_status) - kSignalBase);
 }
 
 std::string DescribeEnd(int wait_status) {

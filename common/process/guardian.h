@@ -52,6 +52,9 @@ struct Program {
   bool blocks_interrupt = false;
 };
 
+// A shell adds the number of a signal to this, for the exit status of a child that died of it.
+inline constexpr int kSignalBase = 128;
+
 struct ProgramEnd {
   // Whether it died of one of kShutdownSignals, or says as a shell does that its child did.
   bool ByShutdownSignal() const;

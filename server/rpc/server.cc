@@ -99,9 +99,10 @@ absl::string_view Metadata(const grpc::ServerContext& context, const char* key,
 void Configure(grpc::ServerBuilder& builder) {
   // A frozen worker is found within 15 s. Any sooner, and a stock one that is busy would be
   // dropped.
+  constexpr int kTimeoutMs = 10'000;
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 5'000);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 10'000);
-  builder.AddChannelArgument(kPingTimeoutArgument, 10'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kTimeoutMs);
+  builder.AddChannelArgument(kPingTimeoutArgument, kTimeoutMs);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // Clients may ping as they like.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);

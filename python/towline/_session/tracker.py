@@ -102,8 +102,9 @@ class Tracker(abc.ABC):
         self, places: Collection[int], *, only_unstarted: bool = False, deadline: float = NEVER
     ) -> int:
         """Returns how many tasks this call cancelled. Their results say so, as any other's."""
+        wanted = set(places)
         await self.backend.wait(
-            lambda: set(places).isdisjoint(self.lane.unanswered(self)),
+            lambda: wanted.isdisjoint(self.lane.unanswered(self)),
             self.backend.answered,
             deadline,
             "a task to be accepted",

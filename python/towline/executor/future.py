@@ -78,9 +78,8 @@ class Future(concurrent.futures.Future[Any]):
         return super().running()
 
     def _settle(self, place: int, end: Ending | TowlineError) -> Chore:
-        return functools.partial(
-            self._resolve, end
-        )  # Unpickling and callbacks are the user's code.
+        # Unpickling and callbacks are the user's code.
+        return functools.partial(self._resolve, end)
 
     def _resolve(self, end: Ending | TowlineError) -> None:
         result = self._group.load(end)
