@@ -37,7 +37,8 @@ absl::StatusOr<BlobView> Loader::Load(const v1::BlobRef& blob, Holding holding, 
     return Fetch(blob, folder.has_value() ? folder->Open(blob) : std::nullopt, sink, effort);
   };
   std::optional<BlobView> view;
-  if (folder.has_value() && (folder->local() || holding != Holding::kMapped)) {
+  // No other machine deletes the files of a scratch store.
+  if (folder.has_value() && (folder->local() || folder->scratch() || holding != Holding::kMapped)) {
     TOWLINE_ASSIGN_OR_RETURN(view, LoadFromFolder(*folder, blob, holding, effort));
   } else if (cache_ != nullptr) {
     TOWLINE_ASSIGN_OR_RETURN(view, LoadThroughCache(blob, holding, fetch, effort));

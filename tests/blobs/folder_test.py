@@ -9,6 +9,7 @@ import unittest
 from pathlib import Path
 
 from any_store import Copies, DirectShelf, Elsewhere
+from fixture import TOWLINE
 from stock import MIB, BlobTest, Code, packet_pb2, pb, ref
 
 # Writes a draft into the folder $1, and keeps its lock.
@@ -93,6 +94,35 @@ class SharedFolder(DirectShelf, Elsewhere, FilesTest):
         self.assertEqual(self.lease([ref(b"content")]), [False])
         self.assertEqual(self.group("g")["waiting"], 1)
 
+    def test_a_folder_that_is_away_for_a_moment_loses_nothing(self):
+        self.submit(blob := self.put(b"content"))
+        shared, away = self.home / "shared", self.home / "away"
+        shared.rename(away)
+        shared.mkdir()
+        for call in self.download, self.read, self.is_intact:
+            self.assert_fails(Code.UNAVAILABLE, call, blob, says="not mounted")
+        self.assert_fails(Code.UNAVAILABLE, self.upload, b"more", says="not mounted")
+        away.rename(shared)
+        self.assertEqual(self.lease([blob]), [True])
+        self.assert_has(b"content")
+
+    def test_a_move_drops_no_blob_for_a_fault_of_its_target(self):
+        self.restart(place=["--blobs", "none"])
+        contents = [os.urandom(9) for _ in range(200)]
+        for data in contents:
+            self.put(data)
+        self.stop()
+        flags = ["--no-auth", "--listen", "127.0.0.1:0", "--data", "data", "--drop-damaged"]
+        mover = self.spawn([TOWLINE, "serve", *flags, *self.place_flags()])
+        while not self.count_blobs():
+            self.assertIsNone(mover.poll())
+        (self.home / "shared").rename(self.home / "away")
+        self.until(lambda: mover.out or mover.poll() is not None)
+        mover.destroy()
+        (self.home / "away").rename(self.home / "shared")
+        self.serve(place=[])
+        self.assert_has(*contents)
+
     def test_a_place_that_makes_no_sense_is_refused(self):
         for place, says in [
             ("gs://bucket", "takes a folder"),
@@ -139,8 +169,9 @@ class Scratch(FilesTest):
         self.lease(end=blobs)
         most = 0
         while any(self.path_of(blob).exists() for blob in blobs) or self.leftovers():
-            most = max(most, len(self.spares()))
-        self.assertIn(most, range(1, 256 + 24))  # A listing can catch some that are being replaced.
+            # A listing can have both a file and the one that took its place.
+            most = max(most, sum(map(os.path.exists, list(os.scandir(self.store.spares)))))
+        self.assertIn(most, range(1, 257))
 
 
 @unittest.skipUnless(can_mount(), "needs unshare and user namespaces")

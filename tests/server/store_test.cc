@@ -331,7 +331,7 @@ TEST_P(OnlySqlite, ADeposedOwnerChangesNothing) {
   shelf_->Erase(blob.sha256()).IgnoreError();
   EXPECT_FALSE(shelf_->SyncErasures().ok());
   blob.set_sha256(std::string(Sha256::kDigestBytes, 'e'));
-  EXPECT_THAT(draft->Install(blob), FailsWith(kNotFound, "cannot save"));
+  EXPECT_THAT(draft->Install(blob), FailsWith(kUnavailable, "taken over"));
   store_.reset();
   EXPECT_THAT(storage_->Acquire(), FailsWith(kAborted, "taken over"));
 

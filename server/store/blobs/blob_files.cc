@@ -106,6 +106,7 @@ class BlobFiles final : public BlobShelf {
     TOWLINE_RETURN_IF_ERROR(MakeFolder(drafts_));
     TOWLINE_RETURN_IF_ERROR(MakeFolder(own_folder_));
     if (options_.scratch) TOWLINE_RETURN_IF_ERROR(MakeFolder(spares_));
+    is_taken_ = true;
     return confirm();
   }
 
@@ -149,7 +150,8 @@ class BlobFiles final : public BlobShelf {
 
   absl::StatusOr<std::unique_ptr<Draft>> Begin(std::optional<uint64_t> size_bytes) override {
     auto draft = std::make_unique<FileDraft>(*this);
-    TOWLINE_RETURN_IF_ERROR(draft->Begin(size_bytes.value_or(0)));
+    const absl::Status begun = draft->Begin(size_bytes.value_or(0));
+    if (!begun.ok()) return absl::IsNotFound(begun) ? FolderIsAway() : begun;
     return draft;
   }
 
@@ -187,7 +189,7 @@ class BlobFiles final : public BlobShelf {
     TOWLINE_RETURN_IF_ERROR(SyncFolder());
     // Unlike a look, a change is not answered from a cache.
     if (utimensat(AT_FDCWD, own_folder_.c_str(), nullptr, 0) == 0) return absl::OkStatus();
-    return absl::UnavailableError(absl::StrCat(folder_, " has been taken over"));
+    return FolderIsAway();
   }
 
   void Sweep(absl::Time now) override {
@@ -251,7 +253,8 @@ class BlobFiles final : public BlobShelf {
         return AsShortage(SystemError(errno, absl::StrCat("cannot save ", path_)));
       }
       file_.Close();
-      return shelf_.MoveIn(path_, blob);
+      const absl::Status moved = shelf_.MoveIn(path_, blob);
+      return absl::IsNotFound(moved) ? shelf_.FolderIsAway() : moved;
     }
 
    private:
@@ -285,8 +288,12 @@ class BlobFiles final : public BlobShelf {
   absl::StatusOr<FileDescriptor> Open(const v1::BlobRef& blob) const {
     const std::string path = PathOf(blob.sha256());
     absl::StatusOr<FileDescriptor> file = OpenOrWait(path, kReadPlainFile);
+    if (absl::IsNotFound(file.status())) {
+      if (is_taken_ && access(own_folder_.c_str(), F_OK) != 0) return FolderIsAway();
+      file = OpenOrWait(path, kReadPlainFile);  // The folder may have just come back.
+    }
     if (!file.ok()) return absl::IsNotFound(file.status()) ? NoSuchBlob() : file.status();
-    if (options_.scratch) {
+    if (room_.keeps_spares()) {
       // As any reader must, lest it read a spare file that is being written over.
       struct stat opened = {};
       struct stat named = {};
@@ -298,6 +305,10 @@ class BlobFiles final : public BlobShelf {
     }
     if (!IsFileOfSize(*file, blob.size_bytes())) return NoSuchBlob();
     return file;
+  }
+
+  absl::Status FolderIsAway() const {
+    return absl::UnavailableError(absl::StrCat(folder_, " is not mounted, or has been taken over"));
   }
 
   absl::Status MoveIn(const std::string& path, const v1::BlobRef& blob) {
@@ -313,6 +324,7 @@ class BlobFiles final : public BlobShelf {
   const std::string own_folder_ = drafts_ + "/.own";
   const std::string spares_ = options_.scratch ? drafts_ + "/.spares" : "";
 
+  bool is_taken_ = false;
   DiskRoom room_{folder_, spares_};
   FolderSyncer syncer_{folder_};
   std::atomic<uint64_t> own_paths_ = 0;

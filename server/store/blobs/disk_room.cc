@@ -11,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "common/file.h"
 #include "common/limits.h"
@@ -90,16 +89,12 @@ void DiskRoom::Unclaim(uint64_t bytes) {
 }
 
 void DiskRoom::Recycle(const std::string& path) {
-  if (spares_folder_.empty() || IsShort() || !TryKeep(path)) unlink(path.c_str());
+  if (!keeps_spares() || IsShort() || !TryKeep(path)) unlink(path.c_str());
 }
 
 bool DiskRoom::TryKeep(const std::string& path) {
   const uint64_t size_bytes = ReusableBytes(path);
   if (size_bytes == 0 || size_bytes > max_spare_bytes_) return false;
-  std::vector<std::string> displaced;
-  const absl::Cleanup remove = [&displaced] {
-    for (const std::string& oldest : displaced) unlink(oldest.c_str());
-  };
   const absl::MutexLock lock(&mutex_);
   const auto fits = [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return spares_.size() < kMostSpares && spare_bytes_ + size_bytes <= max_spare_bytes_;
@@ -111,7 +106,7 @@ bool DiskRoom::TryKeep(const std::string& path) {
     for (const Spare& spare : spares_) spare_bytes_ += spare.size_bytes;
   }
   // The next blobs are likelier to be of this size than of the oldest's.
-  while (!fits()) displaced.push_back(TakeOldest());
+  while (!fits()) unlink(TakeOldest().c_str());
   std::string spare = absl::StrCat(spares_folder_, "/", size_bytes, ".", ++spares_made_);
   if (rename(path.c_str(), spare.c_str()) != 0) return false;
   spares_.push_back({std::move(spare), size_bytes});
@@ -127,7 +122,7 @@ std::string DiskRoom::TakeOldest() {
 }
 
 void DiskRoom::Sweep(absl::Time now) {
-  if (spares_folder_.empty()) return;
+  if (!keeps_spares()) return;
   DropSpares(IsShort() ? absl::InfiniteFuture() : now);
   const absl::MutexLock lock(&mutex_);
   for (Spare& spare : spares_) spare.expiry = std::min(spare.expiry, now + kSpareLifetime);

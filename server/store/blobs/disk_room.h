@@ -23,6 +23,8 @@ class DiskRoom {
   // What blobs leave free.
   uint64_t reserved_bytes() const { return reserved_bytes_; }
 
+  bool keeps_spares() const { return !spares_folder_.empty(); }
+
   // Sets room aside for `more_bytes` of a blob that will then have `blob_bytes`. UNAVAILABLE if
   // there is none now, and RESOURCE_EXHAUSTED if there never will be.
   absl::Status Claim(uint64_t more_bytes, uint64_t blob_bytes);

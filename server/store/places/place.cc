@@ -101,20 +101,26 @@ absl::Status EraseBlobs(BlobShelf& shelf) {
 
 absl::Status CopyBlob(const v1::BlobRef& blob, BlobShelf& source, BlobShelf& target) {
   const std::string name = "the blob " + absl::BytesToHexString(blob.sha256());
-  TOWLINE_ASSIGN_OR_RETURN(const auto draft, target.Begin(blob.size_bytes()));
+  const auto of_target = [](const absl::Status& status) {
+    const bool blames_blob = absl::IsNotFound(status) || absl::IsDataLoss(status);
+    return blames_blob ? absl::UnavailableError(status.message()) : status;
+  };
+  const auto begun = target.Begin(blob.size_bytes());
+  TOWLINE_RETURN_IF_ERROR(of_target(begun.status()));
+  const auto& draft = *begun;
   Sha256 hash;
   uint64_t offset = 0;
   while (offset < blob.size_bytes()) {
     const absl::StatusOr<std::string> piece = source.Read(blob, offset, 4 * kBlobPieceBytes);
     if (!piece.ok()) return WithContext(piece.status(), name);
     if (piece->empty()) break;
-    TOWLINE_RETURN_IF_ERROR(draft->Append(*piece));
+    TOWLINE_RETURN_IF_ERROR(of_target(draft->Append(*piece)));
     hash.Add(*piece);
     offset += piece->size();
   }
   const bool is_intact =
       IsRandomName(blob.sha256()) ? offset == blob.size_bytes() : hash.Finish() == blob.sha256();
-  return is_intact ? draft->Install(blob) : absl::DataLossError(name + " is damaged");
+  return is_intact ? of_target(draft->Install(blob)) : absl::DataLossError(name + " is damaged");
 }
 
 }  // namespace towline::places

@@ -47,7 +47,8 @@ absl::StatusOr<std::vector<v1::BlobRef>> ListBlobs(BlobShelf& shelf);
 
 absl::Status EraseBlobs(BlobShelf& shelf);
 
-// DATA_LOSS if the blob does not match its digest.
+// DATA_LOSS if the blob does not match its digest, and NOT_FOUND if the source lacks it. No fault
+// of the target has either code.
 absl::Status CopyBlob(const v1::BlobRef& blob, BlobShelf& source, BlobShelf& target);
 
 }  // namespace towline::places
