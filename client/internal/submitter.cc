@@ -8,8 +8,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/time/clock.h"
-#include "common/limits.h"
-#include "common/pack.h"
+#include "client/internal/batch.h"
 #include "common/status.h"
 #include "common/text.h"
 
@@ -24,196 +23,23 @@ constexpr absl::Duration kReleaseTimeout = absl::Seconds(5);
 
 bool IsAnonymous(const GroupRef& group) { return group.kind() == GroupRef::Kind::kAnonymous; }
 
-// What an edge counts towards the size of its batch.
-constexpr size_t kEdgeBytes = sizeof(Slot);
-
-void WriteAddress(const Lane& lane, bool by_id, v1::GroupRef& out) {
-  if (by_id && lane.group_id != 0) {
-    out.set_id(lane.group_id);
-  } else if (IsAnonymous(lane.group)) {
-    out.set_token(lane.token);
-  } else {
-    CHECK(WriteGroup(lane.group, out).ok()) << "MakeRecipe has checked the group";
-  }
-}
-
 }  // namespace
-
-// One Submit call.
-class Batch final : public Carrier, public std::enable_shared_from_this<Batch> {
- public:
-  Batch(Submitter& submitter, const Submission& first)
-      : submitter_(submitter),
-        recipe_(first.recipe),
-        company_(first.company),
-        keyed_(first.key != nullptr),
-        wants_results_(first.wants_result),
-        encoded_bytes_(recipe_.header.size()) {
-    CHECK(request().ParseFromString(recipe_.header));
-    if (first.index.has_value()) request().set_first_index(*first.index);
-  }
-
-  bool Suits(const Submission& next) const {
-    return (growing() || next.whole) && company_ == next.company &&
-           keyed_ == (next.key != nullptr) && wants_results_ == next.wants_result &&
-           (lane->for_map || recipe_ == next.recipe);  // A Map has one recipe.
-  }
-
-  void Add(const Submission& submission) {
-    if (submission.seal) request().set_seal(true);
-    if (submission.input == nullptr) return;
-    encoded_bytes_ += submission.input->size_bytes() + submission.edges.size() * kEdgeBytes;
-    input_bytes_ += submission.input->weight_bytes();
-    if (!submission.edges.empty()) {
-      edges_.resize(count_);
-      edges_.push_back(submission.edges);
-      for (const Slot& edge : submission.edges) edge.promises->NoteEdge();
-    }
-    AddInput(std::move(*submission.input));
-    if (keyed_) {
-      encoded_bytes_ += submission.key->size();
-      request().add_keys(*submission.key);
-    }
-  }
-
-  void Withdraw(size_t position) override {
-    const size_t bytes_before = memory_bytes();
-    RemoveInput(static_cast<int>(position));
-    submitter_.OnWithdrawn(*this, bytes_before - memory_bytes());
-  }
-
-  void MoveTo(uint64_t place) {
-    first_place = place;
-    if (promises != nullptr) promises->SetPlace(lane->id, place);
-  }
-
-  // For a batch that was refused with `refusal`, and is on its way again: takes out the tasks that
-  // depend on one that its lane does not have.
-  void DropLooseEdges(const absl::Status& refusal) {
-    for (size_t slot = 0, position = 0; position < edges_.size() && is_open(); ++slot) {
-      if (promises->withdrawn(slot)) continue;
-      absl::Status cause;
-      for (const auto& [target, number] : edges_[position]) {
-        cause.Update(target->Rejection(number));
-        if (target->lane_id() != lane->id) cause.Update(refusal);
-      }
-      if (cause.ok()) {
-        ++position;
-      } else {
-        CHECK(promises->Withdraw(slot, DependencyNotAccepted(cause)));
-      }
-    }
-  }
-
-  v1::SubmitRequest& request() { return *message().mutable_submit(); }
-  const Recipe& recipe() const { return recipe_; }
-  size_t count() const { return count_; }
-  uint64_t input_bytes() const { return input_bytes_; }
-  bool wants_results() const { return wants_results_; }
-  size_t memory_bytes() const {
-    return kBatchOverheadBytes + encoded_bytes_ + (count_ - packed_) * kInputOverheadBytes;
-  }
-
-  std::shared_ptr<Lane> lane;
-  std::list<Batch*>::iterator entry;  // In the lane's `unanswered`.
-  uint64_t first_place = 0;
-  std::shared_ptr<Promises> promises;  // Null for a Map.
-
- private:
-  bool growing() const override {
-    return lane->newest == this && batch_bytes() - recipe_.header.size() < kBatchBytes;
-  }
-
-  size_t batch_bytes() const {
-    return encoded_bytes_ + packed_ * kPackedItemBytes + (count_ - packed_) * kBatchItemBytes;
-  }
-
-  void AddInput(Input&& input) {
-    // The packed inputs come first.
-    if (packed_ == count_++ && input.is_plain() && input.plain_bytes().size() <= kMaxPackedBytes &&
-        TakeType(input.plain_type(), *request().mutable_packed_inputs())) {
-      ++packed_;
-      AddToPack(input.plain_bytes(), *request().mutable_packed_inputs());
-    } else if (BlobLease blob = std::move(input).MoveTo(*request().add_inputs())) {
-      blobs_.push_back(std::move(blob));
-    }
-  }
-
-  void RemoveInput(int position) {
-    --count_;
-    if (std::cmp_less(position, edges_.size())) edges_.erase(edges_.begin() + position);
-    if (request().workers_size() > 1) request().mutable_workers()->DeleteSubrange(position, 1);
-    const int packed = static_cast<int>(packed_);
-    if (position >= packed) {
-      // Its bytes stay counted until the batch ends.
-      return request().mutable_inputs()->DeleteSubrange(position - packed, 1);
-    }
-    --packed_;
-    encoded_bytes_ -= request().packed_inputs().sizes(position);
-    EraseFromPack(position, 1, *request().mutable_packed_inputs());
-  }
-
-  // A task's place can change until its batch is sent, and a dependency's batch is sent first.
-  void WriteEdges() {
-    request().clear_edges();
-    if (edges_.empty()) return;
-    edges_.resize(count_);
-    v1::Edges& out = *request().mutable_edges();
-    for (const std::vector<Slot>& of_task : edges_) {
-      out.add_counts(of_task.size());
-      for (const auto& [target, number] : of_task) out.add_indices(target->PlaceOf(number));
-    }
-  }
-
-  size_t OnSend() override {
-    if (transmissions() == 0) WriteEdges();
-    lane->reach = Reach::kSent;
-    // A repeat must not make a new group where the one that it may have reached is gone.
-    WriteAddress(*lane, lane->pinned || transmissions() > 0, *request().mutable_group());
-    if (lane->first_index.has_value()) request().set_first_index(*lane->first_index + first_place);
-    if (!keyed_ && !request().has_first_index() && request().request_id().empty()) {
-      request().set_request_id(RandomId());
-    }
-    return batch_bytes();
-  }
-
-  bool OnReply(v1::Reply& reply, const Envelope& /*envelope*/) override {
-    const size_t indices = reply.submit().indices_size();
-    if (reply.has_submit() && indices == (keyed_ ? count_ : 0)) {
-      submitter_.OnAccepted(*this, reply.submit());
-    } else {
-      OnError(absl::InternalError("the coordinator's answer does not match the Submit"));
-    }
-    return true;
-  }
-
-  // Enqueue and an anonymous Map tell the outcome of all their batches together.
-  void OnError(absl::Status status) override {
-    if (wants_results_ || (lane->for_map && !IsAnonymous(lane->group))) {
-      const bool named = keyed_ || request().has_first_index();
-      status = WithOutcome(status, reach(), HowToRepeatTasks(lane->group, named));
-    }
-    submitter_.OnRefused(shared_from_this(), status);
-  }
-
-  Submitter& submitter_;
-  const Recipe recipe_;
-  const uint64_t company_;
-  const bool keyed_;
-  const bool wants_results_;
-  size_t count_ = 0;
-  size_t packed_ = 0;
-  size_t encoded_bytes_;
-  uint64_t input_bytes_ = 0;
-  std::vector<BlobLease> blobs_;
-  std::vector<std::vector<Slot>> edges_;  // For each task, up to the last that has any.
-};
 
 Lane::Lane(uint64_t lane_id, GroupRef group_ref)
     : id(lane_id), group(std::move(group_ref)), token(IsAnonymous(group) ? RandomId() : "") {
   if (IsAnonymous(group)) {
     pinned = true;
     first_index = 0;
+  }
+}
+
+void Lane::WriteAddress(bool by_id, v1::GroupRef& out) const {
+  if (by_id && group_id != 0) {
+    out.set_id(group_id);
+  } else if (IsAnonymous(group)) {
+    out.set_token(token);
+  } else {
+    CHECK(WriteGroup(group, out).ok()) << "MakeRecipe has checked the group";
   }
 }
 
@@ -469,7 +295,7 @@ void Submitter::CloseLane(const std::shared_ptr<Lane>& lane) {
   }
   if (lane->size == 0) return;
   v1::Call call;
-  WriteAddress(*lane, true, *call.mutable_release()->mutable_group());
+  lane->WriteAddress(true, *call.mutable_release()->mutable_group());
   session().Post(call);
 }
 

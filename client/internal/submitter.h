@@ -45,6 +45,9 @@ class MapListener {
 struct Lane {
   Lane(uint64_t lane_id, GroupRef group_ref);
 
+  // With `by_id` it names the group by its id, once that is known.
+  void WriteAddress(bool by_id, v1::GroupRef& out) const;
+
   const uint64_t id;  // From 1, in one client.
   const GroupRef group;
   const std::string token;  // Of an anonymous group.
