@@ -72,9 +72,10 @@ absl::Status MeasureStalledMemory(const Settings& settings) {
 absl::StatusOr<double> DeliverEvents(Cluster& cluster, size_t events, Audience audience) {
   Subscriber stalled;
   if (audience.with_stalled) {
-    // Until its window is full, it takes events as any other does.
+    // Until its window is full, it takes events as any other does. Larger ones would be blobs.
+    constexpr size_t kBytes = kLargeValueBytes / 2;
     TOWLINE_RETURN_IF_ERROR(stalled.Start(cluster.endpoint()));
-    TOWLINE_RETURN_IF_ERROR(PublishAll(cluster.client(), 0, kWaitWindowBytes / kMiB + 1, kMiB));
+    TOWLINE_RETURN_IF_ERROR(PublishAll(cluster.client(), 0, kWaitWindowBytes / kBytes + 1, kBytes));
   }
   std::vector<Subscriber> subscribers(audience.subscribers);
   for (Subscriber& one : subscribers) TOWLINE_RETURN_IF_ERROR(one.Start(cluster.endpoint()));

@@ -79,6 +79,10 @@ absl::Status ValidateOutput(const Packet& output) {
 // Packet::Clear would keep the memory of the data.
 void Discard(Packet& packet) { Packet().Swap(&packet); }
 
+OffloadOptions OffloadOf(const v1::Batch& batch) {
+  return {.may_stand_in = true, .durable = !batch.transient()};
+}
+
 }  // namespace
 
 // A worker outlasts any outage of its coordinator, so its transfers and waits do too.
@@ -209,7 +213,7 @@ absl::Status Attempt::PackOutput() {
   TOWLINE_RETURN_IF_ERROR(ValidateOutput(output_));
 
   TOWLINE_ASSIGN_OR_RETURN(
-      output_blob_, client().blobs().Offload(output_, {.may_stand_in = true}, WhileOutputWanted()));
+      output_blob_, client().blobs().Offload(output_, OffloadOf(batch()), WhileOutputWanted()));
   if (output_blob_) output_blob_.WriteTo(output_);
   const size_t bytes = output_.ByteSizeLong();
   if (bytes > kMaxPacketBytes) {
@@ -323,9 +327,8 @@ absl::Status Attempt::UploadOutput(Blobs::Reader reader) {
 }
 
 absl::Status Attempt::SetOutput(const BlobView& bytes) {
-  TOWLINE_ASSIGN_OR_RETURN(
-      output_blob_,
-      client().blobs().Offload(bytes.data(), {.may_stand_in = true}, WhileOutputWanted()));
+  TOWLINE_ASSIGN_OR_RETURN(output_blob_, client().blobs().Offload(bytes.data(), OffloadOf(batch()),
+                                                                  WhileOutputWanted()));
   if (!output_blob_) output_.set_data(std::string(bytes.data()));
   return absl::OkStatus();
 }
@@ -347,7 +350,7 @@ absl::Status Attempt::Yield(Input item) {
   if (item.view() != nullptr) {
     TOWLINE_ASSIGN_OR_RETURN(
         BlobLease blob,
-        client().blobs().Offload(item.view()->data(), {.may_stand_in = true}, UntilCancelled()));
+        client().blobs().Offload(item.view()->data(), OffloadOf(batch()), UntilCancelled()));
     if (blob) item.SetBlob(std::move(blob));
   }
   return yielder_->Yield(item);

@@ -189,7 +189,8 @@ class Attempt:
             value = copy.deepcopy(value)  # The handler may use it again before this is sent.
         try:
             payload, most = to_payload(value), limits.MAX_PACKET_BYTES
-            return await self._services.blobs.deflate(payload, most, stand_in=True)
+            stand_in = not self._delivery.batch.transient
+            return await self._services.blobs.deflate(payload, most, stand_in=stand_in)
         except Exception as error:
             raise _RefusedError(
                 f"bad output: {error}", task_pb2.FAILURE_REASON_INVALID_OUTPUT
