@@ -18,6 +18,7 @@ size_t Wait::OnSend() {
   if (cursor_.has_value()) {
     request().mutable_group()->set_id(cursor_->group_id());
     *request().mutable_cursor() = *cursor_;
+    unacknowledged_bytes_ = kAcknowledgeBytes;  // A restart forgets what was acknowledged.
   }
   return Call::OnSend();
 }

@@ -108,14 +108,64 @@ class Contract:
         futures = [lazy.submit(filled, number) for number in range(12)]
         self.assertEqual([futures.pop(0).result()[-1] for _ in range(12)], list(range(12)))
 
-    def test_a_stored_object_that_is_only_read_is_unpickled_once(self):
-        def mark(items):
-            items.append(items[0].sum() + len(os.urandom(8 * MIB)))  # With page faults.
-            return os.getpid(), len(items)
+    def test_no_call_sees_what_another_has_done_to_a_stored_object_or_a_function(self):
+        def add_column(frame):
+            frame[len(frame.columns)] = 0
+            return len(frame.columns)
 
-        stored = self.pool.put([filled(1)])
-        marks = [self.value_of(mark, stored) for _ in range(6)]
-        self.assertEqual(len(set(marks)), 6)
+        def double(array):
+            array *= 2
+            return array[-1]
+
+        def count(holder):
+            holder.data += 1
+            return holder.data
+
+        for change, value in [
+            (lambda items: items.append(0) or len(items), [0]),
+            (lambda table: table["a"][0].add(len(table["a"][0])) or len(*table["a"]), {"a": [{0}]}),
+            (count, tasks.Counted(1)),
+            (add_column, pd.DataFrame({"a": range(100_000)})),
+            (double, filled(1)[::2]),
+            (double, np.ones(4)[::2]),
+            (double, np.ones(4, dtype=object)),
+            (lambda masked: double(masked).item(), np.ma.ones(4)),
+        ]:
+            with self.subTest(value=type(value)):
+                stored = self.pool.put(value)
+                self.assertEqual([self.value_of(change, stored) for _ in range(3)], [2] * 3)
+                self.assertEqual(list(self.pool.map(change, [stored] * 20)), [2] * 20)
+                for held in value, stored:
+                    function = functools.partial(lambda f, x, _: f(x), change, held)
+                    self.assertEqual(list(self.pool.map(function, range(20))), [2] * 20)
+
+    def test_a_stored_object_that_is_only_read_is_unpickled_once(self):
+        def read(holder):
+            array, frame, generator = holder.data
+            os.urandom(8 * MIB)  # With page faults.
+            return os.getpid(), tasks.loads, array.sum(), frame.a.loc["y"], generator.random() < 1
+
+        frame = pd.DataFrame({"a": [1, 2]}, index=["x", "y"])
+        stored = self.pool.put(tasks.Counted([filled(1), frame, np.random.default_rng(1)]))
+        seen = {self.value_of(read, stored) for _ in range(8)}
+        self.assertEqual(len(seen), len({pid for pid, *_ in seen}))
+
+    def test_an_idle_process_lets_go_of_an_object_that_is_dropped(self):
+        def maps_it():
+            files = Path(f"/proc/{pid}/maps").read_text()
+            return any(line.split()[4] == inode for line in files.splitlines())
+
+        def find(array, _):
+            for line in Path("/proc/self/maps").read_text().splitlines():
+                low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
+                if low <= array.ctypes.data < high:
+                    return os.getpid(), line.split()[4]
+
+        stored = self.pool.put(filled(31))
+        [(pid, inode)] = self.pool.map(functools.partial(find, stored), [0])
+        self.assertTrue(maps_it())
+        del stored
+        self.until(lambda: not maps_it())
 
     def test_a_result_keeps_its_content_while_files_are_used_again(self):
         kept = list(self.pool.map(filled, range(8)))
@@ -321,10 +371,10 @@ class StreamingTest(OnCluster, Contract, PythonTest):
         view, began, go = AsyncBlobs.view, threading.Event(), threading.Event()
         self.addCleanup(go.set)
 
-        def stalled(*arguments):
+        def stalled(*arguments, **options):
             began.set()
             go.wait()
-            return view(*arguments)
+            return view(*arguments, **options)
 
         with mock.patch.object(AsyncBlobs, "view", stalled):
             large = self.pool.submit(filled, 1)
@@ -353,8 +403,27 @@ class RestartTest(OnCluster, PythonTest):
             self.until(lambda: len(blobs_in(self.home)) == 2)
             self.assertEqual(pool.submit(np.add, first, step).result(TIMEOUT_SECONDS)[-1], 1)
 
+    def test_a_value_that_was_fetched_before_a_restart_goes_with_its_future(self):
+        self.serve()
+        self.host(self)
+        with towline.Executor(address=self.address) as pool:
+            future = pool.submit(filled, 1)
+            future.result(TIMEOUT_SECONDS)
+            self.server.destroy()
+            self.serve("--blob-grace", "2s")
+            del future
+            self.until(lambda: not blobs_in(self.home))
+
 
 class ScriptTest(PythonTest):
+    def output_on(self, filesystem, source):
+        """Runs a script with that mounted on $TMPDIR."""
+        script = f'mount {filesystem} tmp && exec "$@"'
+        wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh"]
+        if subprocess.run([*wrapper, "true"], cwd=self.home, check=False).returncode:
+            self.skipTest("needs unshare and user namespaces")
+        return self.finish(self.spawn([*wrapper, sys.executable, "-c", source])).out
+
     def test_a_global_gets_a_stored_array_afresh_after_a_write(self):
         program = self.python("""
             import numpy, towline
@@ -368,6 +437,77 @@ class ScriptTest(PythonTest):
                 print(*(pool.submit(double).result() for _ in range(3)))
             """)
         self.assertEqual(self.finish(program).out, "2.0 2.0 2.0\n")
+
+    def test_the_value_of_a_future_brings_the_globals_that_it_needs(self):
+        program = self.python("""
+            import dataclasses, functools, towline
+
+            @dataclasses.dataclass
+            class Record:
+                n: int
+
+                def scaled(self):
+                    return self.n * FACTOR
+
+            def scale(record, _=None):
+                return record.scaled()
+
+            FACTOR = 1
+            for limit in 1, None:  # With the first, each call has a new process.
+                with towline.Executor(1, max_tasks_per_child=limit) as pool:
+                    passed_on = pool.submit(lambda x: x, pool.submit(lambda: Record(3)))
+                    passed_on.result()
+                    FACTOR *= 10
+                    print(pool.submit(scale, passed_on).result(), *pool.map(scale, [passed_on]),
+                          *pool.map(functools.partial(scale, passed_on), [0]))
+            """)
+        self.assertEqual(self.finish(program).out, "30 30 30\n300 300 300\n")
+
+    def test_a_filesystem_that_tells_no_size_has_room_and_is_left_empty(self):
+        source = """if True:
+            import numpy, os, towline
+
+            with towline.Executor(1, patience=5) as pool:
+                print(pool.submit(numpy.negative, numpy.ones(1 << 20)).result()[-1])
+            print(os.listdir("tmp"))
+            """
+        self.assertEqual(self.output_on("-t ramfs ramfs", source), "-1.0\n[]\n")
+
+    def test_a_change_that_other_calls_may_have_seen_is_an_error(self):
+        program = self.python("""
+            import time, towline
+
+            class Slow(list):
+                def __reduce__(self):
+                    time.sleep(0.3)
+                    return Slow, (list(self),)
+
+            def change(items, wanted):
+                if wanted:
+                    items.append(0)
+                return len(items)
+
+            with towline.Executor(1) as pool:
+                stored = pool.put(Slow())
+                try:
+                    list(pool.map(change, [stored] * 200, [n == 100 for n in range(200)]))
+                    while pool.submit(len, stored).result():
+                        pass
+                except RuntimeError as error:
+                    print("may have seen" in str(error), pool.submit(len, stored).result())
+            """)
+        self.assertEqual(self.finish(program).out, "True 0\n")
+
+    def test_a_value_that_two_threads_write_arrives_whole(self):
+        program = self.python("""
+            import numpy, towline
+
+            with towline.Executor(1) as pool:
+                count = (70 << 20) // 8
+                whole = pool.submit(lambda a: (a == numpy.arange(count)).all(), numpy.arange(count))
+                print(whole.result())
+            """)
+        self.assertEqual(self.finish(program).out, "True\n")
 
     def test_more_results_than_open_files(self):
         program = self.python("""
@@ -384,18 +524,6 @@ class ScriptTest(PythonTest):
     def test_results_keep_their_content_on_an_overlay(self):
         for name in "lower", "upper", "work":
             (self.home / name).mkdir()
-        mount = "mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay tmp"
-        wrapper = [
-            "unshare",
-            "--map-root-user",
-            "--mount",
-            "sh",
-            "-c",
-            f'{mount} && exec "$@"',
-            "sh",
-        ]
-        if subprocess.run([*wrapper, "true"], cwd=self.home, check=False).returncode:
-            self.skipTest("needs unshare and user namespaces")
         source = """if True:
             import numpy, towline
 
@@ -403,8 +531,8 @@ class ScriptTest(PythonTest):
                 kept = [pool.submit(numpy.full, 40_000, n).result() for n in range(100)]
                 print(all((array == n).all() for n, array in enumerate(kept)))
             """
-        program = self.spawn([*wrapper, sys.executable, "-c", source])
-        self.assertEqual(self.finish(program).out, "True\n")
+        mount = "-t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay"
+        self.assertEqual(self.output_on(mount, source), "True\n")
 
     @unittest.skipUnless(os.geteuid() == 0, "needs root")
     def test_a_process_that_has_changed_its_user_gets_and_gives_large_values(self):

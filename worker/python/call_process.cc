@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/ioctl.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -122,6 +123,17 @@ void CallProcess::SendCalls(absl::string_view context, absl::string_view depende
 
 void CallProcess::Send(FrameKind kind, absl::string_view payload) {
   Write({BytesOf(FrameHeader{kind, 0, payload.size()}), payload});
+}
+
+void CallProcess::TellOfFreed() {
+  std::shared_ptr<const std::string> freed = tenant->Freed();
+  int unread_bytes = 0;
+  // A process that has been stopped would never make room.
+  if (freed == freed_ || ioctl(orders_.get(), FIONREAD, &unread_bytes) != 0 || unread_bytes > 0) {
+    return;
+  }
+  freed_ = std::move(freed);
+  Send(FrameKind::kFree, *freed_);
 }
 
 // One system call, so that the process wakes once.

@@ -56,6 +56,10 @@ class CallProcess {
                  const v1::Pack& others);
   void Send(FrameKind kind, absl::string_view payload);
 
+  // Between calls: passes on which stored objects its Executor has dropped, if that is news and
+  // it has read all before.
+  void TellOfFreed();
+
   // Returns the next frame, once what was printed before it is published. Returns nothing at
   // `deadline`, which is by MonotonicNow, and once it has an `end`.
   std::optional<Frame> Read(absl::Duration deadline);
@@ -104,7 +108,9 @@ class CallProcess {
   std::unique_ptr<internal::Guardian> guardian_;
   absl::Mutex forwarding_;
 
-  std::string context_;  // The last that it was sent.
+  // The last that it was sent.
+  std::string context_;
+  std::shared_ptr<const std::string> freed_;
   std::vector<char> buffer_;
   absl::string_view unread_;  // In `buffer_`.
   FrameReader reader_;

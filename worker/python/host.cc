@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/time/clock.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "worker/python/large_values.h"
@@ -24,6 +25,9 @@ constexpr absl::Duration kMostReserved = absl::Milliseconds(10);
 
 // With the first call's, as many tokens as any pipe holds.
 constexpr size_t kMaxReservedCalls = PIPE_BUF - 1;
+
+// Without news of dropped objects a process only keeps them longer.
+constexpr absl::Duration kListeningPatience = absl::Seconds(1);
 
 // An Executor is broken if this many of its processes in a row die before their first call.
 constexpr int kMaxStillborn = 3;
@@ -100,6 +104,7 @@ bool Loan::Run(Attempt& attempt) {
 void Loan::Send(Attempt& attempt, absl::string_view dependencies) {
   process_->interrupted = false;
   process_->AwaitStop();
+  process_->TellOfFreed();
   process_->GiveTokens(1);
   size_t most = std::min(process_->CallsWithin(kMostReserved), kMaxReservedCalls);
   if (max_calls_ > 0) most = std::min(most, max_calls_ - process_->calls_ended() - 1);
@@ -155,6 +160,7 @@ bool Loan::Collect(Attempt& attempt) {
       case FrameKind::kFetch:
         if (const std::optional<v1::BlobRef> blob = ReadAddress(frame->payload)) {
           AnswerWithFile(files.Fetch(*blob));
+          process_->tenant->ListenForFreed(attempt.client(), absl::Now() + kListeningPatience);
         } else {
           process_->Kill();
         }

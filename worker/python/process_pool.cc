@@ -82,14 +82,15 @@ void ProcessPool::Interrupt() {
 void ProcessPool::Tend() {
   for (bool printed = false;
        !stopped_.WaitForNotificationWithTimeout(printed ? absl::ZeroDuration() : kTendingPeriod);) {
-    printed = ForwardIdle();
+    printed = TendIdle();
     EvictEnded();
     AwaitLeavers();
   }
 }
 
-bool ProcessPool::ForwardIdle() {
+bool ProcessPool::TendIdle() {
   absl::ReleasableMutexLock lock(&mutex_);
+  for (const Process& process : idle_) process->TellOfFreed();
   const std::vector<Process> idle = idle_;
   lock.Release();
   return std::ranges::count_if(idle, &CallProcess::Forward) > 0;

@@ -19,8 +19,8 @@
 
 namespace towline::python {
 
-// Lends each Executor processes of its own. A thread forwards what the idle ones print, and ends
-// those of Executors that have ended. Thread-safe.
+// Lends each Executor processes of its own. A thread forwards what the idle ones print, tells them
+// of dropped objects, and ends those of Executors that have ended. Thread-safe.
 class ProcessPool {
  public:
   using Process = std::shared_ptr<CallProcess>;
@@ -50,7 +50,7 @@ class ProcessPool {
   };
 
   void Tend() ABSL_LOCKS_EXCLUDED(mutex_);
-  bool ForwardIdle() ABSL_LOCKS_EXCLUDED(mutex_);  // Returns whether any has printed.
+  bool TendIdle() ABSL_LOCKS_EXCLUDED(mutex_);  // Returns whether any has printed.
   void EvictEnded() ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Asks the idle processes in [first, last) to exit.

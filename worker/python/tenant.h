@@ -4,9 +4,13 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/base/thread_annotations.h"
+#include "absl/synchronization/mutex.h"
+#include "absl/time/time.h"
 #include "client/client.h"
 
 namespace towline::python {
@@ -20,6 +24,12 @@ class Tenant {
   // Returns once the events are durable, so that they reach the Executor before a later result.
   void Publish(std::vector<Packet> events);
 
+  // Begins to listen for the stored objects that the Executor drops, unless it does already.
+  void ListenForFreed(Client& client, absl::Time deadline) ABSL_LOCKS_EXCLUDED(listening_mutex_);
+
+  // The latest that it has heard of those, or null. It does not block.
+  std::shared_ptr<const std::string> Freed() ABSL_LOCKS_EXCLUDED(listening_mutex_);
+
   // Asks the coordinator.
   bool IsGone() const;
 
@@ -27,9 +37,13 @@ class Tenant {
   std::atomic<int> stillborn = 0;
 
  private:
-  const std::string topic_;
+  const std::string topics_;  // How their names begin.
   const std::shared_ptr<client_internal::Backend> backend_;
   Publisher publisher_;
+
+  absl::Mutex listening_mutex_;
+  std::optional<Subscription<Packet>> subscription_ ABSL_GUARDED_BY(listening_mutex_);
+  std::shared_ptr<const std::string> freed_ ABSL_GUARDED_BY(listening_mutex_);
 };
 
 }  // namespace towline::python

@@ -44,6 +44,7 @@ enum class FrameKind : uint64_t {
   kDraft,
   kDependency,
   kContent,
+  kFree,
 };
 
 // A sign that a shutdown's signal may have reached a call. Of several, the greatest says the most.

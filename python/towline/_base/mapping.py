@@ -5,12 +5,16 @@ It calls the C library, since each of Python's own mappings holds a file descrip
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import fcntl
 import io
 import mmap
 import os
+import resource
+import threading
 import weakref
+from collections.abc import Iterator
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -18,6 +22,8 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MADV_POPULATE_READ = 22
+_POPULATE_BYTES = 8 << 20
+_ANY_LAYOUT = 0x11C  # PyBUF_FULL_RO
 
 # Linux allows a process 65,530.
 _MAX_MAPPINGS = 16384
@@ -66,8 +72,9 @@ def _map(fd: int, size: int) -> memoryview | None:
 
 def lock(fd: int, path: str | bytes) -> None:
     """Takes a shared lock, which a mapping keeps. It stops the file's reuse."""
-    fcntl.flock(fd, fcntl.LOCK_SH)
-    os.stat(path)  # It may have become a spare one meanwhile.
+    if _is_local(fd):  # Others have no spare files, and may have no locks.
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        os.stat(path)  # It may have become a spare one meanwhile.
 
 
 def open_locked(path: str | bytes) -> io.FileIO:
@@ -91,34 +98,70 @@ def load(fd: int, *, may_map: bool = True) -> memoryview:
         return view[: file.readinto(view)]
 
 
-class Watch:
-    """Tells whether anything has written to what `load` returned."""
+class Pages:
+    """Tells whether anything has written to a mapped file's pages."""
 
-    def __init__(self, view: memoryview) -> None:
-        self._view = view
-        self._mapping: _Mapping | None = getattr(view.obj, "mapping", None)
-        self._digest = b""
-        if self._mapping and os.access("/proc/self/pagemap", os.R_OK):
-            # So that reading it causes no page fault, which is the sign to look for a write.
-            _libc.madvise(self._mapping.address, self._mapping.size, _MADV_POPULATE_READ)
-        else:
-            self._digest = self._hash()
+    def __init__(self, mapping: _Mapping) -> None:
+        self._mapping = mapping
+        self._faults = -1
+        # So that reading it causes no page fault, which is the sign to look for a write.
+        _libc.madvise(mapping.address, mapping.size, _MADV_POPULATE_READ)
 
-    def is_written(self, has_faulted: bool) -> bool:
-        """`has_faulted` says whether the process has had a page fault since the last call."""
-        if self._digest or not self._mapping:
-            return self._hash() != self._digest
-        if not has_faulted:
+    @classmethod
+    def of(cls, view: memoryview) -> Pages | None:
+        """For what `load` has returned. None if it is a copy, or the kernel does not tell."""
+        mapping = getattr(view.obj, "mapping", None)
+        return cls(mapping) if mapping and os.access("/proc/self/pagemap", os.R_OK) else None
+
+    def place_of(self, buffer: object) -> tuple[int, int] | None:
+        """A buffer's offset and size, if it lies in these pages."""
+        fields = (ctypes.c_size_t * 16)()  # A Py_buffer begins with address, owner and size.
+        ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(buffer), fields, _ANY_LAYOUT)
+        offset, size = fields[0] - self._mapping.address, fields[2]
+        ctypes.pythonapi.PyBuffer_Release(fields)
+        return (offset, size) if 0 <= offset <= self._mapping.size - size else None
+
+    def is_written(self) -> bool:
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        before, self._faults = self._faults, usage.ru_minflt + usage.ru_majflt
+        if self._faults == before:
             return False
-        first, count = self._mapping.address // mmap.PAGESIZE, -(-len(self._view) // mmap.PAGESIZE)
-        with open("/proc/self/pagemap", "rb") as entries:
-            entries.seek(8 * first)
-            return bool(entries.read(8 * count)[7::8].translate(None, _UNWRITTEN))
+        count = -(-self._mapping.size // mmap.PAGESIZE)
+        try:
+            with open("/proc/self/pagemap", "rb") as entries:
+                entries.seek(8 * (self._mapping.address // mmap.PAGESIZE))
+                return bool(entries.read(8 * count)[7::8].translate(None, _UNWRITTEN))
+        except OSError:  # The process has changed its user since.
+            return True
 
-    def _hash(self) -> bytes:
-        import hashlib
 
-        return hashlib.sha256(self._view).digest()
+@contextlib.contextmanager
+def filling_from_the_end(fd: int, size: int) -> Iterator[None]:
+    """While a new file is written from its start, another core gets memory for its end.
+
+    That halves the time where memory is slow to touch at first, as in most virtual machines.
+    """
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, fd, 0)
+    is_written = threading.Event()
+
+    def populate() -> None:
+        for offset in reversed(range(0, size, _POPULATE_BYTES)):
+            if is_written.is_set() or offset <= os.lseek(fd, 0, os.SEEK_CUR):
+                break
+            _libc.madvise(
+                address + offset, min(_POPULATE_BYTES, size - offset), _MADV_POPULATE_READ
+            )
+
+    with contextlib.ExitStack() as undo:
+        if address != -1:
+            undo.callback(_libc.munmap, address, size)
+        if address != -1 and _is_local(fd):
+            helper = threading.Thread(target=populate, name="towline-populate", daemon=True)
+            with contextlib.suppress(RuntimeError):  # The program is ending, or has too many.
+                helper.start()
+                undo.callback(helper.join)
+                undo.callback(is_written.set)
+        yield
 
 
 def start_writeback(fd: int) -> None:

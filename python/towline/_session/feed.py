@@ -83,6 +83,11 @@ class Feed(Call):
             self._unacknowledged_bytes = 0
             self._session.acknowledge(self, position)
 
+    def on_send(self) -> int:
+        if self.request.HasField("cursor"):  # A restart forgets what was acknowledged.
+            self._unacknowledged_bytes = ACKNOWLEDGE_BYTES
+        return super().on_send()
+
     def on_reply(self, reply: pb.Reply) -> bool:
         response = reply.wait_all
         if response.HasField("cursor"):

@@ -9,7 +9,7 @@ from towline._base.waiting import Signal
 from towline._session.backend import Backend
 from towline._session.feed import Chunk, Feed
 from towline.codec import Packet, V
-from towline.errors import TowlineError, fresh
+from towline.errors import NotFoundError, TowlineError, fresh
 from towline.results import Ending, Result, Stream
 from towline.v1 import coordinator_pb2 as pb
 
@@ -27,12 +27,16 @@ async def wrap(
     if not has_blobs:
         yield [Result(ending, group_id, task, index, read) for index, task, ending in rows]
         return
+
+    async def leaves(packet: Packet) -> bool:
+        try:
+            return await backend.blobs.leaves(packet, leave_blobs, deadline)
+        except NotFoundError:  # Whoever reads that one blob is told.
+            return True
+
     for index, task, ending in rows:
         output = None
-        if not (
-            isinstance(ending, bytes)
-            or await backend.blobs.leaves(ending.output, leave_blobs, deadline)
-        ):
+        if not (isinstance(ending, bytes) or await leaves(ending.output)):
             output = await backend.blobs.load(ending.output, deadline)
         yield [Result(ending, group_id, task, index, read, output)]
 

@@ -105,14 +105,16 @@ class AsyncBlobs:
 
         return await self._service.persist(write, deadline)
 
-    async def view(self, blob: BlobRef, deadline: float = NEVER) -> memoryview:
+    async def view(
+        self, blob: BlobRef, deadline: float = NEVER, *, store_ends: bool = False
+    ) -> memoryview:
         """A blob's content as writable memory of the caller's own, which outlasts the blob."""
         async with self._file(blob, deadline) as fd:
             if fd is not None:
                 # A mapping keeps the room on the disk, which the store may need.
                 disk = os.fstatvfs(fd)
-                has_room = 4 * disk.f_bavail > min(disk.f_blocks, (64 << 30) // disk.f_frsize)
-                view = mapping.load(fd, may_map=has_room)
+                has_room = 4 * disk.f_bavail >= min(disk.f_blocks, (64 << 30) // disk.f_frsize)
+                view = mapping.load(fd, may_map=has_room or store_ends)
                 await self._conclude(blob, is_content(Pieces([view]), blob), deadline)
                 return view
         data = io.BytesIO()

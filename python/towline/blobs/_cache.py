@@ -1,4 +1,4 @@
-"""The blobs that this machine's workers have lately fetched or made. docs/storage.md has its rules,
+"""The blobs that this machine's workers have lately fetched or made. docs/cpp.md has its rules,
 which the C++ worker follows too."""
 
 from __future__ import annotations

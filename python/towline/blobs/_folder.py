@@ -8,6 +8,7 @@ import fcntl
 import hashlib
 import io
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 
@@ -26,6 +27,7 @@ from towline.v1.packet_pb2 import BlobRef
 
 _RANDOM_NAME_ZEROS = bytes(16)
 _STEP_BYTES = 8 * MIB
+_HELPED_BYTES = 64 * MIB
 _HASH_STEP_BYTES = MIB // 4  # It stays in the processor's cache.
 
 
@@ -82,18 +84,20 @@ class Folder:
 
     def room_bytes(self) -> int:
         status = os.statvfs(self._store.folder)
+        if not status.f_blocks:  # It does not tell, and so has room until a write fails.
+            return sys.maxsize
         return status.f_bavail * status.f_frsize - self._store.reserved_bytes
 
     def write_scratch(self, blob: BlobRef, content: Pieces) -> None:
         path = self._path(blob)
         with self._explaining(len(content)):
             is_spare = self._take_spare(len(content), path)
-            fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
             try:
                 mapping.lock(fd, path)
                 if not is_spare or os.fstat(fd).st_size != len(content):
                     self._allocate(fd, len(content))
-                self._fill(fd, content)
+                self._fill(fd, content, is_new=not is_spare)
             except BaseException:
                 with contextlib.suppress(FileNotFoundError):
                     os.unlink(path)
@@ -112,7 +116,7 @@ class Folder:
                 with contextlib.suppress(OSError):  # Or no modes.
                     os.fchmod(draft.fd, self._mode)
                 self._allocate(draft.fd, len(content))
-                self._fill(draft.fd, content)
+                self._fill(draft.fd, content, is_new=True)
                 return draft, name_of(FilePieces(draft.fd))
             except BaseException:
                 draft.close()
@@ -159,13 +163,16 @@ class Folder:
         os.ftruncate(fd, size)
         mapping.allocate(fd, size)
 
-    def _fill(self, fd: int, content: Pieces) -> None:
+    def _fill(self, fd: int, content: Pieces, is_new: bool) -> None:
         written = 0
-        for piece in content.cut(_STEP_BYTES):
-            write_all(fd, piece)
-            written += len(piece)
-            if self._store.syncs and (len(piece) >= MIB or written == len(content)):
-                mapping.start_writeback(fd)
+        with contextlib.ExitStack() as helping:
+            if is_new and len(content) >= _HELPED_BYTES:
+                helping.enter_context(mapping.filling_from_the_end(fd, len(content)))
+            for piece in content.cut(_STEP_BYTES):
+                write_all(fd, piece)
+                written += len(piece)
+                if self._store.syncs and (len(piece) >= MIB or written == len(content)):
+                    mapping.start_writeback(fd)
         if written != len(content):
             raise DataLossError("the content shrank while it was being stored")
 

@@ -41,13 +41,13 @@ class Runner:
         self._orders = open(wire.ORDERS, "rb")  # noqa: SIM115
         self._pickler = pickler.Pickler()
         self.objects = StoredObjects(self._read_blob)
+        self.fetch = self.objects.get
         self._main = MainModule(self.objects)
         self._dependencies: dict[int, bytes] = {}  # By index.
         self._context = wire.Context()
         self._imported: set[str] = set()
         self._levels: logs.Levels = ()
         self._function: Callable[..., object] | None = None
-        self._holds_future = self._has_read_future = False
         self._prepared = False  # For `_context`.
         self._initialized = False
         self._interruptible = False
@@ -70,6 +70,9 @@ class Runner:
             if kind == wire.CONTEXT:
                 self._enter(wire.Context.decode(payload))
                 continue
+            if kind == wire.FREE:
+                self._forget(self.objects.free(int.from_bytes(payload)))
+                continue
             inputs = list(map(self._orders.read, memoryview(payload).cast("Q")))
             if not self._initialized and not self._initialize():
                 return
@@ -83,7 +86,6 @@ class Runner:
             raise KeyboardInterrupt
 
     def dependency(self, index: int) -> object:
-        self._has_read_future = True
         try:
             return self._load(self._dependencies[index])
         except Exception as error:
@@ -152,10 +154,16 @@ class Runner:
         if context.path and context.path != self._context.path:
             added = [entry for entry in sys.path if entry not in self._context.path]
             sys.path[:] = [*context.path, *(entry for entry in added if entry not in context.path)]
-        if context.freed != self._context.freed:
-            self.objects.free(context.freed)
+        if context.function != self._context.function:
+            self.objects.drop_function()
         self._context = context
         self._prepared = False
+
+    def _forget(self, numbers: set[int]) -> None:
+        """Lets go of stored objects that have been dropped."""
+        if numbers:
+            self._main.forget_users(numbers)
+            self._function, self._prepared = None, False
 
     def _initialize(self) -> bool:
         try:
@@ -189,13 +197,10 @@ class Runner:
         context = self._context
         self._catch_up()
         self._main.define(*pickle.loads(context.definitions))
-        self._load_function()
+        self._function = None
+        if context.function and not context.has_futures:
+            self._function = self.objects.load_function(lambda: pickle.loads(context.function))
         self._prepared = True
-
-    def _load_function(self) -> None:
-        self._has_read_future = False
-        self._function = pickle.loads(self._context.function) if self._context.function else None
-        self._holds_future = self._has_read_future
 
     def _run(self, inputs: list[bytes]) -> None:
         """A task's time includes the previous one's report, so that the times add up."""
@@ -227,14 +232,15 @@ class Runner:
 
     def _call(self, data: bytes) -> bytes:
         context = self._context
+        if self.objects.needs_check:
+            changed, seen_too_late = self.objects.drop_changed(self._main.held_objects())
+            self._forget(changed)
+            if seen_too_late:
+                raise seen_too_late
         try:
-            if self.objects.has_arrays and (written := self.objects.drop_written()):
-                self._main.forget_users(written)
-                self._prepared = False
             if not self._prepared:
                 self._prepare()
-            elif self._holds_future:  # Each call gets a Future's value afresh.
-                self._load_function()
+            function = pickle.loads(context.function) if context.has_futures else self._function
             item = pickle.loads(data) if data[0] > 1 else self._load(data)
         except Exception as error:
             error.add_note("while unpickling the call in the worker")
@@ -242,7 +248,6 @@ class Runner:
         if context.timeout:
             wire.report(wire.STARTED)
 
-        function = self._function
         self._interruptible = True
         if function is None:
             result = item[0](*item[1], **item[2])

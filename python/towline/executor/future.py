@@ -19,6 +19,7 @@ from towline.errors import TowlineError
 from towline.executor.failures import Failed, load_result
 from towline.executor.group import Group, Unfetched
 from towline.executor.pickling import values
+from towline.executor.pickling.pickler import Namespace
 from towline.v1 import task_pb2
 
 # A task that a worker has prefetched soon starts or is given back. This bounds the wait for that.
@@ -144,15 +145,19 @@ class Call(Hold):
 
     Attributes:
         failed: Why it has no value, once that is known.
+        needs: The globals that it needs, as `Pickler.needs`.
         wanted: Its Future, while that has callbacks to run. A Future that is garbage gets no value.
     """
 
-    __slots__ = ("_fetches", "_future", "_group", "_keeps", "failed", "wanted")
+    __slots__ = ("_fetches", "_future", "_group", "_keeps", "failed", "needs", "wanted")
 
-    def __init__(self, future: Future, keeps: object, fetches: bool) -> None:
+    def __init__(
+        self, future: Future, keeps: object, needs: dict[str, Namespace], fetches: bool
+    ) -> None:
         """`keeps` has the stored objects that it needs."""
         super().__init__(future._group.holds)
         self.failed: Failed | None = None
+        self.needs = needs
         self.wanted: Future | None = None
         self._future = weakref.ref(future)
         self._group = future._group

@@ -35,10 +35,11 @@ class Unfetched:
         self._value: list[Any] = []
         group.unfetched.add(self)
 
-    def fetch(self, deadline: float = NEVER) -> None:
+    def fetch(self, deadline: float = NEVER, *, store_ends: bool = False) -> None:
         with self._lock:
             if self._view is None and not self._value:
-                self._view = block(self._group.backend.blobs.view(self._blob, deadline))
+                blobs = self._group.backend.blobs
+                self._view = block(blobs.view(self._blob, deadline, store_ends=store_ends))
 
     def value(self, deadline: float) -> Any:
         with self._lock:

@@ -205,7 +205,7 @@ class Pool:
             if self._embedded and not self._aborted:  # A mapping costs nothing, and outlasts it.
                 for value in list(self.group.unfetched):
                     with contextlib.suppress(TowlineError):
-                        value.fetch(deadline_after(_PARTING_SECONDS))
+                        value.fetch(deadline_after(_PARTING_SECONDS), store_ends=True)
             self.group.close()  # If its release does not get through, the group expires.
             timeout = 0 if self._embedded else 1 if self._aborted else _PARTING_SECONDS
             with contextlib.suppress(TowlineError):

@@ -12,7 +12,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from towline._base import limits, processes
 from towline._base.pieces import Pieces
@@ -31,12 +31,21 @@ from towline.executor.pickling.effects import Effects
 from towline.executor.pickling.packer import Packed, PackedCall, Packer, Ref, leases_of
 from towline.executor.pickling.values import Value
 from towline.v1 import coordinator_pb2 as pb
+from towline.v1 import event_pb2
 
 T = TypeVar("T")
 
-# The function of a map's context, and whether it is starred and chunked.
-_Shape = tuple[bytes, bool, bool]
-_SINGLE: _Shape = (b"", False, False)
+
+class _Shape(NamedTuple):
+    """Fields of a `wire.Context`."""
+
+    function: bytes = b""
+    has_futures: bool = False
+    starred: bool = False
+    chunked: bool = False
+
+
+_SINGLE = _Shape()
 
 _NO_RECIPE = Recipe(b"")
 
@@ -66,7 +75,7 @@ class Sender:
         self._effects = Effects()
         self._definitions = Definitions(self._packer, self._effects)
         self._stored = 0
-        self._freed = 0
+        self._freed = self._told_freed = 0
         self._homes = [os.path.dirname(path) for path in settings.py_modules] if is_local else None
         self._latest: tuple[object, Recipe] = (None, _NO_RECIPE)
         self._path: tuple[list[str], tuple[str, ...]] = ([], ())
@@ -110,7 +119,7 @@ class Sender:
             self._check_open()
             future.set_exception(error)
             return future
-        task = Call(future, (packed.refs, definitions), options.get("fetch", True))
+        task = Call(future, (packed.refs, definitions), packed.needs, options.get("fetch", True))
         self._group.add_held(recipe, payload, task)
         return future
 
@@ -142,7 +151,7 @@ class Sender:
                 if self._definitions.add(snapshot, needs, arguments) or recipe is _NO_RECIPE:
                     definitions = self._definitions.pack(snapshot)
                     keeps.update(packed.refs, definitions.refs)
-                    shape = (packed.data, starred, chunked)
+                    shape = _Shape(packed.data, bool(packed.after), starred, chunked)
                     recipe = self._recipe(options, definitions, shape, packed.refs)
             return pickles
 
@@ -210,7 +219,7 @@ class Sender:
         if self._homes is not None and sys.path != self._path[0]:
             self._path = list(sys.path), (*self._homes, *processes.import_path())
         imports, levels = self._effects.imports, logs.levels()
-        key = (options, definitions.data, shape, self._freed, self._path, imports, levels)
+        key = (options, definitions.data, shape, self._path, imports, levels)
         if key != self._latest[0]:
             context = wire.Context(
                 setup=self._setup.data,
@@ -218,13 +227,10 @@ class Sender:
                 imports=imports,
                 levels=levels,
                 definitions=definitions.data,
-                function=shape[0],
-                starred=shape[1],
-                chunked=shape[2],
                 timeout=float(options.get("timeout") or 0),
                 patience=self._group.backend.patience,
                 max_tasks=self._max_tasks,
-                freed=self._freed,
+                **shape._asdict(),
             )
             request = pb.SubmitRequest(
                 handler=wire.HANDLER,
@@ -263,3 +269,15 @@ class Sender:
 
     def _free(self, number: int) -> None:
         self._freed |= 1 << number
+        self._later(self._tell_freed)  # After any others that are waiting.
+
+    def _tell_freed(self) -> None:
+        if (bits := self._freed) is self._told_freed:
+            return
+        self._told_freed = bits
+        request = event_pb2.PublishRequest(
+            topic=wire.freed_topic(self._group.id),
+            events=[Packet(data=bits.to_bytes(-(-bits.bit_length() // 8)))],
+            options=event_pb2.TopicOptions(keep_latest=True),
+        )
+        self._group.backend.post(pb.Call(publish=request))

@@ -4,7 +4,7 @@ The host is `towline host`, whose side of this is worker/python/wire.h. A task's
 pickling/values.py, and its shared packet is a `Context`. The host hands both to a process that
 serves that Executor alone, through pipes that are the process's descriptors 3 to 7:
 
-    orders    host to process   Frames: CONTEXT, DEPENDENCY, RUN and answers. At their end it exits.
+    orders    host to process   Frames: CONTEXT, DEPENDENCY, RUN, FREE, answers. Then it exits.
     reports   process to host   Frames: one RETURNED, RAISED or BROKEN for each task, in order.
     tokens    host to process   A byte for each task of a RUN.
     notes     process to host   For the Executor, as notes.py describes.
@@ -71,6 +71,7 @@ WHICH = 13  # Empty. The answer has the running task's index, and its count of e
 DRAFT = 14  # For a result of as many bytes as the number. With an empty FILE, report it as usual.
 DEPENDENCY = 15  # The output of the task whose index is the number, for the tasks of the next RUN.
 CONTENT = 16  # Empty. The answer has the bytes of the last FETCH.
+FREE = 17  # The latest event of `freed_topic`.
 
 ADDRESS = struct.Struct("=BQ32s")
 
@@ -88,12 +89,12 @@ class Context:
         levels: The caller's levels of logging.
         definitions: Pickled: the globals of `__main__` that the tasks need, for `MainModule`.
         function: Pickled: what a map calls. If empty, an input is (function, args, kwargs).
+        has_futures: That holds Futures, whose values each call gets afresh.
         starred: An item of the map is a tuple of arguments.
         chunked: An input is a list of items.
         timeout: The seconds that a call may take, or 0.
         patience: The seconds for which a result waits for room on the worker's disk.
         max_tasks: How many tasks a process runs before it is replaced, or 0.
-        freed: Bit N is set if stored object N is needed no more.
     """
 
     setup = b""
@@ -102,12 +103,12 @@ class Context:
     levels: tuple[tuple[str | None, int], ...] = ()
     definitions = b""
     function = b""
+    has_futures = False
     starred = False
     chunked = False
     timeout = 0.0
     patience = 0.0
     max_tasks = 0
-    freed = 0
 
     def __init__(self, **fields: Any) -> None:
         vars(self).update(fields)
@@ -133,6 +134,11 @@ def host_arguments(*flags: str) -> list[str]:
 
 def output_topic(group_id: int) -> str:
     return f"towline.group.{group_id}.output"
+
+
+def freed_topic(group_id: int) -> str:
+    """Its event is a big-endian number, whose bit N is set if stored object N is needed no more."""
+    return f"towline.group.{group_id}.freed"
 
 
 def report(kind: int, payload: bytes = b"", number: int = 0) -> None:

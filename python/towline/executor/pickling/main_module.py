@@ -30,13 +30,13 @@ Definition = collections.namedtuple("Definition", ["binding", "version", "data",
 class MainModule(types.ModuleType):
     """The `__main__` of a process that runs tasks. It loads a global when a pickle asks for it."""
 
-    __slots__ = ("_adapted", "_loaded", "_loader", "_objects", "_own", "_uses", "_wanted")
+    __slots__ = ("_adapted", "_holders", "_loaded", "_loader", "_objects", "_own", "_wanted")
 
     def __init__(self, objects: StoredObjects) -> None:
         super().__init__("__main__")
         vars(self)["__builtins__"] = builtins  # C code that imports looks for it in its caller.
         self._objects = objects
-        self._uses: dict[str, set[int]] = {}  # The stored objects that each global holds.
+        self._holders: dict[str, set[int]] = {}  # The globals that hold stored objects, and which.
         self._loader = Loader()
         self._loaded: dict[str, int] = {}  # The version of each.
         self._wanted: dict[str, Definition] = {}
@@ -82,10 +82,14 @@ class MainModule(types.ModuleType):
             if _hash(name, before[name]) != hashes[name]
         }
 
+    def held_objects(self) -> set[int]:
+        """The numbers of the stored objects that globals hold."""
+        return set().union(*self._holders.values())
+
     def forget_users(self, numbers: set[int]) -> None:
         """The next `define` loads again the globals that hold any of these stored objects."""
-        for name in self._uses.keys() - self._own - self._adapted.keys():
-            if not numbers.isdisjoint(self._uses[name]):
+        for name in self._holders.keys() - self._own - self._adapted.keys():
+            if not numbers.isdisjoint(self._holders[name]):
                 self._forget(name)
 
     def __getattr__(self, name: str) -> object:
@@ -110,9 +114,11 @@ class MainModule(types.ModuleType):
         definition = self._wanted[name]
         try:
             keys = pickle.loads(self._read(definition.keys))
-            with self._objects.noting_uses() as self._uses[name]:
+            with self._objects.noting_uses() as uses:
                 value = self._loader.load(name, self._read(definition.data), keys)
             vars(self)[name] = value
+            if uses:
+                self._holders[name] = uses
         except BaseException as error:
             self._forget(name)
             error.add_note(f"while unpickling the global `{name}` of __main__")
@@ -127,7 +133,7 @@ class MainModule(types.ModuleType):
         vars(self).pop(name, None)
         self._loaded.pop(name, None)
         self._adapted.pop(name, None)
-        self._uses.pop(name, None)
+        self._holders.pop(name, None)
         self._loader.forget(name)
 
 

@@ -35,7 +35,7 @@ class Owner(Protocol):
         """That of the next task."""
 
     def task_of(self, future: Future[Any]) -> Any:
-        """Returns what has the `index` of the Future's task, or raises why no call can use it."""
+        """Returns what has the `index` and `needs` of its task, or raises why none can use it."""
 
 
 class Ref(Generic[T]):
@@ -135,6 +135,7 @@ class _Pickler(Pickler):
                     "pass it to the call as an argument"
                 )
             self.after.append(task := self._owner.task_of(value))
+            self.needs.update(task.needs)  # Its value may hold a class or function of the script.
             return receiver.dependency, (task.index,)
         elif generators.is_generator(kind):
             reduced = super().reducer_override(value)
@@ -191,7 +192,7 @@ class Packer:
             packed = self.pickler.take(b"")
         if isinstance(value, bytes) and not has_buffers(value):
             return self.shrink(packed._replace(data=value))
-        # As with `put`, a process notices a write to its arrays.
+        # As with `put`, its arrays are mapped.
         return self._replace_with_stored(packed, value, keep=not packed.after)
 
     @contextlib.contextmanager

@@ -80,6 +80,12 @@ class _Buffers:
         self.least_bytes = sys.maxsize
         self.taken: list[pickle.PickleBuffer] = []
 
+    def would_take_copy_of(self, value: Any) -> bool:
+        """Whether it is a large array that numpy, as it is not contiguous, leaves in the pickle."""
+        return type(value).__name__ == "ndarray" and not (
+            value.nbytes < self.least_bytes or value.flags.forc or value.dtype.hasobject
+        )
+
     def stays_in(self, buffer: pickle.PickleBuffer) -> bool:
         if buffer.raw().nbytes < self.least_bytes:
             return True
@@ -210,6 +216,8 @@ class Pickler(pickle.Pickler):
 
             if exceptions.has_own_constructor(kind):
                 return exceptions.reduce(value)
+        if kind.__module__ == "numpy" and self._buffers.would_take_copy_of(value):
+            return value.copy("K").__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if kind.__module__ == "dataclasses":
             # Its markers are compared by identity, which older cloudpickles lose.
             for key, marker in vars(sys.modules["dataclasses"]).items():

@@ -9,12 +9,11 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Protocol
 
-    from towline.executor.pickling.stored import StoredObjects
-
     class Receiver(Protocol):
         folder: str
         hints: dict[str, type | tuple[type, ...]]
-        objects: StoredObjects
+
+        def fetch(self, number: int, digest: bytes, size: int, keep: bool) -> object: ...
 
         def dependency(self, index: int) -> object: ...
 
@@ -34,7 +33,7 @@ def running() -> Receiver:
 
 
 def fetch(number: int, digest: bytes, size: int, keep: bool) -> object:
-    return running().objects.get(number, digest, size, keep)
+    return running().fetch(number, digest, size, keep)
 
 
 def dependency(index: int) -> object:

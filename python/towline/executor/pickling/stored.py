@@ -1,44 +1,63 @@
-"""The objects of `Executor.put`, in a process that runs calls."""
+"""What several calls of a process get: the objects of `Executor.put`, and a map's function."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from towline.executor.pickling import values
 
-# `uses` has the numbers of the stored objects that it holds, its own included. `watch` is None
-# unless it has arrays.
-_Entry = collections.namedtuple("_Entry", ["value", "uses", "watch"])
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from towline.executor.pickling.watch import Allowance, Watch
+
+# Among the numbers of stored objects, that of the function of the map that is running.
+FUNCTION = -1
+
+
+class _Entry:
+    """`uses` has the numbers of the stored objects that it holds, its own included."""
+
+    def __init__(self, value: object, uses: set[int], watch: Watch | None) -> None:
+        self.value, self.uses, self.watch = value, uses, watch
 
 
 class StoredObjects:
-    """Unpickles each once, and again after a call has written to one of its arrays."""
+    """Unpickles each once, and again after a call has changed it.
+
+    Attributes:
+        needs_check: The last call may have changed one.
+    """
 
     def __init__(self, read: Callable[[bytes, int], memoryview]) -> None:
         """`read` returns the content of the blob with a digest and a size."""
         self.read = read
+        self.needs_check = False
         self._entries: dict[int, _Entry] = {}
         self._users: list[set[int]] = []  # What is being unpickled, outermost first.
-        self._faults = 0
-        self.has_arrays = False
+        self._lent: set[int] = set()  # Since the last check.
+        self._changed: set[int] = set()  # Ever.
+        self._allowance: Allowance | None = None
 
     def get(self, number: int, digest: bytes, size: int, keep: bool) -> object:
-        if not (entry := self._entries.get(number)):
-            from towline._base.mapping import Watch
-
+        if not keep:
+            return values.load(self.read(digest, size))
+        if number not in self._entries:
             view = self.read(digest, size)
-            watch = Watch(view) if keep and values.has_buffers(view) else None
-            with self.noting_uses() as uses:
-                entry = _Entry(values.load(view), uses | {number}, watch)
-            if keep:
-                self._entries[number] = entry
-                self.has_arrays |= bool(watch)
-        for uses in self._users:
-            uses |= entry.uses
-        return entry.value
+            self._add(number, lambda: values.load(view), view if values.has_buffers(view) else None)
+        return self._lend(number)
+
+    def load_function(self, load: Callable[[], Any]) -> Any:
+        """It takes the place of the last."""
+        self._entries.pop(FUNCTION, None)
+        self._add(FUNCTION, load, None)
+        return self._lend(FUNCTION)
+
+    def drop_function(self) -> None:
+        self._entries.pop(FUNCTION, None)
+        self._changed.discard(FUNCTION)
 
     @contextlib.contextmanager
     def noting_uses(self) -> Iterator[set[int]]:
@@ -49,25 +68,60 @@ class StoredObjects:
         finally:
             self._users.pop()
 
-    def free(self, bits: int) -> None:
-        self._keep_only(lambda number, _: not bits >> number & 1)
+    def free(self, bits: int) -> set[int]:
+        """Drops the objects whose numbers' bits are set. Returns those, and all that held them."""
+        self._changed = {n for n in self._changed if n == FUNCTION or not bits >> n & 1}
+        return self._drop({n for n in self._entries if n != FUNCTION and bits >> n & 1})
 
-    def drop_written(self) -> set[int]:
-        """Returns the numbers of the objects whose arrays have been written to.
+    def drop_changed(self, held: Iterable[int]) -> tuple[set[int], Exception | None]:
+        """Drops what the last call has changed, of its own objects and those that globals hold.
 
-        To restore only the bytes would leave them at odds with the rest of their object.
+        Returns:
+            Their numbers, with all that held them; and an error if other calls may have seen it.
         """
-        usage = resource.getrusage(resource.RUSAGE_SELF)
-        before, self._faults = self._faults, usage.ru_minflt + usage.ru_majflt
-        written = {
-            number
-            for number, entry in self._entries.items()
-            if entry.watch and entry.watch.is_written(self._faults != before)
-        }
-        if written:
-            self._keep_only(lambda _, entry: written.isdisjoint(entry.uses))
-        return written
+        from towline.executor.pickling.watch import Allowance, SeenTooLateError
 
-    def _keep_only(self, stays: Callable[[int, _Entry], bool]) -> None:
-        self._entries = {n: entry for n, entry in self._entries.items() if stays(n, entry)}
-        self.has_arrays = any(entry.watch for entry in self._entries.values())
+        lasting = {*held, *(self._entries[FUNCTION].uses if FUNCTION in self._entries else ())}
+        watches, self._lent = self._watches(self._lent | lasting), set()
+        self.needs_check = not lasting.isdisjoint(watches)
+        self._allowance = allowance = self._allowance or Allowance()
+        allowance.begin_call(len(watches))
+        changed, late = set(), None
+        for number, watch in watches.items():
+            try:
+                if watch.has_changed(allowance):
+                    changed.add(number)
+            except SeenTooLateError as error:
+                changed.add(number)
+                late = RuntimeError(*error.args)
+        self._changed |= changed
+        return self._drop(changed) if changed else changed, late
+
+    def _add(self, number: int, load: Callable[[], object], memory: memoryview | None) -> None:
+        from towline._base.mapping import Pages
+        from towline.executor.pickling.watch import Watch, is_constant
+
+        pages = None if memory is None else Pages.of(memory)
+        with self.noting_uses() as uses:
+            value = load()
+        others = [self._entries[used].value for used in uses]
+        is_suspect = number in self._changed
+        watch = None if is_constant(value, others) else Watch(value, pages, others, is_suspect)
+        self._entries[number] = _Entry(value, uses | {number}, watch)
+
+    def _lend(self, number: int) -> object:
+        entry = self._entries[number]
+        for uses in self._lent, *self._users:
+            uses |= entry.uses
+        self.needs_check = self.needs_check or bool(self._watches(entry.uses))
+        return entry.value
+
+    def _watches(self, numbers: set[int]) -> dict[int, Watch]:
+        entries = self._entries
+        return {n: watch for n in numbers if n in entries and (watch := entries[n].watch)}
+
+    def _drop(self, numbers: set[int]) -> set[int]:
+        dropped = {n for n, entry in self._entries.items() if not numbers.isdisjoint(entry.uses)}
+        for number in dropped:
+            del self._entries[number]
+        return dropped
