@@ -24,7 +24,10 @@ build_packages=(
   libre2-dev libsqlite3-dev libssl-dev libunwind-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
   libcurl4-openssl-dev libevent-dev python3-cloudpickle python3-grpcio python3-protobuf
 )
-test_packages=(openssl parallel postgresql python3-numpy python3-pandas zsh)
+test_packages=(
+  openssl parallel postgresql python3-dask python3-ipykernel python3-joblib python3-numpy
+  python3-pandas python3-sklearn zsh
+)
 lint_packages=(clang-format-19 clang-tidy-22 git shellcheck)
 # gRPC would otherwise bring version 1.3 of golang-protobuf, which panics on protoc-gen-go's stubs.
 go_packages=(
@@ -38,7 +41,10 @@ deploy_packages=(
 )
 conda_deploy_packages=(docker-compose=5.5 etcd=3.4 kubernetes-client=1.34 kubernetes-server=1.34)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
-conda_python_packages=(python=3.11 cloudpickle=3.1 grpcio=1.83 numpy pandas protobuf=7.35 pip)
+conda_python_packages=(
+  python=3.11 cloudpickle=3.1 dask-core grpcio=1.83 joblib numpy pandas protobuf=7.35 pip pyarrow
+  scikit-learn
+)
 # Every library of `build_packages`, at a current version. gRPC brings Abseil and OpenSSL.
 conda_current_packages=(
   cli11 glog=0.7 gmock gtest jemalloc libcurl libevent libgrpc=1.83 libpq libprotobuf=7.35
@@ -50,8 +56,8 @@ conda_s3_packages=(seaweedfs=4.18)
 bench_packages=(parallel postgresql)
 # With Towline's own dependencies, so that all are measured on one interpreter.
 conda_peer_packages=(
-  python=3.12 celery=5.6 cloudpickle distributed=2026.8 grpcio numpy protobuf ray-core=2.54
-  redis-py redis-server
+  python=3.12 celery=5.6 cloudpickle distributed=2026.8 grpcio joblib numpy pandas protobuf
+  ray-core=2.54 redis-py redis-server scikit-learn
 )
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/towline
