@@ -10,6 +10,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from towline._base.current import current_task as current_task
     from towline._session.futures import AsyncFuture as AsyncFuture
     from towline._session.futures import Future as Future
     from towline.async_client import AsyncClient as AsyncClient
@@ -46,7 +47,6 @@ if TYPE_CHECKING:
     from towline.team import Team as Team
     from towline.worker.context import AsyncTaskContext as AsyncTaskContext
     from towline.worker.context import TaskContext as TaskContext
-    from towline.worker.context import current_task as current_task
     from towline.worker.handlers import handler as handler
     from towline.worker.worker import Worker as Worker
 
@@ -84,7 +84,7 @@ _MODULES = {
     "Team": "team",
     "TowlineError": "errors",
     "Worker": "worker.worker",
-    "current_task": "worker.context",
+    "current_task": "_base.current",
     "from_packet": "codec",
     "handler": "worker.handlers",
     "pack_arguments": "codec",

@@ -13,14 +13,14 @@ import traceback
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from towline._base import limits, waiting
+from towline._base import current, limits, waiting
 from towline._base.failures import make_failure
 from towline._base.waiting import block
 from towline.codec import Packet, Payload, Prepared, to_payload
 from towline.errors import InvalidArgumentError, TaskError
 from towline.v1 import task_pb2
 from towline.worker import clues
-from towline.worker.context import CURRENT, AsyncTaskContext, Services
+from towline.worker.context import AsyncTaskContext, Services, TaskContext
 from towline.worker.handlers import Handler
 from towline.worker.tasks import Outcome, Task
 from towline.worker.yielder import Yielder
@@ -88,7 +88,7 @@ class Attempt:
                 cancel()
 
     def run(self) -> Outcome:
-        token = CURRENT.set(self.context)
+        token = current.task.set(TaskContext(self.context))
         try:
             if self.handler is None:
                 return self._outcome(self._echo())
@@ -105,13 +105,13 @@ class Attempt:
             return self._outcome(b"", self._failure_of(error))
         finally:
             self.context._close()
-            CURRENT.reset(token)
+            current.task.reset(token)
 
     async def run_async(self, on_call: Callable[[], None]) -> Outcome:
         assert self.handler and self.asyncio_task
         loop, task = asyncio.get_running_loop(), self.asyncio_task
         self._cancel = lambda: loop.call_soon_threadsafe(task.cancel)
-        CURRENT.set(self.context)
+        current.task.set(TaskContext(self.context))
         try:
             if self._interruption is not None:
                 return self._outcome(b"")

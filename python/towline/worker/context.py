@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Unpack
@@ -282,14 +281,3 @@ class TaskContext(_Facts):
     map = blocking(AsyncTaskContext.map)
     publish = blocking(AsyncTaskContext.publish)
     wait_for_cancellation = blocking(AsyncTaskContext.wait_for_cancellation)
-
-
-CURRENT: contextvars.ContextVar[AsyncTaskContext] = contextvars.ContextVar("towline.task")
-
-
-def current_task() -> TaskContext:
-    """The context of the handler that calls this. In an `async def`, use its attribute `aio`."""
-    try:
-        return TaskContext(CURRENT.get())
-    except LookupError:
-        raise RuntimeError("current_task() was called outside a handler") from None
