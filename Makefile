@@ -40,11 +40,13 @@ test-s3: build
 	@folder=$$(tools/deps.sh s3) && tests/blobs/run_s3.sh "$$folder"
 
 # The Python package's tests on conda-forge's current grpcio and protobuf, but for the one that
-# waits a minute.
+# waits a minute. Those that name pyarrow run once more, with it.
 test-conda: deps
 	bazel build //tests/python:all
 	@folder=$$(tools/deps.sh python) && tools/suites.sh "$$folder/python" \
 		$(filter-out %/gil_test.py,$(wildcard tests/python/*_test.py))
+	@folder=$$(tools/deps.sh arrow) && \
+		tools/suites.sh "$$folder/python" $$(grep -l pyarrow tests/python/*_test.py)
 
 # Compiles everything against conda-forge's current C++ libraries, and runs the tests, or only TESTS.
 TESTS ?= //...

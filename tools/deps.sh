@@ -13,6 +13,7 @@
 #   tools/deps.sh s3        those of `test`, and SeaweedFS; prints the folder of `weed`
 #   tools/deps.sh bench     those, and the peers to compare with; prints the folder of their `python`
 #   tools/deps.sh python    conda-forge's Python, grpcio and protobuf; prints the folder of `python`
+#   tools/deps.sh arrow     conda-forge's Python with pyarrow; prints the folder of `python`
 #   tools/deps.sh current   those of `test`, and conda-forge's C++ libraries; prints their prefix
 #   tools/deps.sh list      installs nothing, and prints Debian's packages for building
 set -euo pipefail
@@ -42,9 +43,10 @@ deploy_packages=(
 conda_deploy_packages=(docker-compose=5.5 etcd=3.4 kubernetes-client=1.34 kubernetes-server=1.34)
 conda_packages=(biome=2.4 buf=1.66 buildifier=8.5 grpcurl=1.9 mypy=2.3 ruff=0.16 types-protobuf=7.34)
 conda_python_packages=(
-  python=3.11 cloudpickle=3.1 dask-core grpcio=1.83 joblib numpy pandas protobuf=7.35 pip pyarrow
-  scikit-learn
+  python=3.11 cloudpickle=3.1 dask-core grpcio=1.83 joblib numpy pandas protobuf=7.35 pip scikit-learn
 )
+# pyarrow is built against an older gRPC, so it cannot be among those.
+conda_arrow_packages=(python=3.11 cloudpickle=3.1 grpcio numpy pandas protobuf pyarrow-core)
 # Every library of `build_packages`, at a current version. gRPC brings Abseil and OpenSSL.
 conda_current_packages=(
   cli11 glog=0.7 gmock gtest jemalloc libcurl libevent libgrpc=1.83 libpq libprotobuf=7.35
@@ -189,6 +191,10 @@ case ${1:-} in
     install_conda "$cache/python" "${conda_python_packages[@]}" >&2
     echo "$cache/python/bin"
     ;;
+  arrow)
+    install_conda "$cache/arrow" "${conda_arrow_packages[@]}" >&2
+    echo "$cache/arrow/bin"
+    ;;
   current)
     install_debian "${build_packages[@]}" "${test_packages[@]}" >&2
     install_conda "$cache/current" "${conda_current_packages[@]}" >&2
@@ -196,7 +202,8 @@ case ${1:-} in
     ;;
   list) printf '%s\n' "${build_packages[@]}" ;;
   *)
-    echo "usage: $0 [test|lint|interop|dist|image|deploy|web|proxies|s3|bench|python|current|list]" >&2
+    echo "usage: $0" \
+      "[test|lint|interop|dist|image|deploy|web|proxies|s3|bench|python|arrow|current|list]" >&2
     exit 2
     ;;
 esac
