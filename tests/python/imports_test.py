@@ -21,6 +21,7 @@ LAYERS = [
     ["events", "async_client", "client", "team", "instances", "enqueuer"],
     ["pipeline"],
     ["executor.pickling"],
+    ["executor.identity"],
     ["executor", "worker"],
     ["middleware"],
     ["__init__"],
