@@ -6,7 +6,7 @@
 #include "absl/status/status.h"
 #include "client/command/command_line.h"
 #include "towline/v1/command.pb.h"
-#include "worker/exec/gpus.h"
+#include "worker/machine/gpus.h"
 #include "worker/worker.h"
 
 namespace towline {

@@ -18,7 +18,7 @@
 #include "cli/shell/signals.h"
 #include "client/client.h"
 #include "common/endpoint.h"
-#include "worker/exec/gpus.h"
+#include "worker/machine/gpus.h"
 
 namespace towline {
 class Embedded;

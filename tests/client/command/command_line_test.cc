@@ -16,7 +16,7 @@
 #include "absl/strings/str_replace.h"
 #include "tests/support/parse.h"
 #include "tests/support/status_matchers.h"
-#include "worker/exec/gpus.h"
+#include "worker/machine/gpus.h"
 
 namespace towline::testing {
 namespace {
@@ -304,15 +304,22 @@ TEST(Gpus, OneIsHandedOutAgainOnlyOnceItIsFree) {
   std::stop_source stop;
   GpuPool::Lease two = pool.Take(2, stop.get_token()).value();
   const GpuPool::Lease one = pool.Take(1, stop.get_token()).value();
-  EXPECT_EQ(*two + " " + *one, "4,5 6");
-  EXPECT_EQ(*pool.Take(0, stop.get_token()).value(), "");
+  EXPECT_EQ(two->variables.at(kGpuVariable) + " " + one->variables.at(kGpuVariable), "4,5 6");
+  EXPECT_EQ(pool.Take(0, stop.get_token()).value()->variables.at(kGpuVariable), "");
   {
     const std::jthread release([&two] { two.reset(); });
-    EXPECT_EQ(*pool.Take(1, stop.get_token()).value(), "4");
+    EXPECT_EQ(pool.Take(1, stop.get_token()).value()->ids.at(0), "4");
   }
   const std::jthread cancel([&stop] { stop.request_stop(); });
   EXPECT_TRUE(absl::IsCancelled(pool.Take(3, stop.get_token()).status()));
-  EXPECT_EQ(GpuPool({{"4"}}).Take(0, {}).value(), nullptr);
+  EXPECT_TRUE(GpuPool({{"4"}}).Take(0, {}).value()->variables.empty());
+}
+
+TEST(Gpus, AListMeansTheOrderOfTheBusUnlessAnotherIsInherited) {
+  std::map<std::string, uint32_t> resources;
+  GpuPool listed(ChooseGpus("1", resources, std::nullopt).value());
+  EXPECT_EQ(listed.Take(1, {}).value()->variables.at("CUDA_DEVICE_ORDER"), "PCI_BUS_ID");
+  EXPECT_FALSE(ChooseGpus("1", resources, "0,1").value().in_bus_order);
 }
 
 }  // namespace

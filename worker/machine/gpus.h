@@ -1,7 +1,7 @@
-// Which GPUs a worker has, and which of them each command gets.
+// Which GPUs a worker has, and which of them each task gets.
 
-#ifndef TOWLINE_WORKER_EXEC_GPUS_H_
-#define TOWLINE_WORKER_EXEC_GPUS_H_
+#ifndef TOWLINE_WORKER_MACHINE_GPUS_H_
+#define TOWLINE_WORKER_MACHINE_GPUS_H_
 
 #include <cstdint>
 #include <map>
@@ -25,8 +25,11 @@ struct Gpus {
   // Distinct, as CUDA_VISIBLE_DEVICES names them: numbers or UUIDs.
   std::vector<std::string> ids;
 
-  // Whether a command that holds no GPU sees none. Otherwise it sees what the worker does.
+  // Whether a task that holds no GPU sees none. Otherwise it sees what the worker does.
   bool exclusive = false;
+
+  // The user has listed them, and so means the numbers of nvidia-smi, which are not CUDA's own.
+  bool in_bus_order = false;
 };
 
 // This process's CUDA_VISIBLE_DEVICES, if it is set.
@@ -45,9 +48,13 @@ absl::StatusOr<Gpus> ChooseGpus(absl::string_view wanted,
 // Hands out a worker's GPUs. Thread-safe.
 class GpuPool {
  public:
-  // A command's CUDA_VISIBLE_DEVICES, or null to leave that as it is. The GPUs are free again when
-  // the last copy goes, which must be before the pool does.
-  using Lease = std::shared_ptr<const std::string>;
+  struct Share {
+    std::vector<std::string> ids;
+    std::map<std::string, std::string> variables;  // To set for the task's processes.
+  };
+
+  // The GPUs are free again when the last copy goes, which must be before the pool does.
+  using Lease = std::shared_ptr<const Share>;
 
   explicit GpuPool(Gpus gpus);
 
@@ -56,6 +63,8 @@ class GpuPool {
   absl::StatusOr<Lease> Take(uint32_t count, const std::stop_token& stop);
 
  private:
+  Share ShareOf(std::vector<std::string> ids) const;
+
   const Gpus gpus_;
 
   absl::Mutex mutex_;
@@ -64,4 +73,4 @@ class GpuPool {
 
 }  // namespace towline
 
-#endif  // TOWLINE_WORKER_EXEC_GPUS_H_
+#endif  // TOWLINE_WORKER_MACHINE_GPUS_H_

@@ -1,4 +1,4 @@
-#include "worker/exec/gpus.h"
+#include "worker/machine/gpus.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "common/endpoint.h"
 #include "common/status.h"
 
 namespace towline {
@@ -19,6 +20,7 @@ namespace {
 using Ids = std::vector<std::string>;
 
 constexpr uint32_t kMaxGpus = 1024;
+constexpr char kOrderVariable[] = "CUDA_DEVICE_ORDER";
 
 // Returns the one spelling of a GPU's number or UUID, or "" if `text` is neither.
 std::string ParseId(absl::string_view text) {
@@ -76,6 +78,8 @@ absl::StatusOr<Gpus> ChooseGpus(absl::string_view wanted,
   Gpus gpus = {visible.value_or(Ids()), !wanted.empty() || declared != resources.end()};
   if (!wanted.empty()) {
     TOWLINE_ASSIGN_OR_RETURN(gpus.ids, ParseWanted(wanted, visible));
+    // An inherited list is in the order that CUDA has now.
+    gpus.in_bus_order = !visible.has_value() && GetEnv(kOrderVariable).empty();
   } else if (declared != resources.end()) {
     while (!visible.has_value() && gpus.ids.size() < std::min(declared->second, kMaxGpus)) {
       gpus.ids.push_back(absl::StrCat(gpus.ids.size()));
@@ -93,11 +97,18 @@ absl::StatusOr<Gpus> ChooseGpus(absl::string_view wanted,
 
 GpuPool::GpuPool(Gpus gpus) : gpus_(std::move(gpus)), taken_(gpus_.ids.size()) {}
 
+GpuPool::Share GpuPool::ShareOf(Ids ids) const {
+  Share share = {.ids = std::move(ids)};
+  if (gpus_.exclusive || !share.ids.empty()) {
+    share.variables[kGpuVariable] = absl::StrJoin(share.ids, ",");
+  }
+  if (gpus_.in_bus_order) share.variables[kOrderVariable] = "PCI_BUS_ID";
+  return share;
+}
+
 absl::StatusOr<GpuPool::Lease> GpuPool::Take(uint32_t count, const std::stop_token& stop) {
   // A worker that was given no list may have "gpu" as a resource like any other.
-  if (count == 0 || gpus_.ids.empty()) {
-    return gpus_.exclusive ? std::make_shared<const std::string>() : nullptr;
-  }
+  if (count == 0 || gpus_.ids.empty()) return std::make_shared<const Share>(ShareOf({}));
   if (count > gpus_.ids.size()) {
     return absl::FailedPreconditionError(
         absl::StrCat("the task needs ", count, " GPUs, and the worker has ", gpus_.ids.size()));
@@ -118,8 +129,8 @@ absl::StatusOr<GpuPool::Lease> GpuPool::Take(uint32_t count, const std::stop_tok
     places.push_back(place);
     ids.push_back(gpus_.ids[place]);
   }
-  return Lease(new std::string(absl::StrJoin(ids, ",")), [this, places](const std::string* list) {
-    delete list;
+  return Lease(new Share(ShareOf(std::move(ids))), [this, places](const Share* share) {
+    delete share;
     const absl::MutexLock release(&mutex_);
     for (const size_t place : places) taken_[place] = false;
   });
