@@ -95,6 +95,13 @@ v1::GroupRef::KindCase Core::KindOfGroup(uint64_t id) const {
   return group == nullptr ? v1::GroupRef::KIND_NOT_SET : group->record.ref().kind_case();
 }
 
+bool Core::IsHeld(PeerId session, const v1::TaskRef& task, absl::string_view handler) const {
+  const std::string* name_space = parts_->sessions.NamespaceOf(session);
+  if (name_space == nullptr) return false;
+  const TaskHandle found = parts_->task_tables.groups.Find(*name_space, TaskKey::Of(task));
+  return found && found.spec().handler == handler && parts_->workers.roster.MayBeHeld(found);
+}
+
 void Core::OnSessionHalfClosed(PeerId peer) { parts_->sessions.OnHalfClosed(peer); }
 
 void Core::OpenWorker(PeerId peer, std::string name_space) {
@@ -132,6 +139,7 @@ void Core::OnCommitted() {
 
 void Core::OnPageLoaded(RowId row, absl::StatusOr<std::string> page) {
   parts_->context.pages.OnLoaded(row, std::move(page));
+  parts_->workers.pins.OnPageLoaded();
   parts_->queues.transfers.OnPageLoaded();
   parts_->sessions.OnPageLoaded();
 }

@@ -9,6 +9,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 #include "absl/time/time.h"
 #include "server/core/effects.h"
 #include "server/core/options.h"
@@ -62,6 +63,10 @@ class Core {
 
   // How the group with this id was first referred to, or KIND_NOT_SET if there is none.
   v1::GroupRef::KindCase KindOfGroup(uint64_t id) const;
+
+  // Whether the task is of the session's namespace, has this handler, and is on a worker, or may be
+  // on one that has yet to come back after a restart.
+  bool IsHeld(PeerId session, const v1::TaskRef& task, absl::string_view handler) const;
 
   // The client sends no more. The core closes the stream after the last reply.
   void OnSessionHalfClosed(PeerId peer);

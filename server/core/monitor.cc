@@ -104,7 +104,7 @@ std::vector<v1::TaskInfo> LongestRunning(const WorkerTable& table, Group& group,
        ++entry) {
     size_t slots = entry->second->slots + entry->second->parked_depths.size();
     entry->second->attempts.ForEach([&](const Attempt& attempt) {
-      if (slots-- == 0) return false;
+      if (!IsWithoutSlot(attempt) && slots-- == 0) return false;
       ++candidates;
       const TaskHandle task =
           attempt.task.group == group.id ? group.Find(attempt.task.index) : TaskHandle();
@@ -174,6 +174,7 @@ std::vector<HandlerFigures> Monitor::CountHandlers() const {
     by_name.try_emplace({figures.name_space, figures.handler}, figures);
   }
   for (const auto& [key, worker] : parts_.workers.table.listing()) {
+    if (worker->host.has_value()) continue;
     for (const std::string& handler : worker->handlers) {
       auto entry = by_name.find({worker->name_space, handler});
       if (entry == by_name.end()) {
@@ -195,6 +196,7 @@ std::vector<HandlerFigures> Monitor::CountHandlers() const {
 std::vector<PoolFigures> Monitor::CountPools() const {
   std::vector<PoolFigures> pools;
   for (const auto& [key, worker] : parts_.workers.table.listing()) {
+    if (worker->host.has_value()) continue;
     if (pools.empty() ||
         (pools.back().name_space != key.first && pools.size() <= kMaxNamedFigures)) {
       pools.push_back({pools.size() < kMaxNamedFigures ? key.first : kOtherName});

@@ -42,7 +42,10 @@ struct Options {
   // Whether a client of the store's last coordinator can be alive, and about to name a blob.
   bool had_clients = true;
 
-  // A worker with this many parked attempts is given only tasks that are nested deeper.
+  // Whether a worker of that coordinator can be alive, and about to come back.
+  bool had_workers = true;
+
+  // A worker with this many parked attempts is given no more like them, only deeper or other ones.
   size_t max_parked = 256;
 };
 

@@ -38,8 +38,9 @@ struct Parts {
   EventParts events{context, task_tables.groups, wakeups};
   QueueParts queues{context, task_tables.groups, wakeups};
 
-  Intake intake{context,         task_tables,        workers.table,  scheduler,
-                tasks.lifecycle, tasks.dependencies, tasks.requests, queues.table};
+  Intake intake{context,       task_tables,     workers.table,
+                scheduler,     tasks.lifecycle, tasks.dependencies,
+                tasks.retries, tasks.requests,  queues.table};
   Inspector inspector{context,        task_tables.groups, workers.table, scheduler,
                       workers.roster, events.table,       queues.table};
   Sessions sessions{context, effects};

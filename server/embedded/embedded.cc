@@ -107,7 +107,8 @@ absl::Status Embedded::Open(EmbeddedOptions options) {
       // The folder is the user's record of what has run, so it must not forget by itself.
       .limits = {.default_keep = kLongestDuration,
                  .scratch = !durable,
-                 .had_clients = options.had_clients},
+                 .had_clients = options.had_clients,
+                 .had_workers = false},
   };
   TOWLINE_ASSIGN_OR_RETURN(server_, Server::Start(server_options));
   // The coordinator takes any token. Naming one keeps a cluster's from being looked for.

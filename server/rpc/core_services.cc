@@ -59,7 +59,7 @@ class PeerRpc : public Rpc, public Engine::Peer {
 
   // The only way of a call to the core.
   void Perform(const v1::Call& call) {
-    const absl::Status allowed = AuthorizeCall(role(), call, core());
+    const absl::Status allowed = AuthorizeCall(role(), id_, call, core());
     allowed.ok() ? core().OnCall(id_, call) : core().Refuse(id_, call.id(), allowed);
   }
 

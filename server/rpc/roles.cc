@@ -13,6 +13,9 @@ namespace {
 
 using core::Privilege;
 
+// See SubmitRequest.sponsor.
+constexpr absl::string_view kSponsoredHandler = "towline.python";
+
 // For the methods that are no call of the core. A reader calls KeepBlob so that an output stays
 // while it is fetched, and CheckBlob removes nothing but damage.
 constexpr auto kOtherMethods = std::to_array<std::pair<absl::string_view, Privilege>>({
@@ -70,14 +73,21 @@ absl::Status AuthorizeMethod(Role role, absl::string_view method) {
   return allowed ? absl::OkStatus() : Deny(role, "run tasks", Role::kWorker);
 }
 
-absl::Status AuthorizeCall(Role role, const v1::Call& call, const core::Core& core) {
+absl::Status AuthorizeCall(Role role, core::PeerId session, const v1::Call& call,
+                           const core::Core& core) {
   if (role == Role::kAdmin || role == Role::kClient) return absl::OkStatus();
   const core::CallSpec* spec = core::FindCall(call.request_case());
   if (spec == nullptr) return absl::OkStatus();  // The core refuses it.
   TOWLINE_RETURN_IF_ERROR(Require(role, spec->privilege, spec->method));
 
   // The reserved handlers run whatever code they are sent.
-  if (absl::StartsWith(call.submit().handler(), "towline.")) {
+  const v1::SubmitRequest& submit = call.submit();
+  if (submit.handler() == kSponsoredHandler && submit.has_sponsor()) {
+    if (!core.IsHeld(session, submit.sponsor(), kSponsoredHandler)) {
+      return Deny(role, "submit pickled functions unless their sponsor is a call that is running",
+                  Role::kClient);
+    }
+  } else if (absl::StartsWith(submit.handler(), "towline.")) {
     return Deny(role, "submit commands or pickled functions", Role::kClient);
   }
   const v1::GroupRef* group = GroupAtStake(call);

@@ -14,9 +14,10 @@ namespace towline {
 // Whether a role may begin an RPC, such as "Submit".
 absl::Status AuthorizeMethod(Role role, absl::string_view method);
 
-// The same for a call on its way to the core, where it can also matter which group and handler it
-// names.
-absl::Status AuthorizeCall(Role role, const v1::Call& call, const core::Core& core);
+// The same for a call on its way to the core, where it can also matter which group, handler and
+// sponsor it names.
+absl::Status AuthorizeCall(Role role, core::PeerId session, const v1::Call& call,
+                           const core::Core& core);
 
 }  // namespace towline
 

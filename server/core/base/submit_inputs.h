@@ -18,8 +18,8 @@ inline int InputCount(const v1::SubmitRequest& request) {
   return request.packed_inputs().sizes_size() + request.inputs_size();
 }
 
-// The inputs of a valid Submit as one list. How an input came makes no difference to its hash or
-// its page. The request must outlive this.
+// The inputs of a valid Submit or Retry as one list. How an input came makes no difference to its
+// hash or its page. The request must outlive this.
 class SubmitInputs {
  public:
   explicit SubmitInputs(const v1::SubmitRequest& request)
@@ -28,6 +28,9 @@ class SubmitInputs {
     PackReader reader(pack_);
     for (absl::string_view& data : packed_) data = reader.Next();
   }
+
+  explicit SubmitInputs(const v1::RetryRequest& request)
+      : pack_(v1::Pack::default_instance()), packets_(request.inputs()) {}
 
   int size() const { return packed_count() + packets_.size(); }
 

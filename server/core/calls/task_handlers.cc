@@ -3,10 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
-#include "absl/strings/str_cat.h"
 #include "common/status.h"
 #include "server/core/base/hash.h"
 #include "server/core/base/submit_inputs.h"
@@ -33,12 +31,7 @@ void ForEachTask(Group& group, const Indices& indices,
   }
 }
 
-bool HasSucceeded(const TaskHandle& task) {
-  return task->state == Task::State::kDone &&
-         task.group->ResultFrom(task->position).reason() == v1::FAILURE_REASON_UNSPECIFIED;
-}
-
-// Returns the tasks that the request revives, each once. The group keeps all of its tasks.
+// Returns the tasks that the request revives, each once.
 std::vector<Corrections::Target> FindTargets(Group& group, const v1::RetryRequest& request) {
   const Indices& indices = request.indices();
   std::vector<Corrections::Target> targets;
@@ -46,7 +39,7 @@ std::vector<Corrections::Target> FindTargets(Group& group, const v1::RetryReques
   int visited = 0;
   ForEachTask(group, indices, [&](const TaskHandle& task) {
     const int place = indices.empty() ? 0 : visited++;
-    if (task->state == Task::State::kDone && (request.even_if_succeeded() || !HasSucceeded(task)) &&
+    if (task->state == Task::State::kDone && (request.even_if_succeeded() || !task.succeeded()) &&
         (indices.empty() || seen.insert(task.index).second)) {
       targets.push_back({task, place});
     }
@@ -54,23 +47,8 @@ std::vector<Corrections::Target> FindTargets(Group& group, const v1::RetryReques
   return targets;
 }
 
-absl::Status CheckRevivable(const TaskHandle& task) {
-  if (task.spec().options.has_yield_to()) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "task ", task.index, " is a generator whose stream has ended; submit a new one"));
-  }
-  // A gate that has opened for its output does not close again.
-  if (task.group->pins.contains(task.index) && HasSucceeded(task)) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("task ", task.index, " cannot run again yet: unfinished tasks depend on it"));
-  }
-  return absl::OkStatus();
-}
-
-// Dispatch is not stored, so that goes for every task that a restart has recovered.
 bool MayHaveStarted(const Parts& parts, const TaskHandle& task) {
-  return task->state == Task::State::kRunning || task.group->HistoryOf(task.index).attempts() > 0 ||
-         parts.context.journal.PredatesStart(task.chunk->row);
+  return parts.workers.roster.MayBeHeld(task) || task.group->HistoryOf(task.index).attempts() > 0;
 }
 
 // The answer to a change, and when it may be given.
@@ -141,27 +119,16 @@ absl::StatusOr<Commit> Cancel(Parts& parts, const Caller& caller, v1::Reply& rep
 absl::StatusOr<Commit> Retry(Parts& parts, const Caller& caller, v1::Reply& reply) {
   const v1::RetryRequest& request = caller.call.retry();
   const auto retry = [&](Group& group) -> absl::StatusOr<uint64_t> {
-    if (group.anonymous()) {
-      return absl::FailedPreconditionError("the tasks of an anonymous group cannot be retried");
-    }
     const std::vector<Corrections::Target> targets = FindTargets(group, request);
-    for (const auto& [task, place] : targets) TOWLINE_RETURN_IF_ERROR(CheckRevivable(task));
-    TOWLINE_RETURN_IF_ERROR(parts.tasks.corrections.Correct(group, targets, request));
+    TOWLINE_RETURN_IF_ERROR(parts.tasks.retries.Revive(
+        group, targets,
+        {.inputs = SubmitInputs(request),
+         .shared = request.has_shared() ? &request.shared() : nullptr,
+         .options = request.has_options() ? &request.options() : nullptr}));
     if (request.has_note()) {
       group.record.set_note(request.note());
       parts.task_tables.secrets.GiveToGroup(group, request.options().secrets());
       parts.tasks.lifecycle.Save(group);
-    }
-    // All are revived before any gate is looked at, since they may depend on each other.
-    absl::btree_map<uint64_t, Chunk*> gated;
-    for (const auto& [task, place] : targets) {
-      parts.tasks.lifecycle.Revive(task);
-      if (task.chunk->gate != nullptr) gated[task.chunk->first_index] = task.chunk;
-    }
-    for (const auto& [first_index, chunk] : gated) parts.tasks.dependencies.Attach(group, *chunk);
-    if (!targets.empty()) {
-      ++group.retry_calls;
-      parts.tasks.lifecycle.RaiseBarrier(group);
     }
     return targets.size();
   };
@@ -207,8 +174,10 @@ absl::StatusOr<Commit> GetGroup(Parts& parts, const Caller& caller, v1::Reply& r
   TOWLINE_ASSIGN_OR_RETURN(Group * group, parts.task_tables.groups.Resolve(
                                               caller.name_space, caller.call.get_group().group()));
   if (group->anonymous()) parts.tasks.retention.Touch(*group);
-  parts.inspector.Describe(*group, *reply.mutable_get_group()->mutable_group());
-  reply.mutable_get_group()->mutable_group()->set_note(group->record.note());
+  v1::GroupInfo& info = *reply.mutable_get_group()->mutable_group();
+  parts.inspector.Describe(*group, info);
+  info.set_note(group->record.note());
+  CountTitles(*group, info);
   return group->last_commit;
 }
 

@@ -15,6 +15,7 @@ namespace towline::core {
 namespace {
 
 constexpr int kMaxReasons = 16;
+constexpr size_t kMaxTitles = 64;
 constexpr size_t kMaxReasonBytes = 1 * kKiB;
 
 // How long a parked parent may take to say that a child's result has woken it.
@@ -72,6 +73,37 @@ v1::WorkerState StateOf(const Worker& worker) {
   return worker.pause.pending() ? v1::WORKER_STATE_PAUSED : v1::WORKER_STATE_ACTIVE;
 }
 
+void CountTitles(Group& group, v1::GroupInfo& info) {
+  if (!group.has_titles) return;
+  auto& titles = *info.mutable_titles();
+  const bool all_alike_succeeded =
+      group.corrections.empty() && group.ended.failed() + group.ended.cancelled() == 0;
+  const Spec* spec = nullptr;
+  v1::TaskCounts* counts = nullptr;  // Of its title, if that is counted.
+  for (auto& [end_index, chunk] : group.chunks) {
+    const size_t step = all_alike_succeeded && chunk.unfinished == 0 ? chunk.tasks.size() : 1;
+    for (TaskHandle task{&group, &chunk, chunk.first_index}; task.index < end_index;
+         task.index += step) {
+      if (spec != &task.spec()) {
+        spec = &task.spec();
+        const std::string& title = spec->options.title();
+        const bool counted =
+            !title.empty() && (titles.size() < kMaxTitles || titles.contains(title));
+        counts = counted ? &titles[title] : nullptr;
+      }
+      if (counts == nullptr) continue;
+      counts->set_total(counts->total() + step);
+      if (task->state == Task::State::kDone) {
+        CountEnding(group.ResultFrom(task->position).reason(), static_cast<int>(step), *counts);
+      } else if (task->state == Task::State::kRunning) {
+        counts->set_running(counts->running() + 1);
+      } else {
+        counts->set_waiting(counts->waiting() + 1);
+      }
+    }
+  }
+}
+
 void Inspector::Describe(const Group& group, v1::GroupInfo& info) {
   using enum Task::State;
   const absl::Time create_time = absl::FromUnixMicros(group.record.create_micros());
@@ -80,6 +112,7 @@ void Inspector::Describe(const Group& group, v1::GroupInfo& info) {
   info.set_durable(group.durable);
   info.set_sealed(group.record.sealed());
   ToProto(create_time, info.mutable_create_time());
+  info.set_position(group.results);
   info.set_first_index(group.record.first_index());
   if (group.record.has_predecessor_expire_micros()) {
     ToProto(absl::FromUnixMicros(group.record.predecessor_expire_micros()),
@@ -110,7 +143,7 @@ void Inspector::Describe(const Group& group, v1::GroupInfo& info) {
     }
   }
   if (group.has_pins && group.count(kReady) > 0) {
-    add_reason("calls wait for their turn on the worker that they are pinned to");
+    if (const std::string reason = WhyPinnedWait(group); !reason.empty()) add_reason(reason);
   }
   bool stalled = OnlyWaits(group);
   // The lines of a share also have its nested tasks, which a running parent may be waiting for.
@@ -158,12 +191,11 @@ bool Inspector::ParentsKeepOut(const Line& line, const Worker& worker) const {
     return in_use != worker.resources_in_use.end() &&
            in_use->second + need.second > worker.resources.at(need.first);
   };
-  const auto is_deeper = [&worker](const auto& run) {
-    return -run.first.negated_depth > *worker.parked_depths.rbegin();
+  const auto is_deep_enough = [depth = scheduler_.MinDepth(worker, line)](const auto& run) {
+    return -run.first.negated_depth >= depth;
   };
   return absl::c_any_of(line.lane->needs->resources, is_taken) ||
-         (worker.parked_depths.size() >= context_.options.max_parked &&
-          absl::c_none_of(line.runs, is_deeper));
+         absl::c_none_of(line.runs, is_deep_enough);
 }
 
 // Whether every blocked task waits for one that has yet to end, not merely to be stored.
@@ -178,9 +210,39 @@ bool Inspector::GatesStayShut(const Group& group) const {
   });
 }
 
+// Empty if none of the ready tasks is pinned.
+std::string Inspector::WhyPinnedWait(const Group& group) const {
+  const Spec* last = nullptr;
+  for (const auto& [end_index, chunk] : group.chunks) {
+    const Spec& spec = *chunk.spec;
+    const auto is_ready = [](const Task& task) { return task.state == Task::State::kReady; };
+    if (&spec == last || !spec.pinned() || chunk.unfinished == 0 ||
+        absl::c_none_of(chunk.tasks, is_ready)) {
+      continue;
+    }
+    last = &spec;
+    if (spec.pin.has_host() && !workers_.Find(group.record.name_space(), spec.pin.name())) {
+      const TaskKey key = TaskKey::Of(spec.pin.host());
+      const TaskHandle host = groups_.Find(group.record.name_space(), key);
+      if (!host) continue;
+      const std::string& title = host.spec().options.title();
+      return absl::StrCat("calls wait for worker `", spec.pin.name(), "`, which task ", key.index,
+                          title.empty() ? "" : absl::StrCat(" (", title, ")"), " of ",
+                          host.group->Describe(), " has yet to start");
+    }
+  }
+  return last == nullptr ? "" : "calls wait for their turn on the worker that they are pinned to";
+}
+
 std::string Inspector::WhyWaiting(const Lane& lane) const {
   const Needs& needs = *lane.needs;
   if (lane.workers.empty()) return WhyNoWorker(needs);
+  if (scheduler_.caps().Room(lane) == 0) {
+    const bool full = lane.cap->running >= needs.cap_running;
+    return absl::StrCat("the cap `", needs.cap_key, "` allows ", needs.cap_running,
+                        " running task(s), and ",
+                        full ? "has them" : "workers have yet to come back after a restart");
+  }
   const std::string workers = absl::StrCat("the workers for `", needs.handler, "`");
   if (absl::c_none_of(lane.workers, [](const Worker* worker) { return worker->available(); })) {
     return absl::StrCat(workers, " are draining or paused");
@@ -191,7 +253,7 @@ std::string Inspector::WhyWaiting(const Lane& lane) const {
   if (needs.isolation == Isolation::kAlone) {
     return "a task that was on two lost workers must run alone, and no worker is empty yet";
   }
-  if (!needs.resources.empty() && lane.idle_workers > 0) {
+  if (!needs.resources.empty() && (lane.idle_workers > 0 || needs.without_slot)) {
     return absl::StrCat(workers, " have not enough free of the resources ", Pairs(needs.resources));
   }
   return absl::StrCat(workers, " are busy");
@@ -202,7 +264,8 @@ std::string Inspector::WhyNoWorker(const Needs& needs) const {
   const WorkerTable::Listing& workers = workers_.listing();
   for (auto entry = workers.lower_bound({needs.name_space, ""});
        entry != workers.end() && entry->first.first == needs.name_space; ++entry) {
-    closest = std::max(closest, Compare(needs, *entry->second));
+    if (!entry->second->host.has_value())
+      closest = std::max(closest, Compare(needs, *entry->second));
   }
   const std::string none = absl::StrCat("no worker with handler `", needs.handler, "` ");
   switch (closest) {
@@ -214,6 +277,8 @@ std::string Inspector::WhyNoWorker(const Needs& needs) const {
       return absl::StrCat(none, "has the resources ", Pairs(needs.resources));
     case Mismatch::kBlobs:
       return absl::StrCat(none, "reads blobs");
+    case Mismatch::kWithoutSlot:
+      return absl::StrCat(none, "runs tasks without a slot");
     case Mismatch::kNone:
       break;
   }
@@ -248,6 +313,7 @@ void Inspector::ListWorkers(const std::string& name_space, const v1::ListWorkers
   const WorkerTable::Listing& workers = workers_.listing();
   for (auto entry = workers.lower_bound({name_space, request.page_token()});
        entry != workers.end() && entry->first.first == name_space; ++entry) {
+    if (entry->second->host.has_value()) continue;
     if (budget.spent()) return response.set_next_page_token(entry->first.second);
     v1::WorkerInfo& info = *response.add_workers();
     DescribeWorker(*entry->second, info);

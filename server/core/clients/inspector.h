@@ -17,6 +17,9 @@ namespace towline::core {
 
 v1::WorkerState StateOf(const Worker& worker);
 
+// Fills in GroupInfo.titles, from the tasks that the group keeps.
+void CountTitles(Group& group, v1::GroupInfo& info);
+
 // Describes groups, workers, topics and queues to people, and says why tasks wait.
 class Inspector {
  public:
@@ -45,6 +48,7 @@ class Inspector {
   bool OnlyWaits(const Group& group) const;
   bool ParentsKeepOut(const Line& line, const Worker& worker) const;
   bool GatesStayShut(const Group& group) const;
+  std::string WhyPinnedWait(const Group& group) const;
   std::string WhyWaiting(const Lane& lane) const;
   std::string WhyNoWorker(const Needs& needs) const;
 

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "common/blob_name.h"
@@ -23,6 +25,11 @@ absl::Status Conflict(const Group* group, absl::string_view what) {
   return absl::AlreadyExistsError(
       absl::StrCat(group == nullptr ? "the request" : group->Describe(), " already has ", what,
                    " with another handler, input, shared packet or secret"));
+}
+
+std::string DescribeKey(absl::string_view key) {
+  constexpr size_t kShownKeyBytes = 80;
+  return absl::StrCat("the key `", absl::CHexEscape(key.substr(0, kShownKeyBytes)), "`");
 }
 
 bool NeedsBlobs(const v1::Packet& packet) {
@@ -62,6 +69,10 @@ struct Intake::Plan {
   absl::Status MatchIndices(Group* group, uint64_t size, v1::SubmitResponse& response);
   absl::Status MatchKeys(Group* group, uint64_t size, v1::SubmitResponse& response);
 
+  // Follows MatchKeys.
+  absl::Status ResolveEdgeKeys(const Group* group);
+  absl::Status FindRevived(Group& group, const v1::SubmitResponse& response);
+
   // Whether a task was submitted with the content of this input.
   bool IsSame(const TaskHandle& task, int input) const {
     // No hash of secrets is kept, since it would let a weak one be guessed.
@@ -86,7 +97,11 @@ struct Intake::Plan {
   std::vector<uint32_t> fingerprints;             // One for each input.
   std::vector<absl::uint128> keys;                // Likewise, or none.
   std::vector<absl::Span<const uint64_t>> edges;  // Likewise.
+  std::vector<uint64_t> edge_indices;             // What those point into.
+  std::vector<absl::uint128> edge_keys;           // One for each of these, or none.
   std::vector<int> new_inputs;
+  absl::flat_hash_map<absl::uint128, uint64_t> index_of_new_key;
+  std::vector<Corrections::Target> revived;
   std::vector<v1::WorkerRef> pins;  // SubmitRequest.workers, each with its incarnation.
 };
 
@@ -99,15 +114,20 @@ Intake::Plan::Plan(const v1::SubmitRequest& request)
     common = Hash(dependency.group_id(), Hash(dependency.index(), common));
   }
   content_hash = Hash(request.seal() ? 1 : 0, common);
-  for (const uint64_t* next = request.edges().indices().data();
+  for (const std::string& key : request.edges().keys()) edge_keys.push_back(WideHash(key, 0));
+  edge_indices.assign(request.edges().indices().begin(), request.edges().indices().end());
+  if (!edge_keys.empty()) edge_indices.resize(edge_keys.size());
+  for (const uint64_t* next = edge_indices.data();
        const uint32_t count : request.edges().counts()) {
     edges.emplace_back(std::exchange(next, next + count), count);
   }
   fingerprints.reserve(inputs.size());
+  size_t edge = 0;
   for (int i = 0; i < inputs.size(); ++i) {
     uint64_t hash = inputs.Hash(i, common);
-    if (!edges.empty()) {
-      for (const uint64_t index : edges[i]) hash = Hash(index, hash);
+    for (const size_t end = edges.empty() ? 0 : edge + edges[i].size(); edge < end; ++edge) {
+      hash =
+          Hash(edge_keys.empty() ? edge_indices[edge] : absl::Uint128Low64(edge_keys[edge]), hash);
     }
     fingerprints.push_back(static_cast<uint32_t>(hash));
     if (!request.request_id().empty()) content_hash = Hash(hash, content_hash);
@@ -138,14 +158,12 @@ absl::Status Intake::Plan::MatchIndices(Group* group, uint64_t size, v1::SubmitR
 }
 
 absl::Status Intake::Plan::MatchKeys(Group* group, uint64_t size, v1::SubmitResponse& response) {
-  constexpr size_t kShownKeyBytes = 80;
-  absl::flat_hash_map<absl::uint128, uint64_t> index_of_new_key;
   for (int i = 0; i < inputs.size(); ++i) {
     uint64_t index = 0;
     bool same = false;
     if (group != nullptr && group->index_of_key.contains(keys[i])) {
       index = group->index_of_key.at(keys[i]);
-      same = IsSame(group->Find(index), i);
+      same = request.match_keys_only() || IsSame(group->Find(index), i);
     } else {
       const auto [entry, is_new] = index_of_new_key.emplace(keys[i], size + new_inputs.size());
       if (is_new) new_inputs.push_back(i);
@@ -153,10 +171,50 @@ absl::Status Intake::Plan::MatchKeys(Group* group, uint64_t size, v1::SubmitResp
       same = fingerprints[new_inputs[index - size]] == fingerprints[i];
     }
     if (!same && !request.match_keys_only()) {
-      const std::string key = absl::CHexEscape(request.keys(i).substr(0, kShownKeyBytes));
-      return Conflict(index < size ? group : nullptr, absl::StrCat("the key `", key, "`"));
+      return Conflict(index < size ? group : nullptr, DescribeKey(request.keys(i)));
     }
     response.add_indices(index);
+  }
+  TOWLINE_RETURN_IF_ERROR(ResolveEdgeKeys(group));
+  return group == nullptr ? absl::OkStatus() : FindRevived(*group, response);
+}
+
+// Only for the new tasks, since the others keep their dependencies.
+absl::Status Intake::Plan::ResolveEdgeKeys(const Group* group) {
+  if (edge_keys.empty()) return absl::OkStatus();
+  for (const int i : new_inputs) {
+    const size_t first = edges[i].data() - edge_indices.data();
+    for (size_t edge = first; edge < first + edges[i].size(); ++edge) {
+      const auto& known = group == nullptr || index_of_new_key.contains(edge_keys[edge])
+                              ? index_of_new_key
+                              : group->index_of_key;
+      const auto found = known.find(edge_keys[edge]);
+      if (found == known.end()) {
+        return absl::NotFoundError(
+            absl::StrCat("`edges` has ", DescribeKey(request.edges().keys(static_cast<int>(edge))),
+                         ", which is that of no task of the group"));
+      }
+      edge_indices[edge] = found->second;
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Intake::Plan::FindRevived(Group& group, const v1::SubmitResponse& response) {
+  if (request.retry_before() == 0 || group.ended.failed() + group.ended.cancelled() == 0) {
+    return absl::OkStatus();
+  }
+  absl::flat_hash_set<uint64_t> seen;
+  for (int i = 0; i < inputs.size(); ++i) {
+    const TaskHandle task = group.Find(response.indices(i));
+    if (!task || task->state != Task::State::kDone || task->position >= request.retry_before() ||
+        task.succeeded() || !seen.insert(task.index).second) {
+      continue;
+    }
+    if (task.chunk->spec->handler != request.handler()) {
+      return Conflict(&group, DescribeKey(request.keys(i)));
+    }
+    revived.push_back({task, i});
   }
   return absl::OkStatus();
 }
@@ -184,10 +242,10 @@ absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
   }
   TOWLINE_RETURN_IF_ERROR(CheckFirstIndex(request, group == nullptr ? planned : group->record));
 
+  const uint64_t size = group == nullptr ? planned.first_index() : group->size;
   if (earlier != nullptr && plan.keys.empty()) {
     response.set_first_index(earlier->answer);
   } else {
-    const uint64_t size = group == nullptr ? planned.first_index() : group->size;
     TOWLINE_RETURN_IF_ERROR(plan.keys.empty() ? plan.MatchIndices(group, size, response)
                                               : plan.MatchKeys(group, size, response));
   }
@@ -197,11 +255,13 @@ absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
       return absl::FailedPreconditionError(absl::StrCat(group->Describe(), " is sealed"));
     }
     TOWLINE_RETURN_IF_ERROR(CheckNewTasks(name_space, plan));
-    TOWLINE_RETURN_IF_ERROR(CheckEdges(name_space, plan, group, response.first_index()));
+    TOWLINE_RETURN_IF_ERROR(CheckEdges(name_space, plan, group, size));
     TOWLINE_RETURN_IF_ERROR(FindWorkers(name_space, plan));
   }
 
   TOWLINE_RETURN_IF_ERROR(CheckQueue(name_space, plan, durable));
+  // The last that can refuse. New tasks that depend on these must not see their old failures.
+  if (!plan.revived.empty()) TOWLINE_RETURN_IF_ERROR(Revive(*group, plan));
 
   if (group == nullptr) {
     group = &tasks_.groups.Add(context_.journal.NewId(), std::move(planned));
@@ -249,8 +309,8 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
     return record;
   }
 
-  const TaskHandle parent = tasks_.groups.Find(TaskKey::Of(request.group().parent()));
-  if (!parent || parent->finished() || parent.group->record.name_space() != name_space) {
+  const TaskHandle parent = tasks_.groups.Find(name_space, TaskKey::Of(request.group().parent()));
+  if (!parent || parent->finished()) {
     return absl::NotFoundError("the parent task has ended, or never existed");
   }
   const records::Group& above = parent.group->record;
@@ -270,36 +330,40 @@ absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& pl
         absl::StrCat("the coordinator would keep more than its limit of ",
                      context_.options.max_tasks, " tasks (--max-tasks); release some groups"));
   }
-  TOWLINE_RETURN_IF_ERROR(CheckUncommitted(context_.journal.pending_bytes()));
   for (const v1::TaskRef& dependency : plan.request.dependencies()) {
     TOWLINE_RETURN_IF_ERROR(dependencies_.Check(name_space, dependency));
   }
   for (const int i : plan.new_inputs) {
     TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(plan.inputs.packet(i)));
   }
-  for (const v1::BlobRef& blob : plan.request.blobs()) {
+  return CheckRoomAndBlobs(plan.request);
+}
+
+absl::Status Intake::CheckRoomAndBlobs(const v1::SubmitRequest& request) const {
+  TOWLINE_RETURN_IF_ERROR(CheckUncommitted(context_.journal.pending_bytes()));
+  for (const v1::BlobRef& blob : request.blobs()) {
     // One that is leased but lost fails only the tasks that read it, and may be mended by then.
     if (context_.blobs.IsUsed(blob.sha256())) continue;
     TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(blob));
   }
-  return context_.blobs.CheckPresent(plan.request.shared());
+  return context_.blobs.CheckPresent(request.shared());
 }
 
-// `first_index` is that of the first input, and `group` is null if it is yet to be made.
+// `group` is null if it is yet to be made. Its next task has the index `size`.
 absl::Status Intake::CheckEdges(const std::string& name_space, const Plan& plan, const Group* group,
-                                uint64_t first_index) {
+                                uint64_t size) {
   if (plan.edges.empty()) return absl::OkStatus();
-  const uint64_t first_new = first_index + plan.new_inputs.front();
   size_t chunks = 0;
   for (auto input = plan.new_inputs.begin(); input != plan.new_inputs.end();
        input = plan.EndOfAlike(input), ++chunks) {
+    const uint64_t own_index = size + (input - plan.new_inputs.begin());
     for (const uint64_t index : plan.edges[*input]) {
-      if (index >= first_index + *input) {
-        return absl::InvalidArgumentError(absl::StrCat("`edges` has task ", first_index + *input,
+      if (index >= own_index) {
+        return absl::InvalidArgumentError(absl::StrCat("`edges` has task ", own_index,
                                                        " depend on task ", index,
                                                        ", which is not an earlier one"));
       }
-      if (index >= first_new) continue;
+      if (index >= size) continue;
       v1::TaskRef dependency;
       TaskKey{group == nullptr ? 0 : group->id, index}.CopyTo(dependency);
       TOWLINE_RETURN_IF_ERROR(dependencies_.Check(name_space, dependency));
@@ -316,12 +380,16 @@ absl::Status Intake::FindWorkers(const std::string& name_space, Plan& plan) cons
     v1::WorkerRef& pin = plan.pins.emplace_back();
     pin.set_name(wanted.name());
     pin.set_incarnation(wanted.incarnation());
-    if (pin.incarnation() != 0) continue;
+    if (wanted.has_host()) {
+      TaskKey::Of(wanted.host()).CopyTo(*pin.mutable_host());
+      continue;
+    }
     const Worker* worker = workers_.Find(name_space, pin.name());
-    if (worker == nullptr) {
+    if (worker != nullptr && (pin.incarnation() == 0 || pin.incarnation() == worker->incarnation)) {
+      pin = worker->ref();
+    } else if (pin.incarnation() == 0) {
       return absl::NotFoundError(absl::StrCat("there is no worker `", pin.name(), "`"));
     }
-    pin.set_incarnation(worker->incarnation);
   }
   return absl::OkStatus();
 }
@@ -338,6 +406,21 @@ absl::Status Intake::CheckQueue(const std::string& name_space, const Plan& plan,
         queue->Describe(), " is durable, so the group of its generators must be durable too"));
   }
   return absl::OkStatus();
+}
+
+absl::Status Intake::Revive(Group& group, const Plan& plan) {
+  const v1::SubmitRequest& request = plan.request;
+  TOWLINE_RETURN_IF_ERROR(CheckRoomAndBlobs(request));
+  // To a handler, an empty shared packet is none.
+  const bool sets_shared =
+      request.has_shared() || std::ranges::any_of(plan.revived, [](const auto& target) {
+        return target.task.shared().has_value();
+      });
+  return retries_.Revive(group, plan.revived,
+                         {.inputs = plan.inputs,
+                          .shared = sets_shared ? &request.shared() : nullptr,
+                          .options = &request.options(),
+                          .blobs = &request.blobs()});
 }
 
 void Intake::AddChunks(Group& group, const Plan& plan) {

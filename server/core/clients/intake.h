@@ -11,6 +11,7 @@
 #include "server/core/tasks/dependencies.h"
 #include "server/core/tasks/lifecycle.h"
 #include "server/core/tasks/request_log.h"
+#include "server/core/tasks/retries.h"
 #include "server/core/tasks/task_tables.h"
 #include "server/core/workers/scheduler.h"
 #include "server/core/workers/worker_table.h"
@@ -18,11 +19,12 @@
 
 namespace towline::core {
 
-// Carries out Submit: tells new tasks from repeated ones, and stores the new ones as chunks.
+// Carries out Submit: tells new tasks from repeated ones, stores the new ones as chunks, and has
+// those revived that are to run again.
 class Intake {
  public:
   Intake(Context& context, TaskTables& tasks, const WorkerTable& workers, Scheduler& scheduler,
-         Lifecycle& lifecycle, Dependencies& dependencies, RequestLog& requests,
+         Lifecycle& lifecycle, Dependencies& dependencies, Retries& retries, RequestLog& requests,
          const QueueTable& queues)
       : context_(context),
         tasks_(tasks),
@@ -30,6 +32,7 @@ class Intake {
         scheduler_(scheduler),
         lifecycle_(lifecycle),
         dependencies_(dependencies),
+        retries_(retries),
         requests_(requests),
         queues_(queues) {}
 
@@ -43,10 +46,12 @@ class Intake {
   absl::StatusOr<records::Group> PlanGroup(const std::string& name_space,
                                            const v1::SubmitRequest& request, bool& durable);
   absl::Status CheckNewTasks(const std::string& name_space, const Plan& plan);
+  absl::Status CheckRoomAndBlobs(const v1::SubmitRequest& request) const;
   absl::Status CheckEdges(const std::string& name_space, const Plan& plan, const Group* group,
-                          uint64_t first_index);
+                          uint64_t size);
   absl::Status FindWorkers(const std::string& name_space, Plan& plan) const;
   absl::Status CheckQueue(const std::string& name_space, const Plan& plan, bool durable) const;
+  absl::Status Revive(Group& group, const Plan& plan);
   void AddChunks(Group& group, const Plan& plan);
 
   Context& context_;
@@ -55,6 +60,7 @@ class Intake {
   Scheduler& scheduler_;
   Lifecycle& lifecycle_;
   Dependencies& dependencies_;
+  Retries& retries_;
   RequestLog& requests_;
   const QueueTable& queues_;
 };

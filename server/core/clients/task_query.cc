@@ -49,6 +49,8 @@ v1::TaskState StateOf(v1::FailureReason reason) {
 void Describe(const WorkerTable& workers, const TaskHandle& task, v1::TaskInfo& info) {
   if (!task) return;
   info.set_index(task.index);
+  info.set_handler(task.spec().handler);
+  info.set_title(task.spec().options.title());
   if (task->state == Task::State::kDone) {
     const ResultHandle result = task.group->ResultFrom(task->position);
     info.set_state(StateOf(result.reason()));
@@ -92,7 +94,7 @@ absl::StatusOr<OpenCall::Turn> TaskQuery::Read(v1::Reply& reply, size_t& message
     const bool wants_input = with_input_ && info.state() != v1::TASK_STATE_UNSPECIFIED;
     const TaskHandle task = wants_input ? group->Find(info.index()) : TaskHandle();
     const Page* page = nullptr;
-    size_t bytes = kBatchItemBytes;
+    size_t bytes = kBatchItemBytes + info.handler().size() + info.title().size();
     if (task && task.has_input()) {
       const PageEntry input = task.input();
       TOWLINE_ASSIGN_OR_RETURN(page, context_.pages.Find(input.row, input.page_size));

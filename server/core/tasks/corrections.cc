@@ -14,11 +14,6 @@
 namespace towline::core {
 namespace {
 
-void AddPacket(const v1::Packet& packet, records::Revision& record, PageBuilder& builder) {
-  NoteBlob(packet, builder.size(), record);
-  builder.AddInput(packet);
-}
-
 // Whether nothing is left of `earlier` in a task that gets `later`.
 bool Replaces(const Revision& later, const Revision& earlier) {
   return (later.has_inputs || !earlier.has_inputs) && (later.has_shared || !earlier.has_shared) &&
@@ -36,56 +31,74 @@ uint64_t Corrections::Hash(const v1::RetryRequest& request) {
 }
 
 absl::Status Corrections::Correct(Group& group, const std::vector<Target>& targets,
-                                  const v1::RetryRequest& request) {
-  const bool has_common_part = request.has_shared() || request.has_options();
-  if (targets.empty() || (!has_common_part && request.inputs().empty())) return absl::OkStatus();
-  // Those of a group without a note are only its first task's.
-  const bool takes_groups = request.has_options() && !group.record.note().empty();
-  const Secrets added = Overlay(takes_groups ? tasks_.secrets.OfGroup(group) : Secrets(),
-                                request.options().secrets());
-  for (const auto& [task, place] : targets) {
-    if (!added.empty()) {
-      TOWLINE_RETURN_IF_ERROR(CheckSecretsSize(Overlay(task.spec().options.secrets(), added)));
-    }
-    if (task.spec().pinned()) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("task ", task.index, " of ", group.Describe(),
-                       " is pinned, and cannot be corrected; submit a new one"));
-    }
+                                  const Content& content) {
+  const bool has_common_part = content.shared != nullptr || content.options != nullptr;
+  if (targets.empty() || (!has_common_part && content.inputs.size() == 0)) return absl::OkStatus();
+  Secrets added;
+  if (content.options != nullptr) {
+    // Those of a group without a note are only its first task's.
+    added = Overlay(group.record.note().empty() ? Secrets() : tasks_.secrets.OfGroup(group),
+                    content.options->secrets());
   }
-  TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(request.shared()));
-  for (const v1::Packet& input : request.inputs()) {
-    TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(input));
-  }
+  TOWLINE_RETURN_IF_ERROR(Check(targets, content, added));
 
   records::Record record;
   PageBuilder builder;
   if (has_common_part) {
     records::Revision& common = *record.mutable_revision();
     for (const Target& target : targets) common.add_indices(target.task.index);
-    if (request.has_options()) {
-      *common.mutable_options() = OptionsToStore(request.options());
+    if (content.options != nullptr) {
+      *common.mutable_options() = OptionsToStore(*content.options);
       common.set_secrets_row(tasks_.secrets.Put(group, added));
     }
-    if (request.has_shared()) {
-      common.set_shared_hash(core::Hash(request.shared(), 1));
-      AddPacket(request.shared(), common, builder);
+    if (content.shared != nullptr) {
+      common.set_shared_hash(core::Hash(*content.shared, 1));
+      NoteBlob(*content.shared, 0, common);
+      builder.AddInput(*content.shared);
     }
-    Store(group, record, builder);
+    Store(group, content, record, builder);
   }
-  if (request.inputs().empty()) return absl::OkStatus();
+  if (content.inputs.size() == 0) return absl::OkStatus();
   for (const Target& target : targets) {
     records::Revision& inputs = *record.mutable_revision();
     inputs.set_has_inputs(true);
     inputs.add_indices(target.task.index);
-    AddPacket(request.inputs(target.place), inputs, builder);
-    if (builder.full() || &target == &targets.back()) Store(group, record, builder);
+    NoteBlob(content.inputs.packet(target.place), builder.size(), inputs);
+    content.inputs.AddTo(target.place, builder);
+    if (builder.full() || &target == &targets.back()) Store(group, content, record, builder);
   }
   return absl::OkStatus();
 }
 
+absl::Status Corrections::Check(const std::vector<Target>& targets, const Content& content,
+                                const Secrets& added) const {
+  const Spec* checked = nullptr;
+  for (const auto& [task, place] : targets) {
+    if (content.inputs.size() > 0) {
+      TOWLINE_RETURN_IF_ERROR(context_.blobs.CheckPresent(content.inputs.packet(place)));
+    }
+    const Spec& spec = task.spec();
+    if (std::exchange(checked, &spec) == &spec) continue;
+    TOWLINE_RETURN_IF_ERROR(CheckSecretsSize(Overlay(spec.options.secrets(), added)));
+    if (spec.pinned()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("task ", task.index, " of ", task.group->Describe(),
+                       " is pinned, and cannot be corrected; submit a new one"));
+    }
+  }
+  if (content.shared == nullptr) return absl::OkStatus();
+  return context_.blobs.CheckPresent(*content.shared);
+}
+
 // Leaves `record` and `builder` empty.
-void Corrections::Store(Group& group, records::Record& record, PageBuilder& builder) {
+void Corrections::Store(Group& group, const Content& content, records::Record& record,
+                        PageBuilder& builder) {
+  // Each row keeps them, since a later Retry may replace only one.
+  if (content.blobs != nullptr) {
+    for (const v1::BlobRef& blob : *content.blobs) {
+      record.mutable_revision()->add_blobs(blob.sha256());
+    }
+  }
   const RowId row = context_.journal.NewId();
   Page page = std::exchange(builder, {}).Build();
   std::optional<Commit> commit;
@@ -104,6 +117,7 @@ bool Corrections::Add(Group& group, RowId row, const records::Revision& record) 
   revision.blobs.AddAll(context_.blobs, record);
   const Secrets& secrets = tasks_.secrets.AddUser(group, record.secrets_row());
   for (const auto& [name, value] : secrets) revision.secret_names.insert(name);
+  if (!record.options().title().empty()) group.has_titles = true;
   // Tasks that had one spec get one spec.
   absl::flat_hash_map<std::shared_ptr<Spec>, std::shared_ptr<Spec>> successors;
   const auto size = static_cast<size_t>(record.indices_size());

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/container/btree_map.h"
+#include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
 #include "absl/numeric/int128.h"
 #include "absl/status/status.h"
@@ -48,6 +49,7 @@ struct TaskKey {
     ref.set_group_id(group);
     ref.set_index(index);
   }
+  bool operator==(const TaskKey&) const = default;
 };
 
 // The 16 bytes that every task costs.
@@ -223,6 +225,8 @@ struct TaskHandle {
   // This task and those after it, which must be in its chunk.
   absl::Span<Task> Span(size_t count) const { return {&chunk->tasks[offset()], count}; }
 
+  bool succeeded() const;
+
   // Whether the input and the shared packet are still kept.
   bool has_input() const {
     return !(*this)->finished() || !(chunk->drops_blobs || chunk->drops_page);
@@ -325,6 +329,7 @@ struct Group {
   absl::flat_hash_map<uint64_t, Correction> corrections;
   std::map<RowId, Revision> revisions;
   bool has_pins = false;
+  bool has_titles = false;
 
   std::array<uint64_t, Task::kStates> counts{};  // Of the tasks in `chunks`.
   v1::TaskCounts ended;                          // Only `succeeded`, `failed` and `cancelled`.
@@ -350,6 +355,9 @@ struct Group {
   absl::btree_map<uint64_t, GroupId> children;                   // By the index of the parent.
   absl::flat_hash_map<uint64_t, size_t> pins;  // By index: how many unfinished chunks depend on it.
 
+  // By the index of their host: the pins to touch when its result is published, or it is released.
+  absl::flat_hash_map<uint64_t, absl::btree_set<PinKey>> guests;
+
   size_t readers = 0;  // Open waits.
   absl::Time last_result_time = absl::InfinitePast();
   absl::Time last_use_time = absl::InfinitePast();
@@ -357,6 +365,11 @@ struct Group {
 };
 
 inline TaskKey TaskHandle::key() const { return {group->id, index}; }
+
+inline bool TaskHandle::succeeded() const {
+  return (*this)->state == Task::State::kDone &&
+         group->ResultFrom((*this)->position).reason() == v1::FAILURE_REASON_UNSPECIFIED;
+}
 
 inline const Correction* TaskHandle::correction() const {
   return group->corrections.empty() ? nullptr : group->CorrectionOf(index);

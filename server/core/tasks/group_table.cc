@@ -62,6 +62,13 @@ TaskHandle GroupTable::Find(TaskKey key) {
   return group == nullptr ? TaskHandle() : group->Find(key.index);
 }
 
+TaskHandle GroupTable::Find(const std::string& name_space, TaskKey key) {
+  const TaskHandle task = Find(key);
+  const bool visible =
+      task && !task.group->record.released() && task.group->record.name_space() == name_space;
+  return visible ? task : TaskHandle();
+}
+
 absl::StatusOr<Group*> GroupTable::Resolve(const std::string& name_space, const v1::GroupRef& ref) {
   Group* group = nullptr;
   if (ref.has_id()) {

@@ -36,6 +36,9 @@ class GroupTable {
   Group* Find(GroupId id);
   TaskHandle Find(TaskKey key);
 
+  // Finds a task on behalf of a peer. Null if it is another namespace's, or released.
+  TaskHandle Find(const std::string& name_space, TaskKey key);
+
   // Finds a group on behalf of a caller, or says NOT_FOUND.
   absl::StatusOr<Group*> Resolve(const std::string& name_space, const v1::GroupRef& ref);
 

@@ -29,8 +29,7 @@ std::shared_ptr<Spec> SpecFor(const Group& group, const records::Chunk& record,
   if (!secrets.empty()) *options.mutable_secrets() = secrets;
   const bool has_blobs = !record.blobs().empty() && !record.only_stand_ins();
   const v1::WorkerRef& pin = record.pin();
-  const PinKey pin_key =
-      record.has_pin() ? PinKeyOf(group.record.name_space(), pin.name(), pin.incarnation()) : 0;
+  const PinKey pin_key = record.has_pin() ? PinKeyOf(group.record.name_space(), pin) : 0;
   if (!group.chunks.empty()) {
     const std::shared_ptr<Spec>& last = group.chunks.rbegin()->second.spec;
     const bool both_default = options.ByteSizeLong() + last->options.ByteSizeLong() == 0;
@@ -106,6 +105,7 @@ Chunk& Lifecycle::AddChunk(Group& group, RowId row, const records::Chunk& record
   tasks_.kept_tasks += size;
   const uint64_t end_index = chunk.end_index();
   Chunk& added = group.chunks.emplace_hint(group.chunks.end(), end_index, std::move(chunk))->second;
+  if (!added.spec->options.title().empty()) group.has_titles = true;
   if (added.spec->pinned()) {
     group.has_pins = true;
     tasks_.pins.Add({&group, &added, added.first_index});
@@ -239,7 +239,11 @@ void Lifecycle::Lose(const TaskHandle& task, Loss loss, absl::string_view worker
 
 void Lifecycle::LoseState(const TaskHandle& task) {
   const std::string& worker = task.spec().pin.name();
-  const std::string message = absl::StrCat("worker `", worker, "` is gone, and its state is lost");
+  std::string message = absl::StrCat("worker `", worker, "` is gone, and its state is lost");
+  const PinLine* line = tasks_.pins.Find(task.spec().pin_key);
+  if (line != nullptr && !line->end_of_host.empty()) {
+    absl::StrAppend(&message, ": ", line->end_of_host);
+  }
   Finish(task, {.reason = v1::FAILURE_REASON_STATE_LOST, .message = message, .worker = worker});
 }
 

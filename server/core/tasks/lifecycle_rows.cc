@@ -149,6 +149,11 @@ void Lifecycle::Publish(GroupId id, uint64_t end_position) {
       if (group->dependants.contains(index)) tasks_.agenda.decided.push_back({id, index});
     }
   }
+  if (!group->guests.empty()) {
+    for (const uint64_t index : update.record.indices()) {
+      if (const auto guests = group->guests.extract(index)) tasks_.pins.Touch(guests.mapped());
+    }
+  }
   Leave(*group, update);
 }
 

@@ -13,12 +13,14 @@
 
 namespace towline::core {
 
-inline PinKey PinKeyOf(const std::string& name_space, const std::string& worker,
-                       uint64_t incarnation) {
-  return Hash(name_space, Hash(worker, incarnation)) | 1;
+inline PinKey PinKeyOf(const std::string& name_space, const v1::WorkerRef& worker) {
+  uint64_t hash = worker.incarnation();
+  if (worker.has_host()) hash = Hash(worker.host().group_id(), Hash(worker.host().index(), hash));
+  return Hash(name_space, Hash(worker.name(), hash)) | 1;
 }
 
-// The tasks that are pinned to one incarnation of a worker, and that it has yet to get.
+// The tasks that are pinned to one incarnation of a worker, and that it has yet to get. A hosted
+// worker has a line even while there are none.
 struct PinLine {
   std::string name_space;
   v1::WorkerRef worker;
@@ -27,6 +29,9 @@ struct PinLine {
   absl::btree_map<RowId, TaskKey> chunks;
 
   Gathered gathered;
+
+  // How the host of its worker has ended, for the failures of its tasks. Empty until it has.
+  std::string end_of_host;
 };
 
 // Owns the lines of pinned tasks, and finds them.
@@ -40,21 +45,27 @@ class PinTable {
     return found == lines_.end() ? nullptr : &found->second;
   }
 
+  // Makes the line if there is none, and touches it.
+  PinLine& Open(PinKey key, const std::string& name_space, const v1::WorkerRef& worker) {
+    const auto [entry, is_new] = lines_.try_emplace(key);
+    if (is_new) entry->second = {.name_space = name_space, .worker = worker};
+    Touch(key);
+    return entry->second;
+  }
+
   // Gives a pinned task, and those after it in its chunk, their place in line.
   void Add(const TaskHandle& task) {
     const Spec& spec = *task.chunk->spec;
-    const auto [entry, is_new] = lines_.try_emplace(spec.pin_key);
-    PinLine& line = entry->second;
-    if (is_new) line = {.name_space = task.group->record.name_space(), .worker = spec.pin};
+    PinLine& line = Open(spec.pin_key, task.group->record.name_space(), spec.pin);
     TaskKey& next = line.chunks.try_emplace(task.chunk->row, task.key()).first->second;
     next.index = std::min(next.index, task.index);
-    Touch(spec.pin_key);
   }
 
   void Erase(PinKey key) { lines_.erase(key); }
 
-  // Notes that a line has changed, or that its worker is gone.
+  // Notes that a line has changed, or that its worker or that one's host is gone.
   void Touch(PinKey key) { touched_.insert(key); }
+  void Touch(const absl::btree_set<PinKey>& keys) { touched_.insert(keys.begin(), keys.end()); }
   absl::btree_set<PinKey>& touched() { return touched_; }
 
  private:

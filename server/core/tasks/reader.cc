@@ -1,6 +1,7 @@
 #include "server/core/tasks/reader.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "absl/strings/str_cat.h"
 #include "common/limits.h"
@@ -134,7 +135,24 @@ absl::StatusOr<std::optional<Reader::Stop>> Reader::NextByIndex(Group& group,
   return std::nullopt;
 }
 
+// Where there are more results ahead than tasks to look for, it is quicker to look those up.
+void Reader::SkipOtherTasks(Group& group) {
+  if (position_ >= looked_up_until_) {
+    if (group.published_results <= position_ + indices_.size()) return;
+    looked_up_.clear();
+    for (const uint64_t index : indices_) {
+      const TaskHandle task = group.Find(index);
+      if (task && group.Published(task)) looked_up_.push_back(task->position);
+    }
+    std::ranges::sort(looked_up_, std::greater());
+    looked_up_until_ = group.published_results;
+  }
+  while (!looked_up_.empty() && looked_up_.back() < position_) looked_up_.pop_back();
+  position_ = looked_up_.empty() ? looked_up_until_ : looked_up_.back();
+}
+
 std::optional<Reader::Stop> Reader::NextByCompletion(Group& group, ResultHandle& result) {
+  if (!indices_.empty()) SkipOtherTasks(group);
   if (position_ >= end_position_.value_or(UINT64_MAX)) return Stop::kDone;
   const ResultHandle next = group.ResultFrom(position_);
   if (next.update == nullptr || next.position() >= group.published_results) {

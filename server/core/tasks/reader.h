@@ -57,6 +57,7 @@ class Reader {
   bool Wants(ResultHandle result) const;
   TaskHandle SelectedTask(Group& group, ResultHandle result) const;
   bool AllDone(Group& group);
+  void SkipOtherTasks(Group& group);
 
   // These say why the cursor cannot move, or else set `result`, unless the cursor is to skip one.
   absl::StatusOr<std::optional<Stop>> NextByIndex(Group& group, ResultHandle& result);
@@ -89,6 +90,10 @@ class Reader {
   uint64_t frontier_ = 0;
   uint64_t retry_calls_ = 0;
   std::optional<uint64_t> end_position_;
+
+  // By completion, with `indices_`: where their results before `looked_up_until_` are, last first.
+  std::vector<uint64_t> looked_up_;
+  uint64_t looked_up_until_ = 0;
 
   uint64_t acknowledged_ = 0;
   uint64_t consumed_ = 0;

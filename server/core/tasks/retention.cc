@@ -53,6 +53,7 @@ void Retention::WindUp(Group& group) {
   for (const auto& [index, waiting] : group.dependants) {
     tasks_.agenda.decided.push_back({group.id, index});
   }
+  for (const auto& [index, guests] : group.guests) tasks_.pins.Touch(guests);
 }
 
 void Retention::Trim(Group& group) {

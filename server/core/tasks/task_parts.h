@@ -9,6 +9,7 @@
 #include "server/core/tasks/lifecycle.h"
 #include "server/core/tasks/request_log.h"
 #include "server/core/tasks/retention.h"
+#include "server/core/tasks/retries.h"
 #include "server/core/tasks/task_tables.h"
 #include "server/core/tasks/waits.h"
 
@@ -22,6 +23,7 @@ struct TaskParts {
         lifecycle(context, tables, notices, ready),
         dependencies(context, tables, lifecycle),
         corrections(context, tables),
+        retries(lifecycle, dependencies, corrections),
         requests(context),
         retention(context, tables, ready, lifecycle, dependencies, requests),
         waits(context, tables.groups, wakeups, retention) {}
@@ -38,6 +40,7 @@ struct TaskParts {
   Lifecycle lifecycle;
   Dependencies dependencies;
   Corrections corrections;
+  Retries retries;
   RequestLog requests;
   Retention retention;
   Waits waits;

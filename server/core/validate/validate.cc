@@ -57,6 +57,12 @@ absl::Status ValidateOptions(const v1::TaskOptions& options) {
       return Invalid("only a generator that is `deterministic` can have `options.retries`");
     }
   }
+  TOWLINE_RETURN_IF_ERROR(ValidateText(options.title(), "`options.title`"));
+  if (options.has_cap()) {
+    TOWLINE_RETURN_IF_ERROR(ValidateName(options.cap().key(), "`options.cap.key`"));
+    if (options.cap().running() == 0) return Invalid("`options.cap.running` is zero");
+    if (options.without_slot()) return Invalid("`options.cap` excludes `options.without_slot`");
+  }
   return ValidatePlacement(options.required_labels(), options.resources());
 }
 
@@ -66,6 +72,12 @@ absl::Status ValidatePack(const v1::Pack& pack, absl::string_view field) {
 }
 
 absl::Status ValidateKeys(const v1::SubmitRequest& request) {
+  if (request.retry_before() != 0 && InputCount(request) > 0) {
+    if (request.keys().empty()) return Invalid("`retry_before` needs `keys`");
+    if (request.options().has_yield_to()) {
+      return Invalid("`retry_before` excludes `options.yield_to`");
+    }
+  }
   if (request.keys().empty()) return absl::OkStatus();
   if (request.has_first_index()) return Invalid("`keys` excludes `first_index`");
   if (request.keys_size() != InputCount(request)) {
@@ -91,18 +103,25 @@ absl::Status ValidatePins(const v1::SubmitRequest& request) {
       !request.options().resources().empty()) {
     return Invalid("`workers` excludes `keys`, `options.required_labels` and `options.resources`");
   }
+  if (request.options().has_cap() || request.options().without_slot()) {
+    return Invalid("`workers` excludes `options.cap` and `options.without_slot`");
+  }
   for (const v1::WorkerRef& worker : request.workers()) {
     TOWLINE_RETURN_IF_ERROR(ValidateName(worker.name(), "a worker's name"));
+    if (worker.has_host() && worker.incarnation() == 0) {
+      return Invalid("a worker's `host` needs its `incarnation`");
+    }
   }
   return absl::OkStatus();
 }
 
 absl::Status ValidateEdges(const v1::SubmitRequest& request) {
   if (!request.has_edges()) return absl::OkStatus();
-  if (!request.keys().empty() || !request.workers().empty()) {
-    return Invalid("`edges` excludes `keys` and `workers`");
-  }
+  if (request.workers_size() > 1) return Invalid("`edges` excludes a broadcast");
   const v1::Edges& edges = request.edges();
+  if (!edges.keys().empty() && (request.keys().empty() || !edges.indices().empty())) {
+    return Invalid("`edges.keys` needs `keys`, and excludes `edges.indices`");
+  }
   if (edges.counts_size() != InputCount(request)) {
     return Invalid("there are ", edges.counts_size(), " `edges.counts` for ", InputCount(request),
                    " `inputs`");
@@ -113,8 +132,8 @@ absl::Status ValidateEdges(const v1::SubmitRequest& request) {
                                    kMaxDependencies, "dependencies"));
     total += count;
   }
-  if (total == edges.indices_size()) return absl::OkStatus();
-  return Invalid("`edges.counts` do not add up to the length of `edges.indices`");
+  if (total == edges.indices_size() + edges.keys_size()) return absl::OkStatus();
+  return Invalid("`edges.counts` do not add up to the length of `edges.indices` or `edges.keys`");
 }
 
 absl::Status ValidateBlobs(const google::protobuf::RepeatedPtrField<v1::BlobRef>& blobs,
@@ -405,6 +424,9 @@ absl::Status Validate(const v1::Hello& hello) {
   }
   if (!capabilities.has_adoption_grace() && !hello.claims().empty()) {
     return Invalid("`claims` needs `adoption_grace`");
+  }
+  if (!capabilities.has_adoption_grace() && hello.has_host()) {
+    return Invalid("`host` needs `adoption_grace`");
   }
   return ValidateDuration(capabilities.adoption_grace(), "`adoption_grace`", kLongestGrace);
 }

@@ -67,15 +67,16 @@ void AddRoundTrip(Worker& worker, Lane& lane, absl::Duration sample, absl::Time 
 
 Commit Attempts::Begin(Worker& worker, AttemptId id, const TaskHandle& first, Weight weight,
                        uint32_t count) {
+  const bool takes_slot = !first.spec().options.without_slot();
   const Attempt attempts{.id = id,
                          .task = first.key(),
                          .count = count,
                          .weight = static_cast<int32_t>(weight),
                          .line = &scheduler_.LineOf(first),
                          .send_time = context_.now,
-                         .went_to_idle_slot = worker.has_idle_slot()};
+                         .went_to_idle_slot = takes_slot && worker.has_idle_slot()};
   scheduler_.AddAttempts(worker, attempts);
-  if (!first.spec().pinned()) trials_.OnBegun(worker, id, count);
+  if (takes_slot && !first.spec().pinned()) trials_.OnBegun(worker, id, count);
   if (const v1::TaskOptions& options = first.spec().options; options.has_timeout()) {
     SetTimeout(worker, id, context_.now + FromProto(options.timeout()) + kTimeoutSlack);
   }
@@ -263,11 +264,7 @@ void Attempts::Adopt(Worker& worker, const v1::Claim& claim) {
   const AttemptId id = claim.attempt_id();
   if (!context_.journal.WasIssued(id)) return worker.connection->outbox.Cancel(id);
 
-  TaskHandle task = groups_.Find({claim.group_id(), claim.index()});
-  if (task &&
-      (task.group->record.released() || task.group->record.name_space() != worker.name_space)) {
-    task = {};
-  }
+  const TaskHandle task = groups_.Find(worker.name_space, {claim.group_id(), claim.index()});
   if (task && (task->state == Task::State::kDelayed || task->state == Task::State::kReady) &&
       task.chunk->gate_open() && !task.spec().options.at_most_once() &&
       (!task.spec().pinned() || task.spec().pin_key == worker.pin_key)) {
@@ -301,6 +298,7 @@ void Attempts::WriteOff(Worker& worker, bool said_goodbye) {
   // the suspects are those that have no children left to wait for.
   std::vector<AttemptId> suspects;
   worker.attempts.ForEach([&](const Attempt& attempt) {
+    if (IsWithoutSlot(attempt)) return true;
     if (worker.active() > 0 ? !attempt.parked : !AwaitsChildren(groups_, attempt.task)) {
       suspects.push_back(attempt.id);
     }
@@ -308,7 +306,9 @@ void Attempts::WriteOff(Worker& worker, bool said_goodbye) {
   });
   for (const AttemptId id : IdsOf(worker.attempts)) {
     if (const TaskHandle task = CurrentTask(worker, *worker.attempts.Find(id), id)) {
-      const bool alone = suspects.size() == 1 && suspects.front() == id;
+      // One without a slot is never tried alone, so only its budget can stop it if it is the cause.
+      const bool alone =
+          task.spec().options.without_slot() || (suspects.size() == 1 && suspects.front() == id);
       lifecycle_.Lose(task,
                       said_goodbye ? Lifecycle::Loss::kGoodbye
                       : alone      ? Lifecycle::Loss::kAlone

@@ -36,6 +36,7 @@ void Describe(const TaskHandle& first, v1::Batch& batch) {
   if (spec.options.has_yield_to()) *batch.mutable_yield_to() = spec.options.yield_to();
   if (!spec.options.secrets().empty()) *batch.mutable_secrets() = spec.options.secrets();
   batch.set_pinned(spec.pinned());
+  batch.set_without_slot(spec.options.without_slot());
   batch.set_transient(!first.group->durable);
 }
 

@@ -6,6 +6,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
+#include "common/limits.h"
 #include "server/core/workers/trials.h"
 
 namespace towline::core {
@@ -69,10 +70,12 @@ void NotePriority(Worker& worker, const TaskHandle& next) {
   worker.top_priority = worker.has_queue() ? std::max(worker.top_priority, priority) : priority;
 }
 
-bool HasFree(const Worker& worker, const std::string& resource, uint32_t units) {
-  const auto in_use = worker.resources_in_use.find(resource);
-  const uint64_t used = in_use == worker.resources_in_use.end() ? 0 : in_use->second;
-  return used + units <= worker.resources.at(resource);
+// Whether the worker has the units of a resource beside those in `taken`.
+bool HasBeside(const absl::btree_map<std::string, uint64_t>& taken, const Worker& worker,
+               const std::pair<const std::string, uint32_t>& need) {
+  const auto found = taken.find(need.first);
+  const uint64_t units = found == taken.end() ? 0 : found->second;
+  return units + need.second <= worker.resources.at(need.first);
 }
 
 }  // namespace
@@ -92,6 +95,7 @@ bool Dispatcher::Run() {
   for (Worker* worker : scheduler_.TakeWokenWorkers()) list(worker);
   for (const WorkerNumber number : stirred) list(workers_.Find(number));
 
+  const bool placed = PlaceWithoutSlot(workers);
   const bool went_home = scheduler_.has_homes() && RunPhase(workers, Phase::kAtHome);
   const bool filled = RunPhase(workers, Phase::kIdleSlots);
   const bool overtook = RunPhase(workers, Phase::kOvertaking);
@@ -100,11 +104,18 @@ bool Dispatcher::Run() {
     Scheduler::CountIdle(*worker);
     retractor_.Watch(*worker);
   }
-  return went_home || filled || overtook || topped_up;
+  return placed || went_home || filled || overtook || topped_up;
 }
 
 bool Dispatcher::HasRoom(const Worker& worker, Phase phase) {
   switch (phase) {
+    case Phase::kWithoutSlot:
+      return worker.without_slot < kMaxSlots && absl::c_any_of(
+                                                    worker.lanes,
+                                                    [](const Lane* lane) {
+                                                      return lane->needs->without_slot &&
+                                                             !lane->turns.empty();
+                                                    });
     case Phase::kAtHome:
     case Phase::kIdleSlots:
       return worker.has_idle_slot();
@@ -116,6 +127,22 @@ bool Dispatcher::HasRoom(const Worker& worker, Phase phase) {
       return CanPrefetch(worker);
   }
   return false;
+}
+
+// Offers each such task to the worker that has the fewest, until none takes any more.
+bool Dispatcher::PlaceWithoutSlot(const std::vector<Worker*>& workers) {
+  absl::btree_set<std::pair<size_t, size_t>> order;  // With their places in `workers`.
+  for (size_t i = 0; i < workers.size(); ++i) {
+    if (HasRoom(*workers[i], Phase::kWithoutSlot)) order.emplace(workers[i]->without_slot, i);
+  }
+  bool any = false;
+  while (!order.empty()) {
+    const size_t i = order.extract(order.begin()).value().second;
+    if (!Offer(*workers[i], Phase::kWithoutSlot, /*workers_left=*/1)) continue;
+    order.emplace(workers[i]->without_slot, i);
+    any = true;
+  }
+  return any;
 }
 
 // Goes round the workers, one batch each, until none takes any more.
@@ -138,11 +165,13 @@ bool Dispatcher::Offer(Worker& worker, Phase phase, size_t workers_left) {
       !worker.connection->outbox.has_room()) {
     return false;
   }
-  PinLine* pins = pin_table_.empty() ? nullptr : pin_table_.Find(worker.pin_key);
+  const bool needs_slot = phase != Phase::kWithoutSlot;
+  PinLine* pins = needs_slot && !pin_table_.empty() ? pin_table_.Find(worker.pin_key) : nullptr;
   if (pins != nullptr && (phase == Phase::kOvertaking || phase == Phase::kAtHome)) return false;
   const TaskHandle head = pins == nullptr ? TaskHandle() : pins_.Head(*pins);
   const bool pinned =
-      head && head->state == Task::State::kReady && head.group->record.depth() >= MinDepth(worker);
+      head && head->state == Task::State::kReady &&
+      head.group->record.depth() >= scheduler_.MinDepth(worker, scheduler_.LineOf(head));
   if (!pinned) {
     FindCandidates(worker);
     if (candidates_.empty()) return false;
@@ -152,7 +181,9 @@ bool Dispatcher::Offer(Worker& worker, Phase phase, size_t workers_left) {
     return true;
   }
   // Any other is busy, and gets its next offer with its next outcome.
-  if (worker.has_idle_slot() && phase != Phase::kAtHome) stalled_.insert(worker.number);
+  if (!needs_slot || (worker.has_idle_slot() && phase != Phase::kAtHome)) {
+    stalled_.insert(worker.number);
+  }
   return false;
 }
 
@@ -166,8 +197,9 @@ bool Dispatcher::OfferPinned(Worker& worker, Phase phase, PinLine& pins, const T
 }
 
 bool Dispatcher::OfferNext(Worker& worker, Phase phase, size_t workers_left) {
-  const Candidate* choice = Choose(worker);
+  const Candidate* choice = Choose(worker, phase);
   if (choice == nullptr) return false;
+  if (phase == Phase::kWithoutSlot) return Send(worker, *choice, {1, kSlotWeight, kSlotWeight});
   if (phase == Phase::kOvertaking) return OfferOvertaker(worker, *choice);
   Line& line = *choice->line;
   if (worker.trial.wants_sample()) {
@@ -200,7 +232,8 @@ bool Dispatcher::OfferNext(Worker& worker, Phase phase, size_t workers_left) {
     if (bundle > portion.tasks) portion = {bundle, most.weight, most.weight_per_task};
     part = std::max(part, bundle);
   }
-  portion.tasks = Scheduler::RunLength(line, choice->task, std::min(portion.tasks, part));
+  portion.tasks = Scheduler::RunLength(
+      line, choice->task, std::min({portion.tasks, part, scheduler_.caps().Room(*line.lane)}));
   NotePriority(worker, choice->task);
   return Send(worker, *choice, portion);
 }
@@ -237,22 +270,15 @@ bool Dispatcher::Send(Worker& worker, const Candidate& choice, BatchMaker::Porti
   return taken > 0;
 }
 
-// At its bound of parked tasks, a worker takes only what can help the deepest of them to end.
-uint32_t Dispatcher::MinDepth(const Worker& worker) const {
-  const bool crowded =
-      worker.parked_depths.size() >= std::max<size_t>(context_.options.max_parked, 1);
-  return crowded ? *worker.parked_depths.rbegin() + 1 : 0;
-}
-
 void Dispatcher::FindCandidates(const Worker& worker) {
-  const uint32_t min_depth = MinDepth(worker);
   // Peek drops tasks that have left their line, which can change the order.
   do {
     scheduler_.Refresh();
     candidates_.clear();
     for (const Lane* lane : worker.lanes) {
+      if (scheduler_.caps().Room(*lane) == 0) continue;
       for (const auto& [turn, line] : lane->turns) {
-        if (const TaskHandle task = scheduler_.Peek(*line, min_depth)) {
+        if (const TaskHandle task = scheduler_.Peek(*line, scheduler_.MinDepth(worker, *line))) {
           candidates_.push_back({line, task});
           break;
         }
@@ -264,22 +290,26 @@ void Dispatcher::FindCandidates(const Worker& worker) {
 }
 
 // Returns the first candidate that the worker can take without starving one before it, or null.
-const Dispatcher::Candidate* Dispatcher::Choose(Worker& worker) {
+const Dispatcher::Candidate* Dispatcher::Choose(Worker& worker, Phase phase) {
   absl::flat_hash_set<absl::string_view> contested;
   for (const Candidate& candidate : candidates_) {
     Lane& lane = *candidate.line->lane;
     const Resources& resources = lane.needs->resources;
     const bool has_resources = absl::c_all_of(resources, [&](const auto& resource) {
       return !contested.contains(resource.first) &&
-             HasFree(worker, resource.first, resource.second);
+             HasBeside(worker.resources_in_use, worker, resource);
     });
     if (!has_resources) {
-      // What a parked task holds is freed only after its children have run, so nothing waits for
-      // it.
-      if (!worker.parked_depths.empty()) continue;
+      // What a parked task holds is freed only after its children have run, and what one without a
+      // slot holds maybe never. So nothing waits for those.
+      const auto will_be_free = [&worker](const auto& resource) {
+        return HasBeside(worker.resources_without_slot, worker, resource);
+      };
+      if (!worker.parked_depths.empty() || !absl::c_all_of(resources, will_be_free)) continue;
       for (const auto& resource : resources) contested.insert(resource.first);
       continue;
     }
+    if (lane.needs->without_slot != (phase == Phase::kWithoutSlot)) continue;
     if (lane.needs->isolation != Isolation::kAlone) return &candidate;
     if (worker.active() == 0) {
       lane.reserved = nullptr;

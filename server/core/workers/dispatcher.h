@@ -20,11 +20,12 @@ namespace towline::core {
 
 // Decides which worker gets which tasks, and how many.
 //
-// Idle slots are filled first, across all workers, beginning with the tasks whose dependencies they
-// have made. Then a group that has nothing under way may send one task to the front of a worker's
-// queue. Then workers that prefetch are topped up to one Worker::horizon of work per slot, by the
-// measured run time of each line: thousands of microsecond tasks, and none of the long ones. Where
-// that estimate was wrong, the tasks are retracted.
+// Tasks that take no slot are placed first. Then idle slots are filled, across all workers,
+// beginning with the tasks whose dependencies they have made. Then a group that has nothing under
+// way may send one task to the front of a worker's queue. Then workers that prefetch are topped up
+// to one Worker::horizon of work per slot, by the measured run time of each line: thousands of
+// microsecond tasks, and none of the long ones. Where that estimate was wrong, the tasks are
+// retracted.
 class Dispatcher {
  public:
   Dispatcher(Context& context, WorkerTable& workers, PinTable& pin_table, Scheduler& scheduler,
@@ -42,7 +43,7 @@ class Dispatcher {
   bool Run();
 
  private:
-  enum class Phase : uint8_t { kAtHome, kIdleSlots, kOvertaking, kPrefetch };
+  enum class Phase : uint8_t { kWithoutSlot, kAtHome, kIdleSlots, kOvertaking, kPrefetch };
 
   struct Candidate {
     Line* line;
@@ -50,6 +51,7 @@ class Dispatcher {
   };
 
   static bool HasRoom(const Worker& worker, Phase phase);
+  bool PlaceWithoutSlot(const std::vector<Worker*>& workers);
   bool RunPhase(std::vector<Worker*> workers, Phase phase);
   bool Offer(Worker& worker, Phase phase, size_t workers_left);
   bool OfferPinned(Worker& worker, Phase phase, PinLine& pins, const TaskHandle& head);
@@ -57,9 +59,8 @@ class Dispatcher {
   bool OfferAtHome(Worker& worker, const Candidate& choice, std::optional<Weight> weight);
   bool OfferOvertaker(Worker& worker, const Candidate& choice);
   bool Send(Worker& worker, const Candidate& choice, BatchMaker::Portion portion);
-  uint32_t MinDepth(const Worker& worker) const;
   void FindCandidates(const Worker& worker);
-  const Candidate* Choose(Worker& worker);
+  const Candidate* Choose(Worker& worker, Phase phase);
 
   Context& context_;
   WorkerTable& workers_;

@@ -45,13 +45,40 @@ bool Pins::RefuseUnsuited(const Worker& worker, const TaskHandle& head) {
 void Pins::Review(PinKey key) {
   PinLine* line = pin_table_.Find(key);
   if (line == nullptr) return;
-  const Worker* worker = workers_.Find(line->name_space, line->worker.name());
-  if (worker != nullptr && worker->pin_key == key) {
-    workers_.Stir(*worker);
-  } else {
+  Worker* worker = workers_.Find(line->name_space, line->worker.name());
+  if (worker != nullptr && worker->pin_key != key) worker = nullptr;
+  if (worker == nullptr && !Head(*line)) return pin_table_.Erase(key);
+
+  const bool hosted = line->worker.has_host();
+  if (hosted ? LearnEndOfHost(key, *line) : worker == nullptr) {
+    if (worker != nullptr) roster_.Evict(*worker);
     while (const TaskHandle task = Head(*line)) lifecycle_.LoseState(task);
+    return pin_table_.Erase(key);
   }
-  if (!Head(*line)) pin_table_.Erase(key);
+  if (worker != nullptr) workers_.Stir(*worker);
+  if (!hosted && !Head(*line)) pin_table_.Erase(key);
+}
+
+// Sets PinLine::end_of_host and returns true, or has the line reviewed again when it can.
+bool Pins::LearnEndOfHost(PinKey key, PinLine& line) {
+  const TaskHandle host = groups_.Find(line.name_space, TaskKey::Of(line.worker.host()));
+  if (host && !host.group->Published(host)) {
+    host.group->guests[host.index].insert(key);
+    return false;
+  }
+  v1::Result result;
+  if (host && !host.succeeded()) {
+    const auto [update, offset] = host.group->ResultFrom(host->position);
+    const absl::StatusOr<const Page*> page = context_.pages.Find(update->row, update->page_size());
+    if (page.ok() && *page == nullptr) {
+      loading_.insert(key);
+      return false;
+    }
+    if (page.ok()) (*page)->ReadResult(offset, result);
+  }
+  const std::string& message = result.failure().message();
+  line.end_of_host = message.empty() ? "the task that hosted it has ended" : message;
+  return true;
 }
 
 }  // namespace towline::core

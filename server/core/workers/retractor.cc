@@ -20,7 +20,8 @@ absl::Duration Patience(const Worker& worker) { return absl::Milliseconds(1) + w
 bool HasThief(const Lane* lane) { return lane->idle_workers > 0; }
 
 bool CanMove(const Attempt& attempt) {
-  return !attempt.parked && !attempt.abandoned && !attempt.line->lane->needs->pinned;
+  return !attempt.parked && !attempt.abandoned && !IsWithoutSlot(attempt) &&
+         !attempt.line->lane->needs->pinned;
 }
 
 // Gives the newest attempt below `id` an entry of its own. There must be one.
@@ -76,7 +77,7 @@ void Retractor::AskForNewest(Worker& worker) {
   for (AttemptId id = UINT64_MAX; wanted > 0 && unseen > 0;) {
     Attempt& attempt = SingleOutBefore(worker, id);
     id = attempt.id;
-    if (attempt.parked || id == worker.overtaker) continue;
+    if (attempt.parked || IsWithoutSlot(attempt) || id == worker.overtaker) continue;
     --unseen;
     if (!CanMove(attempt) || !HasThief(attempt.line->lane)) continue;
     --wanted;

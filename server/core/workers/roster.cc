@@ -11,9 +11,16 @@
 namespace towline::core {
 namespace {
 
-void SetIncarnation(Worker& worker, uint64_t incarnation) {
-  worker.incarnation = incarnation;
-  worker.pin_key = PinKeyOf(worker.name_space, worker.name, incarnation);
+// How long the host of a worker that has said goodbye may take to report why.
+constexpr absl::Duration kPatienceWithHost = absl::Seconds(10);
+
+absl::Status HostHasEnded() {
+  return absl::AbortedError("the task that hosts this worker has ended");
+}
+
+template <typename Message>
+std::optional<TaskKey> HostOf(const Message& message) {
+  return message.has_host() ? std::optional(TaskKey::Of(message.host())) : std::nullopt;
 }
 
 void TakeOffer(const v1::Hello& hello, Worker& worker) {
@@ -26,6 +33,7 @@ void TakeOffer(const v1::Hello& hello, Worker& worker) {
   worker.reads_blobs = hello.capabilities().blobs();
   worker.reads_packs = hello.capabilities().packed_tasks();
   worker.reads_typed_packs = hello.capabilities().typed_packs();
+  worker.runs_without_slot = hello.capabilities().without_slot();
 }
 
 }  // namespace
@@ -54,10 +62,17 @@ void Roster::OnRequest(PeerId peer, const v1::WorkRequest& request) {
   if (request.draining()) worker.connection->draining = true;
   attempts_.OnReport(worker, request);
   workers_.Stir(worker);
-  if (request.goodbye()) {
-    effects_.closes.push_back({peer, absl::OkStatus()});
-    Remove(worker, /*said_goodbye=*/true);
-  }
+  if (request.goodbye()) OnGoodbye(worker);
+}
+
+void Roster::OnGoodbye(Worker& worker) {
+  effects_.closes.push_back({worker.connection->peer, absl::OkStatus()});
+  if (!worker.host.has_value()) return Remove(worker, /*said_goodbye=*/true);
+  // Its tasks stay as they are until the host's result can say why they fail.
+  worker.grace = kPatienceWithHost;
+  Save(worker);
+  Disconnect(worker);
+  StartGrace(worker);
 }
 
 absl::Status Roster::Join(PeerId peer, const v1::Hello& hello) {
@@ -69,10 +84,15 @@ absl::Status Roster::Join(PeerId peer, const v1::Hello& hello) {
       hello.name().empty() ? absl::StrCat("worker-", context_.journal.NewId()) : hello.name();
   const v1::Capabilities& capabilities = hello.capabilities();
   const bool adopts = capabilities.has_adoption_grace();
+  const std::optional<TaskKey> host = HostOf(hello);
+  if (host.has_value()) {
+    const TaskHandle task = groups_.Find(name_space, *host);
+    if (!task || task->finished()) return HostHasEnded();
+  }
 
   Worker* worker = workers_.Find(name_space, name);
-  const bool returns =
-      worker != nullptr && adopts && worker->grace && worker->incarnation == hello.incarnation();
+  const bool returns = worker != nullptr && adopts && worker->grace &&
+                       worker->incarnation == hello.incarnation() && worker->host == host;
   if (returns && hello.earlier_streams() < worker->earlier_streams) {
     return absl::UnavailableError("this worker has opened a newer stream");
   }
@@ -86,11 +106,9 @@ absl::Status Roster::Join(PeerId peer, const v1::Hello& hello) {
   }
   if (!returns) {
     if (worker != nullptr) Remove(*worker, /*said_goodbye=*/false);
-    worker = &workers_.Add(name_space, name);
-    SetIncarnation(*worker,
-                   hello.incarnation() == 0 ? context_.journal.NewId() : hello.incarnation());
-    worker->join_time = context_.now;
-    notices_.push_back(Notice::WorkerJoined(name_space, name));
+    worker = &Add(name_space, name,
+                  hello.incarnation() == 0 ? context_.journal.NewId() : hello.incarnation(), host);
+    if (!host.has_value()) notices_.push_back(Notice::WorkerJoined(name_space, name));
   }
 
   TakeOffer(hello, *worker);
@@ -110,6 +128,17 @@ absl::Status Roster::Join(PeerId peer, const v1::Hello& hello) {
   return absl::OkStatus();
 }
 
+Worker& Roster::Add(const std::string& name_space, const std::string& name, uint64_t incarnation,
+                    std::optional<TaskKey> host) {
+  Worker& worker = workers_.Add(name_space, name);
+  worker.incarnation = incarnation;
+  worker.host = host;
+  worker.pin_key = PinKeyOf(name_space, worker.ref());
+  worker.join_time = context_.now;
+  if (host.has_value()) pin_table_.Open(worker.pin_key, name_space, worker.ref());
+  return worker;
+}
+
 void Roster::Save(Worker& worker) {
   records::Record record;
   records::Worker& stored = *record.mutable_worker();
@@ -117,6 +146,7 @@ void Roster::Save(Worker& worker) {
   stored.set_name(worker.name);
   stored.set_incarnation(worker.incarnation);
   stored.set_grace_micros(absl::ToInt64Microseconds(worker.grace.value_or(absl::ZeroDuration())));
+  if (worker.host.has_value()) worker.host->CopyTo(*stored.mutable_host());
   if (worker.row == 0) worker.row = context_.journal.NewId();
   context_.journal.Put(worker.row, /*owner=*/0, record);
 }
@@ -167,9 +197,29 @@ void Roster::Remove(Worker& worker, bool said_goodbye) {
   attempts_.WriteOff(worker, said_goodbye);
   if (worker.row != 0) context_.journal.Erase(worker.row);
   StopAwaiting(worker);
-  notices_.push_back(Notice::WorkerLeft(worker.name_space, worker.name));
+  if (worker.host.has_value()) {
+    FailHost(worker);
+  } else {
+    notices_.push_back(Notice::WorkerLeft(worker.name_space, worker.name));
+  }
   pin_table_.Touch(worker.pin_key);
   workers_.Erase(worker);
+}
+
+// The host's result is the record that the worker has come and gone, and must not come again.
+void Roster::FailHost(const Worker& worker) {
+  const TaskHandle host = groups_.Find(worker.name_space, worker.host.value_or(TaskKey()));
+  if (!host || host->finished()) return;
+  const std::string message = absl::StrCat("the worker `", worker.name, "` in it was lost");
+  lifecycle_.Abandon(host);
+  lifecycle_.Finish(host, {.reason = v1::FAILURE_REASON_WORKER_LOST, .message = message});
+}
+
+void Roster::Evict(Worker& worker) {
+  if (worker.connection.has_value()) {
+    effects_.closes.push_back({worker.connection->peer, HostHasEnded()});
+  }
+  Remove(worker, /*said_goodbye=*/false);
 }
 
 absl::Status Roster::Drain(const std::string& name_space, const std::string& name) {
@@ -186,13 +236,15 @@ absl::Status Roster::Drain(const std::string& name_space, const std::string& nam
 }
 
 Worker& Roster::Restore(RowId row, const records::Worker& record) {
-  Worker& worker = workers_.Add(record.name_space(), record.name());
+  Worker& worker = Add(record.name_space(), record.name(), record.incarnation(), HostOf(record));
   worker.row = row;
-  SetIncarnation(worker, record.incarnation());
-  worker.grace = absl::Microseconds(record.grace_micros());
-  worker.join_time = context_.now;
+  worker.grace = absl::Microseconds(context_.options.had_workers ? record.grace_micros() : 0);
   worker.awaited = true;
-  ++vigils_[worker.name_space].workers;
+  // A hosted worker has no task that another could get.
+  if (!worker.host.has_value()) {
+    ++vigils_[worker.name_space].workers;
+    scheduler_.SetAttemptsKnown(worker.name_space, false);
+  }
   StartGrace(worker);
   return worker;
 }
@@ -204,7 +256,11 @@ void Roster::AdmitWhenWorkersAreBack(const std::string& name_space, TaskKey firs
 }
 
 void Roster::StopAwaiting(Worker& worker) {
-  if (!std::exchange(worker.awaited, false) || --vigils_.at(worker.name_space).workers > 0) return;
+  if (!std::exchange(worker.awaited, false) || worker.host.has_value() ||
+      --vigils_.at(worker.name_space).workers > 0) {
+    return;
+  }
+  scheduler_.SetAttemptsKnown(worker.name_space, true);
   const auto vigil = vigils_.extract(worker.name_space);
   for (const TaskKey first_task : vigil.mapped().chunks) lifecycle_.Admit(first_task);
 }
@@ -212,6 +268,19 @@ void Roster::StopAwaiting(Worker& worker) {
 size_t Roster::awaited_workers(const std::string& name_space) const {
   const auto vigil = vigils_.find(name_space);
   return vigil == vigils_.end() ? 0 : vigil->second.workers;
+}
+
+// Dispatch is not stored, so only its worker knows whether a recovered task was sent.
+bool Roster::MayBeHeld(const TaskHandle& task) const {
+  if (task->state == Task::State::kRunning) return true;
+  if (task->finished() || !task.chunk->gate_open() ||
+      !context_.journal.PredatesStart(task.chunk->row)) {
+    return false;
+  }
+  const std::string& name_space = task.group->record.name_space();
+  if (!task.spec().pinned()) return vigils_.contains(name_space);
+  const Worker* worker = workers_.Find(name_space, task.spec().pin.name());
+  return worker != nullptr && worker->awaited;
 }
 
 void Roster::Send(Worker& worker) {

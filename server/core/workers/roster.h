@@ -2,6 +2,7 @@
 #define TOWLINE_SERVER_CORE_WORKERS_ROSTER_H_
 
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "server/core/base/context.h"
 #include "server/core/base/notices.h"
 #include "server/core/effects.h"
+#include "server/core/tasks/group_table.h"
 #include "server/core/tasks/lifecycle.h"
 #include "server/core/tasks/pin_table.h"
 #include "server/core/workers/attempts.h"
@@ -24,9 +26,11 @@ namespace towline::core {
 // wait for those that may still hold tasks.
 class Roster {
  public:
-  Roster(Context& context, WorkerTable& workers, PinTable& pin_table, Notices& notices,
-         Effects& effects, Scheduler& scheduler, Lifecycle& lifecycle, Attempts& attempts)
+  Roster(Context& context, GroupTable& groups, WorkerTable& workers, PinTable& pin_table,
+         Notices& notices, Effects& effects, Scheduler& scheduler, Lifecycle& lifecycle,
+         Attempts& attempts)
       : context_(context),
+        groups_(groups),
         workers_(workers),
         pin_table_(pin_table),
         notices_(notices),
@@ -44,6 +48,9 @@ class Roster {
 
   absl::Status Drain(const std::string& name_space, const std::string& name);
 
+  // Removes a hosted worker whose host has ended.
+  void Evict(Worker& worker);
+
   // Adds a worker that was known before a restart.
   Worker& Restore(RowId row, const records::Worker& record);
 
@@ -51,6 +58,9 @@ class Roster {
   void AdmitWhenWorkersAreBack(const std::string& name_space, TaskKey first_task);
 
   size_t awaited_workers(const std::string& name_space) const;
+
+  // Whether a worker holds the task, or one that is still awaited after a restart may.
+  bool MayBeHeld(const TaskHandle& task) const;
 
   // Adds the worker's next message, if it has one, to the effects.
   void Send(Worker& worker);
@@ -67,14 +77,19 @@ class Roster {
   };
 
   absl::Status Join(PeerId peer, const v1::Hello& hello);
+  Worker& Add(const std::string& name_space, const std::string& name, uint64_t incarnation,
+              std::optional<TaskKey> host);
   void Save(Worker& worker);
+  void OnGoodbye(Worker& worker);
   void Close(PeerId peer, absl::Status status);
   void Disconnect(Worker& worker);
   void StartGrace(Worker& worker);
   void StopAwaiting(Worker& worker);
   void Remove(Worker& worker, bool said_goodbye);
+  void FailHost(const Worker& worker);
 
   Context& context_;
+  GroupTable& groups_;
   WorkerTable& workers_;
   PinTable& pin_table_;
   Notices& notices_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -12,12 +13,16 @@ namespace {
 // Run time this far back counts 1/e as much towards a group's fair share.
 constexpr absl::Duration kUsageMemory = absl::Seconds(30);
 
+// At this many times Options::max_parked, a worker takes only what is deeper than all of them.
+constexpr size_t kHardParkingFactor = 16;
+
 Isolation IsolationOf(const TaskHandle& task) {
   const uint32_t losses = task.group->HistoryOf(task.index).losses();
-  if (losses >= 2) return Isolation::kAlone;
   const v1::TaskOptions& options = task.spec().options;
+  if (options.without_slot()) return Isolation::kOwnSlot;
+  if (losses >= 2) return Isolation::kAlone;
   const bool own_slot = losses == 1 || options.at_most_once() || options.has_timeout() ||
-                        !options.resources().empty();
+                        options.has_cap() || !options.resources().empty();
   return own_slot ? Isolation::kOwnSlot : Isolation::kNone;
 }
 
@@ -31,8 +36,22 @@ bool IsQueuedIn(const Line& line, const TaskHandle& task) {
          task.spec().lines[static_cast<size_t>(IsolationOf(task))] == &line;
 }
 
+// Whether `task`, which is later in the chunk of `first`, can be in its batch for all that has been
+// corrected.
+bool IsCorrectedAlike(const TaskHandle& first, const TaskHandle& task) {
+  const Correction* a = first.correction();
+  const Correction* b = task.correction();
+  if (a == nullptr || b == nullptr) return a == b;
+  const auto shared_row = [](const Correction* c) { return c->shared ? c->shared->entry.row : 0; };
+  return a->spec == b->spec && shared_row(a) == shared_row(b) && a->input.row == b->input.row &&
+         a->input.offset + (task.index - first.index) == b->input.offset;
+}
+
 void Connect(Lane& lane, Worker& worker) {
-  if (lane.needs->pinned || Compare(*lane.needs, worker) != Mismatch::kNone) return;
+  if (lane.needs->pinned || worker.host.has_value() ||
+      Compare(*lane.needs, worker) != Mismatch::kNone) {
+    return;
+  }
   lane.workers.push_back(&worker);
   lane.slots += worker.slots;
   if (worker.counted_idle) ++lane.idle_workers;
@@ -74,7 +93,8 @@ Mismatch Compare(const Needs& needs, const Worker& worker) {
     const auto found = worker.resources.find(name);
     if (found == worker.resources.end() || found->second < units) return Mismatch::kResources;
   }
-  return needs.blobs && !worker.reads_blobs ? Mismatch::kBlobs : Mismatch::kNone;
+  if (needs.blobs && !worker.reads_blobs) return Mismatch::kBlobs;
+  return needs.without_slot && !worker.runs_without_slot ? Mismatch::kWithoutSlot : Mismatch::kNone;
 }
 
 void Scheduler::AddGroup(const Group& group) {
@@ -108,7 +128,7 @@ void Scheduler::RemoveWorker(Worker& worker) {
     if (worker.counted_idle) --lane->idle_workers;
     if (lane->reserved == &worker) lane->reserved = nullptr;
     // Others may have left the lane's tasks to this worker.
-    if (!std::exchange(lane->woken, true)) woken_.push_back(lane);
+    Wake(*lane);
   }
   worker.counted_idle = false;
   const auto peers = workers_.find(worker.name_space);
@@ -116,11 +136,32 @@ void Scheduler::RemoveWorker(Worker& worker) {
   if (peers->second.empty()) workers_.erase(peers);
 }
 
+void Scheduler::SetAttemptsKnown(const std::string& name_space, bool known) {
+  caps_.SetKnown(name_space, known);
+  for (auto lane = lanes_.lower_bound({.name_space = name_space});
+       known && lane != lanes_.end() && lane->first.name_space == name_space; ++lane) {
+    Wake(lane->second);
+  }
+}
+
+// At its bound of parked tasks, a worker takes of their lines only what can help the deepest to
+// end. Other lines stay open, since the parked tasks may be waiting for those.
+uint32_t Scheduler::MinDepth(const Worker& worker, const Line& line) const {
+  const size_t bound = std::max<size_t>(context_.options.max_parked, 1);
+  const size_t parked = worker.parked_depths.size();
+  if (parked < bound) return 0;
+  if (parked >= kHardParkingFactor * bound) return *worker.parked_depths.rbegin() + 1;
+  const auto [first, end] = std::pair(worker.parked_by_line.lower_bound({line.number, 0}),
+                                      worker.parked_by_line.lower_bound({line.number + 1, 0}));
+  return first == end ? 0 : std::prev(end)->second + 1;
+}
+
 Lane& Scheduler::LaneFor(Needs needs) {
   const auto [entry, is_new] = lanes_.try_emplace(std::move(needs));
   Lane& lane = entry->second;
   if (!is_new) return lane;
   lane.needs = &entry->first;
+  caps_.Add(lane);
   if (const auto peers = workers_.find(lane.needs->name_space); peers != workers_.end()) {
     for (Worker* worker : peers->second) Connect(lane, *worker);
   }
@@ -142,6 +183,9 @@ Line& Scheduler::LineOf(const TaskHandle& task) {
                         .resources = std::move(resources),
                         .blobs = spec.has_blobs,
                         .isolation = isolation,
+                        .without_slot = spec.options.without_slot(),
+                        .cap_key = spec.options.cap().key(),
+                        .cap_running = spec.options.cap().running(),
                         .pinned = spec.pinned()});
   Share& share = shares_.at(task.group->root_id());
   const auto known = absl::c_find_if(share.lines, [&](const auto& l) { return l->lane == &lane; });
@@ -177,7 +221,7 @@ void Scheduler::Enqueue(const TaskHandle& first, uint64_t count) {
   line.queued += end - begin;
   if (!first.chunk->home().empty() && !std::exchange(line.has_homes, true)) ++lines_with_homes_;
   MarkStale(*line.share);
-  if (!std::exchange(line.lane->woken, true)) woken_.push_back(line.lane);
+  Wake(*line.lane);
 }
 
 TaskHandle Scheduler::Peek(Line& line, uint32_t min_depth) {
@@ -203,14 +247,14 @@ TaskHandle Scheduler::Peek(Line& line, uint32_t min_depth) {
 }
 
 uint64_t Scheduler::RunLength(Line& line, const TaskHandle& first, uint64_t limit) {
-  if (first.correction() != nullptr) return 1;
   const uint64_t end = std::min(
       {RunOf(line, first)->first.end_index, first.chunk->end_index(), first.index + limit});
   TaskHandle task = first;
   if (first.group->all_alike()) {
     while (task.index < end && task->state == Task::State::kReady) ++task.index;
   } else {
-    while (task.index < end && task.correction() == nullptr && IsQueuedIn(line, task)) ++task.index;
+    while (task.index < end && IsCorrectedAlike(first, task) && IsQueuedIn(line, task))
+      ++task.index;
   }
   return task.index - first.index;
 }
@@ -244,12 +288,28 @@ void Scheduler::Dequeue(Line& line, const TaskHandle& first, uint64_t count) {
 // Adds or removes what attempts take while they are not parked.
 void Scheduler::Charge(Worker& worker, const Attempt& attempts, int sign) {
   const int64_t count = int64_t{sign} * attempts.count;
-  worker.load += count * attempts.weight;
+  const Weight load = IsWithoutSlot(attempts) ? 0 : count * attempts.weight;
+  worker.load += load;
   if (attempts.line == nullptr) return;
-  attempts.line->share->load += count * attempts.weight;
-  if (attempts.line->lane->needs->isolation == Isolation::kAlone) worker.running_alone += count;
-  if (attempts.line->lane->needs->pinned) worker.pinned += count;
+  attempts.line->share->load += load;
   MarkStale(*attempts.line->share);
+
+  const Needs& needs = *attempts.line->lane->needs;
+  if (needs.isolation == Isolation::kAlone) worker.running_alone += count;
+  if (needs.pinned) worker.pinned += count;
+  if (needs.without_slot) {
+    worker.without_slot += count;
+    for (const auto& [name, units] : needs.resources) {
+      worker.resources_without_slot[name] += count * units;
+    }
+  }
+  if (Cap* cap = attempts.line->lane->cap) {
+    cap->running += count;
+    if (sign > 0) return;
+    for (Lane* lane : cap->lanes) {
+      if (!lane->turns.empty()) Wake(*lane);
+    }
+  }
 }
 
 void Scheduler::AddAttempts(Worker& worker, const Attempt& attempts) {
@@ -264,14 +324,17 @@ void Scheduler::AddAttempts(Worker& worker, const Attempt& attempts) {
 }
 
 void Scheduler::SetParked(Worker& worker, Attempt& attempt, bool parked, uint32_t depth) {
-  if (std::exchange(attempt.parked, parked) == parked) return;
+  if (IsWithoutSlot(attempt) || std::exchange(attempt.parked, parked) == parked) return;
   Charge(worker, attempt, parked ? -1 : +1);
+  const uint64_t line_number = attempt.line == nullptr ? 0 : attempt.line->number;
   if (parked) {
     attempt.depth = depth;
     worker.parked_depths.insert(depth);
+    worker.parked_by_line.insert({line_number, depth});
     if (attempt.line != nullptr) attempt.line->parks = true;
   } else {
     worker.parked_depths.erase(worker.parked_depths.find(attempt.depth));
+    worker.parked_by_line.erase(worker.parked_by_line.find({line_number, attempt.depth}));
   }
 }
 
@@ -291,6 +354,7 @@ Attempt Scheduler::TakeAttempts(Worker& worker, AttemptId id, uint32_t count) {
 }
 
 void Scheduler::AddRunTimes(Line& line, absl::Span<const uint64_t> run_nanos) {
+  if (line.lane->needs->without_slot) return;
   int64_t estimate = line.run_nanos;
   int64_t uncounted = line.share->uncounted_nanos;
   for (const uint64_t sample : run_nanos) {
@@ -306,6 +370,10 @@ void Scheduler::AddRunTimes(Line& line, absl::Span<const uint64_t> run_nanos) {
 
 void Scheduler::AddRunTime(Line& line, absl::Duration run_time) {
   AddRunTimes(line, {static_cast<uint64_t>(absl::ToInt64Nanoseconds(run_time))});
+}
+
+void Scheduler::Wake(Lane& lane) {
+  if (!std::exchange(lane.woken, true)) woken_.push_back(&lane);
 }
 
 void Scheduler::MarkStale(Share& share) {
@@ -353,6 +421,7 @@ void Scheduler::Erase(Share& share) {
     if (--lane->lines > 0) continue;
     for (Worker* worker : lane->workers) std::erase(worker->lanes, lane);
     if (lane->woken) std::erase(woken_, lane);
+    caps_.Remove(*lane);
     lanes_.erase(lanes_.find(*lane->needs));
   }
   shares_.erase(shares_.find(share.root));

@@ -28,6 +28,7 @@
 #include "server/core/tasks/group_table.h"
 #include "server/core/tasks/pin_table.h"
 #include "server/core/tasks/task_tables.h"
+#include "server/core/workers/caps.h"
 #include "server/core/workers/worker.h"
 
 namespace towline::core {
@@ -35,9 +36,11 @@ namespace towline::core {
 // What decides which workers can run a task.
 struct Needs {
   bool operator<(const Needs& other) const { return Tie() < other.Tie(); }
-  auto Tie() const -> std::tuple<const std::string&, const std::string&, const Labels&,
-                                 const Resources&, bool, Isolation, bool> {
-    return {name_space, handler, labels, resources, blobs, isolation, pinned};
+  auto Tie() const
+      -> std::tuple<const std::string&, const std::string&, const Labels&, const Resources&, bool,
+                    Isolation, bool, const std::string&, uint32_t, bool> {
+    return {name_space, handler,      labels,  resources,   blobs,
+            isolation,  without_slot, cap_key, cap_running, pinned};
   }
 
   std::string name_space;
@@ -46,13 +49,16 @@ struct Needs {
   Resources resources;
   bool blobs = false;
   Isolation isolation = Isolation::kNone;
+  bool without_slot = false;
+  std::string cap_key;  // Empty for none.
+  uint32_t cap_running = 0;
 
   // Such a lane has no workers and its lines no runs: they only keep accounts. See Pins.
   bool pinned = false;
 };
 
 // The first of a worker's shortcomings for some Needs, in the order in which they are checked.
-enum class Mismatch : uint8_t { kHandler, kLabels, kResources, kBlobs, kNone };
+enum class Mismatch : uint8_t { kHandler, kLabels, kResources, kBlobs, kWithoutSlot, kNone };
 Mismatch Compare(const Needs& needs, const Worker& worker);
 
 // A line's place in the order; the least goes first. Among equal priorities that is the group with
@@ -129,6 +135,7 @@ struct Share {
 
 struct Lane {
   const Needs* needs = nullptr;
+  Cap* cap = nullptr;
   absl::btree_map<Turn, Line*> turns;
   size_t lines = 0;
 
@@ -147,6 +154,10 @@ struct Lane {
   bool woken = false;
 };
 
+inline bool IsWithoutSlot(const Attempt& attempt) {
+  return attempt.line != nullptr && attempt.line->lane->needs->without_slot;
+}
+
 class Scheduler final : public ReadyTasks {
  public:
   Scheduler(Context& context, GroupTable& groups, PinTable& pin_table)
@@ -159,6 +170,15 @@ class Scheduler final : public ReadyTasks {
   // Call these around each connection of a worker.
   void AddWorker(Worker& worker);
   void RemoveWorker(Worker& worker);
+
+  const Caps& caps() const { return caps_; }
+
+  // Says whether all workers of the namespace that may hold tasks have told which.
+  void SetAttemptsKnown(const std::string& name_space, bool known);
+
+  // Returns how deep a task of `line` must be nested for the worker to take it, given its parked
+  // ones.
+  uint32_t MinDepth(const Worker& worker, const Line& line) const;
 
   // Returns the first ready task of `line` that is nested `min_depth` deep or more, or null.
   TaskHandle Peek(Line& line, uint32_t min_depth);
@@ -202,6 +222,7 @@ class Scheduler final : public ReadyTasks {
  private:
   Lane& LaneFor(Needs needs);
   void Charge(Worker& worker, const Attempt& attempts, int sign);
+  void Wake(Lane& lane);
   void MarkStale(Share& share);
   void Refresh(Share& share);
   void Erase(Share& share);
@@ -210,6 +231,7 @@ class Scheduler final : public ReadyTasks {
   GroupTable& groups_;
   PinTable& pin_table_;
   std::map<Needs, Lane> lanes_;
+  Caps caps_;
   absl::node_hash_map<GroupId, Share> shares_;
   absl::flat_hash_map<std::string, std::vector<Worker*>> workers_;  // By namespace.
   std::vector<Share*> stale_;

@@ -39,6 +39,7 @@ Evidence EvidenceOf(const Worker& other, GroupId group, absl::Time now) {
   // Those after these have only been waiting for a slot.
   size_t started = other.slots + other.parked_depths.size();
   other.attempts.ForEach([&](const Attempt& attempt) {
+    if (IsWithoutSlot(attempt)) return true;
     if (attempt.task.group != group) return --started > 0;
     evidence = now - attempt.send_time >= kQuickFailure ? Evidence::kTheyRun : Evidence::kNotYet;
     return false;
@@ -61,6 +62,7 @@ void Trials::OnBegun(Worker& worker, AttemptId id, uint32_t count) {
 }
 
 void Trials::OnEnded(Worker& worker, const Attempt& attempt, const Ending& ending) {
+  if (IsWithoutSlot(attempt)) return;
   const Lane& lane = *attempt.line->lane;
   const GroupId group = attempt.task.group;
   const bool succeeded = ending.reason == v1::FAILURE_REASON_UNSPECIFIED;

@@ -22,7 +22,8 @@ class Trials {
  public:
   Trials(Context& context, WorkerTable& workers) : context_(context), workers_(workers) {}
 
-  // Notes that a worker has got `count` attempts that are not pinned, with ids from `id` on.
+  // Notes that a worker has got `count` attempts that take a slot and are not pinned, with ids from
+  // `id` on.
   void OnBegun(Worker& worker, AttemptId id, uint32_t count);
 
   // Notes how a current attempt has ended.

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/btree_map.h"
@@ -57,8 +58,16 @@ struct Worker {
     bool draining = false;
   };
 
+  v1::WorkerRef ref() const {
+    v1::WorkerRef ref;
+    ref.set_name(name);
+    ref.set_incarnation(incarnation);
+    if (host.has_value()) host->CopyTo(*ref.mutable_host());
+    return ref;
+  }
+
   // Attempts that have a slot or queue for one.
-  size_t active() const { return attempts.size() - parked_depths.size(); }
+  size_t active() const { return attempts.size() - parked_depths.size() - without_slot; }
   bool has_idle_slot() const { return active() < slots; }
   bool has_queue() const { return active() > slots; }
 
@@ -74,6 +83,7 @@ struct Worker {
   std::string name_space;
   std::string name;
   uint64_t incarnation = 0;
+  std::optional<TaskKey> host;  // The task that it lives in. It then gets only pinned tasks.
   PinKey pin_key = 0;
   uint64_t earlier_streams = 0;
   absl::Time join_time;
@@ -91,6 +101,7 @@ struct Worker {
   bool reads_blobs = false;
   bool reads_packs = false;
   bool reads_typed_packs = false;
+  bool runs_without_slot = false;
 
   std::optional<Connection> connection;
   Timers::Handle grace_timer;
@@ -102,6 +113,9 @@ struct Worker {
   Weight load = 0;
   absl::btree_map<std::string, uint64_t> resources_in_use;
   absl::btree_multiset<uint32_t> parked_depths;
+  absl::btree_multiset<std::pair<uint64_t, uint32_t>> parked_by_line;  // Line::number and depth.
+  size_t without_slot = 0;
+  absl::btree_map<std::string, uint64_t> resources_without_slot;  // Among `resources_in_use`.
   size_t running_alone = 0;
   size_t pinned = 0;
 

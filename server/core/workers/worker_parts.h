@@ -21,8 +21,9 @@ struct WorkerParts {
   WorkerParts(Context& context, TaskTables& tasks, Lifecycle& lifecycle, Scheduler& scheduler,
               Notices& notices, Effects& effects)
       : attempts(context, tasks.groups, table, scheduler, lifecycle),
-        roster(context, table, tasks.pins, notices, effects, scheduler, lifecycle, attempts),
-        pins(tasks.groups, tasks.pins, table, lifecycle),
+        roster(context, tasks.groups, table, tasks.pins, notices, effects, scheduler, lifecycle,
+               attempts),
+        pins(context, tasks.groups, tasks.pins, table, lifecycle, roster),
         batches(context, tasks.groups, lifecycle, attempts),
         dispatcher(context, table, tasks.pins, scheduler, pins, batches) {}
 

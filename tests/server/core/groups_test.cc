@@ -124,13 +124,53 @@ TEST_F(Groups, GetTasksTellsStatesByIndexOrKeyOrThoseThatRun) {
 }
 
 TEST_F(Groups, CancelCanSpareWhatMayHaveStarted) {
-  Submit("g", 1);
-  Restart();
-  Submit("g", 3, "options { retries: 1 priority: 1 }");
+  Submit("g", 3, "options { retries: 1 }");
   FakeWorker& worker = Join();
   Fail(worker);
   EXPECT_EQ(Ask("cancel", "only_unstarted: true")->cancel().cancelled(), 1);
-  EXPECT_EQ(Finished("g").at(0).index(), 3);
+  EXPECT_EQ(Finished("g").at(0).index(), 2);
+}
+
+TEST_F(Groups, AfterARestartCancelSparesAllUntilTheWorkersAreBack) {
+  const std::string hello =
+      "name: 'a' incarnation: 7 capabilities { adoption_grace { seconds: 9 } }";
+  const uint64_t group = Submit("g", 3);
+  const uint64_t attempt = Join(hello).held.at(0).task.attempt_id();
+  Restart();
+  EXPECT_EQ(Ask("cancel", "only_unstarted: true")->cancel().cancelled(), 0);
+  Join(absl::StrCat(hello, " claims { attempt_id: ", attempt, " group_id: ", group, " }"));
+  EXPECT_EQ(Ask("cancel", "only_unstarted: true")->cancel().cancelled(), 2);
+  EXPECT_EQ(Info("g").counts().running(), 1);
+}
+
+TEST_F(Groups, TasksAreCountedByTitle) {
+  Submit("g", 3, "options { title: 'fit' }");
+  Submit("g", 1);
+  Submit("g", 2, "options { title: 'plot' }");
+  FakeWorker& worker = Join();
+  Succeed(worker);
+  Fail(worker);
+  const auto titles = Info("g").titles();
+  ASSERT_EQ(titles.size(), 2);
+  EXPECT_EQ(titles.at("fit").ShortDebugString(), "total: 3 running: 1 succeeded: 1 failed: 1");
+  EXPECT_EQ(titles.at("plot").ShortDebugString(), "total: 2 waiting: 2");
+  const v1::TaskInfo task = Ask("get_tasks", "indices: 4")->get_tasks().tasks(0);
+  EXPECT_EQ(task.title() + " " + task.handler(), "plot work");
+}
+
+TEST_F(Groups, OnlyATaskOnAWorkerCountsAsHeld) {
+  v1::TaskRef task;
+  task.set_group_id(Submit("g", 1));
+  EXPECT_FALSE(core_->IsHeld(kClient, task, "work"));
+  Join("name: 'a' incarnation: 7 capabilities { adoption_grace { seconds: 9 } }");
+  EXPECT_TRUE(core_->IsHeld(kClient, task, "work"));
+  EXPECT_FALSE(core_->IsHeld(kClient, task, "other"));
+  Restart();
+  EXPECT_TRUE(core_->IsHeld(kClient, task, "work"));
+  core_->OpenSession(99, "elsewhere", /*acknowledges=*/true);
+  EXPECT_FALSE(core_->IsHeld(99, task, "work"));
+  Advance(absl::Seconds(9));
+  EXPECT_FALSE(core_->IsHeld(kClient, task, "work"));
 }
 
 TEST_F(Groups, AGroupIsStalledOnlyWhileNothingCanHappenByItself) {

@@ -123,5 +123,118 @@ TEST_F(Pins, AreRefusedWholeIfAWorkerIsUnknown) {
   EXPECT_THAT(a.held, IsEmpty());
 }
 
+// Task 0 of the group "x" hosts the worker `actor`.
+class HostedWorkers : public Pins {
+ protected:
+  static constexpr char kHost[] =
+      "name: 'host' incarnation: 1 capabilities { adoption_grace { seconds: 60 } without_slot: "
+      "true }";
+
+  void SetUp() override {
+    Pins::SetUp();
+    host_ = &Join(kHost);
+    group_ = Submit("x", 1, "options { without_slot: true at_most_once: true title: 'Counter' }");
+    actor_ = absl::StrCat("name: 'actor' incarnation: 7 host { group_id: ", group_, " } ");
+  }
+
+  void CallActor(int calls, const std::string& fields = "") {
+    Submit("calls", calls, absl::StrCat("workers { ", actor_, "} ", fields));
+  }
+
+  FakeWorker& JoinActor(const std::string& fields = "") {
+    return Join(actor_ + "capabilities { adoption_grace { seconds: 30 } } " + fields);
+  }
+
+  void ExpectLost(size_t calls, const std::string& cause) {
+    const std::vector<v1::Result> results = Finished("calls");
+    EXPECT_THAT(results, SizeIs(calls));
+    for (const v1::Result& result : results) {
+      EXPECT_EQ(result.failure().reason(), v1::FAILURE_REASON_STATE_LOST);
+      EXPECT_THAT(result.failure().message(), HasSubstr(cause));
+    }
+  }
+
+  FakeWorker* host_ = nullptr;
+  uint64_t group_ = 0;
+  std::string actor_;
+};
+
+TEST_F(HostedWorkers, CallsWaitForTheWorkerWhichGetsNothingElse) {
+  CallActor(2);
+  EXPECT_THAT(Info("calls").waiting_reasons(),
+              ElementsAre(HasSubstr("task 0 (Counter) of group `x` has yet to start")));
+  FakeWorker& actor = JoinActor("handlers: 'rare'");
+  Submit("plain", 1, "handler: 'rare'");
+  EXPECT_THAT(RunAll(actor), ElementsAre("calls0", "calls1"));
+  EXPECT_THAT(Info("plain").waiting_reasons(), ElementsAre("no worker has handler `rare`"));
+  EXPECT_THAT(Call("list_workers {}")->list_workers().workers(), SizeIs(1));
+}
+
+TEST_F(HostedWorkers, ACallWaitsForItsEdgesAndHoldsUpLaterOnesUnlessTheyFail) {
+  FakeWorker& actor = JoinActor();
+  Submit("calls", 2);
+  CallActor(3, "edges { counts: [1, 1, 0] indices: [0, 1] }");
+  EXPECT_THAT(actor.held, IsEmpty());
+  host_->held.pop_front();
+  Succeed(*host_);
+  EXPECT_THAT(RunAll(actor), ElementsAre("calls0"));
+  Fail(*host_);
+  EXPECT_THAT(RunAll(actor), ElementsAre("calls2"));
+}
+
+TEST_F(HostedWorkers, CallsFailWithTheHostsFailureEvenAfterARestart) {
+  CallActor(2);
+  Fail(*host_);
+  ExpectLost(2, "no such library");
+  Restart();
+  CallActor(1);
+  ExpectLost(3, "no such library");
+  EXPECT_THAT(JoinActor().closed.value(), FailsWith(kAborted, "has ended"));
+}
+
+TEST_F(HostedWorkers, AWorkerThatLeavesFirstWaitsForTheCause) {
+  FakeWorker& actor = JoinActor();
+  CallActor(2);
+  Report(actor, Parse<v1::WorkRequest>("goodbye: true"));
+  ExpectLost(0, "");
+  Fail(*host_);
+  ExpectLost(2, "no such library");
+}
+
+TEST_F(HostedWorkers, AWorkerThatIsLostEndsItsHostAndCannotComeAgain) {
+  FakeWorker& actor = JoinActor();
+  CallActor(2);
+  Disconnect(actor);
+  Advance(absl::Seconds(30));
+  ExpectLost(2, "state is lost");
+  EXPECT_THAT(host_->cancelled, SizeIs(1));
+  EXPECT_TRUE(JoinActor().closed.has_value());
+}
+
+TEST_F(HostedWorkers, TheReleaseOfTheHostEndsTheWorker) {
+  FakeWorker& actor = JoinActor();
+  CallActor(2);
+  ASSERT_OK(Call("release { group { name: 'x' } }"));
+  ExpectLost(2, "the task that hosted it has ended");
+  EXPECT_THAT(actor.closed.value(), FailsWith(kAborted, "has ended"));
+}
+
+TEST_F(HostedWorkers, SurviveARestartAndHoldUpNoOtherTask) {
+  CallActor(2);
+  const Held call = JoinActor().held.at(0);
+  const uint64_t life = host_->held.at(0).task.attempt_id();
+  Submit("plain", 1);
+  Restart();
+  FakeWorker& host =
+      Join(absl::StrCat(kHost, " claims { attempt_id: ", life, " group_id: ", group_, " }"));
+  EXPECT_THAT(RunAll(host), ElementsAre("plain0"));
+  EXPECT_EQ(Call("cancel { group { name: 'calls' } only_unstarted: true }")->cancel().cancelled(),
+            0);
+  FakeWorker& actor = JoinActor(absl::StrCat("claims { attempt_id: ", call.task.attempt_id(),
+                                             " group_id: ", call.batch.group_id(), " }"));
+  actor.held.push_front(call);
+  EXPECT_THAT(RunAll(actor), ElementsAre("calls0", "calls1"));
+}
+
 }  // namespace
 }  // namespace towline::testing

@@ -350,10 +350,90 @@ TEST_F(Scheduling, AtTheBoundOfParkedParentsOnlyDeeperTasksStart) {
   Restart();
   Submit("parent", 1);
   FakeWorker& worker = Join();
-  Submit("urgent", 5, "options { priority: 1 }");
+  Submit("parent", 5, "options { priority: 1 }");
   ParkWithChildren(worker, 1);
   ASSERT_THAT(worker.held, SizeIs(2));
   EXPECT_EQ(worker.held.back().task.input().data(), "child0");
+}
+
+TEST_F(Scheduling, AtThatBoundOtherGroupsStillStart) {
+  options_.max_parked = 1;
+  Restart();
+  Submit("producer", 2);
+  FakeWorker& worker = Join();
+  ParkWithChildren(worker, 0);
+  EXPECT_THAT(worker.held, SizeIs(1));
+  Submit("consumer", 1);
+  EXPECT_EQ(worker.held.back().task.input().data(), "consumer0");
+}
+
+constexpr char kWithoutSlots[] = " capabilities { without_slot: true prefetch: true }";
+
+TEST_F(Scheduling, TasksWithoutASlotGoToTheWorkerWithTheFewestAndLeaveItsSlotsFree) {
+  FakeWorker& unable = Join("handlers: 'life'");
+  Submit("lives", 3, "handler: 'life' options { without_slot: true }");
+  EXPECT_THAT(Info("lives").waiting_reasons(), ElementsAre(HasSubstr("without a slot")));
+  FakeWorker& a = Join(absl::StrCat("handlers: 'life'", kWithoutSlots));
+  FakeWorker& b = Join(absl::StrCat("handlers: 'life'", kWithoutSlots));
+  EXPECT_TRUE(a.held.at(2).batch.without_slot());
+  Submit("g", 9);
+  Submit("lives", 3, "handler: 'life' options { without_slot: true }");
+  Advance(absl::Seconds(5));
+  EXPECT_THAT(unable.held, SizeIs(1));
+  EXPECT_THAT(a.held, SizeIs(4));
+  EXPECT_THAT(b.held, SizeIs(4));
+  EXPECT_TRUE(a.retracted.empty() && b.retracted.empty());
+}
+
+TEST_F(Scheduling, NothingWaitsForTheResourcesOfATaskWithoutASlot) {
+  FakeWorker& worker = Join(absl::StrCat("resources { key: 'gpu' value: 2 }", kWithoutSlots));
+  Submit("life", 1, "options { without_slot: true resources { key: 'gpu' value: 1 } }");
+  Submit("both", 1, "options { priority: 1 resources { key: 'gpu' value: 2 } }");
+  Submit("one", 1, "options { resources { key: 'gpu' value: 1 } }");
+  ASSERT_THAT(worker.held, SizeIs(2));
+  EXPECT_EQ(worker.held.back().task.input().data(), "one0");
+  Succeed(worker, 2);
+  EXPECT_EQ(worker.held.at(0).task.input().data(), "both0");
+}
+
+constexpr char kCapOfTwo[] = "options { cap { key: 'k' running: 2 } }";
+
+TEST_F(Scheduling, ACapHoldsAcrossGroupsAndWorkersAndHoldsUpNothingElse) {
+  FakeWorker& a = Join(absl::StrCat("slots: 4", kPrefetches));
+  FakeWorker& b = Join(absl::StrCat("slots: 4", kPrefetches));
+  Submit("x", 20, kCapOfTwo);
+  Submit("y", 20, kCapOfTwo);
+  EXPECT_THAT(Info("y").waiting_reasons(), ElementsAre(HasSubstr("the cap `k` allows 2")));
+  const uint64_t free = Submit("free", 6);
+  EXPECT_EQ(CountHeld(a, free) + CountHeld(b, free), 6);
+  ASSERT_OK(Call("cancel { group { name: 'free' } }"));
+  for (FakeWorker* worker : {&a, &b}) Succeed(*worker, worker->held.size());
+  for (int left = 38; left > 0; --left) {
+    ASSERT_EQ(a.held.size() + b.held.size(), std::min(left, 2));
+    Succeed(a.held.empty() ? b : a, 1, absl::Microseconds(1));
+  }
+}
+
+TEST_F(Scheduling, AParkedTaskDoesNotCountTowardsItsCap) {
+  FakeWorker& worker = Join("slots: 4");
+  Submit("parent", 9, kCapOfTwo);
+  ParkWithChildren(worker, 2, kCapOfTwo);
+  ASSERT_THAT(worker.held, SizeIs(3));
+  EXPECT_EQ(worker.held.back().task.input().data(), "child0");
+}
+
+TEST_F(Scheduling, AfterARestartCappedTasksWaitUntilTheWorkersAreBack) {
+  const std::string hello =
+      "name: 'a' incarnation: 7 capabilities { adoption_grace { seconds: 9 } }";
+  const uint64_t group = Submit("x", 1, kCapOfTwo);
+  const uint64_t attempt = Join(hello).held.at(0).task.attempt_id();
+  Restart();
+  FakeWorker& other = Join("slots: 4");
+  Submit("y", 4, kCapOfTwo);
+  EXPECT_THAT(other.held, IsEmpty());
+  FakeWorker& back =
+      Join(absl::StrCat(hello, " claims { attempt_id: ", attempt, " group_id: ", group, " }"));
+  EXPECT_EQ(other.held.size() + back.held.size(), 1);
 }
 
 TEST_F(Scheduling, ParentsAreStalledWhenAllTheirDescendantsAre) {
