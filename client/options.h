@@ -104,6 +104,12 @@ struct YieldTo {
   bool deterministic = false;
 };
 
+// At most `running` of the namespace's tasks with this key run at once. See v1::Cap.
+struct Cap {
+  std::string key;
+  uint32_t running = 1;
+};
+
 // For every call that adds tasks.
 struct SubmitOptions {
   // How often a task is run again after an error or a time-out, and the wait before the first
@@ -121,6 +127,13 @@ struct SubmitOptions {
   int32_t priority = 0;
   std::map<std::string, std::string> required_labels;
   std::map<std::string, uint32_t> resources;
+  std::optional<Cap> cap;
+
+  // For tasks that mostly wait: they hold their resources, but no slot.
+  bool without_slot = false;
+
+  // What the tasks do, for people. `towline status` counts them by it.
+  std::string title;
 
   // Values for TaskContext::secrets, which no call shows, and which go with their group. At most
   // 128 KiB.

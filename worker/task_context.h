@@ -44,7 +44,7 @@ class TaskContext {
   virtual uint32_t generation() const = 0;
 
   // From 0. No other running handler of this worker has it. It can change at a wait for children
-  // and at a Yield.
+  // and at a Yield. Tasks without a slot all have Worker::slots().
   virtual uint32_t slot() const = 0;
 
   // The units of the worker's resources that this task holds.

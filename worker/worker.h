@@ -12,6 +12,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <source_location>
 #include <string>
 #include <utility>
@@ -29,6 +30,7 @@ struct Gpus;
 class Worker;
 
 namespace python {
+class Actor;
 struct HostOptions;
 absl::Status HandleCalls(Worker& worker, HostOptions options);
 }  // namespace python
@@ -62,6 +64,13 @@ struct WorkerOptions {
   // Bounds the cache of shared packets that came as blobs. The latest is kept whatever its size,
   // and none for more than a minute after its last use.
   uint64_t shared_cache_bytes = uint64_t{256} << 20;
+
+  // The task that this worker lives in, on another worker. It then gets only the tasks that are
+  // pinned to it, and ends with that task. See v1::Hello.
+  std::optional<v1::TaskRef> host;
+
+  // What pins name beside its name. Default: a random number.
+  uint64_t incarnation = 0;
 };
 
 enum class InstanceMode : uint8_t {
@@ -125,7 +134,7 @@ class Worker {
   absl::Status WaitUntilConnected(absl::Duration timeout = absl::InfiniteDuration());
 
   // Waits until the worker has ended. OK after a drain or Stop, ABORTED if another worker took its
-  // name, INVALID_ARGUMENT if the coordinator refused its hello.
+  // name or its host has ended, INVALID_ARGUMENT if the coordinator refused its hello.
   absl::Status Wait();
 
   // Start, then Wait.
@@ -134,7 +143,8 @@ class Worker {
   // Begins to leave, and returns at once: takes nothing new, gives back what has not started, and
   // ends when the running tasks have. Those that outlast `grace` are cancelled and run elsewhere,
   // at no cost to their retries. Pinned tasks are not given back: it runs those that it has, and
-  // the ones left after `grace` fail. A further call can only shorten the grace.
+  // the ones left after `grace` fail. A further call can only shorten the grace. Tasks without a
+  // slot are cancelled when the others have ended.
   //
   // The signal that a program calls this for may have ended its subprocesses too. So in a program
   // that has any, a task whose handler returns an error from here on runs elsewhere in the same
@@ -155,6 +165,8 @@ class Worker {
  private:
   friend absl::Status HandleCommands(Worker& worker, Gpus gpus);
   friend absl::Status python::HandleCalls(Worker& worker, python::HostOptions options);
+
+  friend class python::Actor;
 
   template <typename T>
   friend class InstanceHost;

@@ -40,6 +40,12 @@ absl::Status WritePlacement(const SubmitOptions& options, v1::SubmitRequest& req
     (*request.mutable_options()->mutable_resources())[name] = units;
   }
   if (options.priority != 0) request.mutable_options()->set_priority(options.priority);
+  if (options.without_slot) request.mutable_options()->set_without_slot(true);
+  if (options.cap.has_value()) {
+    TOWLINE_RETURN_IF_ERROR(CheckName("the cap's key", options.cap->key));
+    request.mutable_options()->mutable_cap()->set_key(options.cap->key);
+    request.mutable_options()->mutable_cap()->set_running(options.cap->running);
+  }
   return absl::OkStatus();
 }
 
@@ -61,6 +67,8 @@ void WriteFailurePolicy(const SubmitOptions& options, v1::SubmitRequest& request
 absl::Status WriteTaskOptions(const SubmitOptions& options, v1::SubmitRequest& request) {
   TOWLINE_RETURN_IF_ERROR(WritePlacement(options, request));
   WriteFailurePolicy(options, request);
+  TOWLINE_RETURN_IF_ERROR(CheckText("the title", options.title, kMaxNameBytes));
+  if (!options.title.empty()) request.mutable_options()->set_title(options.title);
   for (const auto& [name, value] : options.secrets) {
     TOWLINE_RETURN_IF_ERROR(CheckName("a secret's name", name));
     (*request.mutable_options()->mutable_secrets())[name] = value;

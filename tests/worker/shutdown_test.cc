@@ -4,9 +4,11 @@
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 
+#include <atomic>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "common/spawn.h"
 #include "tests/support/status_matchers.h"
@@ -45,6 +47,33 @@ TEST_F(ShutdownTest, AnErrorInADrainIsBlamedOnTheSignalIfThereWereSubprocesses) 
     return FailInASubprocess();
   });
   EXPECT_EQ(AwaitReason(), v1::FAILURE_REASON_WORKER_LOST);
+}
+
+TEST_F(ShutdownTest, TasksWithoutASlotStartBesideABusyOneAndAreStoppedAfterIt) {
+  absl::Notification release;
+  std::atomic<int> living = 0;
+  ASSERT_OK(worker_.HandleRaw("life", [&](TaskContext& context) {
+    ++living;
+    context.WaitForCancellation(kPatience);
+    --living;
+    return absl::OkStatus();
+  }));
+  Begin([&](TaskContext& /*context*/) {
+    release.WaitForNotificationWithTimeout(kPatience);
+    return living == 1 ? absl::OkStatus() : absl::UnknownError("it was stopped too soon");
+  });
+  coordinator_.Send(
+      "batches { handler: 'life' without_slot: true tasks { attempt_id: 2 } tasks { attempt_id: 3 "
+      "} }");
+  ASSERT_TRUE(Eventually([&] { return living == 2; }));
+  coordinator_.Send("cancel: 2");
+  EXPECT_EQ(coordinator_.AwaitOutcome(2).failure().reason(), v1::FAILURE_REASON_CANCELLED);
+  worker_.Drain();
+  coordinator_.Await([](const v1::WorkRequest& heard) { return heard.draining(); });
+  release.Notify();
+  EXPECT_FALSE(coordinator_.AwaitOutcome(1).has_failure());
+  EXPECT_EQ(coordinator_.AwaitGoodbye().outcomes_size() + living, 2);
+  EXPECT_OK(worker_.Wait());
 }
 
 TEST_F(ShutdownTest, AHandlerThatWatchesKnowsBetter) {

@@ -109,6 +109,11 @@ class Attempt : public TaskContext {
   void Fail(v1::FailureReason reason, const absl::Status& status, std::string stack_trace);
   void SetRunTime(std::chrono::nanoseconds run_time) { told_run_time_ = run_time; }
 
+  // As in TaskContext, which keeps these from ordinary handlers.
+  void SetBlocked(bool blocked) final;
+  void Defer() final;
+  void Resolve(absl::Status status) final;
+
   // Whether the program has called Worker::Drain.
   bool drains() const { return services_.drained.HasBeenNotified(); }
 
@@ -176,12 +181,7 @@ class Attempt : public TaskContext {
   const Delivery& delivery() const { return *task_.delivery; }
 
  private:
-  friend struct Services;
-
-  void SetBlocked(bool blocked) final;
   void NumberChildren(size_t count, SubmitOptions& options) final;
-  void Defer() final;
-  void Resolve(absl::Status status) final;
 
   const v1::Batch& batch() const { return task_.delivery->batch; }
 

@@ -56,7 +56,8 @@ bool Delivery::IsLike(const Delivery& other) const {
     return std::pair(dependency.task().group_id(), dependency.task().index());
   };
   return handler == other.handler && batch.group_id() == other.batch.group_id() &&
-         shared == other.shared && timeout == other.timeout &&
+         shared == other.shared && timeout == other.timeout && batch.resources().empty() &&
+         other.batch.resources().empty() &&
          std::ranges::equal(batch.dependencies(), other.batch.dependencies(), {}, task_of, task_of);
 }
 

@@ -49,7 +49,7 @@ struct Delivery {
 
   Claim ClaimAt(int place) const;
 
-  // Whether its tasks and those of `other` differ only in their inputs.
+  // Whether its tasks and those of `other` differ only in their inputs, and hold no resources.
   bool IsLike(const Delivery& other) const;
 
   // Returns the task's input, which whoever has the task may change: in the batch, or else copied

@@ -38,7 +38,10 @@ v1::Hello MakeHello(const WorkerOptions& options, const Registry& registry) {
   hello.mutable_labels()->insert(options.labels.begin(), options.labels.end());
   hello.mutable_resources()->insert(options.resources.begin(), options.resources.end());
   hello.set_incarnation(
-      absl::Uniform<uint64_t>(absl::BitGen(), 1, std::numeric_limits<uint64_t>::max()));
+      options.incarnation != 0
+          ? options.incarnation
+          : absl::Uniform<uint64_t>(absl::BitGen(), 1, std::numeric_limits<uint64_t>::max()));
+  if (options.host.has_value()) *hello.mutable_host() = *options.host;
 
   v1::Capabilities& capabilities = *hello.mutable_capabilities();
   capabilities.set_prefetch(true);
@@ -46,6 +49,7 @@ v1::Hello MakeHello(const WorkerOptions& options, const Registry& registry) {
   capabilities.set_shared_cache(true);
   capabilities.set_packed_tasks(true);
   capabilities.set_typed_packs(true);
+  capabilities.set_without_slot(true);
   ToProto(options.adoption_grace, capabilities.mutable_adoption_grace());
   return hello;
 }
@@ -117,6 +121,7 @@ void Runtime::BeginDrain(absl::Duration grace) {
   drain_deadline_ = std::min(drain_deadline_, MonotonicNow() + grace);
   ReclaimAll();
   ReturnBacklog();
+  without_slot_.RemoveUnpinned(outbox_.returned());
   changed_.SignalAll();
 }
 
@@ -124,7 +129,8 @@ void Runtime::ReturnBacklog() { backlog_.RemoveUnpinned(outbox_.returned()); }
 
 void Runtime::Supervise() {
   absl::Duration next_tidying = MonotonicNow() + kTidyPeriod;
-  while (phase_ == Phase::kWorking || !jobs_.empty() || !backlog_.empty()) {
+  // A task without a slot may never end by itself, and the others may need it until they have.
+  while (phase_ == Phase::kWorking || has_jobs_in_slots() || !backlog_.empty()) {
     const absl::Duration now = MonotonicNow();
     if (now >= drain_deadline_) return;
     if (now >= next_timeout_) {

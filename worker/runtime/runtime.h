@@ -46,8 +46,9 @@ struct Concurrency {
 //
 // An attempt holds a slot until it ends, and one of the Concurrency's threads until its handler
 // returns, but neither while it is parked. Runners are made as needed: one for each thread in use,
-// and one for each parked attempt. The runtime lives until its runners and attempts have ended,
-// because a handler that never returns, or a Reply, can outlive the Worker. Thread-safe.
+// and one for each attempt that is parked or takes no slot. The runtime lives until its runners and
+// attempts have ended, because a handler that never returns, or a Reply, can outlive the Worker.
+// Thread-safe.
 class Runtime final : public std::enable_shared_from_this<Runtime>, private Link::Peer {
  public:
   // `options` are valid, with the defaults filled in.
@@ -93,6 +94,7 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
     Runtime& runtime;
     std::list<Job>::iterator place;  // In `jobs_` or `spare_jobs_`.
     bool parked = false;             // It waits for other tasks, or for room in a queue.
+    bool has_slot = true;            // See v1::Batch::without_slot.
     bool gathers = false;            // See HandlerOptions::gather_outcomes.
     bool has_company = false;        // It came in a batch with others.
     absl::Duration deadline;         // By MonotonicNow.
@@ -159,7 +161,13 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
   bool AwaitWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);  // False if the runner is to exit.
   void Rest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReadForWork() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Job& Begin() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void RunWithoutSlot(Runner& runner) ABSL_LOCKS_EXCLUDED(mutex_);
+  void StartWithoutSlot() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool StartRunner(void (Runtime::*run)(Runner&)) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Job& Begin(Task task) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool has_jobs_in_slots() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {  // Or parked.
+    return jobs_.size() > jobs_without_slot_;
+  }
   void Report(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Finish(Job& job) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void OnResolved(Job& job) ABSL_LOCKS_EXCLUDED(mutex_);
@@ -228,10 +236,12 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
   absl::CondVar changed_;     // For Run and WaitUntilConnected.
 
   Backlog backlog_ ABSL_GUARDED_BY(mutex_);
+  Backlog without_slot_ ABSL_GUARDED_BY(mutex_);  // These wait only for their threads to start.
   Outbox outbox_ ABSL_GUARDED_BY(mutex_);
   std::vector<Claim> abandoned_ ABSL_GUARDED_BY(mutex_);  // Left for the goodbye to free.
 
   std::list<Job> jobs_ ABSL_GUARDED_BY(mutex_);  // Begun, and not finished.
+  size_t jobs_without_slot_ ABSL_GUARDED_BY(mutex_) = 0;
   std::list<Job> spare_jobs_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<Runtime> for_last_jobs_ ABSL_GUARDED_BY(mutex_);  // If any outlive Run.
 
@@ -242,6 +252,7 @@ class Runtime final : public std::enable_shared_from_this<Runtime>, private Link
   size_t resuming_ ABSL_GUARDED_BY(mutex_) = 0;      // Attempts that wait for a slot.
   size_t most_running_ ABSL_GUARDED_BY(mutex_) = 0;  // In a shortage.
   bool waking_ ABSL_GUARDED_BY(mutex_) = false;      // A runner is waking, or reads the link.
+  bool starting_without_slot_ ABSL_GUARDED_BY(mutex_) = false;
   bool resting_ ABSL_GUARDED_BY(mutex_) = false;
   bool starts_out_of_order_ ABSL_GUARDED_BY(mutex_) = false;     // A slot has reserved tasks.
   const Runner* last_runner_ ABSL_GUARDED_BY(mutex_) = nullptr;  // To begin a task.

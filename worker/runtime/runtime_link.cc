@@ -30,9 +30,14 @@ absl::Status Runtime::OnMessage(Parser parse) {
   std::vector<Outbox::Message> acknowledged;
   const absl::MutexLock lock(&mutex_);
   if (!std::exchange(stream_.accepted, true)) changed_.SignalAll();
-  for (const std::shared_ptr<const Delivery>& delivery : deliveries) backlog_.Add(delivery);
+  for (const std::shared_ptr<const Delivery>& delivery : deliveries) {
+    (delivery->batch.without_slot() ? without_slot_ : backlog_).Add(delivery);
+  }
   if (response.drain()) BeginDrain(drain_grace_);
-  if (phase_ != Phase::kWorking) ReturnBacklog();
+  if (phase_ != Phase::kWorking) {
+    ReturnBacklog();
+    without_slot_.RemoveUnpinned(outbox_.returned());
+  }
   if (!response.retract().empty() || !response.cancel().empty()) Withdraw(response);
   acknowledged = outbox_.Acknowledge(response.acknowledged());
   if (phase_ == Phase::kStopping) changed_.SignalAll();
@@ -43,6 +48,7 @@ absl::Status Runtime::OnMessage(Parser parse) {
     last_disconnection_ = absl::OkStatus();
   }
   WakeRunner();
+  if (!in_shortage()) StartWithoutSlot();
   return absl::OkStatus();
 }
 
@@ -87,6 +93,7 @@ void Runtime::Withdraw(const v1::WorkResponse& response) {
   if (starts_out_of_order_ && returned.size() < wanted) {
     backlog_.RemoveLast(wanted - returned.size(), returned);
   }
+  without_slot_.Remove([&](uint64_t id) { return cancel.contains(id); }, returned);
   if (phase_ != Phase::kWorking) changed_.SignalAll();  // A drain may have waited for these.
   Interrupt(Interruption::kCancelled,
             [&](const Job& job) { return cancel.contains(job.last_attempt_id()); });
@@ -128,6 +135,7 @@ void Runtime::WriteHello(v1::Hello& hello) {
   outbox_.Rewind();
   outbox_.AddClaims(hello);
   backlog_.AddClaims(hello);
+  without_slot_.AddClaims(hello);
   for (const Claim& claim : abandoned_) claim.AddTo(hello);
   for (const Job& job : jobs_) {
     job.claim().AddTo(hello);

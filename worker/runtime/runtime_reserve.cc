@@ -28,7 +28,7 @@ v1::Pack Runtime::Reserve(Job& job, size_t least, size_t most) {
   const Delivery& like = job.delivery();
   if (most == 0 || like.timeout != absl::InfiniteDuration()) return inputs;
   const absl::MutexLock lock(&mutex_);
-  if (phase_ != Phase::kWorking || job.cancelled()) return inputs;
+  if (phase_ != Phase::kWorking || job.cancelled() || !job.has_slot) return inputs;
   const size_t count = std::min(most, std::max(least, backlog_.size() / hello_.slots()));
 
   // The very next tasks are left to the idle slots, so that all start in order.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 #include <optional>
 #include <system_error>
 #include <utility>
@@ -58,7 +59,8 @@ void Runtime::RunTasks(Runner& runner) {
   std::optional<Clock::time_point> next_start;
   while (CanBegin() || AwaitWork()) {
     const bool jostled = std::exchange(last_runner_, &runner) != &runner;
-    Job& job = Begin();
+    Job& job = Begin(backlog_.Take());
+    WakeRunner();
     runner.busy = true;
     Clock::time_point start;
     bool ended = false;
@@ -83,11 +85,38 @@ void Runtime::RunTasks(Runner& runner) {
     if (jostles >= kJostlesBeforeRest && free_threads_ < concurrency_.threads) {
       jostles = 0;
       Rest();
-    } else if (run_time < kBriefTask && backlog_.empty() && jobs_.empty()) {
+    } else if (run_time < kBriefTask && backlog_.empty() && !has_jobs_in_slots()) {
       ReadForWork();
     } else if (run_time <= kTrivialTask && gathered) {
       next_start = start + run_time;
     }
+  }
+  if (jobs_.empty()) for_last_jobs_ = nullptr;
+  runner.exited = true;
+}
+
+// As with WakeRunner, one thread is started at a time, and starts the next.
+void Runtime::StartWithoutSlot() {
+  if (without_slot_.empty() || starting_without_slot_) return;
+  starting_without_slot_ = StartRunner(&Runtime::RunWithoutSlot);
+}
+
+void Runtime::RunWithoutSlot(Runner& runner) {
+  const absl::MutexLock lock(&mutex_);
+  JoinRunners([](const Runner& other) { return other.exited; });
+  starting_without_slot_ = false;
+  if (!without_slot_.empty()) {
+    Job& job = Begin(without_slot_.Take());
+    StartWithoutSlot();
+    runner.busy = true;
+    bool ended = false;
+    {
+      const Unlocked unlocked(mutex_);
+      ended = job.Run(Attempt::Clock::now());
+    }
+    runner.busy = false;
+    if (ended) Finish(job);
+    Flush();
   }
   if (jobs_.empty()) for_last_jobs_ = nullptr;
   runner.exited = true;
@@ -157,7 +186,7 @@ bool Runtime::CanBegin() const {
          phase_ < Phase::kStopping && (!in_shortage() || Running() < most_running_);
 }
 
-Runtime::Job& Runtime::Begin() {
+Runtime::Job& Runtime::Begin(Task task) {
   if (spare_jobs_.empty()) {
     spare_jobs_.emplace_front(*this);
     spare_jobs_.front().place = spare_jobs_.begin();
@@ -165,7 +194,8 @@ Runtime::Job& Runtime::Begin() {
   Job& job = spare_jobs_.front();
   jobs_.splice(jobs_.end(), spare_jobs_, job.place);
 
-  Task task = backlog_.Take();
+  job.has_slot = !task.delivery->batch.without_slot();
+  if (!job.has_slot) ++jobs_without_slot_;
   job.gathers =
       task.delivery->handler != nullptr && task.delivery->handler->options.gather_outcomes;
   job.has_company = task.delivery->size() > 1;
@@ -177,8 +207,7 @@ Runtime::Job& Runtime::Begin() {
       changed_.SignalAll();
     }
   }
-  job.Begin(std::move(task), TakeVacancy());
-  WakeRunner();
+  job.Begin(std::move(task), job.has_slot ? TakeVacancy() : hello_.slots());
   return job;
 }
 
@@ -189,10 +218,14 @@ void Runtime::Report(Job& job) {
 void Runtime::Finish(Job& job) {
   Report(job);
   job.delegate = nullptr;
-  free_slots_.push_back(job.slot());
+  if (job.has_slot) {
+    free_slots_.push_back(job.slot());
+  } else {
+    --jobs_without_slot_;
+  }
   spare_jobs_.splice(spare_jobs_.begin(), jobs_, job.place);
   if (!job.shortage().ok()) OnShortage(job.shortage());
-  if (jobs_.empty() && phase_ != Phase::kWorking) changed_.SignalAll();
+  if (phase_ != Phase::kWorking && !has_jobs_in_slots()) changed_.SignalAll();
 }
 
 void Runtime::OnResolved(Job& job) {
@@ -211,14 +244,19 @@ void Runtime::WakeRunner() {
   if (waking_ || resting_ || !CanBegin()) return;
   waking_ = true;
   if (idle_runners_ > 0) return work_waits_.Signal();
+  waking_ = StartRunner(&Runtime::RunTasks);
+}
 
+// Returns false in a shortage.
+bool Runtime::StartRunner(void (Runtime::*run)(Runner&)) {
   Runner& runner = runners_.emplace_back();
   try {
-    runner.thread = std::thread([self = shared_from_this(), &runner] { self->RunTasks(runner); });
+    runner.thread = std::thread(run, shared_from_this(), std::ref(runner));
+    return true;
   } catch (const std::system_error& error) {
     runners_.pop_back();
-    waking_ = false;
     OnShortage(SystemError(error.code().value(), "cannot start a thread"));
+    return false;
   }
 }
 
@@ -241,6 +279,7 @@ void Runtime::EaseShortage(absl::Duration now) {
   next_easing_ = most_running_ > hello_.slots() ? absl::InfiniteDuration() : now + kEasingPeriod;
   ReturnBacklog();  // Another worker may have room.
   WakeRunner();
+  StartWithoutSlot();
   Flush();
   JoinRunners([](const Runner& runner) { return runner.exited; });
 }
@@ -248,8 +287,10 @@ void Runtime::EaseShortage(absl::Duration now) {
 void Runtime::Park(Job& job) {
   if (!concurrency_.parks) return;
   const absl::MutexLock lock(&mutex_);
+  if (!job.has_slot) return;
   job.parked = true;
   outbox_.SetParked(job.claim().attempt_id, true);
+  ReclaimAll();
   ReturnBacklog();
   free_slots_.push_back(job.slot());
   ++free_threads_;
@@ -261,6 +302,7 @@ void Runtime::Park(Job& job) {
 uint32_t Runtime::Unpark(Job& job) {
   if (!concurrency_.parks) return job.slot();
   const absl::MutexLock lock(&mutex_);
+  if (!job.has_slot) return job.slot();
   job.parked = false;
   outbox_.SetParked(job.claim().attempt_id, false);
   ++resuming_;
