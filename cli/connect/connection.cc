@@ -26,10 +26,6 @@ namespace {
 // How long leaving may take when the coordinator does not answer.
 constexpr absl::Duration kCloseTimeout = absl::Seconds(3);
 
-// Long enough for a `status` that has the data folder to end.
-constexpr absl::Duration kTimeForHostToLeave = absl::Seconds(3);
-constexpr absl::Duration kHostPollInterval = absl::Milliseconds(50);
-
 // So that a mistyped path does not put a store among the user's files. A coordinator that is
 // starting has made its lock, or nothing yet.
 bool IsDataFolder(const std::filesystem::path& path) {
@@ -139,24 +135,17 @@ absl::Status Connection::Enter(bool may_be_guest) {
     return absl::InvalidArgumentError("give --data or --join, not both");
   }
   if (const std::string& path = flags_.data_folder; !path.empty()) {
-    TOWLINE_RETURN_IF_ERROR(WithContext(CreateFolder(path), "cannot use the data folder " + path));
     TOWLINE_ASSIGN_OR_RETURN(SharedFolder folder, SharedFolder::Open(path));
     folder_.emplace(std::move(folder));
+    if (!may_be_guest) TOWLINE_RETURN_IF_ERROR(folder_->BecomeHost());
   }
   // The host may be about to listen, or about to leave.
-  const absl::Time deadline =
-      absl::Now() + (may_be_guest ? flags_.client.patience : kTimeForHostToLeave);
+  const absl::Time deadline = absl::Now() + flags_.client.patience;
   while (folder_.has_value() && !folder_->TryToHost()) {
-    if (may_be_guest) {
-      // The link of a host on another machine leads nowhere.
-      TOWLINE_RETURN_IF_ERROR(AdmitReader(flags_.data_folder).status());
-      if (JoinHost().ok()) return absl::OkStatus();
-    }
-    if (absl::Now() >= deadline || CaughtSignal() != 0) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("another towline is using the data folder ", flags_.data_folder,
-                       "; wait for it to end, or choose another folder"));
-    }
+    // The link of a host on another machine leads nowhere.
+    TOWLINE_RETURN_IF_ERROR(AdmitReader(flags_.data_folder).status());
+    if (JoinHost().ok()) return absl::OkStatus();
+    if (absl::Now() >= deadline || CaughtSignal() != 0) return folder_->InUse();
     absl::SleepFor(kHostPollInterval);
   }
   const absl::MutexLock lock(&mutex_);

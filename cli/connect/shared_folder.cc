@@ -11,16 +11,19 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
+#include "cli/shell/signals.h"
 #include "common/status.h"
 
 namespace towline::cli {
 
 absl::StatusOr<SharedFolder> SharedFolder::Open(const std::string& path) {
+  TOWLINE_RETURN_IF_ERROR(WithContext(CreateFolder(path), "cannot use the data folder " + path));
   TOWLINE_ASSIGN_OR_RETURN(FileDescriptor folder, OpenFile(path, O_RDONLY | O_DIRECTORY));
   // A lock of this kind does not meet the host's. HasCompany looks for it.
   struct flock presence = {.l_type = F_RDLCK};
   fcntl(folder.get(), F_OFD_SETLK, &presence);
-  return SharedFolder(std::move(folder));
+  return SharedFolder(path, std::move(folder));
 }
 
 SharedFolder::~SharedFolder() {
@@ -33,6 +36,21 @@ SharedFolder::~SharedFolder() {
 bool SharedFolder::TryToHost() {
   // A filesystem that cannot lock a folder leaves it to the store to keep others out.
   return flock(folder_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+absl::Status SharedFolder::BecomeHost() {
+  const absl::Time deadline = absl::Now() + kTimeForHostToLeave;
+  while (!TryToHost()) {
+    if (absl::Now() >= deadline || CaughtSignal() != 0) return InUse();
+    absl::SleepFor(kHostPollInterval);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SharedFolder::InUse() const {
+  return absl::FailedPreconditionError(
+      absl::StrCat("another towline is using the data folder ", path_,
+                   "; wait for it to end, or choose another folder"));
 }
 
 bool SharedFolder::HasCompany() const {

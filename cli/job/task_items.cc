@@ -46,6 +46,9 @@ std::string NameTask(uint64_t index, const CommandItem* item) {
 }
 
 absl::StatusOr<std::optional<CommandItem>> ItemOf(const v1::TaskInfo& task, Blobs& blobs) {
+  if (task.handler() == kCallHandler) {
+    return task.title().empty() ? std::nullopt : std::optional(CommandItem{.text = task.title()});
+  }
   const Packet& input = task.input();
   if (IsCommandInput(input)) return ReadItem(input, blobs);
   const bool is_text = input.type().empty() || input.type() == "application/json" ||
@@ -55,6 +58,16 @@ absl::StatusOr<std::optional<CommandItem>> ItemOf(const v1::TaskInfo& task, Blob
 }
 
 absl::StatusOr<std::optional<CommandItem>> ItemFinder::Find(uint64_t index) {
+  TOWLINE_ASSIGN_OR_RETURN(const v1::TaskInfo* task, Fetch(index));
+  return ItemOf(*task, client_.blobs());
+}
+
+absl::StatusOr<std::string> ItemFinder::FindTitle(uint64_t index) {
+  TOWLINE_ASSIGN_OR_RETURN(const v1::TaskInfo* task, Fetch(index));
+  return task->title();
+}
+
+absl::StatusOr<const v1::TaskInfo*> ItemFinder::Fetch(uint64_t index) {
   if (index < first_ || index - first_ >= tasks_.size()) {
     size_t bytes = 1;
     for (const v1::TaskInfo& task : tasks_) bytes += task.input().data().size();
@@ -66,7 +79,7 @@ absl::StatusOr<std::optional<CommandItem>> ItemFinder::Find(uint64_t index) {
     TOWLINE_ASSIGN_OR_RETURN(tasks_, client_.GetTasks(GroupRef::Id(group_id_), query));
     first_ = index;
   }
-  return ItemOf(tasks_[index - first_], client_.blobs());
+  return &tasks_[index - first_];
 }
 
 }  // namespace towline::cli

@@ -19,6 +19,9 @@ namespace towline::cli {
 // ignores, and by which the task is named.
 inline constexpr char kSubmittedCommandType[] = "text/x-shellscript";
 
+// The handler of a Python Executor's calls, whose inputs and outputs are pickles.
+inline constexpr char kCallHandler[] = "towline.python";
+
 bool IsUnfinished(const v1::TaskInfo& task);
 
 inline const CommandItem* OrNull(const std::optional<CommandItem>& item) {
@@ -32,7 +35,7 @@ std::string ItemLabel(const CommandItem& item, size_t max_bytes = SIZE_MAX);
 std::string NameTask(uint64_t index, const CommandItem* item);
 
 // Returns the item of a task that was fetched `with_input` and `leave_blobs`, or nothing if it has
-// none that people could read.
+// none that people could read. A Python call's title stands for its item.
 absl::StatusOr<std::optional<CommandItem>> ItemOf(const v1::TaskInfo& task, Blobs& blobs);
 
 // Fetches the items of a group's tasks. While it is asked for them in order it reads ahead, by up
@@ -45,7 +48,12 @@ class ItemFinder {
   // As ItemOf.
   absl::StatusOr<std::optional<CommandItem>> Find(uint64_t index);
 
+  // TaskOptions.title.
+  absl::StatusOr<std::string> FindTitle(uint64_t index);
+
  private:
+  absl::StatusOr<const v1::TaskInfo*> Fetch(uint64_t index);
+
   Client& client_;
   const uint64_t group_id_;
   uint64_t first_ = 0;

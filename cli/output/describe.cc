@@ -60,6 +60,15 @@ void SetFailure(Json& object, const v1::Failure& failure) {
   object["stack_trace"] = failure.stack_trace();
 }
 
+void SetCounts(Json& object, const v1::TaskCounts& counts) {
+  object["total"] = counts.total();
+  object["waiting"] = counts.waiting();
+  object["running"] = counts.running();
+  object["succeeded"] = counts.succeeded();
+  object["failed"] = counts.failed();
+  object["cancelled"] = counts.cancelled();
+}
+
 std::string Line(const Json& object) {
   return object.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + "\n";
 }
@@ -124,12 +133,11 @@ std::string ToJson(const v1::GroupInfo& group) {
   object["id"] = group.id();
   object["state"] = StateName(group.counts());
   object["first_index"] = group.first_index();
-  object["total"] = group.counts().total();
-  object["waiting"] = group.counts().waiting();
-  object["running"] = group.counts().running();
-  object["succeeded"] = group.counts().succeeded();
-  object["failed"] = group.counts().failed();
-  object["cancelled"] = group.counts().cancelled();
+  SetCounts(object, group.counts());
+  for (const auto& [title, counts] :
+       std::map<std::string, v1::TaskCounts>(group.titles().begin(), group.titles().end())) {
+    SetCounts(object["titles"][title], counts);
+  }
   object["waiting_reasons"] = JsonList(group.waiting_reasons());
   object["durable"] = group.durable();
   object["create_time"] = Time(group.create_time());

@@ -9,6 +9,7 @@
 #include "cli/connect/connection.h"
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
+#include "cli/subcommands/python_calls.h"
 #include "common/status.h"
 
 namespace towline::cli {
@@ -30,6 +31,9 @@ class ChangeGroup : public Subcommand {
     TOWLINE_RETURN_IF_ERROR(Print(absl::StrCat(Printable(group_), ": ", change, "\n")));
     return kExitOk;
   }
+
+ protected:
+  bool in_data_folder() const { return !connection_.data_folder.empty(); }
 
  private:
   virtual void DeclareMore(Flags& /*flags*/) {}
@@ -80,7 +84,11 @@ class Retry final : public ChangeGroup {
 
   absl::StatusOr<std::string> Change(Client& client, const GroupRef& group) override {
     TOWLINE_ASSIGN_OR_RETURN(const uint64_t count, client.Retry(group, indices_));
-    return Count(count, "task") + " will run again";
+    const std::string change = Count(count, "task") + " will run again";
+    if (count == 0 || !in_data_folder()) return change;
+    TOWLINE_ASSIGN_OR_RETURN(const v1::GroupInfo info, client.GetGroup(group));
+    TOWLINE_ASSIGN_OR_RETURN(const bool has_calls, HasCalls(client, info));
+    return has_calls ? change + ", with their Python script" : change;
   }
 
   std::vector<uint64_t> indices_;

@@ -17,6 +17,7 @@
 #include "cli/shell/signals.h"
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
+#include "cli/subcommands/python_calls.h"
 #include "client/command/encoding.h"
 #include "common/status.h"
 
@@ -244,16 +245,35 @@ class Logs final : public Subcommand {
     Client& client = connection->client();
     TOWLINE_ASSIGN_OR_RETURN(v1::GroupInfo group, FindReadableGroup(client, group_));
     const bool tag = tag_ && !index.has_value() && group.counts().total() != 1;
-    TOWLINE_RETURN_IF_ERROR(LogReader(*connection, group, index, tag).Run(follow_));
+    TOWLINE_ASSIGN_OR_RETURN(const bool has_calls, HasCalls(client, group));
+    TOWLINE_RETURN_IF_ERROR(has_calls ? ShowLogOfCalls(*connection, group, index)
+                                      : LogReader(*connection, group, index, tag).Run(follow_));
     if (follow_ && connection->is_idle()) {
       TOWLINE_ASSIGN_OR_RETURN(group, client.GetGroup(GroupRef::Id(group.id())));
       if (group.counts().waiting() + group.counts().running() > 0)
-        Note(WhyIdle(connection_, group));
+        Note(has_calls ? kWhyCallsAreIdle : WhyIdle(connection_, group));
     }
     return kExitOk;
   }
 
  private:
+  absl::Status ShowLogOfCalls(Connection& connection, const v1::GroupInfo& group,
+                              std::optional<uint64_t> index) const {
+    if (!index.has_value()) {
+      return ShowCalls(connection, group, {.with_printed = true, .follow = follow_}).status();
+    }
+    TOWLINE_ASSIGN_OR_RETURN(
+        const uint64_t failed,
+        ShowCalls(connection, group, {.indices = {*index}, .follow = follow_}));
+    if (failed > 0) return absl::OkStatus();
+    TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item,
+                             ItemFinder(connection.client(), group.id()).Find(*index));
+    Note(absl::StrCat(NameTask(*index, OrNull(item)),
+                      " has not failed; for what all calls printed: ",
+                      CommandFor("logs", connection_, group.name())));
+    return absl::OkStatus();
+  }
+
   std::string group_;
   std::string index_;
   bool follow_ = false;

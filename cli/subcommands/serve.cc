@@ -8,8 +8,11 @@
 #include <string>
 #include <system_error>
 #include <thread>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
+#include "cli/connect/shared_folder.h"
 #include "cli/shell/signals.h"
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
@@ -19,12 +22,15 @@
 #include "common/net/grpc_log.h"
 #include "common/program.h"
 #include "common/status.h"
+#include "common/time.h"
 #include "server/rpc/server.h"
 #include "server/store/storage.h"
 #include "server/web/web_server.h"
 
 namespace towline::cli {
 namespace {
+
+constexpr absl::Duration kTimeForLocksToGo = absl::Milliseconds(250);
 
 absl::StatusOr<std::string> DefaultDataFolder() {
   if (const std::string state = GetEnv("XDG_STATE_HOME"); !state.empty()) return state + "/towline";
@@ -60,7 +66,7 @@ class Serve final : public Subcommand {
                 absl::StrCat("Let another take over after this long a silence (",
                              absl::FormatDuration(kDefaultLease), ")"));
     flags.Value("--scratch", "DIR", scratch_,
-                "Listen on DIR/socket until stdin ends, then delete the state");
+                "Listen on DIR/socket until stdin ends; keep nothing but --data");
     access_.Declare(flags);
     flags.Switch("--no-sync", options_.sync, "Do not wait for the disk: power loss can lose work",
                  false);
@@ -97,7 +103,8 @@ class Serve final : public Subcommand {
       deposed = cause;
       stopped.Set();
     };
-    TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start(options_));
+    TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<Server> server,
+                             shares_folder() ? StartAsHost() : Server::Start(options_));
     TOWLINE_ASSIGN_OR_RETURN(std::unique_ptr<WebServer> web, StartWeb(*server));
     Note(absl::StrCat("data in ", options_.store_url.empty() ? options_.data_folder : "PostgreSQL",
                       ", ", access_.DescribeTokens()));
@@ -125,14 +132,13 @@ class Serve final : public Subcommand {
     std::string& folder = options_.data_folder;
     std::string& url = options_.store_url;
     if (!scratch_.empty()) {
-      if (!folder.empty() || !url.empty() || options_.blobs.has_value() ||
-          options_.listen != ServerOptions().listen) {
+      if (!url.empty() || options_.blobs.has_value() || options_.listen != ServerOptions().listen) {
         return absl::InvalidArgumentError(
-            "--scratch takes the place of --data, --store, --blobs and --listen");
+            "--scratch takes the place of --store, --blobs and --listen");
       }
-      folder = scratch_ + "/towline-scratch";
+      options_.limits.scratch = folder.empty();
+      if (folder.empty()) folder = scratch_ + "/towline-scratch";
       options_.plain_socket = scratch_ + "/plain";
-      options_.limits.scratch = true;
       options_.listen = absl::StrCat("unix:", scratch_, "/socket");
     }
     if (folder.empty() && url.empty()) url = GetEnv("TOWLINE_STORE");
@@ -146,6 +152,31 @@ class Serve final : public Subcommand {
     return absl::OkStatus();
   }
 
+  bool shares_folder() const { return !scratch_.empty() && !options_.limits.scratch; }
+
+  // Uses the data folder as `map --data` does.
+  absl::StatusOr<std::unique_ptr<Server>> StartAsHost() {
+    TOWLINE_ASSIGN_OR_RETURN(SharedFolder opened, SharedFolder::Open(options_.data_folder));
+    SharedFolder& folder = shared_folder_.emplace(std::move(opened));
+    TOWLINE_RETURN_IF_ERROR(folder.BecomeHost());
+
+    std::error_code ignored;
+    const std::filesystem::path socket = std::filesystem::absolute(scratch_ + "/socket", ignored);
+    core::Options& limits = options_.limits;
+    limits.default_keep = kLongestDuration;
+    limits.had_workers = std::filesystem::exists(options_.plain_socket, ignored);
+    limits.had_clients = limits.had_workers || folder.HasCompany();
+
+    // A host that was killed gives up its locks one by one.
+    absl::StatusOr<std::unique_ptr<Server>> server = Server::Start(options_);
+    if (absl::IsFailedPrecondition(server.status())) {
+      absl::SleepFor(kTimeForLocksToGo);
+      server = Server::Start(options_);
+    }
+    if (server.ok()) folder.Announce({.address = absl::StrCat("unix:", socket.string())});
+    return server;
+  }
+
   // Null without --http.
   absl::StatusOr<std::unique_ptr<WebServer>> StartWeb(Server& server) const {
     if (http_.empty()) return nullptr;
@@ -156,7 +187,7 @@ class Serve final : public Subcommand {
   // Leaves whatever else is in the folder, and then the folder too.
   void DeleteScratch() const {
     std::error_code ignored;
-    std::filesystem::remove_all(options_.data_folder, ignored);
+    if (options_.limits.scratch) std::filesystem::remove_all(options_.data_folder, ignored);
     std::filesystem::remove(scratch_ + "/socket", ignored);
     std::filesystem::remove(options_.plain_socket, ignored);
     rmdir(scratch_.c_str());
@@ -165,6 +196,7 @@ class Serve final : public Subcommand {
   ServerOptions options_;
   std::string http_;
   std::string scratch_;
+  std::optional<SharedFolder> shared_folder_;
   AccessFlags access_{options_};
   std::optional<uint32_t> cache_mib_;
 };

@@ -16,6 +16,7 @@
 #include "cli/output/printer.h"
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
+#include "cli/subcommands/python_calls.h"
 #include "client/command/encoding.h"
 #include "common/limits.h"
 #include "common/status.h"
@@ -37,8 +38,12 @@ constexpr size_t kMaxItemCellBytes = 100;
 constexpr size_t kMaxErrorLineBytes = 300;
 constexpr uint64_t kMaxSearchedOutputBytes = 64 * kMiB;
 
-std::string ItemCell(const std::optional<CommandItem>& item) {
-  return item.has_value() ? ItemLabel(*item, kMaxItemCellBytes) : "-";
+// "resize: b.png", or the one of the two that the task has.
+std::string ItemCell(const std::string& title, const std::optional<CommandItem>& item) {
+  if (!item.has_value() || (!title.empty() && item->text == title)) {
+    return title.empty() ? "-" : title;
+  }
+  return absl::StrCat(title, title.empty() ? "" : ": ", ItemLabel(*item, kMaxItemCellBytes));
 }
 
 // A task counts as running for as long as its worker may come back.
@@ -75,6 +80,18 @@ std::string GroupTable(const Groups& groups) {
     }
   }
   return absl::StrCat(TableWithout(std::move(rows), unused), reasons.empty() ? "" : "\n", reasons);
+}
+
+std::string TitleTable(const v1::GroupInfo& group) {
+  std::vector<Row> rows = {
+      {"TITLE", "TOTAL", "WAITING", "RUNNING", "SUCCEEDED", "FAILED", "CANCELLED"}};
+  for (const auto& [title, counts] : group.titles()) {
+    rows.push_back({title, absl::StrCat(counts.total()), absl::StrCat(counts.waiting()),
+                    absl::StrCat(counts.running()), absl::StrCat(counts.succeeded()),
+                    absl::StrCat(counts.failed()), absl::StrCat(counts.cancelled())});
+  }
+  std::sort(rows.begin() + 1, rows.end());
+  return TableWithout(std::move(rows), group.counts().cancelled() == 0 ? Row{"CANCELLED"} : Row{});
 }
 
 // The last line of a command's stderr, which tends to say why it failed. Empty if there is none, or
@@ -137,8 +154,12 @@ class Status final : public Subcommand {
     for (v1::GroupInfo& group : groups) {
       const bool stalled = group.stalled() || connection_->is_idle();
       if (!flags_.data_folder.empty() && stalled && !group.waiting_reasons().empty()) {
-        group.clear_waiting_reasons();
-        group.add_waiting_reasons(WhyIdle(flags_, group));
+        // A script that is running has its own reasons, such as resources that it lacks.
+        TOWLINE_ASSIGN_OR_RETURN(const bool has_calls, HasCalls(client(), group));
+        if (!has_calls || connection_->is_idle()) {
+          group.clear_waiting_reasons();
+          group.add_waiting_reasons(has_calls ? kWhyCallsAreIdle : WhyIdle(flags_, group));
+        }
       }
       if (json_) TOWLINE_RETURN_IF_ERROR(Print(ToJson(group)));
     }
@@ -149,6 +170,7 @@ class Status final : public Subcommand {
     if (const std::optional<JobSpec> spec = ReadNote(group); spec.has_value()) {
       TOWLINE_RETURN_IF_ERROR(Print("\nCommand: " + Printable(DescribeJob(*spec)) + "\n"));
     }
+    if (!group.titles().empty()) TOWLINE_RETURN_IF_ERROR(Print("\n" + TitleTable(group)));
     if (group.counts().running() > 0) TOWLINE_RETURN_IF_ERROR(ShowRunning(group));
     const uint64_t failures = group.counts().failed() + group.counts().cancelled();
     if (failures == 0 || group.name().empty()) return absl::OkStatus();
@@ -172,7 +194,7 @@ class Status final : public Subcommand {
       TOWLINE_ASSIGN_OR_RETURN(const std::optional<CommandItem> item, items.Find(task.index()));
       rows.push_back({absl::StrCat(task.index()),
                       task.has_dispatch_time() ? Age(task.dispatch_time()) : "-",
-                      WorkerCell(task.worker(), workers), ItemCell(item)});
+                      WorkerCell(task.worker(), workers), ItemCell(task.title(), item)});
     }
     std::string text = "\nRunning:\n" + TableWithout(std::move(rows), Unused());
     if (group.counts().running() > kRunningShown) {
@@ -225,10 +247,11 @@ class Status final : public Subcommand {
                                      .execution = &result.execution(),
                                      .last_error_line = error_line}));
     }
+    TOWLINE_ASSIGN_OR_RETURN(const std::string title, items.FindTitle(result.index()));
     std::string message = failure.message();
     if (failure.attempts() > 1) absl::StrAppend(&message, " (", failure.attempts(), " attempts)");
     if (!error_line.empty()) absl::StrAppend(&message, ": ", error_line);
-    rows.push_back({group, absl::StrCat(result.index()), ItemCell(item),
+    rows.push_back({group, absl::StrCat(result.index()), ItemCell(title, item),
                     ReasonName(failure.reason()), failure.worker().empty() ? "-" : failure.worker(),
                     std::move(message)});
     return absl::OkStatus();

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -8,11 +9,14 @@
 #include "absl/strings/str_cat.h"
 #include "cli/connect/connection.h"
 #include "cli/job/job.h"
+#include "cli/job/task_items.h"
 #include "cli/output/printer.h"
 #include "cli/output/watcher.h"
 #include "cli/resume/change_finder.h"
 #include "cli/shell/signals.h"
 #include "cli/shell/subcommand.h"
+#include "cli/shell/terminal.h"
+#include "cli/subcommands/python_calls.h"
 #include "common/status.h"
 #include "worker/machine/cpus.h"
 
@@ -61,6 +65,8 @@ class Wait final : public Subcommand {
                              Connection::Open(connection_));
     TOWLINE_ASSIGN_OR_RETURN(const v1::GroupInfo group,
                              FindReadableGroup(connection->client(), group_));
+    TOWLINE_ASSIGN_OR_RETURN(const bool has_calls, HasCalls(connection->client(), group));
+    if (has_calls) return AwaitCalls(*connection, group);
     GroupWatch watch = {.indices = indices_, .worker = {slots, group.name()}};
     std::optional<Job> job;
     if (std::optional<JobSpec> spec = ReadNote(group); spec.has_value()) {
@@ -79,6 +85,31 @@ class Wait final : public Subcommand {
   }
 
  private:
+  absl::StatusOr<int> AwaitCalls(Connection& connection, const v1::GroupInfo& group) const {
+    if (output_.shapes_results()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the group `", group.name(),
+                       "` has Python calls, whose results only their script can read"));
+    }
+    TOWLINE_ASSIGN_OR_RETURN(const uint64_t failed,
+                             ShowCalls(connection, group, {.indices = indices_, .follow = true}));
+    Client& client = connection.client();
+    TOWLINE_ASSIGN_OR_RETURN(const v1::GroupInfo now, client.GetGroup(GroupRef::Id(group.id())));
+    bool unfinished = !now.has_finish_time();
+    if (!indices_.empty()) {
+      TOWLINE_ASSIGN_OR_RETURN(const std::vector<v1::TaskInfo> tasks,
+                               client.GetTasks(GroupRef::Id(group.id()), {.indices = indices_}));
+      unfinished = std::ranges::any_of(tasks, IsUnfinished);
+    }
+    if (unfinished && connection.is_idle()) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "the group `", group.name(), "` has unfinished calls, and ", kWhyCallsAreIdle));
+    }
+    Note(absl::StrCat(now.counts().succeeded(), " of ", Count(now.counts().total(), "Python call"),
+                      " succeeded; run their script again for the results"));
+    return failed > 0 ? kExitTasksFailed : kExitOk;
+  }
+
   std::string group_;
   std::vector<uint64_t> indices_;
   std::optional<JobCount> jobs_;
