@@ -1,4 +1,4 @@
-"""Says what the objects of numpy, pandas and scipy hold, whatever their layout and their caches."""
+"""Says what the objects of numpy, pandas, scipy and PyTorch hold, whatever their layout."""
 
 from __future__ import annotations
 
@@ -38,6 +38,9 @@ def contents_of(value: Any) -> tuple[object, ...] | None:
         if value.format in ("csr", "csc", "bsr"):
             return b"sparse", kind, value.shape, value.data, value.indices, value.indptr
         return None
+    torch = sys.modules.get("torch")
+    if hasattr(torch, "nn") and issubclass(kind, getattr(torch, "Tensor", ())):
+        return _contents_of_tensor(value, torch)
     pandas = sys.modules.get("pandas")
     return _contents_in_pandas(value, pandas, numpy) if hasattr(pandas, "api") else None
 
@@ -73,6 +76,17 @@ def _last_write(array: Any) -> int | None:
     reduced = mapped.reduce(array, mapping, is_local=True)
     path = None if reduced is NotImplemented else getattr(reduced[1][0], "path", None)
     return os.stat(path).st_mtime_ns if path else None
+
+
+def _contents_of_tensor(tensor: Any, torch: Any) -> tuple[object, ...] | None:
+    """Its pickle has the address of its memory."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    if not is_plain or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
+        return None
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
+    data = flat.as_strided(flat.shape, [1]).view(torch.uint8).numpy()
+    form = f"{tensor.dtype} {tensor.device} {tensor.requires_grad}".encode()
+    return b"tensor", type(tensor), form, tuple(tensor.shape), _elements(data), vars(tensor)
 
 
 def _contents_in_pandas(value: Any, pandas: Any, numpy: Any) -> tuple[object, ...] | None:

@@ -76,7 +76,8 @@ class Code:
             if following.opname == "STORE_NAME" and following.argval == "__firstlineno__":
                 continue
             if step.opcode in dis.hasconst:  # A docstring is a constant that nothing loads.
-                is_name = step.opname == "KW_NAMES" or following.opname in _TAKE_NAMES
+                is_key = following.opname == "BINARY_OP" and following.argrepr == "[]"
+                is_name = is_key or step.opname == "KW_NAMES" or following.opname in _TAKE_NAMES
                 argument = self._constant(code.co_consts[step.arg or 0], is_name)
             elif step.opcode in _JUMPS:
                 argument = bisect.bisect_left(offsets, step.argval)
@@ -145,7 +146,7 @@ class Code:
         elif "." in module:
             self.imports += [Import(0, name, (EVERYTHING,)) for name in with_parents(module)]
         else:
-            self._bound.append((Import(0, module, ()), *_variables([steps[index + 1]])))
+            self._bound.append((Import(0, module, ()), _variables([steps[index + 1]])[0]))
 
 
 def with_parents(module: str) -> Iterator[str]:

@@ -33,6 +33,9 @@ _SLOTS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _IGNORED = frozenset(
     {"__module__", "__doc__", "__firstlineno__", "__static_attributes__", "__slotnames__"}
     | {"__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__", "_abc_impl"}
+    | {"__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__"}
+    | {"__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__signature__"}
+    | {"__classdictcell__"}
 )
 
 

@@ -37,12 +37,12 @@ class Lead(NamedTuple):
 Found = Lead | str
 
 
-def pack(*fields: object) -> bytes:
+def pack(*fields: Any) -> bytes:
     """Encodes plain values. This version of `marshal` ignores sharing and interning."""
     return marshal.dumps(fields, 2)
 
 
-def digest_of(*fields: object) -> bytes:
+def digest_of(*fields: Any) -> bytes:
     return hashlib.sha256(marshal.dumps(fields, 2)).digest()
 
 

@@ -108,7 +108,7 @@ def _changed_ns(path: str) -> int:
 
 
 def _has_other_files(records: list[_Record], names: Iterable[str]) -> bool:
-    """Whether a worker elsewhere has run the call again for those changes, and has not seen them."""
+    """Whether a worker elsewhere ran the call again for those changes, and did not see them."""
     if len(records) < 2 or records[-1].machine == files.machine():
         return False
     before, after = records[-2].files, records[-1].files

@@ -32,6 +32,12 @@ _SINGLETONS = {
     "_io": [("sys", name) for name in ("__stdin__", "__stdout__", "__stderr__")],
 }
 
+# By package and class: attributes that differ in every run, and that no result depends on.
+_INCIDENTAL = {
+    ("pydantic", "Decorator"): {"cls_ref"},
+    ("sklearn", "CallbackContext"): {"root_uuid", "init_time", "parent", "_children_map"},
+}
+
 
 def _memory(value: Any) -> Contents:
     view = memoryview(value)
@@ -87,6 +93,10 @@ def contents_of(value: Any) -> Contents | str:
         return b"logger", pack(value.name)
     if kind.__name__ == "ForwardRef" and kind.__module__ in ("typing", "annotationlib"):
         return b"forward", pack(value.__forward_arg__)
+    if incidental := _INCIDENTAL.get((kind.__module__.partition(".")[0], kind.__name__)):
+        held = {*getattr(value, "__dict__", ()), *getattr(kind, "__slots__", ())}
+        names = sorted(held - incidental)
+        return b"attributes", kind, pack(*names), [getattr(value, name) for name in names]
     return arrays.contents_of(value) or _reduce(value)
 
 

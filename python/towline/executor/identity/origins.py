@@ -67,7 +67,7 @@ class Origins:
             return known[1]
         modules = [getattr(thing, "__module__", None)]
         if search:
-            modules += sorted(sys.modules.copy(), key=lambda module: (module.count("."), module))
+            modules += sorted(sys.modules.copy(), key=lambda other: (str(other).count("."), other))
         first, *rest = name.split(".")
         for module in modules:
             if isinstance(module, str) and first in (namespace := namespace_of(module)):

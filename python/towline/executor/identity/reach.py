@@ -22,6 +22,7 @@ from towline.executor.identity.leads import (
     digest_of,
 )
 from towline.executor.identity.origins import namespace_of
+from towline.executor.identity.places import MAX_PATH_CHARACTERS
 from towline.executor.identity.sources import HIDDEN_IMPORT
 from towline.executor.identity.terms import Unidentifiable
 from towline.executor.identity.values import Context
@@ -57,7 +58,7 @@ class Reach:
     Attributes:
         digest: Is empty if that is nothing.
         names: As `Identity.parts`.
-        texts: The strings in its code and data.
+        texts: The strings in its code and data that may name files.
         paths: What is known to be a path.
         stand_ins: The paths of the identities that stand for things in it.
         code: The files of its modules.
@@ -67,7 +68,9 @@ class Reach:
         self.parts = parts
         self.code = code
         leads = [lead for lead in found if isinstance(lead, Lead)]
-        self.texts = [text for text in _texts_in(found) if text.strip("./")]
+        self.texts = [
+            t for t in _texts_in(found) if len(t) <= MAX_PATH_CHARACTERS and t.strip("./")
+        ]
         self.paths = [lead.what for lead in leads if lead.kind is Kind.PATH]
         self.lookups = {lead for lead in leads if lead.kind is Kind.LOOKUP}
         reads_docstrings = any(lead.kind is Kind.READS_DOCSTRINGS for lead in leads)
@@ -140,8 +143,13 @@ class Follower:
 
     def _global(self, module: str, name: str) -> Part:
         namespace = namespace_of(module)
-        if name == EVERYTHING:
-            names = [key for key, value in namespace.copy().items() if _is_open(module, key, value)]
+        if name.endswith(EVERYTHING):
+            if start := name.removesuffix(EVERYTHING):
+                names = [key for key in namespace.copy() if key.startswith(start)]
+            else:
+                names = [
+                    key for key, held in namespace.copy().items() if _is_open(module, key, held)
+                ]
             return Part(b"", [Lead(Kind.GLOBAL, module, key) for key in names])
         value, encoder = namespace.get(name, UNBOUND), Encoder(self._context)
         try:
@@ -228,11 +236,12 @@ def mentioned(lookups: Iterable[Lead], texts: Iterable[str]) -> set[Lead]:
 
 def _looked_up(found: set[Found]) -> set[Found]:
     lookups = [lead for lead in found if isinstance(lead, Lead) and lead.kind is Kind.LOOKUP]
-    wholes = [lookup.module for lookup in lookups if lookup.what == pickler.ANY_NAME]
-    return {
-        *mentioned(lookups, _texts_in(found)),
-        *(Lead(Kind.GLOBAL, module, EVERYTHING) for module in wholes),
-    }
+    leads = mentioned(lookups, _texts_in(found))
+    starts = {lead.what for lead in leads if lead.what.strip("_") and lead.what.endswith("_")}
+    for lookup in lookups:
+        if lookup.what == pickler.ANY_NAME:  # A name may be put together, as "rate_" + kind.
+            leads |= {Lead(Kind.GLOBAL, lookup.module, s + EVERYTHING) for s in ("", *starts)}
+    return {*leads}
 
 
 def _texts_in(found: Iterable[Found]) -> Iterator[str]:
