@@ -24,6 +24,7 @@ LAYERS = [
     ["executor.identity"],
     ["executor", "worker"],
     ["middleware"],
+    ["dropins", "joblib"],
     ["__init__"],
 ]
 
