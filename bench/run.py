@@ -1,9 +1,9 @@
 #!/usr/bin/python3
 """Takes the figures of docs/performance.md, and prints them as Markdown. `make bench` runs this.
 
-A part is `python`, `commands`, `arrays`, `stencil`, `batches`, or a workload of
-`towline bench --list`. Everything runs in a network namespace that has only loopback. If a part
-fails the others still run, and the exit status is 1.
+A part is `python`, `commands`, `arrays`, `stencil`, `batches`, `actors`, `resuming`, `search`, or a
+workload of `towline bench --list`. Everything runs in a network namespace that has only loopback.
+If a part fails the others still run, and the exit status is 1.
 """
 
 import argparse
@@ -24,9 +24,19 @@ import chart
 import report
 from isolation import isolate
 from report import Figures
-from systems import CONTENDERS, WITH_GRAPHS
+from systems import CONTENDERS, WITH_ACTORS, WITH_GRAPHS
 
 ROOT = Path(__file__).absolute().parents[1]
+SCRIPTED_PARTS = [
+    "python",
+    "commands",
+    "arrays",
+    "stencil",
+    "batches",
+    "actors",
+    "resuming",
+    "search",
+]
 PYTHON_ROUNDS = 3
 PART_TIMEOUT_SECONDS = 600
 
@@ -78,7 +88,7 @@ def postgres(parent: str) -> Iterator[str]:
 def part_names(towline: str) -> list[str]:
     listed = subprocess.check_output([towline, "bench", "--list"], text=True)
     workloads = [line.split()[0] for line in listed.splitlines()]
-    return ["python", "commands", "arrays", "stencil", "batches", *workloads]
+    return [*SCRIPTED_PARTS, *workloads]
 
 
 class Parts:
@@ -91,11 +101,18 @@ class Parts:
         chosen = self._flags.systems
         if name == "python":
             return self._in_turns("executors.py", chosen, PYTHON_ROUNDS)
+        chosen = [*chosen, "durable"] if "towline" in chosen else chosen
         if name in ("arrays", "stencil"):
-            chosen = [*chosen, "durable"] if "towline" in chosen else chosen
             return self._in_turns(f"{name}.py", [x for x in WITH_GRAPHS if x in chosen], rounds=1)
         if name == "batches":
             return self._in_turns("batches.py", ["towline", "durable", "queue"], PYTHON_ROUNDS)
+        if name == "actors":
+            systems = [system for system in WITH_ACTORS if system in chosen]
+            return self._in_turns("actors.py", systems, PYTHON_ROUNDS)
+        if name == "resuming":
+            return self._in_turns("resuming.py", ["plain", "group"], PYTHON_ROUNDS)
+        if name == "search":
+            return self._in_turns("search.py", ["towline", "loky"], PYTHON_ROUNDS)
         if name == "commands":
             script = ROOT / "bench/commands.py"
             return self._run(sys.executable, script, self._towline)
@@ -135,7 +152,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--systems",
         type=lambda text: text.split(","),
         default=list(CONTENDERS),
-        help=f"those of `python`, `arrays` and `stencil` ({','.join(CONTENDERS)})",
+        help=f"those of `python`, `arrays`, `stencil` and `actors` ({','.join(CONTENDERS)})",
     )
     add("--data", default="/var/tmp", help="a folder on the disk to measure (/var/tmp)")
     add("--quick", action="store_true", help="a hundredth of the work: a check, not a measurement")

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,8 @@ class System:
     map: Run  # One task for each item, by a call for many if there is one.
     chunked: Run  # One task for CHUNK_ITEMS, as a user who tunes would have it.
     graphs: Graphs | None = None
+    # Starts an actor of class Counter, and returns what calls its `add` and awaits the result.
+    counter: Callable[[], Callable[[int], int]] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,14 @@ def identity(item: bytes) -> bytes:
 
 def identity_of_each(items: Iterable[bytes]) -> list[bytes]:
     return [identity(item) for item in items]
+
+
+class Counter:
+    total = 0
+
+    def add(self, number: int) -> int:
+        self.total += number
+        return self.total
 
 
 class Opaque:
@@ -90,15 +100,12 @@ def _in_chunks(run: Callable[[list[list[bytes]]], Iterable[Iterable[bytes]]]) ->
     return chunked
 
 
-def _of_executor(
-    version: str, pool: concurrent.futures.Executor, graphs: Graphs | None = None
-) -> System:
+def _of_executor(version: str, pool: concurrent.futures.Executor) -> System:
     return System(
         version,
         submit=lambda items: [each.result() for each in [pool.submit(identity, i) for i in items]],
         map=lambda items: list(pool.map(identity, items)),
         chunked=lambda items: list(pool.map(identity, items, chunksize=CHUNK_ITEMS)),
-        graphs=graphs,
     )
 
 
@@ -138,8 +145,14 @@ def worker_command(address: str, *arguments: str) -> list[str]:
 @contextlib.contextmanager
 def _towline(address: str | None = None) -> Iterator[System]:
     with import_module("towline").Executor(SLOTS, address=address) as pool:
+
+        def counter() -> Callable[[int], int]:
+            handle = pool.actor(Counter)
+            return lambda number: handle.add(number).result()
+
         step = pool.options(fetch=False).submit
-        yield _of_executor("", pool, Graphs(pool.submit, step, lambda f: f.result(), pool.put))
+        graphs = Graphs(pool.submit, step, lambda future: future.result(), pool.put)
+        yield replace(_of_executor("", pool), graphs=graphs, counter=counter)
 
 
 @contextlib.contextmanager
@@ -182,9 +195,14 @@ def _ray() -> Iterator[System]:
         def call(function: Callable[..., Any], *arguments: Any) -> Any:
             return remote_of(function).remote(*arguments)
 
+        def counter() -> Callable[[int], int]:
+            handle = ray.remote(Counter).remote()
+            return lambda number: ray.get(handle.add.remote(number))
+
         each = calling(identity)
         chunked = _in_chunks(calling(identity_of_each))
-        yield System(ray.__version__, each, each, chunked, Graphs(call, call, ray.get, ray.put))
+        graphs = Graphs(call, call, ray.get, ray.put)
+        yield System(ray.__version__, each, each, chunked, graphs, counter)
 
 
 @contextlib.contextmanager
@@ -265,3 +283,6 @@ CONTENDERS = {
 
 # Those that have `graphs`. "towline" is embedded, and "durable" on a coordinator of this machine.
 WITH_GRAPHS = {"towline": _towline, "durable": _durable_towline, "ray": _ray, "dask": _dask}
+
+# Those that have `counter`.
+WITH_ACTORS = {"towline": _towline, "durable": _durable_towline, "ray": _ray}
