@@ -25,6 +25,10 @@ from towline.v1 import coordinator_pb2 as pb
 # In place of a place: the result is of another client's task, or of a later generation.
 _FOREIGN = -1
 
+# A coordinator has room for only so many open calls. With this many lists of tasks, a tracker joins
+# the shorter half of them.
+_MAX_LISTS = 32
+
 
 class Delivery(NamedTuple):
     """Some tasks, by their places, with a result each, or else the error that they share: they
@@ -43,6 +47,21 @@ class _Watch:
     group_id: int
     places: dict[int, int] = dataclasses.field(default_factory=dict)  # By index.
     horizon: int = 0  # No result from this index on has come yet.
+    # The further places of tasks that were submitted more than once, by index.
+    repeats: dict[int, list[int]] = dataclasses.field(default_factory=dict)
+
+    def add(self, index: int, place: int) -> bool:
+        """Returns whether the index is new."""
+        if is_new := index not in self.places:
+            self.places[index] = place
+        else:
+            self.repeats.setdefault(index, []).append(place)
+        return is_new
+
+    def tasks(self) -> list[tuple[int, int]]:
+        """Each index and place."""
+        repeats = [(index, place) for index, places in self.repeats.items() for place in places]
+        return [*self.places.items(), *repeats]
 
 
 class Tracker(abc.ABC):
@@ -73,6 +92,7 @@ class Tracker(abc.ABC):
         self._indices: dict[int, int] = {}  # By place, from acceptance to delivery.
         self._watches: dict[Feed, _Watch] = {}
         self._follower: Feed | None = None
+        self._latest_list: Feed | None = None  # Of tasks that the follower has passed.
         self._next_listed = 0  # The first place that no ordered list has asked for.
         with self.lock:
             backend.check_open()
@@ -174,16 +194,39 @@ class Tracker(abc.ABC):
             watch.places.update(zip(indices, places, strict=True))
             return
         # Tasks that the group had before may be behind the follower, and are asked for by name.
-        behind: list[dict[int, int]] = []
         for place, index in zip(places, indices, strict=True):
             if index >= watch.horizon and index not in watch.places:
                 watch.places[index] = place
-                continue
-            if not behind or index in behind[-1]:
-                behind.append({})
-            behind[-1][index] = place
-        for listed in behind:
-            self._open(_Watch(group_id, listed), indices=listed)
+            else:
+                self._ask_for(group_id, index, place)
+
+    def _ask_for(self, group_id: int, index: int, place: int) -> None:
+        """Adds a task to the list that is still unsent, or else begins another."""
+        feed = self._latest_list
+        if feed in self._watches and not feed.transmissions:
+            watch = self._watches[feed]
+            if watch.group_id == group_id and len(watch.places) < MAX_TASKS_PER_CALL:
+                if watch.add(index, place):
+                    feed.request.indices.append(index)
+                return
+        watch = _Watch(group_id, {index: place})
+        self._take_over_lists(watch)
+        self._latest_list = self._open(watch, indices=watch.places)
+
+    def _take_over_lists(self, watch: _Watch) -> None:
+        lists = [
+            feed
+            for feed, other in self._watches.items()
+            if not feed.request.follow and other.group_id == watch.group_id
+        ]
+        if len(lists) < _MAX_LISTS:
+            return
+        lists.sort(key=lambda feed: len(self._watches[feed].places))
+        for feed in lists[: _MAX_LISTS // 2]:
+            if len(watch.places) + len(self._watches[feed].places) <= MAX_TASKS_PER_CALL:
+                self.backend.session.abandon(feed)
+                for index, place in self._watches.pop(feed).tasks():
+                    watch.add(index, place)
 
     def _list_next(self) -> None:
         """In a group that others add to, asks for the next stretch of this tracker's own tasks."""
@@ -231,6 +274,12 @@ class Tracker(abc.ABC):
             places = list(itertools.compress(places, own))
             indices = list(itertools.compress(indices, own))
             results = list(itertools.compress(results, own))
+        if watch.repeats:
+            for index, result in list(zip(indices, results, strict=True)):
+                for place in watch.repeats.pop(index, ()):
+                    places.append(place)
+                    indices.append(index)
+                    results.append(result)
         for place in places:
             del self._indices[place]
         if places:
@@ -250,7 +299,7 @@ class Tracker(abc.ABC):
     def _end_watch(self, feed: Feed, error: TowlineError) -> None:
         self.backend.session.abandon(feed)
         if watch := self._watches.pop(feed, None):
-            self._fail(list(watch.places.values()), error)
+            self._fail([place for _, place in watch.tasks()], error)
 
     def _end_watches(self, error: TowlineError) -> None:
         for feed in list(self._watches):
