@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, Generic, Self
@@ -15,17 +16,23 @@ from towline._session.backend import Backend
 from towline._session.batch import Input, Linked, copy_of
 from towline._session.keeping import Hold
 from towline._session.lane import Lane, Naming
+from towline._session.onlookers import Onlookers
 from towline._session.recipe import Recipe
 from towline._session.settler import Chore, Settler
 from towline.codec import Packet, Payload, Prepared, V
 from towline.errors import (
+    DeadlineExceededError,
     NotFoundError,
+    TaskError,
     TowlineError,
     UnavailableError,
     fresh,
 )
 from towline.results import Ending, Result
 from towline.v1 import task_pb2
+
+# Not a client's lock, since `concurrent.futures` asks while it holds the locks of other futures.
+_FIRST_LOOK = threading.Lock()
 
 
 class AsyncFuture(Generic[V]):
@@ -38,6 +45,7 @@ class AsyncFuture(Generic[V]):
         "__weakref__",
         "_changed",
         "_hold",
+        "_onlookers",
         "_outcome",
         "_place",
         "_read",
@@ -53,6 +61,7 @@ class AsyncFuture(Generic[V]):
         self._task: tuple[int, int] | None = None
         self._outcome: Result[V] | TowlineError | None = None
         self._changed: Signal | None = None  # Made when somebody waits.
+        self._onlookers: Onlookers | None = None  # Likewise.
 
     @property
     def aio(self) -> Self:
@@ -60,6 +69,11 @@ class AsyncFuture(Generic[V]):
 
     def done(self) -> bool:
         return self._outcome is not None
+
+    def cancelled(self) -> bool:
+        """Whether the task has ended by a cancellation, whoever asked for it."""
+        failure = self._outcome.failure if isinstance(self._outcome, Result) else None
+        return failure is not None and failure.reason == task_pb2.FAILURE_REASON_CANCELLED
 
     async def result(self, timeout: float | None = None) -> V:
         """The task's value. Raises TaskError if it failed. After a TimeoutError it goes on."""
@@ -76,6 +90,16 @@ class AsyncFuture(Generic[V]):
         if isinstance(outcome, TowlineError):
             raise self._tracker.tell(outcome)
         return outcome
+
+    async def exception(self, timeout: float | None = None) -> TowlineError | None:
+        """Waits, and returns the TaskError of a failure, or why the task has no result."""
+        try:
+            failure = (await self.wait(timeout)).failure
+        except DeadlineExceededError:
+            raise
+        except TowlineError as error:
+            return error
+        return None if failure is None else TaskError(failure)
 
     async def accepted(self, timeout: float | None = None) -> task_pb2.TaskRef:
         """Waits until the coordinator has the task, durably if its group is."""
@@ -131,6 +155,13 @@ class AsyncFuture(Generic[V]):
             self._tracker.on_settled(outcome)
         if self._changed:
             self._changed.notify()
+        self._tell_onlookers()
+
+    def _tell_onlookers(self) -> None:
+        outcome = self._outcome
+        if self._onlookers is not None and outcome is not None:
+            ok = isinstance(outcome, Result) and outcome.ok
+            self._onlookers.finish(ok=ok, cancelled=self.cancelled())
 
 
 def _download(reference: weakref.ref[AsyncFuture[Any]], end: task_pb2.Result) -> None:
@@ -169,15 +200,18 @@ def given_up_on_error(futures: Sequence[AsyncFuture[V]]) -> Iterator[None]:
 
 
 class Future(Generic[V]):
-    """AsyncFuture, blocking."""
+    """AsyncFuture, blocking. `concurrent.futures.wait` and `as_completed` take it."""
 
-    __slots__ = ("aio",)
+    __slots__ = ("__weakref__", "aio")
 
     def __init__(self, aio: AsyncFuture[V]) -> None:
         self.aio = aio
 
     def done(self) -> bool:
         return self.aio.done()
+
+    def cancelled(self) -> bool:
+        return self.aio.cancelled()
 
     def result(self, timeout: float | None = None) -> V:
         """The task's value. Raises TaskError if it failed. After a TimeoutError it goes on."""
@@ -192,6 +226,27 @@ class Future(Generic[V]):
 
     accepted = blocking(AsyncFuture.accepted)
     cancel = blocking(AsyncFuture.cancel)
+    exception = blocking(AsyncFuture.exception)
+
+    # The rest is what `concurrent.futures` uses of a future of its own.
+
+    @property
+    def _waiters(self) -> Onlookers:
+        aio = self.aio
+        if aio._onlookers is None:
+            with _FIRST_LOOK:
+                if aio._onlookers is None:
+                    aio._onlookers = Onlookers(self, aio._tracker.backend)
+            aio._tell_onlookers()
+        return aio._onlookers
+
+    @property
+    def _condition(self) -> threading.RLock:
+        return self._waiters.lock
+
+    @property
+    def _state(self) -> str:
+        return self._waiters.state
 
 
 class FutureTracker(Settler):
