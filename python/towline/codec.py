@@ -9,7 +9,8 @@ These agree with the C++ library:
     Packet         itself
 
 None is the empty packet. A dict, list, float or bool is JSON, of type "application/json", and
-is refused if JSON would change it.
+is refused if JSON would change it. towline/_formats/ has arrays, tables and frames, and the dicts
+and lists that hold some.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from typing import Any, TypeVar, cast
 
 from google.protobuf.message import DecodeError, Message
 
+from towline._formats import libraries, nested
+from towline._formats.encoded import NESTED_TYPE, NPY_TYPE, Encoded
 from towline.errors import InvalidArgumentError
 from towline.v1.packet_pb2 import Arguments, BlobRef
 from towline.v1.packet_pb2 import Packet as Packet
@@ -85,10 +88,20 @@ def _write_message(message: Message) -> Packet:
     return Packet(data=message.SerializePartialToString(), type=url)
 
 
-def _write_json(value: object) -> Packet:
-    text = json.dumps(value, separators=(",", ":"))  # First, since it refuses cycles.
+def _write_json(value: object) -> Packet | Encoded:
+    parts: list[object] = []
+
+    def leave_out(part: object) -> None:
+        if not libraries.owns(type(part)):
+            raise TypeError(f"Object of type {type(part).__name__} is not JSON serializable")
+        parts.append(part)
+
+    # First, since it refuses cycles.
+    text = json.dumps(value, separators=(",", ":"), default=leave_out)
     if isinstance(value, dict | list) and (change := _change_by_json(value)):
         raise TypeError(f"JSON would change this {type(value).__name__}: value{change}")
+    if parts:
+        return nested.write(value, Encoded(JSON_TYPE, text.encode()))
     return Packet(data=text.encode(), type=JSON_TYPE)
 
 
@@ -108,7 +121,7 @@ def _change_by_json(container: dict[Any, Any] | list[Any]) -> str:
         if kind is not dict and kind is not list:
             if isinstance(part, tuple):
                 return f"[{key!r:.40}] is a {kind.__name__}; use a list"
-            if isinstance(part, enum.Enum) or registered_name(part):
+            if isinstance(part, enum.Enum) or (registered_name(part) and not nested.is_part(part)):
                 return f"[{key!r:.40}] is a {kind.__name__}; use its plain value"
         if isinstance(part, dict | list) and (change := _change_by_json(part)):
             return f"[{key!r:.40}]{change}"
@@ -139,10 +152,24 @@ def _read_text(what: str, parse: Callable[[bytes], T], packet: Packet) -> T:
 
 def _read_json(kind: type[T], packet: Packet) -> T:
     what = f"a {kind.__name__} in JSON"
-    value = _read_text(what, json.loads, packet)
+    if packet.type == NESTED_TYPE:
+        value = nested.read(read_bytes(packet))
+    else:
+        value = _read_text(what, json.loads, packet)
     if not isinstance(value, kind):
         raise _unexpected(what, packet)
     return value
+
+
+def _or_scalar(kind: type[T], read: Callable[[Packet], T]) -> Callable[[Packet], T]:
+    """`read`, for one of Python's numbers, which a numpy scalar can stand for."""
+    return lambda packet: (
+        libraries.read(kind, read_bytes(packet)) if packet.type == NPY_TYPE else read(packet)
+    )
+
+
+def _read_library_value(kind: type, packet: Packet) -> Any:
+    return libraries.read(kind, read_bytes(packet))
 
 
 def _read_message(kind: type[M], packet: Packet) -> M:
@@ -165,7 +192,7 @@ def _read_tuple(kinds: tuple[Any, ...], packet: Packet) -> tuple[Any, ...]:
     return tuple(map(from_packet, parts, kinds))
 
 
-_WRITERS: dict[type, Callable[[Any], Payload]] = {
+_WRITERS: dict[type, Callable[[Any], Payload | Encoded]] = {
     bytes: bytes,
     bytearray: bytes,
     memoryview: bytes,
@@ -183,12 +210,13 @@ _READERS: dict[object, Callable[[Packet], Any]] = {
     bytes: read_bytes,
     bytearray: lambda packet: bytearray(read_bytes(packet)),
     str: functools.partial(_read_text, "UTF-8 text", bytes.decode),
-    int: functools.partial(_read_text, "a decimal integer", int),
-    float: functools.partial(_read_text, "a number", float),
+    int: _or_scalar(int, functools.partial(_read_text, "a decimal integer", int)),
+    float: _or_scalar(float, functools.partial(_read_text, "a number", float)),
+    bool: _or_scalar(bool, functools.partial(_read_json, bool)),
     None: lambda _: None,
     type(None): lambda _: None,
     Packet: lambda packet: packet,
-    **{kind: functools.partial(_read_json, kind) for kind in (dict, list, bool)},
+    **{kind: functools.partial(_read_json, kind) for kind in (dict, list)},
 }
 
 # The types that were given to register_codec, and their full names.
@@ -215,14 +243,22 @@ def registered_type(name: str) -> type | None:
     return next((kind for kind in reversed(_REGISTERED) if _REGISTERED[kind] == name), None)
 
 
-def to_payload(value: object) -> Payload:
-    """As to_packet, but plain data stays bytes."""
+def to_content(value: object) -> Payload | Encoded:
+    """As to_payload, for what may go into a blob: an array's bytes are not copied into a packet."""
     if type(value) is bytes:
         return value
     for kind in type(value).__mro__:
         if write := _WRITERS.get(kind):
             return write(value)
+    if libraries.owns(type(value)):
+        return libraries.write(value)
     raise TypeError(_no_codec(type(value)))
+
+
+def to_payload(value: object) -> Payload:
+    """As to_packet, but plain data stays bytes."""
+    content = to_content(value)
+    return content.packet() if isinstance(content, Encoded) else content
 
 
 def to_packet(value: object) -> Packet:
@@ -234,6 +270,8 @@ def to_packet(value: object) -> Packet:
 def reader(kind: object) -> Callable[[Packet], Any]:
     """What from_packet does for `kind`, which may be any annotation. Raises TypeError."""
     origin = typing.get_origin(kind) or kind
+    if type(origin).__name__ == "TypeAliasType":  # As numpy.typing.NDArray may be.
+        return reader(cast(Any, origin).__value__)
     if origin is tuple:
         kinds = typing.get_args(kind) or (bytes, ...)
         for part in kinds:
@@ -244,6 +282,8 @@ def reader(kind: object) -> Callable[[Packet], Any]:
         return read
     if isinstance(origin, type) and issubclass(origin, Message):
         return functools.partial(_read_message, origin)
+    if isinstance(origin, type) and libraries.owns(origin):
+        return functools.partial(_read_library_value, origin)
     raise TypeError(_no_codec(kind))
 
 
@@ -263,5 +303,6 @@ def pack_arguments(*positional: object, **named: object) -> Packet:
 def _no_codec(kind: object) -> str:
     return (
         f"{getattr(kind, '__qualname__', kind)} has no codec: use bytes, str, a number, a dict, a "
-        "list, a tuple or a protobuf message, or call towline.register_codec"
+        "list, a tuple, a protobuf message, a numpy array, an Arrow Table or a pandas DataFrame, "
+        "or call towline.register_codec"
     )

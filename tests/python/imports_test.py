@@ -12,7 +12,7 @@ ROOT = Path(towline.__file__).parent
 
 # Folders and top-level modules, lowest first. None imports from a later line.
 LAYERS = [
-    ["errors", "codec"],
+    ["errors", "_formats", "codec"],
     ["_base"],
     ["_net"],
     ["blobs", "options", "results"],

@@ -12,6 +12,7 @@ from typing import Protocol
 from towline._base import limits, mapping
 from towline._base.pieces import FilePieces, Pieces
 from towline._base.waiting import NEVER, blocking, deadline_after, in_thread
+from towline._formats.encoded import Encoded
 from towline._net.channel import Channel
 from towline.blobs._cache import Cache
 from towline.blobs._folder import Folder, has_digest, is_content, name_of, random_name
@@ -122,7 +123,12 @@ class AsyncBlobs:
         return data.getbuffer()
 
     async def deflate(
-        self, payload: Prepared, max_bytes: int, deadline: float = NEVER, *, stand_in: bool = False
+        self,
+        payload: Prepared | Encoded,
+        max_bytes: int,
+        deadline: float = NEVER,
+        *,
+        stand_in: bool = False,
     ) -> Prepared:
         """`payload`, or if it is over `max_bytes` a copy whose data is in a blob.
 
@@ -131,9 +137,11 @@ class AsyncBlobs:
         size = len(payload) + _FRAMING_BYTES if isinstance(payload, bytes) else payload.ByteSize()
         fits = size <= max_bytes
         if fits and not (stand_in and await self.stands_in(size, deadline)):
-            return payload
+            return payload.packet() if isinstance(payload, Encoded) else payload
         if isinstance(payload, bytes):
             packet, data = Packet(), payload
+        elif isinstance(payload, Encoded):
+            packet, data = payload.label(), payload.data
         elif isinstance(payload, Stored) or payload.HasField("blob"):
             return payload
         else:

@@ -15,6 +15,8 @@ from typing import Any, TypeVar
 
 from google.protobuf import symbol_database
 
+from towline._formats import libraries, nested
+from towline._formats.encoded import ARROW_TYPE, FORM, NESTED_TYPE, NPY_TYPE
 from towline.codec import (
     ARGUMENTS_TYPE,
     JSON_TYPE,
@@ -63,6 +65,8 @@ def _encode(value: object) -> Packet:
         if isinstance(value, tuple):
             packet.metadata[_HINT] = "tuple"
         return packet
+    if isinstance(value, numbers.Integral) and not hasattr(value, "__index__"):  # A timedelta64.
+        return to_packet(value)
     if isinstance(value, bool):
         text, kind = json.dumps(value), "bool"
     elif isinstance(value, numbers.Integral):
@@ -89,7 +93,11 @@ def decode(packet: Packet) -> Any:
     if "." in hint:
         kind = registered_type(hint)
         return packet if kind is None else from_packet(_with_hint(packet, ""), kind)
-    if len(packet.metadata) > bool(hint) or packet.HasField("timestamp") or packet.HasField("blob"):
+    if packet.HasField("timestamp") or packet.HasField("blob"):
+        return packet
+    if packet.type in (NPY_TYPE, ARROW_TYPE, NESTED_TYPE) and {FORM}.issuperset(packet.metadata):
+        return _decode_arrays(packet)
+    if len(packet.metadata) > bool(hint):
         return packet
     if not packet.type:
         return from_packet(packet, _SCALARS.get(hint, bytes))
@@ -105,6 +113,16 @@ def decode(packet: Packet) -> Any:
     except KeyError:
         return packet
     return from_packet(packet, message)
+
+
+def _decode_arrays(packet: Packet) -> Any:
+    """One that this process cannot read, as without its library, fails only where it is used."""
+    try:
+        if packet.type == NESTED_TYPE:
+            return nested.read(packet.data)
+        return libraries.read_as_labelled(packet)
+    except InvalidArgumentError:
+        return packet
 
 
 def convert(value: object, kind: type[T], what: str) -> T:
