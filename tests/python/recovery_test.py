@@ -38,20 +38,6 @@ class ConnectionTest(ClientTest):
             one.enqueue("g", "echo")
             self.assertEqual((len(one.list_groups()), len(two.list_groups())), (1, 0))
 
-    def test_a_forked_child_is_told(self):
-        script = self.python("""
-            import os, towline
-            client = towline.Client()
-            if os.fork() == 0:
-                try:
-                    client.list_groups()
-                except towline.TowlineError as error:
-                    print(error, flush=True)
-                os._exit(0)
-            os.wait()
-        """)
-        self.assertIn("does not survive fork", self.finish(script).out)
-
 
 class RecoveryTest(ClientTest):
     def test_a_map_and_futures_ride_through_restarts(self):

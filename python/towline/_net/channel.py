@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import re
 import threading
 import time
@@ -13,7 +15,8 @@ import grpc
 from google.protobuf.message import Message
 
 from towline._base.limits import MAX_REQUEST_BYTES
-from towline._base.waiting import NEVER, Signal, in_thread, until
+from towline._base.waiting import NEVER, in_thread
+from towline._net import relay
 from towline._net.endpoint import Endpoint, default_token_file
 from towline._net.route import Route
 from towline.errors import (
@@ -29,6 +32,9 @@ from towline.errors import (
 
 M = TypeVar("M", bound=Message)
 
+# gRPC raises ValueError for a channel that another thread has just dropped.
+FAILURES = grpc.RpcError, relay.StatusError, ValueError
+
 
 def _keepalive(*, has_standbys: bool) -> tuple[tuple[str, int], ...]:
     """Notices a frozen coordinator within 15 s, or within 7 s if there is another to turn to."""
@@ -42,6 +48,11 @@ def _keepalive(*, has_standbys: bool) -> tuple[tuple[str, int], ...]:
 
 
 _CONNECT_SECONDS = 5
+_CLOCK_SLACK_SECONDS = 0.005
+
+_FORK_VARIABLE = "GRPC_ENABLE_FORK_SUPPORT"
+_starting = threading.Lock()
+_started = threading.Event()
 
 _OPTIONS = (
     ("grpc.http2.max_pings_without_data", 0),
@@ -78,14 +89,15 @@ class CutOffError(UnavailableError):
 
 @dataclasses.dataclass(frozen=True)
 class _Connection:
-    grpc_channel: Any
+    transport: Direct | relay.Relayed
     route: Route
     address: str
     start_time: float = dataclasses.field(default_factory=time.monotonic)
 
-    @property
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        return self.route.metadata(self.address)
+    def begin(self, method: str, requests: bytes | Iterator[bytes], deadline: float) -> relay.Call:
+        timeout = None if deadline == NEVER else deadline - time.monotonic()
+        metadata = self.route.metadata(self.address)
+        return self.transport.begin(f"/towline.v1.{method}", requests, timeout, metadata)
 
     def may_blame_tls(self, message: str) -> bool:
         """Not if nobody answered: a look at the handshake would delay the turn to a standby."""
@@ -106,20 +118,72 @@ def _token_withheld() -> str:
     )
 
 
-def _open(route: Route, address: str) -> Any:
+@contextlib.contextmanager
+def _without_fork_handlers() -> Iterator[None]:
+    """For the first channel, with which gRPC starts. A user's own choice stands.
+
+    In some builds they are on by default. They close the parent's sockets in a child and start its
+    timers again, which then write pings into whatever file has taken a socket's number.
+    """
+    with _starting:
+        if is_ours := not _started.is_set() and _FORK_VARIABLE not in os.environ:
+            os.environ[_FORK_VARIABLE] = "0"
+        try:
+            yield
+        finally:
+            _started.set()
+            if is_ours:
+                del os.environ[_FORK_VARIABLE]
+
+
+class Direct:
+    """A channel of gRPC's in this process. relay.Relayed is the same in another."""
+
+    def __init__(self, target: str, options: relay.Options, pems: relay.Pems | None) -> None:
+        with _without_fork_handlers():
+            if pems is None:
+                self._channel = grpc.insecure_channel(target, options)
+            else:
+                credentials = grpc.ssl_channel_credentials(*(pem.encode() or None for pem in pems))
+                self._channel = grpc.secure_channel(target, credentials, options)
+
+    def begin(
+        self,
+        path: str,
+        requests: bytes | Iterator[bytes],
+        timeout: float | None,
+        metadata: relay.Metadata,
+    ) -> relay.Call:
+        """It, and iterating over the call, raise one of FAILURES."""
+        channel = self._channel
+        kind = channel.unary_stream if isinstance(requests, bytes) else channel.stream_stream
+        call: relay.Call = kind(path)(requests, timeout, metadata)
+        return call
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def status_of(failure: Any) -> tuple[int, str]:
+    """The code and the message in one of FAILURES."""
+    if isinstance(failure, grpc.RpcError):
+        return failure.code().value[0], failure.details() or ""
+    return getattr(failure, "code", UnavailableError.code), str(failure)
+
+
+def _open(route: Route, address: str) -> Direct | relay.Relayed:
     # With the scheme spelled out, a host called "xds" or "ipv4" is not taken for one.
     target = address if address.startswith("unix:") else f"dns:///{address}"
-    options = _OPTIONS + _keepalive(has_standbys=len(route.addresses) > 1)
-    if not route.uses_tls(address):
-        return grpc.insecure_channel(target, options)
+    options: relay.Options = _OPTIONS + _keepalive(has_standbys=len(route.addresses) > 1)
+    pems = None
+    if route.uses_tls(address):
+        from towline._net import handshake  # It imports `ssl`, which takes a while.
 
-    from towline._net import handshake  # It imports `ssl`, which takes a while.
-
-    handshake.make_context(route)
-    texts = (route.roots_pem, route.key_pem, route.chain_pem)
-    credentials = grpc.ssl_channel_credentials(*(text.encode() or None for text in texts))
-    name = (("grpc.ssl_target_name_override", route.tls_name),) if route.tls_name else ()
-    return grpc.secure_channel(target, credentials, (*options, *name))
+        handshake.make_context(route)
+        pems = route.roots_pem, route.key_pem, route.chain_pem
+        if route.tls_name:
+            options += (("grpc.ssl_target_name_override", route.tls_name),)
+    return (Direct if relay.claim_grpc() else relay.Relayed)(target, options, pems)
 
 
 class Channel:
@@ -130,6 +194,7 @@ class Channel:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
+        self._pid = os.getpid()
         self._lock = threading.Lock()
         self._connection: _Connection | None = None
         self._attempts = 0
@@ -138,6 +203,10 @@ class Channel:
         # By address, so that a standby that is down does not hide what is wrong with the other.
         self._tls_problems: dict[str, str] = {}
 
+    @property
+    def is_inherited(self) -> bool:
+        return self._pid != os.getpid()
+
     async def call(
         self,
         method: str,
@@ -145,57 +214,30 @@ class Channel:
         response_type: type[M],
         deadline: float = NEVER,
     ) -> M:
-        """Makes a call with one response, such as "BlobService/KeepBlob". A thread of gRPC's takes
-        a stream of requests."""
-        connection = self._connect()
-        try:
-            channel = connection.grpc_channel
-            kind = channel.unary_unary if isinstance(request, Message) else channel.stream_unary
-            stub = kind(f"/towline.v1.{method}", lambda message: message.SerializeToString())
-            call = stub.future(request, metadata=connection.metadata)
-        except (grpc.RpcError, ValueError) as error:
-            raise self._report(connection, error) from None
-        ended = Signal()
-        call.add_done_callback(lambda _: ended.notify())
-        try:
-            if not await until(call.done, [ended], deadline):
-                raise DeadlineExceededError(f"the timeout passed while waiting for {method}")
-        finally:
-            call.cancel()
-        if call.code() != grpc.StatusCode.OK:
-            raise self._report(connection, call)
+        """Makes a call with one response, such as "BlobService/KeepBlob". Another thread takes a
+        stream of requests."""
+        with self._calling(method, request, deadline) as call:
+            responses = await in_thread(list, call)
+        if len(responses) != 1:
+            raise InternalError(f"the coordinator answered {method} {len(responses)} times")
         self._ever_connected = True
-        return response_type.FromString(call.result())
+        return response_type.FromString(responses[0])
 
     async def read(
         self, method: str, request: Message, deadline: float
     ) -> AsyncGenerator[bytes, None]:
         """Makes a call with a stream of responses, and yields them encoded."""
-        connection = self._connect()
-        try:
-            stub = connection.grpc_channel.unary_stream(f"/towline.v1.{method}")
-            timeout = None if deadline == NEVER else deadline - time.monotonic()
-            call = stub(request.SerializeToString(), timeout, metadata=connection.metadata)
-            try:
-                while (response := await in_thread(next, call, None)) is not None:
-                    yield response
-            finally:
-                call.cancel()
-        except (grpc.RpcError, ValueError) as error:
-            if time.monotonic() >= deadline:
-                raise DeadlineExceededError(
-                    f"the timeout passed while waiting for {method}"
-                ) from None
-            raise self._report(connection, error) from None
+        with self._calling(method, request, deadline) as call:
+            while (response := await in_thread(next, call, None)) is not None:
+                yield response
 
     def stream(self, method: str, requests: Iterator[bytes]) -> Duplex:
-        """Begins a call that streams both ways. A thread of gRPC's takes the first request at once,
-        and each other when the one before has been written."""
+        """Begins a call that streams both ways. Another thread takes the first request at once, and
+        each other when the one before has been written."""
         connection = self._connect()
         try:
-            stub = connection.grpc_channel.stream_stream(f"/towline.v1.{method}")
-            return Duplex(self, connection, stub(requests, metadata=connection.metadata))
-        except (grpc.RpcError, ValueError) as error:
+            return Duplex(self, connection, connection.begin(method, requests, NEVER))
+        except FAILURES as error:
             raise self._report(connection, error) from None
 
     def close(self) -> None:
@@ -204,9 +246,39 @@ class Channel:
             self._closed = True
             connection, self._connection = self._connection, None
         if connection:
-            connection.grpc_channel.close()
+            connection.transport.close()
+
+    def check_process(self) -> None:
+        """Raises in a forked copy of the process that made this."""
+        if self.is_inherited:
+            raise ClosedError("a client does not survive fork; make a new one in this process")
+
+    @contextlib.contextmanager
+    def _calling(
+        self, method: str, request: Message | Iterator[Message], deadline: float
+    ) -> Iterator[relay.Call]:
+        connection = self._connect()
+        requests: bytes | Iterator[bytes]
+        if isinstance(request, Message):
+            requests = request.SerializeToString()
+        else:
+            requests = (message.SerializeToString() for message in request)
+        try:
+            call = connection.begin(method, requests, deadline)
+            try:
+                yield call
+            finally:
+                call.cancel()
+        except FAILURES as error:
+            # gRPC keeps time in whole milliseconds, by another clock.
+            if time.monotonic() >= deadline - _CLOCK_SLACK_SECONDS:
+                raise DeadlineExceededError(
+                    f"the timeout passed while waiting for {method}"
+                ) from None
+            raise self._report(connection, error) from None
 
     def _connect(self) -> _Connection:
+        self.check_process()
         with self._lock:
             if self._closed:
                 raise ClosedError("the client is closed")
@@ -224,10 +296,7 @@ class Channel:
         """Explains the end of a call, and drops a connection that is no good."""
         if self._closed:
             return ClosedError("the client was closed")
-        # gRPC raises ValueError for a channel that another thread has just dropped.
-        dropped = isinstance(cause, ValueError)
-        code = UnavailableError.code if dropped else cause.code().value[0]
-        message = str(cause) if dropped else cause.details() or ""
+        code, message = status_of(cause)
         connected = not message.startswith("failed to connect")
         self._ever_connected |= connected
         route, address = connection.route, connection.address
@@ -238,7 +307,7 @@ class Channel:
                 if current := self._connection is connection:
                     self._connection = None
             if current:
-                connection.grpc_channel.close()
+                connection.transport.close()
                 if not connected and connection.may_blame_tls(message):
                     self._diagnose(route, address)
         elif code not in _OUTAGES:
@@ -273,7 +342,7 @@ class Channel:
 class Duplex:
     """An open call that streams both ways. Iterating gives its encoded responses."""
 
-    def __init__(self, channel: Channel, connection: _Connection, call: Any) -> None:
+    def __init__(self, channel: Channel, connection: _Connection, call: relay.Call) -> None:
         self._channel = channel
         self._connection = connection
         self._call = call
@@ -281,7 +350,7 @@ class Duplex:
     def __iter__(self) -> Iterator[bytes]:
         try:
             yield from self._call
-        except (grpc.RpcError, ValueError) as error:
+        except FAILURES as error:
             raise self._channel._report(self._connection, error) from None
 
     def cancel(self) -> None:

@@ -28,16 +28,42 @@ def _close_all() -> None:
 os.register_at_fork(after_in_child=_close_all)
 
 
+def close_with(owner: object, own: socket.socket) -> None:
+    """Closes a socket once no thread can be using it, and in a forked copy of this process."""
+    own.settimeout(None)  # Whatever the program's default is.
+    _sockets.add(own)
+    weakref.finalize(owner, own.close).atexit = False  # type: ignore[misc]
+
+
+def write_frame(target: socket.socket, payload: bytes, code: int = 0) -> None:
+    target.sendall(_HEADER.pack(len(payload), code) + payload, socket.MSG_NOSIGNAL)
+
+
+def read_frames(source: socket.socket) -> Iterator[tuple[int, bytes]]:
+    """Yields each code and payload, until the socket ends or breaks."""
+    with contextlib.suppress(OSError), source.makefile("rb", 1 << 16) as stream:
+        while len(header := stream.read(_HEADER.size)) == _HEADER.size:
+            size, code = _HEADER.unpack(header)
+            if len(payload := stream.read(size)) < size:
+                break
+            yield code, payload
+
+
+def hang_up(*sockets: socket.socket) -> None:
+    """Wakes every thread that uses them, at both ends."""
+    for each in sockets:
+        with contextlib.suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)
+
+
 class PlainDuplex:
     """As channel.Duplex."""
 
     def __init__(self, path: str, requests: Iterator[bytes]) -> None:
         self._path = path
         self._socket = socket.socket(socket.AF_UNIX)
-        self._socket.settimeout(None)  # Whatever the program's default is.
         self._rest = b""  # Of the frame that `write_now` began.
-        _sockets.add(self._socket)
-        weakref.finalize(self, self._socket.close).atexit = False  # type: ignore[misc]
+        close_with(self, self._socket)
         try:
             self._socket.connect(path)
         except OSError as error:
@@ -47,20 +73,12 @@ class PlainDuplex:
         ).start()
 
     def __iter__(self) -> Iterator[bytes]:
-        for code, payload in self._frames():
+        for code, payload in read_frames(self._socket):
             if code:
                 raise from_status(
                     code, f"coordinator at {self._path}: {payload.decode(errors='replace')}"
                 )
             yield payload
-
-    def _frames(self) -> Iterator[tuple[int, bytes]]:
-        with contextlib.suppress(OSError), self._socket.makefile("rb", 1 << 16) as stream:
-            while len(header := stream.read(_HEADER.size)) == _HEADER.size:
-                size, code = _HEADER.unpack(header)
-                if len(payload := stream.read(size)) < size:
-                    break
-                yield code, payload
 
     def write_now(self, data: bytes) -> bool:
         """Begins a message without waiting, while no other is being written. If it returns False,
@@ -75,8 +93,7 @@ class PlainDuplex:
         return not self._rest
 
     def cancel(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        hang_up(self._socket)
 
     def _write(self, requests: Iterator[bytes]) -> None:
         try:

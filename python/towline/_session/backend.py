@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -13,7 +12,7 @@ from towline._net.channel import Channel
 from towline._session.keeping import Leases
 from towline._session.session import Call, Session, Unary
 from towline.blobs import AsyncBlobs
-from towline.codec import Packet, Prepared, Stored, to_payload
+from towline.codec import Packet, Prepared, Stored, to_content
 from towline.errors import ClosedError, InvalidArgumentError
 from towline.options import BlockHook
 from towline.v1 import coordinator_pb2 as pb
@@ -85,6 +84,7 @@ class Backend:
     def check_open(self) -> None:
         if self.closing:
             raise ClosedError("the client is closed")
+        self.session.channel.check_process()
 
     def open(self, call: Call, patience: float | None = None) -> None:
         """Opens a call, which ends with this client. If that is closed, it does so at once."""
@@ -107,7 +107,7 @@ class Backend:
 
     def begin_closing(self) -> bool:
         """Makes `check_open` raise. Returns False the second time, and in a forked process."""
-        if self.session.pid != os.getpid():
+        if self.session.channel.is_inherited:
             return False
         with self.lock:
             is_first = not self._close_called
@@ -153,6 +153,7 @@ class Backend:
 
         if value := locked():
             return value
+        self.session.channel.check_process()
         hook = self.on_block if parks else None
         if hook and (pause := hook(True)):
             await pause
@@ -204,7 +205,7 @@ class Backend:
         """Encodes and checks a value. The other arguments are those of `AsyncBlobs.deflate`."""
         if isinstance(value, Stored):
             return value
-        payload = to_payload(value)
+        payload = to_content(value)
         if isinstance(payload, Packet):
             # A bad packet must not get the others of its batch refused.
             check_text("a packet's type", payload.type)

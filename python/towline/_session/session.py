@@ -8,6 +8,7 @@ import logging
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
@@ -32,6 +33,17 @@ _log = logging.getLogger("towline")
 # A batch that can still grow is held back while this many are unanswered. That is all the batching
 # policy there is: an idle session sends a lone task at once, and a busy one sends thousands.
 _MAX_UNANSWERED_BATCHES = 4
+
+_locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()  # type: ignore[attr-defined]
+
+
+# Otherwise a call on an inherited client might wait for a thread that is gone, and not be refused.
+os.register_at_fork(after_in_child=_free_locks)
 
 
 class _State(enum.Enum):
@@ -133,9 +145,9 @@ class Session:
 
     def __init__(self, channel: Channel, patience: float) -> None:
         self.lock = threading.RLock()
+        _locks.add(self.lock)
         self.channel = channel
         self.patience = patience
-        self.pid = os.getpid()
         self.link = Link(channel, "CoordinatorService/Session", self)
         self.errands: list[Errand] = []
         self._closed = False
@@ -155,8 +167,7 @@ class Session:
         """Queues a call that is not open."""
         if self._closed:
             raise ClosedError("the client is closed")
-        if self.pid != os.getpid():
-            raise ClosedError("a client does not survive fork; use the start method `spawn`")
+        self.channel.check_process()
         self._last_id += 1
         call.message.id = self._last_id
         call.transmissions = 0
@@ -171,7 +182,7 @@ class Session:
 
     def post(self, message: pb.Call) -> None:
         """Opens a unary call whose answer nobody waits for, unless the session is closed."""
-        if not self._closed and self.pid == os.getpid():
+        if not self._closed and not self.channel.is_inherited:
             self.open(Call(message))
 
     def may_amend(self, batch: Call) -> bool:
