@@ -32,6 +32,25 @@ def nap(seconds: float) -> None:
 
 
 @towline.handler
+def await_nap(task: towline.TaskContext) -> str:
+    """Its child has the process's only slot when it is cancelled."""
+    child = task.submit("nap", 600.0)
+    tasks.note("group", child.accepted().group_id)
+    return child.wait().failure.message
+
+
+@towline.handler
+def variables(names: list) -> list:
+    return [os.environ.get(name) for name in names]
+
+
+@towline.handler
+def hold_gpus() -> str:
+    tasks.hold(".")
+    return os.environ["CUDA_VISIBLE_DEVICES"]
+
+
+@towline.handler
 def hold_gil(seconds: int) -> int:
     """Returns the seconds that were left. A call through PyDLL keeps the GIL."""
     tasks.note("started", os.getpid())

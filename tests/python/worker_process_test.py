@@ -3,24 +3,31 @@
 import os
 import signal
 import sys
+from unittest import mock
 
 from fixture import TIMEOUT_SECONDS, is_alive
 from process_tree import descendants
 from support import ClientTest
 
 import towline
+from towline._base.processes import usable_cpus
 from towline.v1 import task_pb2
+from towline.worker import gpus
+
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-class SupervisorTest(ClientTest):
-    def supervise(self, *flags):
+class SupervisorCase(ClientTest):
+    def supervise(self, *flags, **env):
         command = [sys.executable, "-m", "towline.worker", "--address", self.address]
-        return self.spawn([*command, "--name", "w", *flags])
+        return self.spawn([*command, "--name", "w", *flags], env=env)
 
     def infos(self, count):
         self.until(lambda: len(self.client.list_workers()) == count)
         return {info.name: info for info in self.client.list_workers()}
 
+
+class SupervisorTest(SupervisorCase):
     def test_processes_share_the_resources_and_die_with_their_supervisor(self):
         flags = ["--processes", 2, "--label", "zone=a", "--resource", "gpu=3", "--slots", 4]
         supervisor = self.supervise("worker_handlers", "--pickle", *flags)
@@ -75,6 +82,22 @@ class SupervisorTest(ClientTest):
         self.assertFalse(is_alive(self.words("started")[0]))
         self.assertIn("`nap` ignores its time-out", supervisor.err)
 
+    def test_a_process_whose_handler_ignores_its_cancellation_is_replaced(self):
+        supervisor = self.supervise("worker_handlers", "--processes", 1)
+        future = self.client.submit(None, "nap", 600.0)
+        self.await_started(1)
+        self.assertTrue(future.cancel())
+        self.client.launch("whoami", timeout=TIMEOUT_SECONDS)
+        self.assertFalse(is_alive(self.words("started")[0]))
+        self.assertIn("`nap` ignores its cancellation", supervisor.err)
+
+    def test_a_parked_parent_gets_the_slot_of_its_stuck_child(self):
+        self.supervise("worker_handlers", "--processes", 1)
+        parent = self.client.submit(None, "await_nap", returns=str)
+        self.await_started(1)
+        self.client.cancel(int(self.words("group")[0]))
+        self.assertIn("cancelled", parent.result(TIMEOUT_SECONDS))
+
     def test_sigterm_drains_and_a_second_signal_stops(self):
         futures = self.client.submit_many("g", "hold", [None] * 2, loss_retries=0)
         for count, finishes in (1, False), (2, True):
@@ -113,7 +136,85 @@ class SupervisorTest(ClientTest):
             "there are no handlers": ["json"],
             "expected NAME=VALUE": ["--pickle", "--label", "gpu"],
             "expected a time": ["--pickle", "--grace", "soon"],
+            "are not distinct numbers": ["worker_handlers", "--gpus", "0,0"],
+            "gpu=3 does not match the 2": ["worker_handlers", "--gpus=0,1", "--resource=gpu=3"],
+            "start a worker for each": ["worker_handlers", "--pickle", "--gpus", "0"],
             "neither HOST:PORT": ["--pickle", "--address", "head"],
         }
         for cause, flags in cases.items():
             self.finish(self.supervise(*flags, "--processes", 1), 2, cause)
+
+
+class ResourcesTest(SupervisorCase):
+    def variables(self, worker, *names):
+        return self.client.launch(
+            "variables", list(names), workers=[worker], returns=list, timeout=TIMEOUT_SECONDS
+        )
+
+    def hold_gpus(self, count):
+        return self.client.submit_many(
+            None, "hold_gpus", [None] * count, resources={"gpu": 1}, returns=str
+        )
+
+    def test_each_listed_gpu_has_a_process_of_its_own(self):
+        self.supervise("worker_handlers", "--gpus", "0,2,1", **{VISIBLE: "4,5,6,7"})
+        futures = self.hold_gpus(3)
+        self.await_started(3)
+        self.go()
+        self.assertEqual(sorted(future.result() for future in futures), ["4", "5", "6"])
+        self.assertEqual(len(self.infos(3)), 3)
+        self.assertEqual(self.variables("w-1", VISIBLE, "CUDA_DEVICE_ORDER"), ["6", "PCI_BUS_ID"])
+
+    def test_a_process_without_a_gpu_sees_none(self):
+        flags = "--gpus", "3", "--processes", 2
+        self.supervise("worker_handlers", *flags, CUDA_DEVICE_ORDER="FASTEST_FIRST")
+        self.assertEqual(dict(self.infos(2)["w-1"].resources), {})
+        self.assertEqual(self.variables("w-1", VISIBLE, "CUDA_DEVICE_ORDER"), ["", "FASTEST_FIRST"])
+
+    def test_inherited_gpus_are_all_seen_until_a_task_asks_for_one(self):
+        self.supervise("worker_handlers", "--processes", 2, **{VISIBLE: "4,5"})
+        self.infos(2)
+        self.assertEqual(self.variables("w-1", VISIBLE, "CUDA_DEVICE_ORDER"), ["4,5", None])
+        futures = self.hold_gpus(2)
+        self.await_started(2)
+        self.go()
+        self.assertEqual(sorted(future.result() for future in futures), ["4", "5"])
+
+    def test_the_tasks_of_a_process_with_several_gpus_take_turns(self):
+        self.supervise("worker_handlers", "--resource", "gpu=2", "--processes", 1, "--slots", 4)
+        first, second = self.hold_gpus(2)
+        self.await_started(1)
+        self.assertTrue(second.cancel())
+        self.assertEqual(self.variables("w", VISIBLE), ["0,1"])  # It was behind the second.
+        self.go()
+        self.assertEqual((first.result(), len(self.words("started"))), ("0,1", 1))
+
+    def test_a_process_that_has_used_all_gpus_cannot_give_a_task_its_own(self):
+        os.environ[VISIBLE] = "0,1"
+        share = gpus.choose(None, None).deal(1, 2)
+        with mock.patch("ctypes.CDLL") as driver:
+            driver().cuDeviceGetCount.return_value = 0
+            self.assertIn("start the worker with --gpus 0,1", share.claim())
+            driver().cuDeviceGetCount.return_value = 3  # It is loaded, but has not started.
+            self.assertEqual((share.claim(), os.environ[VISIBLE]), ("", "1"))
+
+    def test_gpus_are_chosen_as_for_commands(self):
+        self.assertEqual(gpus.choose(None, None).ids, [])
+        self.assertEqual(gpus.choose("GPU-a, 01", None).ids, ["GPU-a", "1"])
+        os.environ[VISIBLE] = "4,5,-1,6"
+        self.assertEqual(gpus.choose(None, None).ids, ["4", "5"])
+        self.assertEqual(gpus.choose(None, 1).ids, ["4"])
+        self.assertEqual(gpus.choose("5", None).ids, ["5"])
+        self.assertRaisesRegex(ValueError, "7 are not among", gpus.choose, "7", None)
+        self.assertRaisesRegex(ValueError, f"match the 2 in {VISIBLE}", gpus.choose, None, 3)
+
+    def test_threads_are_a_share_of_the_cores_unless_they_are_set(self):
+        names = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS"
+        for name in names:
+            self.env.pop(name, None)
+        self.supervise("worker_handlers", "--processes", 2, MKL_NUM_THREADS="7")
+        self.supervise("worker_handlers", "--processes", 1, "--name", "v", OMP_NUM_THREADS="5")
+        self.infos(3)
+        half = str(max(1, usable_cpus() // 2))
+        self.assertEqual(self.variables("w-0", *names), [half, half, "7", half])
+        self.assertEqual(self.variables("v", *names), ["5", None, None, str(usable_cpus())])

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from towline._base import current, limits, waiting
 from towline._base.failures import make_failure
 from towline._base.waiting import block
-from towline.codec import Packet, Payload, Prepared, to_payload
+from towline.codec import Packet, Payload, Prepared, to_content, to_payload
 from towline.errors import InvalidArgumentError, TaskError
 from towline.v1 import task_pb2
 from towline.worker import clues
@@ -51,6 +51,8 @@ class Attempt:
 
     Attributes:
         deadline: When it times out, by time.monotonic().
+        stop_time: From when the handler is expected to return: its deadline, or its cancellation.
+        holds_gpus: It has the GPUs of this process.
         call_time: When the handler was called, if it has been.
         serial: It is a call on an instance in sync mode.
         pinned: It can run on no other worker.
@@ -67,6 +69,7 @@ class Attempt:
         self.is_async = bool(handler and handler.is_async)
         self.serial = bool(handler and handler.home)
         self.pinned = self._delivery.pinned
+        self.holds_gpus = self._delivery.holds_gpus and bool(services.gpus.ids)
         self.mark = mark
         self.clue: clues.Clue | None = None
         self.call_time: float | None = None
@@ -77,12 +80,18 @@ class Attempt:
         self._services = services
         self._start_time = time.monotonic()
         self.deadline = self._start_time + (self._delivery.timeout or math.inf)
+        self.stop_time = self.deadline
         self._interruption: task_pb2.FailureReason | None = None
         self._cancel: Callable[[], object] | None = None
+
+    @property
+    def was_cancelled(self) -> bool:
+        return self._interruption == task_pb2.FAILURE_REASON_CANCELLED
 
     def interrupt(self, reason: task_pb2.FailureReason) -> None:
         if self._interruption is None:
             self._interruption = reason
+            self.stop_time = min(self.deadline, time.monotonic())
             self.context._stop()
             if cancel := self._cancel:
                 cancel()
@@ -138,6 +147,8 @@ class Attempt:
 
     def _call(self, handler: Handler, packet: Packet) -> Any:
         self.context._input = packet
+        if self.holds_gpus and (problem := self._services.gpus.claim()):
+            raise _RefusedError(problem)
         try:
             args, kwargs = handler.bind(packet, self.context)
         except InvalidArgumentError as error:
@@ -188,7 +199,7 @@ class Attempt:
         if isinstance(value, Packet):
             value = copy.deepcopy(value)  # The handler may use it again before this is sent.
         try:
-            payload, most = to_payload(value), limits.MAX_PACKET_BYTES
+            payload, most = to_content(value), limits.MAX_PACKET_BYTES
             stand_in = not self._delivery.batch.transient
             return await self._services.blobs.deflate(payload, most, stand_in=stand_in)
         except Exception as error:
@@ -213,8 +224,8 @@ class Attempt:
         """A handler that was told to stop may have done half its work, whatever it returned."""
         now = time.monotonic()
         trace = failure.stack_trace if failure else ""
-        if self._interruption == task_pb2.FAILURE_REASON_CANCELLED:
-            failure = make_failure("cancelled", reason=self._interruption)
+        if self.was_cancelled:
+            failure = make_failure("cancelled", reason=task_pb2.FAILURE_REASON_CANCELLED)
         elif now >= self.deadline:
             message = f"timed out after {self._delivery.timeout:g} s"
             failure = make_failure(message, trace, task_pb2.FAILURE_REASON_TIMED_OUT)

@@ -15,6 +15,7 @@ from towline.options import SubmitOptions
 from towline.results import Result
 from towline.v1 import task_pb2, worker_pb2
 from towline.v1.packet_pb2 import BlobRef
+from towline.worker.gpus import Share
 from towline.worker.tasks import Task
 
 # How many shared packets that came as blobs are kept.
@@ -24,8 +25,9 @@ _CACHED_SHARED_PACKETS = 2
 class Services:
     """What the attempts of one worker share. Thread-safe."""
 
-    def __init__(self, name: str, client: AsyncClient) -> None:
+    def __init__(self, name: str, client: AsyncClient, gpus: Share) -> None:
         self.name = name
+        self.gpus = gpus
         self.client = client
         self.blobs = client.blobs
         self.blobs.use_cache()

@@ -50,7 +50,12 @@ def make_parser() -> argparse.ArgumentParser:
         action="store_true",
         help="serve Executors: any client can then run anything as this user",
     )
-    add("--processes", type=_count, metavar="N", help="how many (the usable CPUs)")
+    add(
+        "--processes",
+        type=_count,
+        metavar="N",
+        help="how many (the usable CPUs, or one for each of --gpus)",
+    )
     add(
         "--slots",
         type=_count,
@@ -74,6 +79,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="NAME=N",
         help="units for tasks to hold, in all; repeatable",
     )
+    add("--gpus", metavar="LIST", help="GPUs for tasks, as in 0,1 ($CUDA_VISIBLE_DEVICES)")
     add(
         "--grace",
         type=_duration,
@@ -106,6 +112,11 @@ def parse_flags(parser: argparse.ArgumentParser) -> argparse.Namespace:
     if flags.slots and not flags.modules:
         parser.error(
             "--slots is for handlers; --processes says how many calls --pickle runs at once"
+        )
+    if flags.gpus is not None and flags.modules and flags.pickle:
+        parser.error(
+            "handlers and --pickle would both hand out the same --gpus; start a worker for each, "
+            "with different lists"
         )
     if (flags.processes or 0) > _MAX_PROCESSES:
         parser.error(f"--processes is at most {_MAX_PROCESSES}")

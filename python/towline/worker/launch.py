@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from towline._base import processes
 from towline.errors import TowlineError
+from towline.worker import gpus
 
 if TYPE_CHECKING:
     from towline.worker.worker import Worker
@@ -37,6 +38,16 @@ REFUSED = 183  # By the coordinator.
 # Less than the 30 s after which Kubernetes and Slurm follow SIGTERM with SIGKILL.
 SIGNAL_GRACE_SECONDS = 25.0
 
+# The sizes of libraries' thread pools. Those of the second kind go by OpenMP's if they are unset.
+_OPENMP_THREADS = "OMP_NUM_THREADS"
+_OWN_THREADS = "NUMBA_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"
+_DERIVED_THREADS = (
+    "BLIS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+)
+
 
 def options_of(flags: argparse.Namespace, number: int) -> dict[str, Any]:
     """The arguments of Worker for the process that has the number."""
@@ -50,6 +61,14 @@ def options_of(flags: argparse.Namespace, number: int) -> dict[str, Any]:
         "drain_grace": flags.grace,
         "adoption_grace": flags.adoption_grace,
     }
+
+
+def _share_cores(count: int) -> None:
+    """Keeps `count` processes from each starting a thread for every core."""
+    derived = () if _OPENMP_THREADS in os.environ else _DERIVED_THREADS
+    threads = max(1, processes.usable_cpus() // count)
+    for name in _OPENMP_THREADS, *_OWN_THREADS, *derived:
+        os.environ.setdefault(name, str(threads))
 
 
 def _configure_logging() -> None:
@@ -69,13 +88,17 @@ def _import(module: str) -> None:
     importlib.import_module(module)
 
 
-def _make_worker(flags: argparse.Namespace, options: dict[str, Any]) -> Worker:
+def _make_worker(flags: argparse.Namespace, number: int) -> Worker:
+    # Libraries read their variables once, so these come before every import.
+    _share_cores(flags.processes)
+    share = gpus.Gpus(*flags.handler_gpus).deal(number, flags.processes)
+
     from towline.worker.worker import Worker
 
     processes.print_whole_lines()
     for module in flags.modules:
         _import(module)
-    return Worker(**flags.endpoint, **options, replaceable=True)
+    return Worker(**flags.endpoint, **options_of(flags, number), replaceable=True, gpus=share)
 
 
 def _complain(name: str, error: BaseException) -> None:
@@ -92,11 +115,11 @@ def _complain(name: str, error: BaseException) -> None:
 
 
 def _serve(flags: argparse.Namespace, on_interrupt: list[Callable[[], None]]) -> int:
-    options = options_of(flags, int(os.environ["TOWLINE_PROCESS"]))
-    name = options["name"]
+    number = int(os.environ["TOWLINE_PROCESS"])
+    name = options_of(flags, number)["name"]
     _configure_logging()
     try:
-        worker = _make_worker(flags, options)
+        worker = _make_worker(flags, number)
     except (Exception, SystemExit) as error:
         _complain(name, error)
         return MISCONFIGURED

@@ -32,7 +32,7 @@ _SURPLUS_THREAD_SECONDS = 10.0
 # The outcome of a quicker handler is not worth the wait for its message to leave.
 _QUICK_NANOS = 2_000_000
 
-# A handler that runs on for this long after its time-out is stuck.
+# A handler that runs on for this long after its time-out or its cancellation is stuck.
 _STUCK_SECONDS = 3.0
 
 
@@ -79,7 +79,7 @@ class Runners:
         self._slot_freed = Signal()
         self._attempts: dict[int, Attempt] = {}
         self._seated: set[Attempt] = set()  # Those that have a slot.
-        self._resuming = 0
+        self._resuming: list[Attempt] = []  # Those that wait for a slot again.
         self._latest_pinned: Attempt | None = None  # While it has its head start.
         self._closed = False
         self._told_of_shortage = False
@@ -99,12 +99,13 @@ class Runners:
     @property
     def busy(self) -> bool:
         now = time.monotonic()
-        return any(now < attempt.deadline + _STUCK_SECONDS for attempt in self._attempts.values())
+        return any(now < self._stuck_time(attempt) for attempt in self._attempts.values())
 
     def cancel(self, attempt_ids: Set[int] | None) -> None:
         for attempt_id, attempt in self._attempts.items():
             if attempt_ids is None or attempt_id in attempt_ids:
                 attempt.interrupt(task_pb2.FAILURE_REASON_CANCELLED)
+                self._stream.stir()
 
     def tend(self, now: float) -> float:
         self.shutdown.on_turn()
@@ -112,17 +113,25 @@ class Runners:
         for attempt in self._attempts.values():
             if now < attempt.deadline:
                 wake = min(wake, attempt.deadline)
-            elif now < attempt.deadline + _STUCK_SECONDS:
+            else:
                 attempt.interrupt(task_pb2.FAILURE_REASON_TIMED_OUT)
-                wake = min(wake, attempt.deadline + _STUCK_SECONDS)
-            elif self._replaceable and not self._stream.draining and not self.stuck:
+            if now < (stuck_time := self._stuck_time(attempt)):
+                wake = min(wake, stuck_time)
+            elif self._stream.draining:
+                self._unseat(attempt)  # The drain may wait for a parked attempt that needs a slot.
+            elif self._replaceable and not self.stuck:
+                what = "cancellation" if attempt.was_cancelled else "time-out"
                 _log.warning(
-                    "the handler `%s` ignores its time-out, so its process ends", attempt.name
+                    "the handler `%s` ignores its %s, so its process ends", attempt.name, what
                 )
                 self.stuck = True
                 self._stream.drain()
         self.on_work()  # In case the system had no thread to spare when one was needed.
         return wake
+
+    def _stuck_time(self, attempt: Attempt) -> float:
+        """A handler cannot return while it waits for a slot."""
+        return math.inf if attempt in self._resuming else attempt.stop_time + _STUCK_SECONDS
 
     def on_work(self) -> None:
         """Wakes one thread, which wakes the next if it leaves work behind."""
@@ -158,20 +167,27 @@ class Runners:
         def seat() -> bool:
             with self._lock:
                 if not attempt.context._waits and attempt.id in self._attempts:
-                    if attempt not in self._seated and len(self._seated) >= self._slots:
+                    if attempt not in self._seated and not self._has_seat(attempt.holds_gpus):
                         return False
                     self._seated.add(attempt)
                 return True
 
         with self._lock:
             self._stream.set_parked(attempt.id, False)
-            self._resuming += 1
+            self._resuming.append(attempt)
         try:
             await until(seat, [self._slot_freed])
         finally:
             with self._lock:
-                self._resuming -= 1
+                self._resuming.remove(attempt)
+                attempt.stop_time = max(attempt.stop_time, time.monotonic())
                 self.on_work()
+
+    def _has_seat(self, holds_gpus: bool, reserved: int = 0) -> bool:
+        """The GPUs belong to the whole process, so the attempts that hold them take turns."""
+        return len(self._seated) + reserved < self._slots and not (
+            holds_gpus and any(attempt.holds_gpus for attempt in self._seated)
+        )
 
     def _unseat(self, attempt: Attempt) -> None:
         self._seated.discard(attempt)
@@ -183,9 +199,12 @@ class Runners:
 
     def _next_crew(self) -> _Crew | None:
         """Whose task is next, if it can start. Attempts that resume come before it."""
-        if not self._stream.has_work or len(self._seated) + self._resuming >= self._slots:
+        if not self._stream.has_work:
             return None
-        handler = self._handlers.get(self._stream.backlog[0][1].handler)
+        delivery = self._stream.backlog[0][1]
+        if not self._has_seat(delivery.holds_gpus, len(self._resuming)):
+            return None
+        handler = self._handlers.get(delivery.handler)
         return self._crews[handler.home if handler else None]
 
     def _serve(self, crew: _Crew) -> None:

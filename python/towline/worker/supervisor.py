@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import json
 import os
+import sys
 from typing import Any
 
 from towline._base import processes
@@ -13,7 +14,7 @@ from towline._base.binary import find_binary
 from towline._net.endpoint import Endpoint, EndpointOptions
 from towline.errors import TowlineError
 from towline.executor import wire
-from towline.worker import launch
+from towline.worker import gpus, launch
 from towline.worker.flags import make_parser, parse_flags
 from towline.worker.options import WorkerOptions, default_name
 
@@ -29,7 +30,7 @@ def _endpoint_flags(flags: argparse.Namespace) -> dict[str, Any]:
 
 
 def _host_arguments(flags: argparse.Namespace, name: str) -> list[str]:
-    given = {"name": name, "slots": flags.processes, **_endpoint_flags(flags)}
+    given = {"name": name, "slots": flags.processes, "gpus": flags.gpus, **_endpoint_flags(flags)}
     return wire.host_arguments(
         *(f"--{key.replace('_', '-')}={value}" for key, value in given.items() if value),
         *(f"--label={key}={value}" for key, value in flags.label),
@@ -39,12 +40,32 @@ def _host_arguments(flags: argparse.Namespace, name: str) -> list[str]:
     )
 
 
+def _choose_gpus(flags: argparse.Namespace) -> gpus.Gpus:
+    """Those for handlers, which it also declares as their resource. A host chooses its own."""
+    declared = dict(flags.resource).get(gpus.RESOURCE)
+    if not flags.modules or (flags.pickle and declared is None):
+        return gpus.Gpus()
+    chosen = gpus.choose(flags.gpus, declared)
+    if flags.pickle:
+        print(
+            "towline: a handler and an Executor's call can get the same GPU; to keep them apart, "
+            "start a worker for each, with different --gpus",
+            file=sys.stderr,
+            flush=True,
+        )
+    if chosen.ids and declared is None:
+        flags.resource.append((gpus.RESOURCE, len(chosen.ids)))
+    return chosen
+
+
 def main() -> None:
     parser = make_parser()
     flags = parse_flags(parser)
-    flags.processes = flags.processes or processes.usable_cpus()
     flags.name = flags.name or default_name()
     try:
+        flags.handler_gpus = chosen = _choose_gpus(flags)
+        listed = len(chosen.ids) if chosen.listed else 0
+        flags.processes = flags.processes or listed or processes.usable_cpus()
         endpoint = Endpoint.resolve(**_endpoint_flags(flags))
         WorkerOptions(**launch.options_of(flags, 0) | {"slots": flags.slots or 1})
         binary = find_binary()

@@ -7,6 +7,7 @@ import itertools
 from towline._base.packs import read_pack
 from towline.codec import Packet, Payload, Prepared
 from towline.v1 import task_pb2, worker_pb2
+from towline.worker import gpus
 
 
 class Origins:
@@ -44,6 +45,7 @@ class Delivery:
         self.group_id = batch.group_id
         self.handler = batch.handler
         self.pinned = batch.pinned
+        self.holds_gpus = bool(batch.resources.get(gpus.RESOURCE))
         self.timeout = batch.timeout.ToNanoseconds() / 1e9 if batch.HasField("timeout") else 0.0
 
     def unpack(self) -> list[Task]:

@@ -17,6 +17,7 @@ from towline.errors import TowlineError
 from towline.options import check_names
 from towline.worker.attempt import ECHO
 from towline.worker.context import Services
+from towline.worker.gpus import Share
 from towline.worker.handlers import collect
 from towline.worker.homes import LoopHome
 from towline.worker.options import WorkerOptions, default_name
@@ -43,6 +44,7 @@ class Worker:
         drain_grace: The seconds that a drain which the coordinator asks for gives running tasks.
         adoption_grace: The seconds for which its tasks stay its own when it is cut off.
         replaceable: Its process is supervised, so it may leave to be rid of a stuck handler.
+        gpus: Those of its supervised process.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Worker:
         drain_grace: float | None = None,
         adoption_grace: float = 10.0,
         replaceable: bool = False,
+        gpus: Share | None = None,
         **endpoint: Unpack[EndpointOptions],
     ) -> None:
         check_names(endpoint, EndpointOptions.__annotations__)
@@ -76,9 +79,8 @@ class Worker:
         # Its own connection, so that closing the client does not end the stream.
         self._channel = Channel(self._client.backend.endpoint)
         self._stream = WorkStream(self._channel, options, {*found, ECHO})
-        self._runners = Runners(
-            self._stream, found, Services(self.name, self._client), loop, slots, replaceable
-        )
+        services = Services(self.name, self._client, gpus or Share())
+        self._runners = Runners(self._stream, found, services, loop, slots, replaceable)
         self._thread = threading.Thread(
             target=self._run_in_background, name="towline-worker", daemon=True
         )
@@ -87,7 +89,7 @@ class Worker:
 
     @property
     def stuck(self) -> bool:
-        """Whether it left because a handler ignored its time-out."""
+        """Whether it left because a handler ignored its time-out or its cancellation."""
         return self._runners.stuck
 
     def run(self) -> None:
