@@ -162,7 +162,7 @@ def _same(sent: Any, back: Any) -> bool:
         if (sent.dtype, sent.shape) != (back.dtype, back.shape):
             return False
         if not sent.dtype.hasobject:
-            return sent.tobytes() == back.tobytes()
+            return bool(sent.tobytes() == back.tobytes())
     if isinstance(sent, list | np.ndarray):
         return len(sent) == len(back) and all(map(_same, sent, back))
     if getattr(sent, "tzinfo", None) and sent.utcoffset() != back.utcoffset():
