@@ -103,6 +103,35 @@ TEST_F(ClusterTest, RecursionFinishesOnOneSlotWithOneHandlerAtATime) {
   worker_->Stop();
 }
 
+TEST_F(ClusterTest, AWorkerLivesInATaskWithoutASlotThroughARestart) {
+  std::atomic<bool> has_joined = false;
+  ASSERT_OK(worker_->HandleRaw("life", [&](TaskContext& context) {
+    Worker inner(
+        {.endpoint = options_.endpoint, .name = "inner", .host = context.task(), .incarnation = 7});
+    TOWLINE_RETURN_IF_ERROR(inner.Start());
+    TOWLINE_RETURN_IF_ERROR(inner.WaitUntilConnected(kPatience));
+    has_joined = true;
+    release_.WaitForNotificationWithTimeout(kPatience);
+    return absl::UnknownError("out of memory");
+  }));
+  ASSERT_OK(worker_->Start());
+  const Future<Packet> life = client_->Submit<Packet>(
+      "g", "life", Packet(), {.at_most_once = true, .without_slot = true, .title = "Counter"});
+  ASSERT_TRUE(Eventually([&] { return has_joined.load(); }));
+  const SubmitOptions pinned = {.workers = {{"inner", 7}}, .deadline = Soon()};
+  EXPECT_EQ(client_->Launch<int>("echo", 1, pinned).ToStatusOr().value_or(0), 1);
+  RestartCoordinator();
+  EXPECT_EQ(client_->Launch<int>("echo", 2, pinned).ToStatusOr().value_or(0), 2);
+  const SubmitOptions capped = {.cap = Cap{"k", 1}, .deadline = Soon()};
+  EXPECT_EQ(client_->Launch<int>("echo", 3, capped).ToStatusOr().value_or(0), 3);
+  EXPECT_EQ(client_->GetGroup("g").value().titles().at("Counter").running(), 1);
+
+  release_.Notify();
+  EXPECT_THAT(std::string(life.Wait(Soon()).status().message()), HasSubstr("out of memory"));
+  EXPECT_THAT(std::string(client_->Launch<int>("echo", 4, pinned).status().message()),
+              HasSubstr("state is lost"));
+}
+
 TEST_F(ClusterTest, RetriedParentFindsItsChildren) {
   release_.Notify();
   HandleHold(*worker_);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <chrono>
 #include <functional>
-#include <optional>
 #include <system_error>
 #include <utility>
 
@@ -56,7 +55,8 @@ void Runtime::RunTasks(Runner& runner) {
   waking_ = false;
   int jostles = 0;
   // Reading the clock takes as long as a trivial task, so the next begins when that has ended.
-  std::optional<Clock::time_point> next_start;
+  constexpr Clock::time_point kUnknown = Clock::time_point::min();
+  Clock::time_point next_start = kUnknown;
   while (CanBegin() || AwaitWork()) {
     const bool jostled = std::exchange(last_runner_, &runner) != &runner;
     Job& job = Begin(backlog_.Take());
@@ -66,13 +66,13 @@ void Runtime::RunTasks(Runner& runner) {
     bool ended = false;
     {
       const Unlocked unlocked(mutex_);
-      start = next_start.has_value() ? *next_start : Clock::now();
+      start = next_start == kUnknown ? Clock::now() : next_start;
       ended = job.Run(start);
     }
     while (ended && !job.reserved.empty()) RunReserved(job);
     runner.busy = false;
     ++free_threads_;
-    next_start.reset();
+    next_start = kUnknown;
     if (ended) Finish(job);
     WakeResumer();
     if (!ended) continue;
