@@ -71,6 +71,12 @@ v1::TaskRef Input::TaskRef() {
   return task;
 }
 
+// Mostly the same as last time, so that pins and hellos meet.
+v1::TaskRef Input::Host() {
+  if (host_.group_id() == 0 || OneIn(4)) host_ = TaskRef();
+  return host_;
+}
+
 v1::GroupRef Input::GroupRef() {
   v1::GroupRef group;
   const uint32_t kind = Below(32);
@@ -117,6 +123,13 @@ v1::TaskOptions Input::TaskOptions() {
   if (OneIn(6)) (*options.mutable_required_labels())["zone"] = Name("zone");
   if (OneIn(4)) (*options.mutable_resources())["gpu"] = Number(3);
   if (OneIn(4)) (*options.mutable_secrets())[Name("secret")] = Name("value");
+  if (OneIn(4)) options.set_title(Name("title"));
+  if (OneIn(8)) {
+    options.set_without_slot(true);
+  } else if (OneIn(6)) {
+    options.mutable_cap()->set_key(Name("cap"));
+    options.mutable_cap()->set_running(OneOf<uint32_t>({1, 1, 1, 2, 2, 3, 0, UINT32_MAX}));
+  }
   if (OneIn(10)) {
     options.mutable_yield_to()->set_queue(Name("queue"));
     options.mutable_yield_to()->set_deterministic(OneIn(2));
@@ -137,19 +150,22 @@ void Input::FillSubmit(v1::SubmitRequest& submit) {
   if (OneIn(5)) {
     submit.set_first_index(Number(4));
   } else if (OneIn(4)) {
-    for (int i = 0; i < submit.inputs_size(); ++i) submit.add_keys(absl::StrCat(Below(16)));
+    const int inputs = submit.inputs_size() + submit.packed_inputs().sizes_size();
+    for (int i = 0; i < inputs; ++i) submit.add_keys(absl::StrCat(Below(8)));
+    if (OneIn(2)) submit.set_retry_before(OneOf<uint64_t>({UINT64_MAX, 1, 3}));
   }
   if (OneIn(5)) submit.set_request_id(Name("request"));
   if (OneIn(5)) FillEdges(submit);
   if (OneIn(12)) *submit.add_blobs() = Blob();
   submit.set_hold(OneIn(2));
   submit.set_seal(OneIn(16));
-  submit.set_match_keys_only(OneIn(4));
+  submit.set_match_keys_only(OneIn(2) || submit.retry_before() != 0);
   submit.set_match_secrets(OneIn(8));
   for (int i = OneIn(5) ? OneOf({1, submit.inputs_size()}) : 0; i > 0; --i) {
     v1::WorkerRef& worker = *submit.add_workers();
     worker.set_name(Name("worker"));
     worker.set_incarnation(Number(2));
+    if (worker.incarnation() != 0 && OneIn(2)) *worker.mutable_host() = Host();
   }
 }
 
@@ -158,7 +174,14 @@ void Input::FillEdges(v1::SubmitRequest& submit) {
   for (int input = 0; input < submit.inputs_size() + submit.packed_inputs().sizes_size(); ++input) {
     const uint32_t count = input == 0 && !OneIn(4) ? 0 : Below(3);
     edges.add_counts(count);
-    for (uint32_t i = 0; i < count; ++i) edges.add_indices(Number(std::max(input, 1)));
+    for (uint32_t i = 0; i < count; ++i) {
+      const uint64_t other = Number(std::max(input, 1));
+      if (submit.keys().empty()) {
+        edges.add_indices(other);
+      } else {
+        edges.add_keys(submit.keys(static_cast<int>(other % submit.keys_size())));
+      }
+    }
   }
 }
 
@@ -413,6 +436,8 @@ void Input::FillHello(v1::Hello& hello) {
   capabilities.set_packed_tasks(OneIn(2));
   capabilities.set_typed_packs(OneIn(2));
   if (OneIn(2)) FillDuration(*capabilities.mutable_adoption_grace());
+  capabilities.set_without_slot(!OneIn(4));
+  if (capabilities.has_adoption_grace() && OneIn(8)) *hello.mutable_host() = Host();
   hello.set_incarnation(OneOf({1, 1, 1, 1, 1, 2, 2, 0}));
   for (uint32_t i = Below(4); i > 0 && !claims_.empty(); --i) {
     v1::Claim& claim = *hello.add_claims() = Recent(claims_);

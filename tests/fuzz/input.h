@@ -54,6 +54,7 @@ class Input {
   }
 
   v1::TaskRef TaskRef();
+  v1::TaskRef Host();
   v1::GroupRef GroupRef();
   v1::Packet Packet();
   v1::TaskOptions TaskOptions();
@@ -78,6 +79,7 @@ class Input {
 
   absl::string_view bytes_;
   uint64_t last_call_id_ = 0;
+  v1::TaskRef host_;
 
   // Newest first.
   std::deque<uint64_t> group_ids_;

@@ -2,13 +2,11 @@
 #define TOWLINE_TESTS_SIMULATION_GRAPH_WORKER_H_
 
 #include <cstdint>
-#include <deque>
 #include <map>
-#include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
+#include "tests/simulation/adopting_worker.h"
 #include "tests/simulation/coordinator.h"
 #include "tests/simulation/graph.h"
 #include "tests/simulation/session.h"
@@ -26,37 +24,28 @@ class GraphWorker {
   bool is_at_rest() const;
 
   // Says goodbye, until that is answered.
-  void Leave();
-  bool has_left() const { return has_left_; }
+  void Leave() { worker_.Leave(); }
+  bool has_left() const { return worker_.has_left(); }
 
  private:
   struct Held {
-    v1::Claim claim;
+    uint64_t attempt_id = 0;
     const Graph::Node* node = nullptr;
     std::vector<v1::BlobRef> blobs;  // That it reads.
     bool cancelled = false;
     std::optional<v1::Outcome> outcome;
   };
 
-  void Connect();
-  void Receive(const v1::WorkResponse& response);
+  AdoptingWorker::Handlers MakeHandlers();
+  void Begin(const v1::Batch& batch, const v1::Assignment& task);
   void Work(Held& held);
-  void Report(const v1::Outcome& outcome);
-  void Send(v1::WorkRequest request);
 
   World& world_;
   Coordinator& coordinator_;
   const Graph& graph_;
-  const std::string name_;
   Session session_;
-  std::map<uint64_t, Held> held_;
-  bool leaving_ = false;
-  bool has_left_ = false;
-
-  std::shared_ptr<Stream> stream_;
-  uint64_t streams_ = 0;
-  std::deque<uint64_t> unacknowledged_;  // Attempt ids, in the order of their outcomes.
-  uint64_t acknowledged_ = 0;
+  std::map<uint64_t, Held> held_;  // Until their outcomes are acknowledged.
+  AdoptingWorker worker_;
   Lifetime lifetime_;
 };
 

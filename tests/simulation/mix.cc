@@ -26,6 +26,8 @@ Mix Mix::Draw(Random& random) {
   mix.stages = random.OneOf({0, 0, 0, 1, 1, 2});
   mix.instances = random.OneOf({0, 0, 0, 1, 3});
   mix.graph_rounds = random.OneOf({0, 0, 1, 3});
+  mix.sweep_tasks = random.OneOf({0, 0, 3, 12});
+  mix.actors = random.OneOf({0, 0, 1, 3});
   mix.packed = random.Chance(0.5);
 
   mix.latency = millis({1, 5, 30});

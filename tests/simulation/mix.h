@@ -25,6 +25,8 @@ struct Mix {
   int stages = 0;  // That compete in the pipeline.
   int instances = 0;
   int graph_rounds = 0;
+  int sweep_tasks = 0;
+  int actors = 0;
   bool packed = false;  // See packer.h.
 
   // Upper bounds, when nothing stalls.

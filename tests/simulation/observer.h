@@ -16,7 +16,8 @@ class Observer {
 
   // Whether it is to see the messages of streams in this namespace.
   virtual bool Watches(const std::string& name_space) const {
-    return name_space != kInstancesNamespace && name_space != kGraphsNamespace;
+    return name_space != kInstancesNamespace && name_space != kGraphsNamespace &&
+           name_space != kSweepNamespace && name_space != kActorsNamespace;
   }
 
   // The core is gone, and every stream with it.

@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "server/core/base/records.pb.h"
+#include "tests/simulation/actors.h"
 #include "tests/simulation/blob_audit.h"
 #include "tests/simulation/call_audit.h"
 #include "tests/simulation/client.h"
@@ -15,6 +16,7 @@
 #include "tests/simulation/idle_audit.h"
 #include "tests/simulation/instances.h"
 #include "tests/simulation/queues.h"
+#include "tests/simulation/sweep.h"
 #include "tests/simulation/team.h"
 #include "tests/simulation/work_audit.h"
 #include "tests/simulation/worker.h"
@@ -78,10 +80,12 @@ Report Simulate(uint64_t seed, std::ostream* trace) {
   Queues queues(world, coordinator);
   Instances instances(world, coordinator);
   Graphs graphs(world, coordinator, blob_audit);
+  Sweep sweep(world, coordinator);
+  Actors actors(world, coordinator);
 
   const auto done = [&] {
     return std::ranges::all_of(clients, &Client::done) && events.done() && team.done() &&
-           queues.done() && instances.done() && graphs.done();
+           queues.done() && instances.done() && graphs.done() && sweep.done() && actors.done();
   };
   const absl::Time deadline = world.now() + kLongestRun;
   while (!done() && world.violation().empty() && world.now() < deadline) {

@@ -87,7 +87,13 @@
   X(ReleasedButPinned) \
   X(PageDropped) \
   X(CallPrefetched) \
-  X(StateLost)
+  X(StateLost) \
+  X(RevivedByKey) \
+  X(RunningTaskResumed) \
+  X(CapReached) \
+  X(ActorCalled) \
+  X(HostBlamed) \
+  X(HostedWorkerLost)
 // clang-format on
 
 namespace towline::simulation {

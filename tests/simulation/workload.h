@@ -18,6 +18,8 @@ namespace towline::simulation {
 inline constexpr char kNamespace[] = "default";
 inline constexpr char kInstancesNamespace[] = "instances";
 inline constexpr char kGraphsNamespace[] = "graphs";
+inline constexpr char kSweepNamespace[] = "sweep";
+inline constexpr char kActorsNamespace[] = "actors";
 
 inline constexpr char kCommonHandler[] = "common";  // Every worker has it.
 inline constexpr char kRareHandler[] = "rare";
