@@ -1,5 +1,7 @@
 """What each token may do, as a stock client that knows only reflection finds it."""
 
+import queue
+
 import grpc
 from google.protobuf import descriptor_pb2, empty_pb2, unknown_fields
 from secured import SecuredTest
@@ -7,6 +9,7 @@ from secured import SecuredTest
 import towline
 from towline import errors
 from towline.v1 import coordinator_pb2 as pb
+from towline.v1 import worker_pb2
 
 # The table of docs/security.md. A method that is missing here fails the test.
 EVERYBODY = {"read-only", "worker", "client", "admin"}
@@ -143,6 +146,27 @@ class RolesTest(SecuredTest):
         plain = pb.SubmitRequest(group=refs[0], **submit).SerializeToString()
         call = self.call("/towline.v1.CoordinatorService/Submit", self.token("worker"), plain)
         self.assertEqual(call.code(), grpc.StatusCode.PERMISSION_DENIED)
+
+    def test_a_worker_token_submits_pickles_only_for_a_call_that_is_running(self):
+        pickled = {"handler": "towline.python", "inputs": [{}]}
+        self.session("client", pb.Call(submit={"group": {"name": "g"}, **pickled}))
+        with towline.Client(join=self.join("read-only")) as client:
+            sponsor = {"group_id": client.get_group("g").id}
+        nested = {"group": {"parent": sponsor}, "sponsor": sponsor, **pickled}
+        denied = errors.PermissionDeniedError.code
+        self.assertEqual(self.session("worker", pb.Call(submit=nested)), [denied])
+
+        requests = queue.SimpleQueue()
+        self.addCleanup(requests.put, None)
+        hello = worker_pb2.WorkRequest(hello={"handlers": ["towline.python"]})
+        requests.put(hello.SerializeToString())
+        work = self.channel.stream_stream("/towline.v1.WorkerService/Work")
+        metadata = [("authorization", f"Bearer {self.token('worker')}")]
+        responses = work(iter(requests.get, None), metadata=metadata, timeout=60)
+        next(data for data in responses if worker_pb2.WorkResponse.FromString(data).batches)
+        changes = [{}, {"sponsor": None}, {"handler": "towline.exec"}, {"group": {"name": "g"}}]
+        calls = (pb.Call(submit=nested | change) for change in changes)
+        self.assertEqual(self.session("worker", *calls), [0, denied, denied, denied])
 
     def test_a_worker_token_is_enough_for_what_handlers_do(self):
         (self.home / "shop.py").write_text(HANDLERS)
