@@ -204,8 +204,8 @@ bool Dispatcher::OfferNext(Worker& worker, Phase phase, size_t workers_left) {
   Line& line = *choice->line;
   if (worker.trial.wants_sample()) {
     if (phase == Phase::kAtHome) return false;
-    return batches_.Send(worker, DrawSample(scheduler_, worker, choice->task),
-                         {1, kSlotWeight, kSlotWeight}, line.gathered) > 0;
+    const TaskHandle sample = DrawSample(scheduler_, worker, choice->task);
+    return SendFromMiddle(worker, sample, {1, kSlotWeight, kSlotWeight}) > 0;
   }
   const std::optional<Weight> weight = PrefetchWeight(worker, line);
   // If the task whose turn it is needs an idle slot, prefetching others would keep it from one.
@@ -265,9 +265,18 @@ bool Dispatcher::OfferOvertaker(Worker& worker, const Candidate& choice) {
 }
 
 bool Dispatcher::Send(Worker& worker, const Candidate& choice, BatchMaker::Portion portion) {
-  const uint64_t taken = batches_.Send(worker, choice.task, portion, choice.line->gathered);
+  const uint64_t taken = scheduler_.MinDepth(worker, *choice.line) > 0
+                             ? SendFromMiddle(worker, choice.task, portion)
+                             : batches_.Send(worker, choice.task, portion, choice.line->gathered);
   if (taken > 0) scheduler_.Dequeue(*choice.line, choice.task, taken);
   return taken > 0;
+}
+
+uint64_t Dispatcher::SendFromMiddle(Worker& worker, const TaskHandle& task,
+                                    BatchMaker::Portion portion) {
+  const uint64_t taken = batches_.Send(worker, task, portion, worker.gathered);
+  if (taken > 0) worker.gathered = {};
+  return taken;
 }
 
 void Dispatcher::FindCandidates(const Worker& worker) {

@@ -59,6 +59,7 @@ class Dispatcher {
   bool OfferAtHome(Worker& worker, const Candidate& choice, std::optional<Weight> weight);
   bool OfferOvertaker(Worker& worker, const Candidate& choice);
   bool Send(Worker& worker, const Candidate& choice, BatchMaker::Portion portion);
+  uint64_t SendFromMiddle(Worker& worker, const TaskHandle& task, BatchMaker::Portion portion);
   void FindCandidates(const Worker& worker);
   const Candidate* Choose(Worker& worker, Phase phase);
 

@@ -124,6 +124,10 @@ struct Worker {
   bool counted_idle = false;
   uint64_t last_run = 0;  // Of the dispatcher, in which it was considered.
 
+  // For a task from the middle of a line. Were that gathered in the line's own, this worker and one
+  // that wants the first task could undo each other's reading for ever.
+  Gathered gathered;
+
   absl::Duration round_trip;
   Timers::Handle retraction_timer;
   bool backed_up = false;  // Tasks were retracted from it: prefetch none until its next outcome.
