@@ -2,8 +2,11 @@
 
 #include <glog/logging.h>
 
+#include <algorithm>
 #include <csignal>
+#include <map>
 #include <memory>
+#include <string>
 #include <thread>
 #include <utility>
 
@@ -13,9 +16,25 @@
 #include "cli/shell/terminal.h"
 #include "cli/subcommands/worker_flags.h"
 #include "common/status.h"
+#include "worker/machine/cpus.h"
+#include "worker/machine/gpus.h"
 
 namespace towline::cli {
 namespace {
+
+// Gives the numerical libraries of each process its share of the CPUs, unless the user has chosen.
+// Most of them follow OpenMP's variable if they lack their own.
+std::map<std::string, std::string> ThreadVariables(uint32_t processes) {
+  std::map<std::string, std::string> variables;
+  if (processes == 0 || !GetEnv("OMP_NUM_THREADS").empty()) return variables;
+  for (const char* library : {"OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR"}) {
+    const std::string name = absl::StrCat(library, "_NUM_THREADS");
+    if (GetEnv(name.c_str()).empty()) {
+      variables[name] = absl::StrCat(std::max(UsableCpus() / processes, 1U));
+    }
+  }
+  return variables;
+}
 
 class RunHost final : public Subcommand {
  public:
@@ -30,6 +49,7 @@ class RunHost final : public Subcommand {
   void Declare(Flags& flags) override {
     worker_.Declare(flags);
     flags.Value("--python", "VERSION", host_.python, "That of PYTHON, such as cpython-3.13");
+    flags.Value("--gpus", "LIST", gpus_, "GPUs for calls, as in 0,1 ($CUDA_VISIBLE_DEVICES)");
     flags.Switch("--embedded", host_.embedded, "Serve only the parent process");
     flags.Switch("--no-capture", processes_.captures, "Let calls print here, not at their caller",
                  false);
@@ -42,7 +62,12 @@ class RunHost final : public Subcommand {
     if (host_.embedded) FLAGS_minloglevel = google::GLOG_ERROR;
     processes_.open_files = internal::MakeRoomForGuardians();
 
-    host_.processes = std::make_shared<python::ProcessPool>(processes_, worker_.options.slots);
+    WorkerOptions& options = worker_.options;
+    processes_.variables = ThreadVariables(options.slots);
+    TOWLINE_ASSIGN_OR_RETURN(const Gpus gpus, ChooseGpus(gpus_, options.resources));
+    TOWLINE_ASSIGN_OR_RETURN(host_.endpoint, ResolveEndpoint(options.endpoint));
+    host_.adoption_grace = options.adoption_grace;
+    host_.processes = std::make_shared<python::ProcessPool>(processes_, options.slots, gpus);
     if (host_.embedded) TOWLINE_RETURN_IF_ERROR(host_.processes->StartSpare());
     Worker worker(worker_.Complete());
     TOWLINE_RETURN_IF_ERROR(python::HandleCalls(worker, host_));
@@ -73,6 +98,7 @@ class RunHost final : public Subcommand {
   }
 
   WorkerFlags worker_;
+  std::string gpus_;
   python::HostOptions host_;
   python::ProcessOptions processes_;
 };

@@ -30,8 +30,11 @@ if TYPE_CHECKING:
     from towline.events import Event as Event
     from towline.events import Subscription as Subscription
     from towline.executor.executor import Executor as Executor
+    from towline.executor.executor import current_executor as current_executor
+    from towline.executor.failures import ActorLostError as ActorLostError
     from towline.executor.failures import TaskCrashedError as TaskCrashedError
     from towline.executor.failures import TaskTimeoutError as TaskTimeoutError
+    from towline.executor.handle import ActorHandle as ActorHandle
     from towline.executor.pickling.packer import Ref as Ref
     from towline.instances import AsyncInstance as AsyncInstance
     from towline.instances import AsyncInstanceSet as AsyncInstanceSet
@@ -51,6 +54,8 @@ if TYPE_CHECKING:
     from towline.worker.worker import Worker as Worker
 
 _MODULES = {
+    "ActorHandle": "executor.handle",
+    "ActorLostError": "executor.failures",
     "AsyncClient": "async_client",
     "AsyncEnqueuer": "enqueuer",
     "AsyncExchange": "queues",
@@ -84,6 +89,7 @@ _MODULES = {
     "Team": "team",
     "TowlineError": "errors",
     "Worker": "worker.worker",
+    "current_executor": "executor.executor",
     "current_task": "_base.current",
     "from_packet": "codec",
     "handler": "worker.handlers",

@@ -132,7 +132,7 @@ class GlobalsTest(PythonTest):
             for turn in range(5):
                 # Pickling its first instance adds an attribute to a class.
                 assert call(look, turn and Tally())[:3] == (2, turn + 1, turn)
-            assert sender._stored == 2 and len(sender._latest[1].header) < 10_000
+            assert sender._stored == 2 and len(sender.recipes._latest[0][1].header) < 10_000
             medium.data = b""
             assert call(look, 0)[:2] == (3, 6) and sender._stored == 2
             """)

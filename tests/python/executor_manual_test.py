@@ -15,8 +15,10 @@ def code_of(page):
 
 
 class ManualTest(PythonTest):
-    def test_the_executor_page(self):
-        self.finish(self.python(code_of("executor.md")))
+    def test_the_executor_pages(self):
+        for page in "executor.md", "actors.md":
+            self.finish(self.python(code_of(page)))
+        self.finish(self.python(code_of("resuming.md")), says="20 of 20 calls are reused")
 
     def test_the_readme(self):
         printed = self.finish(self.python(code_of("../README.md"))).out

@@ -181,7 +181,7 @@ class SharingTest(PythonTest):
                 other.loc[0, "a"] = turn
                 assert call(look) == (True, 1, turn + 1, turn + 1, turn)
             sender = pool._life.pool().sender
-            assert sender._stored == 2 and len(sender._latest[1].header) < 10_000
+            assert sender._stored == 2 and len(sender.recipes._latest[0][1].header) < 10_000
 
             rows.append(n for n in "ab")  # Has no pickle.
             row = rows[5]

@@ -161,7 +161,7 @@ class Contract:
         self.assertEqual(next(results), 0)
         self.await_started(2)
         results.close()
-        group = self.pool._life.pool().group
+        group = self.pool._life.pool().groups.own
         self.until(lambda: len(group.owners) == 2)
         self.go()
         self.until(lambda: not group.owners)

@@ -70,7 +70,7 @@ class ImportsTest(unittest.TestCase):
         return {name for name, source in self.sources.items() if re.search(pattern, source)}
 
     def test_there_is_no_circle(self):
-        self.assertIn("executor.pool", self.graph["executor.executor"])  # In a function.
+        self.assertIn("executor.pool", self.graph["executor.lives"])  # In a function.
         graphlib.TopologicalSorter(self.graph).prepare()
 
     def test_nothing_imports_from_a_higher_layer(self):

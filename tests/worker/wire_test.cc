@@ -38,7 +38,9 @@ TEST(WireTest, FramesAreTheSameWhereverTheStreamIsCut) {
 
 TEST(WireTest, AContextIsCheckedBeforeItIsRead) {
   v1::Packet shared;
-  shared.set_data(absl::StrCat(BytesOf(std::array{0.5, 60.0}), BytesOf(uint64_t{3}), "rest"));
+  shared.set_data(absl::StrCat(BytesOf(std::array{0.5, 60.0}),
+                               BytesOf(std::array<uint64_t, 3>{3, 7, 8}),
+                               BytesOf(std::array<uint32_t, 2>{5, 2}), "rest"));
   EXPECT_FALSE(Context::Parse(shared, "cpython-3.13").ok());
 
   shared.set_type("application/x-towline-context-4;python=cpython-3.13");
@@ -46,6 +48,8 @@ TEST(WireTest, AContextIsCheckedBeforeItIsRead) {
   ASSERT_OK(context.status());
   EXPECT_EQ(context->timeout, absl::Milliseconds(500));
   EXPECT_EQ(context->max_calls, 3);
+  EXPECT_EQ(context->output_group, 8);
+  EXPECT_EQ(context->role, Role::kMethod);
   EXPECT_EQ(context->patience, absl::Minutes(1));
 
   shared.set_data("short");

@@ -52,7 +52,7 @@ absl::Status CallProcess::Launch(const ProcessOptions& options) {
   Pipe orders;
   Pipe reports;
   auto& [notes, out, err] = printing_;
-  for (Pipe* pipe : {&orders, &reports, &tokens_, &signals_, &notes, &out, &err}) {
+  for (Pipe* pipe : {&orders, &reports, &tokens_, &signals_, &ready_, &notes, &out, &err}) {
     if (!options.captures && pipe == &out) break;
     TOWLINE_ASSIGN_OR_RETURN(*pipe, MakePipe());
   }
@@ -69,11 +69,11 @@ absl::Status CallProcess::Launch(const ProcessOptions& options) {
 
   internal::Program program = {
       .argv = options.command,
-      .environment = internal::InheritedEnvironment(),
+      .environment = internal::InheritedEnvironment(options.variables),
       .files = {options.captures ? out.write_end.get() : STDOUT_FILENO,
                 options.captures ? err.write_end.get() : STDERR_FILENO, orders.read_end.get(),
                 reports.write_end.get(), tokens_.read_end.get(), notes.write_end.get(),
-                signals_.write_end.get()},
+                signals_.write_end.get(), ready_.write_end.get()},
       .scratch_folder = folder_,
       .blocks_interrupt = true};
   program.argv.push_back(folder_);
@@ -82,12 +82,32 @@ absl::Status CallProcess::Launch(const ProcessOptions& options) {
 }
 
 CallProcess::~CallProcess() {
+  AwaitExit();
+  internal::RemoveTree(folder_);
+}
+
+void CallProcess::AwaitExit() {
   AskToExit();
   while (!end_.has_value() && MonotonicNow() < exit_deadline_ && !Poll(-1, exit_deadline_)) {
     Forward();
   }
   if (!end_.has_value()) Bury();
-  internal::RemoveTree(folder_);
+}
+
+std::vector<uint64_t> CallProcess::AwaitReady(absl::Duration timeout) {
+  std::array<pollfd, 2> sources = {
+      {{guardian_->end_event(), POLLIN}, {ready_.read_end.get(), POLLIN}}};
+  poll(sources.data(), sources.size(), static_cast<int>(absl::ToInt64Milliseconds(timeout)));
+  if (sources[0].revents != 0) Kill();
+  const std::string bytes = internal::ReadAvailable(ready_).value_or("");
+  std::vector<uint64_t> numbers(bytes.size() / sizeof(uint64_t));
+  std::copy_n(bytes.data(), numbers.size() * sizeof(uint64_t),
+              reinterpret_cast<char*>(numbers.data()));
+  return numbers;
+}
+
+void CallProcess::Wake() const {
+  WriteAll(ready_.write_end.get(), BytesOf(uint64_t{0})).IgnoreError();
 }
 
 void CallProcess::AskToExit() {
@@ -121,8 +141,8 @@ void CallProcess::SendCalls(absl::string_view context, absl::string_view depende
          others.data()});
 }
 
-void CallProcess::Send(FrameKind kind, absl::string_view payload) {
-  Write({BytesOf(FrameHeader{kind, 0, payload.size()}), payload});
+void CallProcess::Send(FrameKind kind, absl::string_view payload, uint64_t number) {
+  Write({BytesOf(FrameHeader{kind, number, payload.size()}), payload});
 }
 
 void CallProcess::TellOfFreed() {
@@ -166,7 +186,7 @@ std::optional<Frame> CallProcess::Read(absl::Duration deadline) {
     }
     if (got < 0 && MonotonicNow() >= deadline) return std::nullopt;
   }
-  if (frame->kind == FrameKind::kStopped) unanswered_ = 0;
+  if (frame->kind == FrameKind::kStopped || frame->kind == FrameKind::kPending) unanswered_ = 0;
   if (frame->kind == FrameKind::kDraft) draft_bytes_ = std::min(frame->number, kMaxBlobBytes);
   if (frame->kind == FrameKind::kReturned || frame->kind == FrameKind::kRaised) {
     unanswered_ -= std::min<size_t>(unanswered_, 1);

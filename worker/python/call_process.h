@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -32,6 +33,9 @@ struct ProcessOptions {
   bool captures = true;
 
   std::optional<rlimit> open_files;
+
+  // For its environment, beside this process's.
+  std::map<std::string, std::string> variables;
 };
 
 // The host's end of a process that runs one Executor's calls. For one thread at a time, unless a
@@ -41,7 +45,7 @@ class CallProcess {
   // Set `tenant` before it is used.
   static absl::StatusOr<std::shared_ptr<CallProcess>> Start(const ProcessOptions& options);
 
-  // Gives it three seconds from AskToExit for its threads and `atexit` functions.
+  // Calls AwaitExit.
   ~CallProcess();
 
   // Waits until it has noticed that the rest of its last calls were revoked.
@@ -54,7 +58,7 @@ class CallProcess {
   // These ignore its death, which Read tells of. `dependencies` are whole frames.
   void SendCalls(absl::string_view context, absl::string_view dependencies, absl::string_view first,
                  const v1::Pack& others);
-  void Send(FrameKind kind, absl::string_view payload);
+  void Send(FrameKind kind, absl::string_view payload, uint64_t number = 0);
 
   // Between calls: passes on which stored objects its Executor has dropped, if that is news and
   // it has read all before.
@@ -63,6 +67,7 @@ class CallProcess {
   // Returns the next frame, once what was printed before it is published. Returns nothing at
   // `deadline`, which is by MonotonicNow, and once it has an `end`.
   std::optional<Frame> Read(absl::Duration deadline);
+  bool has_calls() const { return unanswered_ > 0; }
   bool has_unread() const { return !unread_.empty(); }
 
   // From any thread: publishes what it has printed or logged, and returns whether there was any.
@@ -80,12 +85,26 @@ class CallProcess {
 
   void AskToExit();
 
+  // Gives it three seconds from AskToExit for its threads and `atexit` functions. Afterwards it has
+  // an `end`, and all that it has started is gone.
+  void AwaitExit();
+
+  // For an actor, from any one thread. Waits a while for calls that were pending to be ready, and
+  // returns their numbers. It kills a process that has ended.
+  std::vector<uint64_t> AwaitReady(absl::Duration timeout);
+
+  // From any thread: ends that wait.
+  void Wake() const;
+
+  bool killed() const { return killed_; }  // From any thread. Also true once it has an `end`.
   bool usable() const { return !killed_ && !end_.has_value(); }
   uint64_t calls_ended() const { return calls_ended_; }
   const std::optional<internal::ProgramEnd>& end() const { return end_; }
   internal::Guardian& guardian() { return *guardian_; }
 
   std::shared_ptr<Tenant> tenant;
+  uint32_t epoch = 0;
+  std::vector<std::string> gpus;
   std::atomic<bool> interrupted = false;  // Set by Interrupt.
 
  private:
@@ -104,6 +123,7 @@ class CallProcess {
   FileDescriptor reports_;
   Pipe tokens_;
   Pipe signals_;
+  Pipe ready_;
   std::array<Pipe, 3> printing_;  // Notes, and if they are captured stdout and stderr.
   std::unique_ptr<internal::Guardian> guardian_;
   absl::Mutex forwarding_;

@@ -9,6 +9,8 @@
 #include <string>
 
 #include "absl/status/status.h"
+#include "absl/time/time.h"
+#include "common/endpoint.h"
 #include "worker/python/process_pool.h"
 #include "worker/worker.h"
 
@@ -22,6 +24,12 @@ struct HostOptions {
 
   // The worker ends with its one Executor, so a success need not wait for signs of a shutdown.
   bool embedded = false;
+
+  // The worker's own, for its actors and for nested calls. The first is resolved.
+  Endpoint endpoint;
+  absl::Duration adoption_grace;
+
+  const Worker* worker = nullptr;  // HandleCalls sets it.
 };
 
 // Gives `worker` the handler kHandler, and so lets its clients run any code as this user. Call it

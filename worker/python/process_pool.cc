@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "common/status.h"
 #include "worker/machine/monotonic.h"
 
@@ -22,9 +23,10 @@ constexpr absl::Duration kLongestProbe = absl::Seconds(30);
 
 }  // namespace
 
-ProcessPool::ProcessPool(ProcessOptions options, size_t slots)
+ProcessPool::ProcessPool(ProcessOptions options, size_t slots, Gpus gpus)
     : options_(std::move(options)),
       max_idle_(static_cast<ptrdiff_t>(std::max(slots, kLeastIdle))),
+      gpus_(std::move(gpus)),
       thread_([this] { Tend(); }) {}
 
 ProcessPool::~ProcessPool() {
@@ -33,45 +35,73 @@ ProcessPool::~ProcessPool() {
   Dismiss(idle_.begin(), idle_.end());  // So that they exit side by side.
 }
 
+absl::StatusOr<ProcessPool::Process> ProcessPool::Start(const GpuPool::Share& gpus) const {
+  ProcessOptions options = options_;
+  options.variables.insert(gpus.variables.begin(), gpus.variables.end());
+  TOWLINE_ASSIGN_OR_RETURN(Process process, CallProcess::Start(options));
+  process->gpus = gpus.ids;
+  return process;
+}
+
 absl::Status ProcessPool::StartSpare() {
+  TOWLINE_ASSIGN_OR_RETURN(const GpuPool::Lease none, gpus_.Take(0, {}));
   const absl::MutexLock lock(&mutex_);
-  TOWLINE_ASSIGN_OR_RETURN(spare_, CallProcess::Start(options_));
+  TOWLINE_ASSIGN_OR_RETURN(spare_, Start(*none));
   return absl::OkStatus();
 }
 
-absl::StatusOr<ProcessPool::Process> ProcessPool::Borrow(uint64_t group_id, Client& client) {
+absl::StatusOr<std::unique_ptr<ProcessPool::Lent>> ProcessPool::Borrow(const Context& context,
+                                                                       TaskContext& task) {
+  const auto held = task.resources().find(kGpuResource);
+  TOWLINE_ASSIGN_OR_RETURN(
+      GpuPool::Lease gpus,
+      gpus_.Take(held == task.resources().end() ? 0 : held->second, task.stop_token()));
   std::shared_ptr<Tenant> tenant;
   Process process;
   {
     const absl::MutexLock lock(&mutex_);
-    Tenancy& tenancy = tenancies_[group_id];
-    if (tenancy.tenant == nullptr) tenancy.tenant = std::make_shared<Tenant>(group_id, client);
-    tenant = tenancy.tenant;
-    tenancy.used_time = internal::MonotonicNow();
-    tenancy.probe_time = tenancy.used_time + kShortestProbe;
-    const auto latest = std::ranges::find(std::views::reverse(idle_), tenant, &CallProcess::tenant);
-    if (latest != idle_.rend()) {
+    tenant = Admit(context, task.client());
+    const auto latest = std::ranges::find_if(std::views::reverse(idle_), [&](const Process& idle) {
+      return idle->tenant == tenant && idle->epoch == context.epoch && idle->gpus == gpus->ids;
+    });
+    if (latest != idle_.rend() && context.role == Role::kCall) {
       lent_.push_back(*latest);
       idle_.erase(std::prev(latest.base()));
-      return lent_.back();
+      return std::make_unique<Lent>(*this, lent_.back(), std::move(gpus), context.max_calls);
     }
-    process = std::exchange(spare_, nullptr);
+    // The spare one has imported nothing of the user's yet.
+    if (gpus->ids.empty()) process = std::exchange(spare_, nullptr);
+    DismissIf([&](const CallProcess& idle) {
+      return (idle.tenant == tenant && idle.epoch < context.epoch) ||
+             absl::c_find_first_of(idle.gpus, gpus->ids) != idle.gpus.end();
+    });
     if (std::ssize(idle_) > max_idle_) Dismiss(idle_.begin(), idle_.end() - max_idle_);
   }
   if (process == nullptr) {
     AwaitLeavers();  // They may hold what the new one needs, such as a GPU's memory.
-    TOWLINE_ASSIGN_OR_RETURN(process, CallProcess::Start(options_));
+    TOWLINE_ASSIGN_OR_RETURN(process, Start(*gpus));
   }
   process->tenant = std::move(tenant);
+  process->epoch = context.epoch;
   const absl::MutexLock lock(&mutex_);
-  return lent_.emplace_back(std::move(process));
+  lent_.push_back(process);
+  return std::make_unique<Lent>(*this, std::move(process), std::move(gpus), context.max_calls);
 }
 
-void ProcessPool::GiveBack(const Process& process, bool reusable) {
+std::shared_ptr<Tenant> ProcessPool::Admit(const Context& context, Client& client) {
+  Tenancy& tenancy = tenancies_[context.tenant];
+  if (tenancy.tenant == nullptr) tenancy.tenant = std::make_shared<Tenant>(context, client);
+  tenancy.used_time = internal::MonotonicNow();
+  tenancy.probe_time = tenancy.used_time + kShortestProbe;
+  return tenancy.tenant;
+}
+
+void ProcessPool::GiveBack(const Process& process, uint64_t max_calls) {
+  const bool is_worn = max_calls > 0 && process->calls_ended() >= max_calls;
   const absl::MutexLock lock(&mutex_);
   std::erase(lent_, process);
   idle_.push_back(process);
-  if (!reusable) Dismiss(idle_.end() - 1, idle_.end());
+  if (is_worn || !process->usable()) Dismiss(idle_.end() - 1, idle_.end());
 }
 
 void ProcessPool::Interrupt() {
@@ -114,8 +144,7 @@ void ProcessPool::EvictEnded() {
   for (const auto& [group_id, tenant] : due) {
     if (!tenant->IsGone()) continue;
     const absl::MutexLock lock(&mutex_);
-    const auto is_others = [&](const Process& process) { return process->tenant != tenant; };
-    Dismiss(std::ranges::stable_partition(idle_, is_others).begin(), idle_.end());
+    DismissIf([gone = tenant.get()](const CallProcess& idle) { return idle.tenant.get() == gone; });
     // While a process has it too, the next probe looks again.
     if (tenant.use_count() == 2) tenancies_.erase(group_id);
   }
@@ -129,11 +158,18 @@ void ProcessPool::Dismiss(std::vector<Process>::iterator first,
   idle_.erase(first, last);
 }
 
+void ProcessPool::DismissIf(absl::FunctionRef<bool(const CallProcess&)> condition) {
+  const auto stays = [condition](const Process& process) { return !condition(*process); };
+  Dismiss(std::ranges::stable_partition(idle_, stays).begin(), idle_.end());
+}
+
 void ProcessPool::AwaitLeavers() {
   const absl::MutexLock awaiting(&awaiting_mutex_);
   std::vector<Process> leaving;
-  const absl::MutexLock lock(&mutex_);
-  leaving.swap(leaving_);  // Its destructor waits, with only the outer lock.
+  mutex_.Lock();
+  leaving.swap(leaving_);
+  mutex_.Unlock();
+  for (const Process& process : leaving) process->AwaitExit();
 }
 
 }  // namespace towline::python

@@ -6,16 +6,20 @@
 #include <map>
 #include <memory>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/time.h"
 #include "client/client.h"
+#include "worker/machine/gpus.h"
 #include "worker/python/call_process.h"
 #include "worker/python/tenant.h"
+#include "worker/task_context.h"
 
 namespace towline::python {
 
@@ -25,7 +29,28 @@ class ProcessPool {
  public:
   using Process = std::shared_ptr<CallProcess>;
 
-  ProcessPool(ProcessOptions options, size_t slots);
+  // A process and its GPUs, which go back with this. That does not block.
+  class Lent {
+   public:
+    Lent(ProcessPool& pool, Process process, GpuPool::Lease gpus, uint64_t max_calls)
+        : pool_(pool),
+          gpus_(std::move(gpus)),
+          process_(std::move(process)),
+          max_calls_(max_calls) {}
+    Lent(const Lent&) = delete;
+    Lent& operator=(const Lent&) = delete;
+    ~Lent() { pool_.GiveBack(process_, max_calls_); }
+
+    const Process& process() const { return process_; }
+
+   private:
+    ProcessPool& pool_;
+    const GpuPool::Lease gpus_;
+    const Process process_;
+    const uint64_t max_calls_;
+  };
+
+  ProcessPool(ProcessOptions options, size_t slots, Gpus gpus);
 
   // The clients that Borrow was given must be closed.
   ~ProcessPool();
@@ -33,10 +58,9 @@ class ProcessPool {
   // Starts a process for whoever borrows first.
   absl::Status StartSpare() ABSL_LOCKS_EXCLUDED(mutex_);
 
-  absl::StatusOr<Process> Borrow(uint64_t group_id, Client& client) ABSL_LOCKS_EXCLUDED(mutex_);
-
-  // It does not block.
-  void GiveBack(const Process& process, bool reusable) ABSL_LOCKS_EXCLUDED(mutex_);
+  // No other process has the task's GPUs by the time that this returns. An actor gets a new one.
+  absl::StatusOr<std::unique_ptr<Lent>> Borrow(const Context& context, TaskContext& task)
+      ABSL_LOCKS_EXCLUDED(mutex_);
 
   // Raises KeyboardInterrupt in the running calls.
   void Interrupt() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -49,6 +73,11 @@ class ProcessPool {
     absl::Duration probe_time;
   };
 
+  absl::StatusOr<Process> Start(const GpuPool::Share& gpus) const;
+  std::shared_ptr<Tenant> Admit(const Context& context, Client& client)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void GiveBack(const Process& process, uint64_t max_calls) ABSL_LOCKS_EXCLUDED(mutex_);
+
   void Tend() ABSL_LOCKS_EXCLUDED(mutex_);
   bool TendIdle() ABSL_LOCKS_EXCLUDED(mutex_);  // Returns whether any has printed.
   void EvictEnded() ABSL_LOCKS_EXCLUDED(mutex_);
@@ -57,11 +86,15 @@ class ProcessPool {
   void Dismiss(std::vector<Process>::iterator first, std::vector<Process>::iterator last)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  void DismissIf(absl::FunctionRef<bool(const CallProcess&)> condition)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // Waits for the processes that were asked to exit.
   void AwaitLeavers() ABSL_LOCKS_EXCLUDED(mutex_);
 
   const ProcessOptions options_;
   const ptrdiff_t max_idle_;
+  GpuPool gpus_;
 
   absl::Mutex awaiting_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);  // For waiting until leavers exit.
   absl::Mutex mutex_;

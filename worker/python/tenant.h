@@ -12,14 +12,15 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "client/client.h"
+#include "worker/python/wire.h"
 
 namespace towline::python {
 
-// What a host keeps for one Executor, which is one group of tasks. Thread-safe.
+// What a host keeps for one Executor, and the calls nested in its own. Thread-safe.
 class Tenant {
  public:
   // It can outlive `client`.
-  Tenant(uint64_t group_id, Client& client);
+  Tenant(const Context& context, Client& client);
 
   // Returns once the events are durable, so that they reach the Executor before a later result.
   void Publish(std::vector<Packet> events);
@@ -37,7 +38,8 @@ class Tenant {
   std::atomic<int> stillborn = 0;
 
  private:
-  const std::string topics_;  // How their names begin.
+  const std::string output_topic_;
+  const std::string freed_topic_;
   const std::shared_ptr<client_internal::Backend> backend_;
   Publisher publisher_;
 

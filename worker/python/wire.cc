@@ -45,6 +45,10 @@ absl::StatusOr<Context> Context::Parse(const v1::Packet& shared, absl::string_vi
     double timeout_seconds;
     double patience_seconds;
     uint64_t max_calls;
+    uint64_t tenant;
+    uint64_t output_group;
+    uint32_t epoch;
+    Role role;
   } header = {};
   absl::string_view version = shared.type();
   const absl::string_view data = shared.data();
@@ -57,8 +61,17 @@ absl::StatusOr<Context> Context::Parse(const v1::Packet& shared, absl::string_vi
                                                    ", but they must be the same version"));
   }
   std::memcpy(&header, data.data(), sizeof(header));
-  return Context{absl::Seconds(header.timeout_seconds), absl::Seconds(header.patience_seconds),
-                 header.max_calls};
+  return Context{.timeout = absl::Seconds(header.timeout_seconds),
+                 .patience = absl::Seconds(header.patience_seconds),
+                 .max_calls = header.max_calls,
+                 .tenant = header.tenant,
+                 .output_group = header.output_group,
+                 .epoch = header.epoch,
+                 .role = header.role};
+}
+
+std::string TopicOf(uint64_t group_id, absl::string_view name) {
+  return absl::StrCat("towline.group.", group_id, ".", name);
 }
 
 std::string WriteAddress(const v1::BlobRef& blob) {

@@ -20,6 +20,7 @@ inline constexpr char kHandler[] = "towline.python";
 // The types of a failed task's output.
 inline constexpr char kCrashedType[] = "application/x-towline-crashed";
 inline constexpr char kBrokenType[] = "application/x-towline-broken";
+inline constexpr char kLostType[] = "application/x-towline-lost";
 
 // The types of the events on the output topic.
 inline constexpr char kStdoutType[] = "";
@@ -45,6 +46,13 @@ enum class FrameKind : uint64_t {
   kDependency,
   kContent,
   kFree,
+  kEndpoint,
+  kPark,
+  kUnpark,
+  kRecord,
+  kPending,
+  kFinish,
+  kCancel,
 };
 
 // A sign that a shutdown's signal may have reached a call. Of several, the greatest says the most.
@@ -75,6 +83,8 @@ class FrameReader {
   std::string payload_;
 };
 
+enum class Role : uint32_t { kCall, kLife, kMethod, kOverlappingLife, kStop };
+
 // What the host reads of the packet that an Executor's calls share.
 struct Context {
   // `python` is the worker's version, such as "cpython-3.13".
@@ -83,7 +93,14 @@ struct Context {
   absl::Duration timeout;  // Or zero.
   absl::Duration patience;
   uint64_t max_calls = 0;  // For one process, or 0.
+  uint64_t tenant = 0;     // The id of the Executor's anonymous group.
+  uint64_t output_group = 0;
+  uint32_t epoch = 0;
+  Role role = Role::kCall;
 };
+
+// The name of a topic that belongs to a group.
+std::string TopicOf(uint64_t group_id, absl::string_view name);
 
 // What a process gets in place of a value that is a blob.
 std::string WriteAddress(const v1::BlobRef& blob);

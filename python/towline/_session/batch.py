@@ -32,6 +32,7 @@ class Linked:
     after: tuple[Hold, ...] = ()
     blobs: tuple[Lease, ...] = ()
     header_bytes: int = 0  # The coordinator stores the recipe again for each such task.
+    foreign: tuple[Hold, ...] = ()  # The dependencies that its recipe names, in place of `after`.
 
     def ByteSize(self) -> int:
         links = len(self.after) + len(self.blobs)

@@ -100,21 +100,23 @@ class Hold:
 
     Attributes:
         index: The task's, once it is certain.
+        key: The task's, in a group that has keys and keeps all results. There `holds` is None.
     """
 
-    __slots__ = ("_bytes", "holds", "index", "place")
+    __slots__ = ("_bytes", "holds", "index", "key", "place")
 
-    def __init__(self, holds: Holds, place: int = -1) -> None:
+    def __init__(self, holds: Holds | None, place: int = -1) -> None:
         """Without a `place`, it must begin as its task is added."""
-        self.holds, self.place = holds, place
+        self.holds, self.place, self.key = holds, place, b""
         self.index: int | None = None
         self._bytes = 0
 
     def begin(self, index: int) -> None:
         """Needs the session's lock."""
         self.index = index
-        self.holds.live.add(index)
-        self.holds.end_index = max(self.holds.end_index, index + 1)
+        if self.holds:
+            self.holds.live.add(index)
+            self.holds.end_index = max(self.holds.end_index, index + 1)
 
     def weigh(self, end: Ending | memoryview) -> None:
         """Notes how large its result is."""
@@ -123,7 +125,7 @@ class Hold:
         )
 
     def __del__(self) -> None:
-        if self.index is not None:
+        if self.holds and self.index is not None:
             self.holds.on_death(self.index, self._bytes)
 
 

@@ -114,10 +114,14 @@ class _Submit(Batch):
     def _write_links(self, request: pb.SubmitRequest) -> list[Prepared]:
         """Only now, since the numbers of unsent tasks can change. Returns the bare payloads."""
         linked = [task if isinstance(task, Linked) else Linked(task) for task in self.payloads]
-        indices = [self.lane.index_of(hold) for task in linked for hold in task.after]
-        if indices:
+        if holds := [hold for task in linked for hold in task.after]:
             request.edges.counts.extend([len(task.after) for task in linked])
-            request.edges.indices.extend(cast("list[int]", indices))
+            if request.keys:
+                request.edges.keys.extend([hold.key for hold in holds])
+            else:
+                request.edges.indices.extend(
+                    cast("list[int]", list(map(self.lane.index_of, holds)))
+                )
         request.blobs.extend(lease.blob for lease in {b for task in linked for b in task.blobs})
         return [task.payload for task in linked]
 
@@ -152,6 +156,10 @@ class Lane:
 
     With no `group` it makes an anonymous one, which `close` releases. The children of a task get
     keys that count them, so that another attempt of their parent finds them.
+
+    Attributes:
+        common: Fields for each of its requests. With `match_keys_only` no key is refused, so the
+            tasks of several calls can share a batch.
     """
 
     def __init__(self, backend: Backend, group: GroupRef | None, holds_all: bool = False) -> None:
@@ -164,6 +172,7 @@ class Lane:
         self.broken: TowlineError | None = None  # An anonymous group that can take no more.
         self.reach = Reach.REFUSED  # The furthest that any of its ended batches has got.
         self.input_bytes = 0  # The most that the tasks of one batch have had on average.
+        self.common = pb.SubmitRequest()
         self._holds_all = holds_all
         self._holds: Holds | None = None
         self._counts_children = self.group.HasField("parent")
@@ -228,7 +237,8 @@ class Lane:
         has_blobs = Packet in map(type, payloads) and any(
             isinstance(payload, Packet) and names_blob(payload) for payload in payloads
         )
-        exclusive = naming is not UNNAMED or recipe.pins > 1 or has_blobs
+        may_clash = naming is not UNNAMED and not self.common.match_keys_only
+        exclusive = may_clash or recipe.pins > 1 or has_blobs
         keys = naming.keys
         # Pinned tasks can have no keys, so another attempt makes its calls on instances anew.
         if self._counts_children and naming.first_index is None and not (keys or recipe.pins):
@@ -322,6 +332,7 @@ class Lane:
 
     def _address(self, request: pb.SubmitRequest, first_index: int | None, keyed: bool) -> None:
         self._used = True
+        request.MergeFrom(self.common)
         request.group.CopyFrom(self.group)
         if self.anonymous:
             request.first_index = self.next_index

@@ -10,12 +10,13 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from towline._base import processes
 from towline._base.binary import find_binary
 from towline.executor import wire
+from towline.executor.options import Settings
 
 # A Unix socket's path has at most 107 bytes, and gRPC reads it as UTF-8, as a URI and as a list.
 _MAX_TEMP_BYTES = 70
@@ -28,7 +29,7 @@ _QUICK_SECONDS = 5.0
 _STOP_PATIENCE_SECONDS = 10.0
 
 # Nobody reads it: only its owner can enter the socket's folder. It keeps the user's own unread.
-TOKEN = "embedded"
+_TOKEN = "embedded"
 
 # The user's credentials for a cluster, which the host must not use.
 _SECRET_VARIABLES = [
@@ -143,9 +144,13 @@ def _suits_socket(folder: str) -> bool:
 
 
 class Embedded:
-    """Starts both at once. Call `await_ready` before connecting, and `close` at last."""
+    """Starts both at once. Call `await_ready` before connecting, and `close` at last.
 
-    def __init__(self, slots: int, resources: Mapping[str, int], captures: bool) -> None:
+    Attributes:
+        labels: What its tasks must require. A folder that is kept can have those of other runs.
+    """
+
+    def __init__(self, settings: Settings, *, captures: bool, hears_ctrl_c: bool) -> None:
         binary = find_binary()
         temp = tempfile.gettempdir()
         self._programs: list[_Kept] = []
@@ -153,31 +158,41 @@ class Embedded:
         self._folder = tempfile.mkdtemp(
             prefix="towline-", dir=temp if _suits_socket(temp) else "/tmp"
         )
-        self.address = f"unix:{self._folder}/socket"
+        self.endpoint: dict[str, Any] = {
+            "address": f"unix:{self._folder}/socket",
+            "namespace": "default",
+            "token": _TOKEN,
+        }
+        self.labels = {"towline.run": os.urandom(8).hex()} if settings.data else {}
         self.plain_socket = f"{self._folder}/plain"
         arguments = wire.host_arguments(
             "--embedded",
-            f"--address={self.address}",
+            f"--address={self.endpoint['address']}",
             "--namespace=default",
             "--name=host",
-            f"--slots={slots}",
-            *(f"--resource={name}={units}" for name, units in resources.items()),
+            f"--slots={settings.max_workers or processes.usable_cpus()}",
+            *(f"--resource={name}={units}" for name, units in settings.capacity.items()),
+            *(f"--label={name}={value}" for name, value in self.labels.items()),
             # A coordinator on the same machine is never cut off, though it may be stopped.
             "--adoption-grace=1h",
             *([] if captures else ["--no-capture"]),
         )
         env = processes.python_environment() | dict.fromkeys(_SECRET_VARIABLES, "")
-        env["TOWLINE_TOKEN"] = TOKEN
+        env["TOWLINE_TOKEN"] = _TOKEN
         reading, writing = os.pipe()
         self._ready = open(reading, "rb")  # noqa: SIM115
         first_stdout = [writing]
 
         def host() -> _Child:
-            # It stays in our process group, to pass Ctrl-C on to the running tasks.
-            return _Child([binary, *arguments], env=env)
+            # In our process group, it passes Ctrl-C on to the running tasks.
+            return _Child([binary, *arguments], env=env, start_new_session=not hears_ctrl_c)
 
         def serve() -> _Child:
             command = [binary, "serve", "--scratch", self._folder, "--no-auth"]
+            if (
+                settings.data
+            ):  # No run may last for the usual grace, and what a crash left would stay.
+                command += [f"--data={settings.data}", "--blob-grace=30s"]
             stdout = first_stdout.pop() if first_stdout else subprocess.DEVNULL
             return _Child(command, stdout=stdout, stderr=self._log, start_new_session=True)
 
@@ -208,7 +223,8 @@ class Embedded:
 
     def close(self) -> None:
         """Kills running tasks, and lets idle processes exit. Safe to repeat."""
-        for program, number in zip(self._programs, (signal.SIGUSR2, signal.SIGKILL), strict=False):
+        signals = signal.SIGUSR2, signal.SIGTERM if self.labels else signal.SIGKILL
+        for program, number in zip(self._programs, signals, strict=False):
             program.stop(number)
         self._ready.close()
         self._log.close()

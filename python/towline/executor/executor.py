@@ -2,143 +2,34 @@
 
 from __future__ import annotations
 
-import atexit
 import concurrent.futures
-import contextlib
-import functools
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack
 
 from towline._base import processes
-from towline._base.interrupts import Uninterrupted, ends_by_ctrl_c
-from towline.executor import modules
-from towline.executor.embedded import TOKEN, Embedded
-from towline.executor.options import CallOptions, Settings, check_count, merge
-from towline.executor.pickling import receiver
+from towline.executor import lives, modules
+from towline.executor.options import (
+    CallOptions,
+    Settings,
+    check_count,
+    check_gpus,
+    check_standard,
+    merge,
+)
 
 if TYPE_CHECKING:
+    from towline.executor.future import Future
+    from towline.executor.handle import ActorHandle
     from towline.executor.pickling.packer import Ref
-    from towline.executor.pool import Pool
 
 T = TypeVar("T")
 
 _MAX_WORKERS = 4096
-
-
-class _Life:
-    """Starts a pool at the first call, and ends it. It can outlive its Executor."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self._lock = threading.Lock()
-        self._pool: Pool | None = None
-        self._closed = False
-        self._inherited = False
-
-    def pool(self) -> Pool:
-        if self._inherited:
-            raise RuntimeError("an Executor that has been used cannot be used in a forked process")
-        if self._pool is None:
-            with self._lock:
-                if self._closed:
-                    raise RuntimeError("cannot schedule new futures after shutdown")
-                if self._pool is None:
-                    self._pool = self._start()
-                    _started.add(self)
-                    # Anew, so that it runs before the pool's client is closed.
-                    atexit.unregister(_finish_all)
-                    atexit.register(_finish_all)
-                    _await_calls_at_exit()
-        return self._pool
-
-    def _start(self) -> Pool:
-        if receiver.is_importing():
-            raise RuntimeError(
-                "a module that a task needs uses an Executor while it is imported, which would "
-                'never end; put that under `if __name__ == "__main__":`'
-            )
-        processes.fill_standard_files()
-        settings, embedded = self.settings, None
-        if settings.endpoint["address"] is None and settings.endpoint["join"] is None:
-            # In a notebook, what goes to the inherited files would not be seen.
-            captures = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
-            with contextlib.suppress(Exception):  # It may be closed, or any kind of object.
-                sys.stdout.flush()
-            embedded = Embedded(settings.max_workers, settings.capacity, captures)
-            endpoint = {"address": embedded.address, "namespace": "default", "token": TOKEN}
-            settings = settings._replace(endpoint=endpoint)
-        try:
-            with Uninterrupted():  # gRPC's import can swallow Ctrl-C.
-                from towline.executor.pool import Pool  # While those processes start.
-
-            return Pool(settings, embedded, lambda: _started.discard(self))
-        except BaseException:
-            if embedded:
-                embedded.close()
-            raise
-
-    def shutdown(self, wait: bool, cancel_futures: bool = False, abort: bool = False) -> None:
-        with self._lock:
-            self._closed = True
-        if self._pool and not self._inherited:
-            self._pool.shutdown(wait, cancel_futures, abort)
-
-    def await_calls(self) -> None:
-        if self._pool and not self._inherited:
-            self._pool.await_calls()
-
-    def abandon(self) -> None:
-        """The Executor is garbage. This may run on any thread, under any lock."""
-        if self._pool and not self._inherited:
-            self._pool.shutdown_soon()
-
-    def disown(self) -> None:
-        self._inherited = True
-        self._lock = threading.Lock()
-
-
-_started: set[_Life] = set()
-
-
-def _finish_all() -> None:
-    """As with the standard Executors, a program ends only when its calls have."""
-    for life in _started.copy():
-        life.shutdown(wait=True, abort=ends_by_ctrl_c())
-
-
-def _await_all() -> None:
-    """Shuts nothing down, since other threads may go on to make calls."""
-    if ends_by_ctrl_c():
-        return _finish_all()
-    try:
-        for life in _started.copy():
-            life.await_calls()
-    except KeyboardInterrupt:
-        for life in _started.copy():
-            life.shutdown(wait=True, abort=True)
-        raise
-
-
-@functools.cache
-def _await_calls_at_exit() -> None:
-    """The standard Executors' hook. It precedes `atexit` functions, which may remove what the calls
-    need, and unlike those it also runs in a child of `multiprocessing`."""
-    # The program is ending already, or this Python has no such hook and `_finish_all` must do.
-    with contextlib.suppress(RuntimeError, AttributeError):
-        threading._register_atexit(_await_all)  # type: ignore[attr-defined]
-
-
-def _disown_all() -> None:
-    for life in _started:
-        life.disown()
-
-
-os.register_at_fork(after_in_child=_disown_all)
+_DEFAULT_DATA = ".towline"
 
 
 class Executor(concurrent.futures.Executor):
@@ -147,11 +38,13 @@ class Executor(concurrent.futures.Executor):
     Nothing starts until the first call. It is thread-safe. docs/executor.md is the manual.
 
     Args:
-        max_workers: How many calls run at once: by default, one for each usable CPU. On a cluster
-            the workers decide that.
+        max_workers: How many calls run at once: by default one for each usable CPU, or on a
+            cluster as many as its workers take.
         mp_context: Ignored. Processes are always new interpreters.
         initializer: Called with `initargs` in each process, before its first call.
         max_tasks_per_child: A process is replaced after this many calls.
+        group: A name under which calls are kept. A later run with that name reuses their results.
+        data: The folder that keeps an embedded Executor's group. Default: `.towline`.
         address: A coordinator that `python -m towline.worker --pickle` serves. Without it or
             `join`, the Executor has a coordinator and processes of its own.
         py_modules: Modules or packages, or their names or paths, to send to the workers.
@@ -169,6 +62,8 @@ class Executor(concurrent.futures.Executor):
         initargs: Iterable[Any] = (),
         *,
         max_tasks_per_child: int | None = None,
+        group: str | None = None,
+        data: str | os.PathLike[str] | None = None,
         address: str | None = None,
         py_modules: Iterable[modules.ModuleLike] = (),
         capacity: Mapping[str, int] | None = None,
@@ -188,15 +83,15 @@ class Executor(concurrent.futures.Executor):
                 f"max_workers must be an integer; did you mean address={max_workers!r}?"
             )
         if max_workers is not None:
-            check_count("max_workers", max_workers, 1, _MAX_WORKERS)
+            check_standard("max_workers", max_workers, "greater than 0", _MAX_WORKERS)
         if max_tasks_per_child is not None:
-            check_count("max_tasks_per_child", max_tasks_per_child, 1)
+            check_standard("max_tasks_per_child", max_tasks_per_child, ">= 1")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         for name, units in (capacity or {}).items():
             check_count(f"the capacity of {name!r}", units, 0)
         settings = Settings(
-            max_workers=int(max_workers or processes.usable_cpus()),
+            max_workers=max_workers and int(max_workers),
             capacity={name: int(units) for name, units in (capacity or {}).items()},
             endpoint={
                 "address": address,
@@ -212,19 +107,38 @@ class Executor(concurrent.futures.Executor):
             patience=patience,
             initializer=initializer,
             initargs=tuple(initargs),
-            py_modules=modules.locate(py_modules),
+            py_modules=tuple(modules.locate(py_modules)),
             max_tasks=int(max_tasks_per_child or 0),
+            group=group,
         )
-        self._max_workers = settings.max_workers  # Libraries such as Dask read it.
-        self._capacity = settings.capacity if address is None and join is None else None
+        if group is not None and not (
+            isinstance(group, str) and group.isprintable() and 0 < len(group.encode()) <= 256
+        ):
+            raise ValueError(f"group must be printable text of 1 to 256 bytes, not {group!r}")
+        if data is not None and (group is None or not settings.is_embedded):
+            raise ValueError(
+                "`data` is where an embedded Executor keeps its `group`; it needs that, and excludes `address` and `join`"
+            )
+        if settings.is_embedded:
+            check_gpus(settings.capacity)
+            if group is not None:
+                settings = settings._replace(data=os.path.abspath(data or _DEFAULT_DATA))
+        self._capacity = settings.capacity if settings.is_embedded else None
         self._options = merge({}, options, self._capacity)
-        self._life = _Life(settings)
+        self._life = lives.Life(settings)
         self._origin: Executor | None = None
         weakref.finalize(self, self._life.abandon).atexit = False  # type: ignore[misc]
 
-    def submit(
-        self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
-    ) -> concurrent.futures.Future[T]:
+    @property
+    def _max_workers(self) -> int:
+        """Libraries such as Dask read it, to know how many calls to keep under way."""
+        settings = self._life.settings
+        slots = settings.max_workers or (
+            0 if settings.is_embedded else self._life.pool().count_slots()
+        )
+        return slots or processes.usable_cpus()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Schedules `fn(*args, **kwargs)`. What cannot be pickled fails the future.
 
         A Future of this Executor, anywhere in the arguments, stands for its value: the call runs
@@ -245,17 +159,34 @@ class Executor(concurrent.futures.Executor):
         Args:
             timeout: The iterator raises TimeoutError if it has to wait past this many seconds from
                 now. For a limit on each call, see `options`.
-            chunksize: How many items make one task. It pays for calls of a few microseconds.
+            chunksize: How many items make one task. It pays for calls of a few microseconds. With
+                `group` each item is a task all the same.
             buffersize: Read the iterables lazily, this many tasks ahead of the iterator.
         """
-        check_count("chunksize", chunksize, 1, sys.maxsize)
+        check_standard("chunksize", chunksize, ">= 1.")
         if buffersize is not None:
-            check_count("buffersize", buffersize, 1, sys.maxsize)
+            check_standard("buffersize", buffersize, "None or > 0")
         pool = self._life.pool()
 
         from towline.executor.maps import Map
 
-        return Map(pool, self._options, fn, iterables, chunksize, self).start(timeout, buffersize)
+        if self._life.settings.group is not None:
+            chunksize, buffersize = 1, buffersize and buffersize * chunksize
+        items = Map(pool.sender, self._options, fn, iterables, chunksize, pool.cancel_soon)
+        return items.start(timeout, buffersize and min(buffersize, sys.maxsize), keep=self)
+
+    def actor(self, cls: type, /, *args: Any, **kwargs: Any) -> ActorHandle:
+        """Makes `cls(*args, **kwargs)` in a process of its own, and returns its handle at once.
+
+        `handle.method(x)` returns a Future. Calls begin in their order, and only those of `async def`
+        methods overlap. The actor holds the `resources` of its options until it ends, with the
+        Executor or its last handle.
+        """
+        return self._life.pool().actors.make(self._options, cls, args, kwargs)
+
+    def restart(self) -> None:
+        """Has later calls run in new processes, which import modules anew. Actors stay as they are."""
+        self._life.pool().sender.restart()
 
     def put(self, value: T) -> Ref[T]:
         """Stores a large object, which each machine then fetches and each process unpickles once.
@@ -305,3 +236,37 @@ class Executor(concurrent.futures.Executor):
 
     def __reduce__(self) -> str:
         raise TypeError("an Executor cannot be pickled; a task can make one of its own")
+
+
+class _NestedExecutor(Executor):
+    """Its end is only that of the running call's calls."""
+
+    def __init__(self, life: lives.Life) -> None:
+        self._capacity = None
+        self._options = merge({}, {}, None)
+        self._life = life
+        self._origin = None
+
+    def restart(self) -> None:
+        raise RuntimeError("a call cannot restart the Executor that runs it")
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if nesting := self._life.pool().nesting:
+            if cancel_futures:
+                nesting.cancel_children(only_unstarted=True)
+            if wait:
+                nesting.await_children()
+
+    def kill_workers(self) -> None:
+        if nesting := self._life.pool().nesting:
+            nesting.cancel_children(only_unstarted=False)
+
+    terminate_workers = kill_workers
+
+
+def current_executor() -> Executor:
+    """In a call or an actor, returns an Executor for calls that run beside it.
+
+    A call gives up its slot while it waits for those, and ends only when they have.
+    """
+    return _NestedExecutor(lives.nested())

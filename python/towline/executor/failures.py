@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import linecache
 import pickle
+import re
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from concurrent.futures.process import BrokenProcessPool
@@ -17,6 +19,10 @@ from towline.v1 import task_pb2
 
 # Makes the exception of a call, anew for each future that has it.
 Failed = Callable[[], BaseException]
+
+_BARE_FRAME = re.compile(
+    r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?!    )', re.MULTILINE
+)
 
 
 class TaskCrashedError(TaskError, BrokenProcessPool):
@@ -31,11 +37,27 @@ class TaskTimeoutError(TaskError, TimeoutError):
         self.failure = failure
 
 
+class ActorLostError(TaskError):
+    """The actor of a call has died or ended, and its state with it."""
+
+
 class RemoteTracebackError(Exception):
     """The `__cause__` of an exception from a worker. Its text is the traceback there."""
 
     def __init__(self, failure: task_pb2.Failure) -> None:
-        super().__init__(f'on worker {failure.worker}\n"""\n{failure.stack_trace}"""')
+        super().__init__(
+            f'on worker {failure.worker}\n"""\n{_with_sources(failure.stack_trace)}"""'
+        )
+
+
+def _with_sources(trace: str) -> str:
+    """Adds the lines that only the caller has, such as those of a notebook's cells."""
+
+    def complete(frame: re.Match[str]) -> str:
+        source = linecache.getline(frame["file"], int(frame["line"])).strip()
+        return f"{frame[0]}    {source}\n" if source else frame[0]
+
+    return _BARE_FRAME.sub(complete, trace)
 
 
 def broken(message: str, cause: BaseException | None = None) -> BrokenProcessPool:
@@ -62,6 +84,19 @@ def inherit(failed: Failed) -> Failed:
     return failed if isinstance(failed, _Inherited) else _Inherited(failed)
 
 
+def blame(failed: Failed, life: Failed | None) -> Failed:
+    """For a call of an actor, whose life may have ended so."""
+
+    def make() -> BaseException:
+        error = failed()
+        if life and isinstance(error, ActorLostError):
+            cause = life()
+            error.__cause__ = None if isinstance(cause, ActorLostError) else cause
+        return error
+
+    return make
+
+
 class _Inherited:
     def __init__(self, origin: Failed) -> None:
         self._origin = origin
@@ -80,6 +115,8 @@ def _load_failure(failure: task_pb2.Failure, output_type: str, output: bytes) ->
         return TaskTimeoutError(failure)
     if failure.reason == task_pb2.FAILURE_REASON_WORKER_LOST or output_type == wire.CRASHED_TYPE:
         return TaskCrashedError(failure)
+    if failure.reason == task_pb2.FAILURE_REASON_STATE_LOST or output_type == wire.LOST_TYPE:
+        return ActorLostError(failure)
     if output_type == wire.BROKEN_TYPE:
         return broken(
             failure.message, RemoteTracebackError(failure) if failure.stack_trace else None

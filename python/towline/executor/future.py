@@ -9,15 +9,17 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from towline._base.waiting import Signal, block, deadline_after, until
-from towline._session.fixed_group import End, Orphaned
+from towline._base.waiting import Signal, deadline_after
+from towline._session.fixed_group import End, FixedGroup, Orphaned
 from towline._session.keeping import Hold
 from towline._session.settler import Chore
 from towline.errors import TowlineError
+from towline.executor import failures
 from towline.executor.failures import Failed, load_result
-from towline.executor.group import Group, Unfetched
+from towline.executor.groups import Groups, Unfetched
+from towline.executor.handle import ActorHandle
 from towline.executor.pickling import values
 from towline.executor.pickling.pickler import Namespace
 from towline.v1 import task_pb2
@@ -26,20 +28,23 @@ from towline.v1 import task_pb2
 RETRACTION_SECONDS = 2.0
 RETRACTION_POLL_SECONDS = 0.01
 
+T = TypeVar("T")
+
 _UNDONE = (PENDING, RUNNING)
+_NO_NEEDS: dict[str, Namespace] = {}
 
 
-class Future(concurrent.futures.Future[Any]):
+class Future(concurrent.futures.Future[T]):
     """Only the coordinator knows whether a call has started, so `cancel` and `running` ask it."""
 
     _settled: Signal | None = None  # Most futures are never waited for.
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, groups: Groups) -> None:
         super().__init__()
-        self._group = group
+        self._groups = groups
         self._call: Call | None = None  # Unless it has failed before it became a task.
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> T:
         deadline = deadline_after(timeout)
         self._wait(timeout)
         try:
@@ -62,15 +67,15 @@ class Future(concurrent.futures.Future[Any]):
         """Returns True only if the call never runs."""
         deadline = time.monotonic() + RETRACTION_SECONDS
         with contextlib.suppress(TowlineError):  # The Executor has ended, or is about to.
-            while self._state == PENDING:
-                if self._group.cancel_unstarted([self._index]):
+            while self._state == PENDING and (call := self._call):
+                if self._groups.cancel(call.group, [call.place], only_unstarted=True):
                     self._mark_cancelled()
                     break
-                state, queued = self._group.look(self._index)
+                state, queued = self._look(call)
                 if state == task_pb2.TASK_STATE_CANCELLED:
                     self._mark_cancelled()
                 elif (
-                    not (queued or state == task_pb2.TASK_STATE_WAITING)
+                    not ((queued and not call.life) or state == task_pb2.TASK_STATE_WAITING)
                     or time.monotonic() > deadline
                 ):
                     break
@@ -78,10 +83,21 @@ class Future(concurrent.futures.Future[Any]):
                     time.sleep(RETRACTION_POLL_SECONDS)
         return self.cancelled()
 
+    def kill(self) -> bool:
+        """Cancels the call even if it is running. Returns False if it has ended otherwise.
+
+        Its process is killed. A method of an actor is interrupted instead, as by Ctrl-C.
+        """
+        if self._state in _UNDONE and (call := self._call):
+            with contextlib.suppress(TowlineError):
+                if self._groups.cancel(call.group, [call.place], only_unstarted=False):
+                    self._mark_cancelled()
+        return self.cancelled()
+
     def running(self) -> bool:
         with contextlib.suppress(TowlineError):
-            if self._state == PENDING:
-                state, queued = self._group.look(self._index)
+            if self._state == PENDING and self._call:
+                state, queued = self._look(self._call)
                 started = state not in (task_pb2.TASK_STATE_WAITING, task_pb2.TASK_STATE_CANCELLED)
                 with self._condition:
                     if started and not queued and self._state == PENDING:
@@ -91,10 +107,8 @@ class Future(concurrent.futures.Future[Any]):
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Future can only be passed to the calls of its own Executor")
 
-    @property
-    def _index(self) -> int:
-        assert self._call and self._call.index is not None
-        return self._call.index
+    def _look(self, call: Call) -> tuple[task_pb2.TaskState, bool]:
+        return self._groups.look(call.group, call.group.task_of(call).index)
 
     def _resolve(self, outcome: bytes | memoryview | Unfetched | Failed) -> None:
         if callable(outcome):
@@ -122,7 +136,10 @@ class Future(concurrent.futures.Future[Any]):
         """The base class's wait can sleep through Ctrl-C."""
         if self._state in _UNDONE:
             settled = vars(self).setdefault("_settled", Signal())
-            block(until(lambda: self._state not in _UNDONE, [settled], deadline_after(timeout)))
+            task = (self._call.group, self._call.place) if self._call else None
+            self._groups.wait(
+                lambda: self._state not in _UNDONE, settled, deadline_after(timeout), task
+            )
 
     def _invoke_callbacks(self) -> None:
         if self._settled:
@@ -146,21 +163,38 @@ class Call(Hold):
     Attributes:
         failed: Why it has no value, once that is known.
         needs: The globals that it needs, as `Pickler.needs`.
+        handles: The actors that it was given, and may return.
+        life: That of the actor whose method it calls.
         wanted: Its Future, while that has callbacks to run. A Future that is garbage gets no value.
     """
 
-    __slots__ = ("_fetches", "_future", "_group", "_keeps", "failed", "needs", "wanted")
+    __slots__ = (
+        "__weakref__",
+        "_fetches",
+        "_future",
+        "_groups",
+        "_keeps",
+        "failed",
+        "group",
+        "handles",
+        "life",
+        "needs",
+        "wanted",
+    )
 
     def __init__(
-        self, future: Future, keeps: object, needs: dict[str, Namespace], fetches: bool
+        self, future: Future[Any], group: FixedGroup, keeps: object, fetches: bool
     ) -> None:
-        """`keeps` has the stored objects that it needs."""
-        super().__init__(future._group.holds)
+        """`keeps` has what it needs until it has ended."""
+        super().__init__(group.holds)
+        self.group = group
         self.failed: Failed | None = None
-        self.needs = needs
-        self.wanted: Future | None = None
+        self.needs: dict[str, Namespace] = _NO_NEEDS
+        self.handles: tuple[ActorHandle, ...] = ()
+        self.life: Call | None = None
+        self.wanted: Future[Any] | None = None
         self._future = weakref.ref(future)
-        self._group = future._group
+        self._groups = future._groups
         self._keeps = keeps
         self._fetches = fetches
         future._call = self
@@ -170,18 +204,15 @@ class Call(Hold):
 
     def _settle(self, place: int, end: End) -> Chore | None:
         # Callbacks are the user's code, and unpickling may be.
-        if isinstance(end, bytes) and not self._group.needs_chores:
+        if isinstance(end, bytes) and not self._groups.needs_chores:
             future = self._future()
             if future is None or (values.is_plain(end) and future._finish_quietly(end)):
-                self.weigh(end)
-                self._keeps = None
+                self._let_go(end)
                 return None
         return functools.partial(self._resolve, end)
 
     def _resolve(self, end: End) -> None:
-        future, self._keeps = self._future(), None
-        if not isinstance(end, TowlineError | Orphaned):
-            self.weigh(end)
+        future = self._future()
         outcome: bytes | memoryview | Unfetched | Failed
         if (
             not (future and self._fetches)
@@ -189,9 +220,19 @@ class Call(Hold):
             and end.output.HasField("blob")
             and not end.HasField("failure")
         ):
-            outcome = Unfetched(self._group, end.output.blob)
-        elif callable(outcome := self._group.load(end)):
-            self.failed = outcome
+            outcome = Unfetched(self._groups, end.output.blob)
+        elif callable(outcome := self._groups.load(end)):
+            self.failed = outcome = (
+                failures.blame(outcome, self.life.failed) if self.life else outcome
+            )
         if future:
             future._resolve(outcome)
+        self._let_go(end)
         self.wanted = None
+
+    def _let_go(self, end: End) -> None:
+        self._keeps = None
+        if not isinstance(end, TowlineError | Orphaned):
+            self.weigh(end)
+        if self.handles and (self.failed or (type(end) is bytes and b"ActorHandle" not in end)):
+            self.handles = ()

@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import os
+import re
+import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
@@ -17,6 +22,7 @@ class CallOptions(TypedDict, total=False):
         resources: The units of its worker's resources that a call holds while it runs.
         required_labels: What a worker must have to be given a call.
         fetch: With False, a large value stays where it is until `result` asks for it.
+        version: With `group`, what identifies a function in place of its code.
     """
 
     retries: int
@@ -25,19 +31,27 @@ class CallOptions(TypedDict, total=False):
     resources: Mapping[str, int]
     required_labels: Mapping[str, str]
     fetch: bool
+    version: str | int | None
 
 
 class Settings(NamedTuple):
-    """An Executor's arguments. Without an address or `join` in `endpoint`, it is embedded."""
+    """An Executor's arguments."""
 
-    max_workers: int
-    capacity: dict[str, int]
     endpoint: dict[str, Any]
     patience: float
-    initializer: Callable[..., object] | None
-    initargs: tuple[Any, ...]
-    py_modules: list[str]
-    max_tasks: int
+    max_workers: int | None = None
+    capacity: Mapping[str, int] = types.MappingProxyType({})
+    initializer: Callable[..., object] | None = None
+    initargs: tuple[Any, ...] = ()
+    py_modules: tuple[str, ...] = ()
+    max_tasks: int = 0
+    group: str | None = None
+    data: str | None = None  # The folder of an embedded one's group.
+    is_nested: bool = False  # It is that of `current_executor`.
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.endpoint["address"] is None and self.endpoint["join"] is None
 
 
 def check_count(name: str, value: object, least: int, most: float = (1 << 31) - 1) -> None:
@@ -45,6 +59,26 @@ def check_count(name: str, value: object, least: int, most: float = (1 << 31) - 
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not least <= value.__index__() <= most:
         raise ValueError(f"{name} must be from {least} to {most}, not {value}")
+
+
+def check_standard(name: str, value: object, rule: str, most: float = sys.maxsize) -> None:
+    """Checks a count that ProcessPoolExecutor has too, with its messages."""
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer{' or None' * (name == 'buffersize')}")
+    if value.__index__() < 1:
+        raise ValueError(f"{name} must be {rule}")
+    check_count(name, value, 1, most)
+
+
+def check_gpus(capacity: Mapping[str, int]) -> None:
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        is_gpu = re.compile(r"\s*(\d+|(GPU|MIG)-\S+)\s*").fullmatch
+        visible = len(set(itertools.takewhile(is_gpu, listed.split(","))))
+        if capacity.get("gpu", 0) > visible:
+            raise ValueError(
+                f"the capacity is {capacity['gpu']} GPUs, but CUDA_VISIBLE_DEVICES={listed} has {visible}"
+            )
 
 
 def merge(base: CallOptions, more: CallOptions, capacity: Mapping[str, int] | None) -> CallOptions:
@@ -59,6 +93,8 @@ def merge(base: CallOptions, more: CallOptions, capacity: Mapping[str, int] | No
     check_count("priority", merged.get("priority", 0), -(1 << 31))
     if (timeout := merged.get("timeout")) is not None and not 0 < timeout < math.inf:
         raise ValueError(f"timeout must be over 0 seconds, or None, not {timeout}")
+    if not isinstance(version := merged.get("version"), str | int | None):
+        raise TypeError(f"version must be a string or an integer, not {version!r}")
     for name, units in merged["resources"].items():
         check_count(f"the resource {name!r}", units, 0)
         if capacity is not None and units > capacity.get(name, 0):

@@ -35,19 +35,24 @@ class Output:
     """
 
     def __init__(
-        self, backend: Backend, group_id: int, is_local: bool, on_change: Callable[[], None]
+        self,
+        backend: Backend,
+        group_id: int,
+        on_change: Callable[[], None],
+        *,
+        is_local: bool,
+        is_resumed: bool,
     ) -> None:
         """Subscribes. Call `show` once for each call of `on_change`, which must not block."""
         self.is_open = True
         self._backend = backend
-        self._topic = wire.output_topic(group_id)
+        self._topic = wire.topic(group_id, wire.OUTPUT)
         self._is_local = is_local
         self._notes = notes.Reader()
         self._next_event = 0
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
-        request = event_pb2.SubscribeRequest(
-            topics=[self._topic], start=event_pb2.START_EARLIEST, allow_gaps=True
-        )
+        start = event_pb2.START_NOW if is_resumed else event_pb2.START_EARLIEST
+        request = event_pb2.SubscribeRequest(topics=[self._topic], start=start, allow_gaps=True)
         self._inbox = Inbox(backend, request, on_change)
         self._publish(
             event_pb2.PublishRequest(options=event_pb2.TopicOptions(max_bytes=_KEPT_BYTES))

@@ -42,9 +42,10 @@ _REGISTRATIONS = "__registrations__"
 
 _UNBOUND = object()
 _NOTHING = Packed(b"", {}, ())
+_NO_DEFINITIONS = Packed(pickle.dumps(({}, set())), {}, ())
 
 # A definition, and the stored objects that it names.
-_Sent = tuple[Definition, tuple[Ref[Any], ...]]
+_Sent = tuple[Definition, tuple[receiver.Keepsake, ...]]
 
 
 @dataclasses.dataclass
@@ -83,18 +84,20 @@ class Snapshot:
 class Definitions:
     """For one thread at a time."""
 
-    def __init__(self, packer: Packer, effects: Effects) -> None:
+    def __init__(self, packer: Packer, effects: Effects, made_there: Iterable[str] = ()) -> None:
+        """`made_there` are globals that each process has of its own."""
         self._packer = packer
         self._effects = effects
         self._globals: dict[str, _Global] = {}
         self._sharing = Sharing()
         self._current: set[str] = set()  # Those pickled since `add` began.
-        self._versions = itertools.count(1)
-        self._initializers: set[str] = set()  # The globals that the initializer assigns to.
+        self._versions = receiver.count_apart()
+        self._initializers = set(made_there)  # The globals that the initializer assigns to.
         # What the initializer has made may use these, unknown to us.
         self._initializer_needs: dict[str, Namespace] = {}
         self._named_slow: set[str] = set()
-        self._latest = Snapshot(), Packed(pickle.dumps(({}, set())), {}, ())
+        self._keepers: set[str] = set()
+        self._latest = Snapshot(), _NO_DEFINITIONS
 
     def add(
         self, snapshot: Snapshot, needs: dict[str, Namespace], values: Iterable[object]
@@ -144,6 +147,19 @@ class Definitions:
         self._initializer_needs = call.needs
         step = functools.partial(receiver.run_initializer, definitions.data, call.data)
         return Packed(pickle.dumps(step), {}, call.refs + definitions.refs)
+
+    @property
+    def keeps_any(self) -> bool:
+        """Whether it may have a stored object or an actor for the sake of a global."""
+        return bool(self._keepers)
+
+    def drop_unbound(self) -> None:
+        """Lets go of those that belong to globals which have been deleted or bound anew."""
+        for name in list(self._keepers):
+            known = self._globals[name]
+            if known.namespace.get(name, _UNBOUND) is not known.value:
+                self._renew(name, known.namespace, _UNBOUND, _Look(_NOTHING, NO_PARTS))
+                self._latest = Snapshot(), _NO_DEFINITIONS
 
     def _find(
         self, snapshot: Snapshot, needs: dict[str, Namespace], values: Iterable[object]
@@ -256,7 +272,7 @@ class Definitions:
 
     def _renew(self, name: str, namespace: Namespace, value: object, look: _Look) -> _Global:
         old, version = self._globals.get(name), next(self._versions)
-        if old and look.packed.data is old.packed.data:
+        if old and look.packed.data and look.packed.data is old.packed.data:
             definition, refs = old.sent
         else:
             data, refs = self._packer.stow(look.packed.data, LARGE_BYTES)
@@ -270,6 +286,7 @@ class Definitions:
                 self._outdate_if_changed(holder)
         sent = self._with_keys(name, look.parts, (definition, refs))
         known = self._globals[name] = _Global(namespace, value, look.packed, sent)
+        (self._keepers.add if look.packed.refs else self._keepers.discard)(name)
         if old:
             self._renew_holders(name, version, in_place)
             self._renew_caches(name, version)
@@ -295,7 +312,7 @@ class Definitions:
 
     def _with_keys(self, name: str, parts: Parts, sent: _Sent) -> _Sent:
         keys, refs = self._packer.stow(pickle.dumps(self._sharing.add(name, parts)), LARGE_BYTES)
-        refs += tuple(ref for ref in sent[1] if ref._address != sent[0].keys)
+        refs += tuple(ref for ref in sent[1] if getattr(ref, "_address", None) != sent[0].keys)
         return sent[0]._replace(keys=keys), refs
 
     def _renew_holders(self, name: str, version: int, in_place: bool) -> None:

@@ -81,7 +81,7 @@ class Streams:
         self.generators_seen = 0
         self.is_putting = False
         self.next_index = next_index
-        self._numbers = itertools.count()
+        self._numbers = receiver.count_apart()
         self._streams = _Table()  # By the generator's id.
 
     def reduce(self, generator: Any) -> Any:

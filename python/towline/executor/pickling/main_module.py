@@ -82,6 +82,14 @@ class MainModule(types.ModuleType):
             if _hash(name, before[name]) != hashes[name]
         }
 
+    def own_names(self) -> frozenset[str]:
+        return frozenset(self._own)
+
+    def keep_all(self) -> None:
+        """Lets no later version replace the globals that there are now."""
+        self._own |= vars(self).keys()
+        self._adapted.clear()
+
     def held_objects(self) -> set[int]:
         """The numbers of the stored objects that globals hold."""
         return set().union(*self._holders.values())

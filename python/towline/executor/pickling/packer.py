@@ -15,6 +15,7 @@ from towline.codec import Lease
 from towline.executor.pickling import generators, mapped, receiver
 from towline.executor.pickling.main_module import Stowed
 from towline.executor.pickling.pickler import ATOMS, Namespace, Path, Pickler, Recipe, import_name
+from towline.executor.pickling.receiver import Keepsake
 from towline.executor.pickling.sharing import NO_PARTS, Memo, Parts
 from towline.executor.pickling.values import Value, as_value, has_buffers
 
@@ -29,16 +30,18 @@ _NUMBERS = frozenset({int, float})
 class Owner(Protocol):
     """Whose calls are pickled."""
 
+    frees: bool  # It tells processes of the stored objects that it drops, so they can keep others.
+
     def store(self, value: Value) -> Ref[Any]: ...
 
     def next_index(self) -> int:
-        """That of the next task."""
+        """The number that `ask_attempt` will give the next task, or a negative one."""
 
     def task_of(self, future: Future[Any]) -> Any:
-        """Returns what has the `index` and `needs` of its task, or raises why none can use it."""
+        """Returns its task, which has `needs` and `handles`, or raises why no call can use it."""
 
 
-class Ref(Generic[T]):
+class Ref(Keepsake, Generic[T]):
     """Stands for an object that `Executor.put` has stored. A task gets the object in its place.
 
     The object is dropped when this is garbage, and no unfinished task has it.
@@ -49,7 +52,8 @@ class Ref(Generic[T]):
         self._lease = lease
         self._address = (number, lease.blob.sha256, lease.blob.size_bytes)
         self._needs: dict[str, Namespace] = {}
-        self._refs: tuple[Ref[Any], ...] = ()
+        self._refs: tuple[Keepsake, ...] = ()
+        self._identity: Any = None  # For an Executor that resumes.
         self._first_index: int | None = None  # Of the first task that has it.
 
     def __repr__(self) -> str:
@@ -59,22 +63,27 @@ class Ref(Generic[T]):
         raise pickle.PicklingError("what Executor.put returns is only for that Executor's tasks")
 
 
-def leases_of(refs: Iterable[Ref[Any]]) -> tuple[Lease, ...]:
-    """Those of some objects, and of all that they hold."""
+def with_contents(refs: Iterable[Keepsake]) -> list[Keepsake]:
+    """Adds what the stored objects among them hold."""
     found = list(dict.fromkeys(refs))
     seen = set(found)
     for ref in found:
-        found += (new := [inner for inner in ref._refs if inner not in seen])
-        seen.update(new)
-    return tuple(ref._lease for ref in found)
+        if isinstance(ref, Ref):
+            found += (new := [inner for inner in ref._refs if inner not in seen])
+            seen.update(new)
+    return found
+
+
+def leases_of(refs: Iterable[Keepsake]) -> tuple[Lease, ...]:
+    return tuple(ref._lease for ref in with_contents(refs) if isinstance(ref, Ref))
 
 
 class Packed(NamedTuple):
-    """A pickle, the stored objects that it names, and what the Pickler has noted of it."""
+    """A pickle, the stored objects and actors that it names, and what the Pickler has noted of it."""
 
     data: bytes
     needs: dict[str, Namespace]
-    refs: tuple[Ref[Any], ...]
+    refs: tuple[Keepsake, ...]
     held: Mapping[Path, object] = types.MappingProxyType({})
     copied: tuple[Any, ...] = ()
     after: tuple[Any, ...] = ()  # The tasks of its Futures.
@@ -84,7 +93,7 @@ class PackedCall(NamedTuple):
     """A task's input, if it is large or names stored objects or Futures."""
 
     value: Value
-    refs: tuple[Ref[Any], ...]
+    refs: tuple[Keepsake, ...]
     after: tuple[Any, ...]
 
 
@@ -105,7 +114,7 @@ class _Pickler(Pickler):
         self._owner = owner
         self._is_local = is_local
         self._streams = streams
-        self.refs: list[Ref[Any]] = []
+        self.refs: list[Keepsake] = []
         self.after: list[Any] = []
         self._captured: set[int] = set()  # The ids of what closures hold.
 
@@ -127,7 +136,10 @@ class _Pickler(Pickler):
             self.needs.update(value._needs)
             if value._first_index is None:
                 value._first_index = self._streams.next_index()
-            return generators.fetch, (value._first_index, *value._address, True)
+            return generators.fetch, (value._first_index, *value._address, self._owner.frees)
+        elif kind is not Ref and isinstance(value, Keepsake):
+            self.refs.append(value)
+            return value._reduce_for_task()
         elif isinstance(value, Future):
             if not self.takes_futures:
                 raise pickle.PicklingError(
@@ -136,7 +148,10 @@ class _Pickler(Pickler):
                 )
             self.after.append(task := self._owner.task_of(value))
             self.needs.update(task.needs)  # Its value may hold a class or function of the script.
-            return receiver.dependency, (task.index,)
+            self.refs += task.handles
+            position = len(self.after) - 1
+            # A task depends on those of its map's function, and then on its own in reverse.
+            return receiver.dependency, (position if self.lasting else ~position,)
         elif generators.is_generator(kind):
             reduced = super().reducer_override(value)
             if reduced is NotImplemented and (self.lasting or id(value) in self._captured):
@@ -176,7 +191,7 @@ class Packer:
         self._streams = generators.Streams(lambda: owner.next_index() + len(self._unsent))
         self.pickler = _Pickler(owner, is_local, self._streams)
         self._spotter = _ListSpotter(owner, is_local, self._streams)
-        self._store = owner.store
+        self._owner, self._store = owner, owner.store
 
     def pack(self, value: object, defining: str | None = None, like: bytes | None = None) -> Packed:
         """Pickles what many calls share. The other arguments are those of `Pickler.dumps`."""
@@ -193,7 +208,7 @@ class Packer:
         if isinstance(value, bytes) and not has_buffers(value):
             return self.shrink(packed._replace(data=value))
         # As with `put`, its arrays are mapped.
-        return self._replace_with_stored(packed, value, keep=not packed.after)
+        return self._replace_with_stored(packed, value, keep=self._owner.frees and not packed.after)
 
     @contextlib.contextmanager
     def _lasting(self, takes_futures: bool) -> Iterator[None]:
@@ -290,7 +305,7 @@ class Packer:
         ref._needs, ref._refs = packed.needs, packed.refs
         return ref
 
-    def stow(self, data: bytes, max_bytes: int) -> tuple[Stowed, tuple[Ref[Any], ...]]:
+    def stow(self, data: bytes, max_bytes: int) -> tuple[Stowed, tuple[Keepsake, ...]]:
         """Stores `data` if it is larger. The second part must be kept while the first is in use."""
         if len(data) <= max_bytes:
             return data, ()

@@ -160,6 +160,13 @@ class Pickler(pickle.Pickler):
             buffers.least_bytes, buffers.taken = sys.maxsize, []
             pieces.clear()
 
+    def dump_result(self, value: object) -> values.Value:
+        try:
+            return self.dump_value(value)
+        except Exception as error:
+            error.add_note("while pickling the result in the worker")
+            raise
+
     def goes_on_with(self, value: object, expected: bytes) -> bool:
         """For `after_dump`: whether that is what it writes if it pickles `value` next."""
         self._pieces.clear()
@@ -250,7 +257,7 @@ class Pickler(pickle.Pickler):
         if is_function and value.__globals__.get("__name__") in MAIN_NAMES:
             used, assigned = global_names(value.__code__)
             self.needs.update(dict.fromkeys(used, value.__globals__))
-            self.needs.update(dict.fromkeys(_needs_of_text(value.__code__), value.__globals__))
+            self.needs.update(dict.fromkeys(needs_of_text(value.__code__), value.__globals__))
             self.assigned.update(assigned)
             self.copied.append(value)
             return _reduce_function(value, "__main__")
@@ -332,7 +339,7 @@ def global_names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]
 
 
 @functools.lru_cache(maxsize=1024)
-def _needs_of_text(code: types.CodeType) -> tuple[str, ...]:
+def needs_of_text(code: types.CodeType) -> tuple[str, ...]:
     """Returns the needs that come of `code`'s strings, and of what may evaluate them."""
     codes = _with_inner_code(code)
     names = {name for inner in codes for name in inner.co_names}

@@ -1,9 +1,12 @@
-"""What pickles ask of the process that loads them. child.py has the Runner that answers."""
+"""What pickles ask of the process that loads them. child/runner.py has the Runner that answers."""
 
 from __future__ import annotations
 
+import itertools
+import os
 import pickle
 import sys
+from collections.abc import Iterator
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,15 +14,33 @@ if TYPE_CHECKING:
 
     class Receiver(Protocol):
         folder: str
+        actor: object
         hints: dict[str, type | tuple[type, ...]]
 
         def fetch(self, number: int, digest: bytes, size: int, keep: bool) -> object: ...
 
-        def dependency(self, index: int) -> object: ...
+        def dependency(self, position: int) -> object: ...
 
-        def ask_attempt(self) -> Any: ...
+        def ask_attempt(self) -> tuple[int, int]:
+            """Returns a number for the running task, and how many attempts it had before."""
+
+        def watch_files(self, key: bytes, revision: bytes, paths: tuple[str, ...]) -> None: ...
 
         def run_initializer(self, definitions: bytes, call: bytes) -> None: ...
+
+
+class Keepsake:
+    """Stands for something that the caller keeps while tasks have it: a stored object or an actor."""
+
+    __slots__ = ()
+
+    def _reduce_for_task(self) -> Any:
+        raise NotImplementedError
+
+
+def count_apart() -> Iterator[int]:
+    """Numbers that no other caller uses. One process can get the calls of several."""
+    return itertools.count(1 if current is None else int.from_bytes(os.urandom(8)) << 32)
 
 
 # The one of this process, if it runs tasks.
@@ -36,8 +57,17 @@ def fetch(number: int, digest: bytes, size: int, keep: bool) -> object:
     return running().fetch(number, digest, size, keep)
 
 
-def dependency(index: int) -> object:
-    return running().dependency(index)
+def dependency(position: int) -> object:
+    return running().dependency(position)
+
+
+def method(name: str) -> object:
+    return getattr(running().actor, name)
+
+
+def watch_files(key: bytes, revision: bytes, paths: tuple[str, ...], item: object) -> object:
+    running().watch_files(key, revision, paths)
+    return item
 
 
 def run_initializer(definitions: bytes, call: bytes) -> None:

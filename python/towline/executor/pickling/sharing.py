@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import enum
 import io
-import itertools
 import logging
 import operator
 import pickle
@@ -18,6 +17,8 @@ import types
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
+
+from towline.executor.pickling import receiver
 
 # By id, each object that a pickler has met, after the index by which the pickle refers to it.
 Memo = dict[int, tuple[int, Any]]
@@ -62,7 +63,7 @@ class Sharing:
     def __init__(self) -> None:
         self._parts: dict[str, Parts] = {}
         self._keys: dict[str, dict[int, int]] = {}  # By the part's index.
-        self._new_keys = itertools.count()
+        self._new_keys = receiver.count_apart()
 
     def parts_of(self, name: str) -> Parts:
         return self._parts.get(name, NO_PARTS)

@@ -169,7 +169,7 @@ class _Digester(pickle.Pickler):
         if value is str:
             return NotImplemented
         if isinstance(value, NAMED):
-            parts = _parts_of(value) if kind is types.FunctionType else None
+            parts = _parts_of(value) if isinstance(value, types.FunctionType) else None
             return str, (getattr(value, "__qualname__", ""),), parts or None
         # Calls are meant to draw from a generator, and to write to a file that the caller maps.
         if not generators.is_generator(kind) and mapped.mapping_of(value) is None:

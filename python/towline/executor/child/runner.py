@@ -1,22 +1,22 @@
-"""The process that runs one Executor's calls. It has no threads and no gRPC, so tasks may fork."""
+"""The process that runs one Executor's calls. It has no threads and no gRPC, so tasks may fork,
+unless they make calls of their own."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import importlib
-import io
 import os
 import pickle
 import signal
-import struct
 import sys
 import time
 from collections.abc import Callable
 
-from towline._base import processes
-from towline._base.pieces import Pieces, write_all
+from towline._base import current, processes
 from towline.executor import logs, notes, shared_blocks, wire
+from towline.executor.child import call
+from towline.executor.child.host import Host
 from towline.executor.pickling import pickler, receiver, values
 from towline.executor.pickling.classes import MAIN_NAMES
 from towline.executor.pickling.main_module import MainModule
@@ -27,30 +27,35 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from towline.executor.child.event_loop import EventLoop
+
 
 class Runner:
     """Runs the tasks that come through the pipes that wire.py describes.
 
     Attributes:
         hints: Notes that may explain a later exception, each with the types that it is added to.
+        actor: The object that lives here, if any.
     """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.hints: dict[str, type | tuple[type, ...]] = {}
-        self._orders = open(wire.ORDERS, "rb")  # noqa: SIM115
+        self.actor: object = None
+        self._host = Host()
+        self.surroundings = call.Surroundings(self._host, _start_calls)
         self._pickler = pickler.Pickler()
-        self.objects = StoredObjects(self._read_blob)
-        self.fetch = self.objects.get
-        self._main = MainModule(self.objects)
-        self._dependencies: dict[int, bytes] = {}  # By index.
+        self._objects = StoredObjects(self._host.read_blob)
+        self._main = MainModule(self._objects)
+        self._dependencies: list[bytes] = []
         self._context = wire.Context()
         self._imported: set[str] = set()
         self._levels: logs.Levels = ()
         self._function: Callable[..., object] | None = None
+        self._loop: EventLoop | None = None
+        self._record_files: Callable[[], bytes] | None = None  # For the call that is running.
         self._prepared = False  # For `_context`.
         self._initialized = False
-        self._interruptible = False
         self._mark = clues.mark()
         for name in MAIN_NAMES:
             sys.modules[name] = self._main
@@ -58,104 +63,79 @@ class Runner:
     def serve(self) -> None:
         signal.set_wakeup_fd(wire.SIGNALS, warn_on_full_buffer=False)
         shared_blocks.protect(self._tell_of_block)
+        current.task.set(call.CallContext(self._host.facts))
         with logs.forwarding(functools.partial(notes.write, wire.NOTES, notes.LOG_RECORD)):
             self._serve()
 
     def _serve(self) -> None:
-        while frame := self._read_frame():
+        while frame := self._host.read_frame():
             kind, number, payload = frame
-            if kind == wire.DEPENDENCY:
-                self._dependencies[number] = payload
-                continue
-            if kind == wire.CONTEXT:
+            if kind == wire.RUN:
+                inputs = list(map(self._host.read, memoryview(payload).cast("Q")))
+                self._host.is_open = True
+                if not self._initialized and not self._initialize():
+                    return
+                self._run(inputs)
+                del inputs
+                self._dependencies.clear()
+            elif kind == wire.DEPENDENCY:
+                self._dependencies.append(payload)
+            elif kind == wire.CONTEXT:
                 self._enter(wire.Context.decode(payload))
-                continue
-            if kind == wire.FREE:
-                self._forget(self.objects.free(int.from_bytes(payload)))
-                continue
-            inputs = list(map(self._orders.read, memoryview(payload).cast("Q")))
-            if not self._initialized and not self._initialize():
-                return
-            self._run(inputs)
-            del inputs
-            self._dependencies.clear()
+            elif kind == wire.FREE:
+                self._forget(self._objects.free(int.from_bytes(payload)))
+            elif self._loop and kind == wire.CANCEL:
+                self._loop.cancel(number)
+            elif self._loop and kind == wire.FINISH:
+                self._finish(*self._loop.take(number))
 
     def on_interrupt(self, *_: object) -> None:
-        if self._interruptible:
-            self._interruptible = False
+        host = self._host
+        if host.interruptible and (self._context.role == wire.CALL or host.facts().cancelled):
+            host.interruptible = False
             raise KeyboardInterrupt
 
-    def dependency(self, index: int) -> object:
+    # These serve pickles. See receiver.py.
+
+    def fetch(self, number: int, digest: bytes, size: int, keep: bool) -> object:
+        # An actor may hold on to what it is given, and change that at any time.
+        return self._objects.get(number, digest, size, keep and self._context.role == wire.CALL)
+
+    def dependency(self, position: int) -> object:
         try:
-            return self._load(self._dependencies[index])
+            return self._load(self._dependencies[position])
         except Exception as error:
             error.add_note("while unpickling the value of a Future")
             raise
 
-    def ask_attempt(self) -> Any:
-        """Returns the index of the running task, and how many attempts it had before."""
-        return struct.unpack("=QQ", self._ask(wire.WHICH)[1])
+    def ask_attempt(self) -> tuple[int, int]:
+        facts = self._host.facts()
+        return (self._context.lane << 64) + facts.index, facts.attempt - 1
+
+    def watch_files(self, key: bytes, revision: bytes, paths: tuple[str, ...]) -> None:
+        from towline.executor.identity import files
+
+        self._record_files = functools.partial(files.record, key, revision, files.observe(paths))
 
     def _load(self, data: bytes) -> Any:
         if data[0] != 1:
             return values.load(data)
         _, size, digest = wire.ADDRESS.unpack(data)
-        return values.load(self._read_blob(digest, size))
-
-    def _read_blob(self, digest: bytes, size: int) -> memoryview:
-        from towline._base import mapping
-
-        path = self._ask_for_file(wire.FETCH, wire.ADDRESS.pack(1, size, digest), size, "fetch")
-        try:
-            with mapping.open_locked(path) as file:
-                return mapping.load(file.fileno())
-        except PermissionError:  # The process has changed its user.
-            return memoryview(bytearray(self._ask(wire.CONTENT)[1]))
-
-    def _write_result(self, value: Pieces) -> bytes:
-        """Returns what to report."""
-        if not (path := self._ask_for_file(wire.DRAFT, b"", len(value), "store")):
-            return bytes(value)
-        try:
-            with open(path, "r+b", buffering=0) as file:
-                for piece in value.cut(len(value)):
-                    write_all(file.fileno(), piece)
-        except PermissionError:
-            return bytes(value)
-        return b""
-
-    def _ask_for_file(self, kind: int, question: bytes, size: int, purpose: str) -> bytes:
-        kind, answer = self._ask(kind, question, size)
-        if kind != wire.FILE:
-            raise OSError(f"cannot {purpose} a value of {size} bytes: {answer.decode()}")
-        return answer
-
-    def _ask(self, kind: int, question: bytes = b"", number: int = 0) -> tuple[int, bytes]:
-        # Half an exchange would leave the pipes out of step.
-        interruptible, self._interruptible = self._interruptible, False
-        wire.report(kind, question, number)
-        kind, _, answer = self._read_frame() or (wire.MISSING, 0, b"the host has ended")
-        self._interruptible = interruptible
-        return kind, answer
+        return values.load(self._host.read_blob(digest, size))
 
     def _tell_of_block(self, name: str, exists: bool) -> bool:
-        if is_local := bool(self._context.path):
+        if is_local := bool(self.surroundings.context.path):
             notes.write(wire.NOTES, notes.SHARED_BLOCK, name, exists)
         return is_local
-
-    def _read_frame(self) -> tuple[int, int, bytes] | None:
-        header = self._orders.read(wire.HEADER.size)
-        if not header:
-            return None
-        kind, number, size = wire.HEADER.unpack(header)
-        return kind, number, self._orders.read(size)
 
     def _enter(self, context: wire.Context) -> None:
         if context.path and context.path != self._context.path:
             added = [entry for entry in sys.path if entry not in self._context.path]
             sys.path[:] = [*context.path, *(entry for entry in added if entry not in context.path)]
         if context.function != self._context.function:
-            self.objects.drop_function()
+            self._objects.drop_function()
+        if context.role != wire.METHOD:
+            self.surroundings.context = context
         self._context = context
         self._prepared = False
 
@@ -173,6 +153,7 @@ class Runner:
             self._report_error(wire.BROKEN, error, 0)
             return False
         self._initialized = True
+        self.surroundings.own_globals = self._main.own_names()
         return True
 
     def run_initializer(self, definitions: bytes, call: bytes) -> None:
@@ -199,7 +180,7 @@ class Runner:
         self._main.define(*pickle.loads(context.definitions))
         self._function = None
         if context.function and not context.has_futures:
-            self._function = self.objects.load_function(lambda: pickle.loads(context.function))
+            self._function = self._objects.load_function(lambda: pickle.loads(context.function))
         self._prepared = True
 
     def _run(self, inputs: list[bytes]) -> None:
@@ -211,29 +192,29 @@ class Runner:
             try:
                 read(wire.TOKENS, 1)
             except BlockingIOError:
+                self._host.close()
                 report(wire.STOPPED)
                 return
             try:
                 output = self._call(data)
             except BaseException as error:
-                self._interruptible = False
+                self._end_call(succeeded=False)
                 self._report_error(wire.RAISED, error, (end := clock()) - start)
             else:
+                if output is None:
+                    return
                 _flush()
                 if (end := clock()) - start >= clues.SUBPROCESS_NANOS:
                     self._report_clue()
                 report(wire.RETURNED, output, end - start)
             start = end
 
-    def _report_clue(self, known: clues.Clue | None = None) -> None:
-        if clue := known or clues.from_children(self._mark):
-            self._mark = clues.mark()
-            wire.report(wire.CLUE, number=clue)
-
-    def _call(self, data: bytes) -> bytes:
-        context = self._context
-        if self.objects.needs_check:
-            changed, seen_too_late = self.objects.drop_changed(self._main.held_objects())
+    def _call(self, data: bytes) -> bytes | None:
+        """Returns what to report, or None if the call is pending."""
+        context, host = self._context, self._host
+        host.is_open = True
+        if self._objects.needs_check:
+            changed, seen_too_late = self._objects.drop_changed(self._main.held_objects())
             self._forget(changed)
             if seen_too_late:
                 raise seen_too_late
@@ -245,10 +226,14 @@ class Runner:
         except Exception as error:
             error.add_note("while unpickling the call in the worker")
             raise
+        if self._loop:
+            self._begin_in_loop(self._loop, item)
+            return None
         if context.timeout:
             wire.report(wire.STARTED)
-
-        self._interruptible = True
+        if context.role in (wire.LIFE, wire.OVERLAPPING_LIFE):
+            function = self._construct
+        host.interruptible = True
         if function is None:
             result = item[0](*item[1], **item[2])
         elif not context.chunked:
@@ -257,28 +242,73 @@ class Runner:
             result = [function(*arguments) for arguments in item]
         else:
             result = [function(argument) for argument in item]
-        self._interruptible = False
+        host.interruptible = host.is_open = False
+        if host.was_used or self._record_files:
+            self._end_call(succeeded=True)
+        value = self._pickler.dump_result(result)
+        return value if isinstance(value, bytes) else host.write_result(value)
 
+    def _end_call(self, succeeded: bool) -> None:
+        host, record, self._record_files = self._host, self._record_files, None
+        host.interruptible, host.is_open = False, True
         try:
-            value = self._pickler.dump_value(result)
-        except Exception as error:
-            error.add_note("while pickling the result in the worker")
-            raise
-        return value if isinstance(value, bytes) else self._write_result(value)
+            self.surroundings.end_call(succeeded)
+        finally:
+            host.close()
+            if self.surroundings.slot:
+                self.surroundings.slot.reset()
+        if record and succeeded:
+            wire.report(wire.RECORD, record())
+
+    def _construct(self, item: Any) -> None:
+        self.surroundings.become_actor()
+        self._main.keep_all()
+        signal.signal(signal.SIGINT, self.on_interrupt)  # Even if the script ignores it.
+        make = functools.partial(item[0], *item[1], **item[2])
+        if self._context.role == wire.LIFE:
+            self.actor = make()
+            return
+        from towline.executor.child.event_loop import EventLoop
+
+        loop = EventLoop()
+        self.actor = loop.construct(make, self._host.facts())
+        self._loop = loop
+
+    def _begin_in_loop(self, loop: EventLoop, item: Any) -> None:
+        facts = self._host.facts()
+        self._host.close()
+        invoke = functools.partial(item[0], *item[1], **item[2])
+        wire.report(wire.PENDING, number=loop.begin(invoke, facts, self._context.timeout))
+
+    def _finish(self, outcome: values.Value | BaseException, nanos: int) -> None:
+        try:
+            if isinstance(outcome, BaseException):
+                raise outcome
+            output = outcome if isinstance(outcome, bytes) else self._host.write_result(outcome)
+        except BaseException as error:
+            self._report_error(wire.RAISED, error, nanos)
+        else:
+            _flush()
+            wire.report(wire.RETURNED, output, nanos)
+
+    def _report_clue(self, known: clues.Clue | None = None) -> None:
+        if clue := known or clues.from_children(self._mark):
+            self._mark = clues.mark()
+            wire.report(wire.CLUE, number=clue)
 
     def _report_error(self, kind: int, error: BaseException, nanos: int) -> None:
         import traceback
 
         from towline.executor.pickling import exceptions
 
-        if isinstance(error, ModuleNotFoundError) and not self._context.path:
+        if isinstance(error, ModuleNotFoundError) and not self.surroundings.context.path:
             error.add_note("install it on the workers, or name it in Executor(py_modules=...)")
         for hint, kinds in self.hints.items():
             if isinstance(error, kinds) and type(error).__module__ == "builtins":
                 error.add_note(hint)
         self._report_clue(clues.from_error(error))
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals is globals():
+        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
             frames = frames.tb_next
         summary = traceback.TracebackException(type(error), error, frames)
         message = "".join(summary.format_exception_only()).strip()
@@ -297,28 +327,10 @@ def _flush() -> None:
         pass
 
 
-# The steps of `Context.setup`.
+def _start_calls() -> None:
+    from towline.executor import lives
 
-
-def resemble_caller(argv: list[str], package: str | None) -> None:
-    sys.argv[:] = argv
-    sys.modules["__main__"].__package__ = package
-
-
-def trust_managers(key: bytes) -> None:
-    """Lets the proxies of the caller's `multiprocessing.Manager` connect."""
-    import multiprocessing
-
-    multiprocessing.current_process().authkey = key
-
-
-def unpack_modules(archive: bytes) -> None:
-    import zipfile
-
-    folder = receiver.running().folder
-    os.mkdir(folder, 0o700)
-    zipfile.ZipFile(io.BytesIO(pickle.loads(archive))).extractall(folder)
-    sys.path.insert(0, folder)
+    lives.nested().pool()
 
 
 def main(arguments: list[str]) -> None:
@@ -329,12 +341,14 @@ def main(arguments: list[str]) -> None:
     processes.print_whole_lines()
     processes.reuse_large_blocks()
     runner = receiver.current = Runner(*arguments)
+    call.surroundings = runner.surroundings
     processes.handle_interrupts(runner.on_interrupt)
     with contextlib.suppress(BrokenPipeError):
         runner.serve()
 
 
 def _detach() -> None:
+    call.surroundings = None
     with open(os.devnull, "rb") as nothing:
         for fd in wire.ORDERS, wire.REPORTS, wire.TOKENS:
             os.dup2(nothing.fileno(), fd, inheritable=False)

@@ -1,0 +1,1 @@
+"""What runs in the processes of an Executor's calls."""

@@ -1,0 +1,245 @@
+"""An Executor with a `group`, over several runs of a script. identity_* has what makes a call."""
+
+import os
+import shutil
+import sys
+import textwrap
+
+import executor_rig as rig
+from fixture import is_alive
+
+HEAD = """
+import os, sys, towline, executor_tasks as tasks
+
+def ran(word):
+    tasks.note(os.environ["HOME"] + "/ran", word)
+
+def open_pool(**options):
+    return towline.Executor(group="g", **eval(os.environ["WHERE"]), **options)
+"""
+
+SWEEP = """
+FACTOR = 2
+
+def helper(n):
+    return n * FACTOR
+
+def trial(n):
+    ran(n)
+    if n == 5:
+        tasks.hold(os.environ["HOME"])
+    return helper(n)
+
+with open_pool() as pool:
+    print(list(pool.map(trial, range(8))), pool.submit(abs, -1).result())
+"""
+
+
+class Contract:
+    def start_script(self, source, *arguments, folder=None):
+        (script := (folder or self.home) / "script.py").write_text(HEAD + textwrap.dedent(source))
+        (self.home / "ran").unlink(missing_ok=True)
+        env = {"WHERE": repr(self.where())}
+        return self.spawn([sys.executable, script, *arguments], env=env, cwd=script.parent)
+
+    def run_script(self, source, *arguments, **options):
+        """Returns what it has printed, the calls that ran, and what it has said."""
+        program = self.finish(self.start_script(source, *arguments, **options))
+        return program.out.strip(), sorted(self.words("ran")), program.err.strip()
+
+    def test_a_change_reruns_what_it_affects_and_says_so(self):
+        self.go()
+        doubled, everything = f"{list(range(0, 16, 2))} 1", list("01234567")
+        self.assertEqual(self.run_script(SWEEP), (doubled, everything, ""))
+        reused = "towline: group g: 9 of 9 calls are reused"
+        self.assertEqual(self.run_script("\n\n# A comment.\n" + SWEEP), (doubled, [], reused))
+        out, ran, said = self.run_script(SWEEP.replace("FACTOR = 2", "FACTOR = 3"))
+        self.assertEqual((out, ran), (f"{list(range(0, 24, 3))} 1", everything))
+        self.assertEqual(said, "towline: group g: 1 of 9 calls are reused; changed: FACTOR")
+        self.assertEqual(self.run_script(SWEEP)[:2], (doubled, []))
+
+    def test_items_are_matched_one_by_one_and_repeats_by_their_count(self):
+        source = """
+            def draw(item):
+                ran(item)
+                return os.urandom(4).hex()
+
+            with open_pool() as pool:
+                items = sys.argv[1]
+                if sys.argv[2] == "submit":
+                    values = [pool.submit(draw, item).result() for item in items]
+                else:
+                    values = pool.map(draw, items, chunksize=int(sys.argv[2]))
+                print(*sorted(map(str.__add__, items, values)))
+            """
+        first, ran, _ = self.run_script(source, "aabc", 1)
+        self.assertEqual((len(set(first.split())), ran), (4, list("aabc")))
+        self.assertEqual(self.run_script(source, "caba", 3)[:2], (first, []))
+        self.assertEqual(self.run_script(source, "acab", "submit")[:2], (first, []))
+        self.assertEqual(self.run_script(source, "aaadb", 2)[1], ["a", "d"])
+
+    def test_failed_calls_run_again_and_graphs_resume(self):
+        source = """
+            import numpy
+
+            def step(name, *inputs):
+                ran(name)
+                if name == "b" and not os.path.exists(os.environ["HOME"] + "/go"):
+                    raise KeyError(name)
+                return numpy.ones(1 << 16) + sum(inputs)
+
+            with open_pool() as pool:
+                a = pool.submit(step, "a", pool.put(numpy.ones(1 << 16)))
+                d = pool.submit(step, "d", pool.submit(step, "b", a), pool.submit(step, sys.argv[1], a))
+                print(repr(d.exception()) if d.exception() else next(pool.map(numpy.max, [d])))
+            """
+        for ran in list("abc"), ["b"]:
+            self.assertEqual(self.run_script(source, "c")[:2], ("KeyError('b')", ran))
+        self.go()
+        self.assertEqual(self.run_script(source, "c")[:2], ("7.0", ["b", "d"]))
+        self.assertEqual(self.run_script(source, "c")[:2], ("7.0", []))
+        self.assertEqual(self.run_script(source, "e")[:2], ("7.0", ["d", "e"]))
+
+    def test_a_changed_file_reruns_its_call_and_the_dependants(self):
+        source = """
+            def convert(source, target):
+                ran(source)
+                with open(source) as old, open(target, "w") as new:
+                    return new.write(old.read())
+
+            def double(size):
+                ran("double")
+                return 2 * size
+
+            with open_pool() as pool:
+                sizes = [pool.submit(convert, name, name + ".out") for name in ("x", "y")]
+                print(*pool.map(double, sizes))
+            """
+        for name in "xy":
+            (self.home / name).write_text(name)
+        self.assertEqual(self.run_script(source)[:2], ("2 2", ["double", "double", "x", "y"]))
+        (self.home / "x").touch()
+        self.assertEqual(self.run_script(source)[:2], ("2 2", []))
+        (self.home / "y").write_text("yyy")
+        out, ran, said = self.run_script(source)
+        self.assertEqual((out, ran), ("2 6", ["double", "y"]))
+        self.assertRegex(said, r"2 of 4 calls are reused; changed: \S*y$")
+        self.assertEqual(self.run_script(source)[:2], ("2 6", []))
+
+    def test_version_and_the_initializer_count(self):
+        source = """
+            def work():
+                ran(sys.argv[1] + "BODY")
+                return tasks.setting
+
+            with open_pool(initializer=tasks.configure, initargs=[sys.argv[2]]) as pool:
+                print(pool.options(version=sys.argv[1]).submit(work).result())
+            """
+        self.assertEqual(self.run_script(source, "v1", "p")[:2], ("p", ["v1BODY"]))
+        edited = source.replace("BODY", "NEW")
+        self.assertEqual(self.run_script(edited, "v1", "p")[:2], ("p", []))
+        self.assertEqual(self.run_script(edited, "v2", "p")[:2], ("p", ["v2NEW"]))
+        self.assertEqual(self.run_script(edited, "v2", "q")[:2], ("q", ["v2NEW"]))
+
+    def test_what_has_an_actor_runs_again_and_says_why(self):
+        source = """
+            class Counter:
+                def add(self, n):
+                    return n + 1
+
+            def work(n):
+                ran("work")
+                return n
+
+            with open_pool() as pool:
+                added = pool.actor(Counter).add(pool.submit(work, 1))
+                print(*pool.map(work, [5, added, 6]))
+            """
+        self.assertEqual(self.run_script(source)[:2], ("5 2 6", 4 * ["work"]))
+        out, ran, said = self.run_script(source)
+        self.assertEqual((out, ran), ("5 2 6", ["work"]))
+        self.assertIn("a call of work runs again in every run: it has the Future of a call", said)
+
+    def test_the_command_line_shows_and_releases_the_group(self):
+        source = """
+            def shout(n):
+                print("call", n)
+                return 1 / n
+
+            with open_pool() as pool:
+                for n in 0, 1:
+                    pool.submit(shout, n)
+            """
+        self.run_script(source)
+        self.assertIn("shout", self.command("status", "g").out)
+        logs = self.command("logs", "g")
+        self.assertIn("ZeroDivisionError", logs.out + logs.err)
+        self.command("release", "g")
+        self.assertEqual(self.run_script(source)[2], "")
+
+    def test_another_programs_group_is_left_alone(self):
+        self.make_other_group()
+        self.finish(self.start_script(SWEEP), 1, "is not an Executor's")
+
+
+class EmbeddedTest(Contract, rig.Embedded):
+    def where(self):
+        return {"max_workers": 1}
+
+    def command(self, *words):
+        return self.towline(words[0], "--data", ".towline", *words[1:], local=True)
+
+    def make_other_group(self):
+        self.towline("map", "--data", ".towline", "--group", "g", "true", stdin="a\n", local=True)
+
+    def test_after_a_kill_only_what_is_left_runs_even_in_another_place(self):
+        (old := self.home / "old").mkdir()
+        program = self.start_script(SWEEP, folder=old)
+        self.await_started(1)
+        status = ["status", "--data", old / ".towline", "g", "--json"]
+        self.until(
+            lambda: '"succeeded":5' in self.towline(*status, local=True).out.replace(" ", "")
+        )
+        second = self.spawn([sys.executable, "script.py"], cwd=old, env={"WHERE": "{}"})
+        self.finish(second, 1, "another towline is using the data folder")
+        program.destroy()
+        self.until(lambda: not is_alive(self.words("started")[0]))
+        self.go()
+        shutil.move(old, new := self.home / "new")
+        out, ran, said = self.run_script(SWEEP, folder=new)
+        self.assertEqual((out, ran), (f"{list(range(0, 16, 2))} 1", list("567")))
+        self.assertEqual(said, "towline: group g: 5 of 9 calls are reused")
+        self.until(lambda: not os.listdir(self.home / "tmp"))
+
+    def test_what_another_group_has_left_does_not_run(self):
+        program = self.start_script(SWEEP)
+        self.await_started(1)
+        program.destroy()
+        self.go()
+        source = 'print(towline.Executor(group="other").submit(abs, -1).result())'
+        self.assertEqual(self.run_script(source)[:2], ("1", []))
+
+
+class ClusterTest(Contract, rig.OnCluster):
+    def setUp(self):
+        super().setUp()
+        self.host(1)
+
+    def where(self):
+        return {"address": self.address}
+
+    def command(self, *words):
+        return self.towline(*words)
+
+    def make_other_group(self):
+        self.towline("submit", "--group", "g", "true")
+
+    def test_running_calls_go_on_and_are_adopted(self):
+        program = self.start_script(SWEEP)
+        self.await_started(1)
+        program.destroy()
+        again = self.start_script(SWEEP)
+        self.until(lambda: "reused" in again.err, again)
+        self.go()
+        self.assertEqual(self.finish(again).out, f"{list(range(0, 16, 2))} 1\n")
+        self.assertEqual(sorted(self.words("ran")), ["6", "7"])
