@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from towline.codec import pack_arguments as pack_arguments
     from towline.codec import register_codec as register_codec
     from towline.codec import to_packet as to_packet
+    from towline.dropins.pool import Pool as Pool
     from towline.enqueuer import AsyncEnqueuer as AsyncEnqueuer
     from towline.enqueuer import AsyncOrderedEnqueuer as AsyncOrderedEnqueuer
     from towline.enqueuer import Enqueuer as Enqueuer
@@ -78,6 +79,7 @@ _MODULES = {
     "Item": "queues",
     "OrderedEnqueuer": "enqueuer",
     "Packet": "codec",
+    "Pool": "dropins.pool",
     "Queue": "queues",
     "Ref": "executor.pickling.packer",
     "Result": "results",
