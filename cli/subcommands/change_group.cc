@@ -84,7 +84,7 @@ class Retry final : public ChangeGroup {
 
   absl::StatusOr<std::string> Change(Client& client, const GroupRef& group) override {
     TOWLINE_ASSIGN_OR_RETURN(const uint64_t count, client.Retry(group, indices_));
-    const std::string change = Count(count, "task") + " will run again";
+    std::string change = Count(count, "task") + " will run again";
     if (count == 0 || !in_data_folder()) return change;
     TOWLINE_ASSIGN_OR_RETURN(const v1::GroupInfo info, client.GetGroup(group));
     TOWLINE_ASSIGN_OR_RETURN(const bool has_calls, HasCalls(client, info));

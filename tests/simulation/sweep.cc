@@ -132,7 +132,7 @@ void Sweep::OnResults(const v1::Reply& reply) {
     const auto known = step_of_index_.find(result.index());
     if (known == step_of_index_.end()) continue;
     Step& step = steps_[known->second];
-    world_.Audit(result.generation() > step.failed_generation &&
+    world_.Audit(std::cmp_greater(result.generation(), step.failed_generation) &&
                      result.failure().reason() != v1::FAILURE_REASON_CANCELLED,
                  "a run hears of no failure that it has superseded", "step ", known->second);
     world_.Audit(step.result.value_or(result).generation() == result.generation(),
