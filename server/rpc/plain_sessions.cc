@@ -7,8 +7,11 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstdint>
 #include <functional>
+#include <future>
+#include <list>
 #include <tuple>
 #include <utility>
 
@@ -171,32 +174,38 @@ PlainSessions::PlainSessions(FileDescriptor listener, Engine& engine, Engine::Po
     : listener_(std::move(listener)),
       engine_(engine),
       post_(std::move(post)),
-      reader_(&PlainSessions::Run, this) {}
+      acceptor_(&PlainSessions::Run, this) {}
 
 PlainSessions::~PlainSessions() {
   {
     const absl::MutexLock lock(&mutex_);
     stopping_ = true;
     shutdown(listener_.get(), SHUT_RDWR);
-    if (const std::shared_ptr<Session> session = current_.lock()) session->Interrupt();
   }
-  reader_.join();
+  acceptor_.join();
 }
 
 void PlainSessions::Run() {
   constexpr absl::Duration kPauseInShortage = absl::Milliseconds(10);
+  struct Connection {
+    std::unique_ptr<Session> session;
+    std::future<void> served;  // Its destructor waits.
+  };
+  std::list<Connection> connections;
   while (true) {
     FileDescriptor socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-    std::shared_ptr<Session> session;
-    {
-      const absl::MutexLock lock(&mutex_);
-      if (!socket.is_open()) mutex_.AwaitWithTimeout(absl::Condition(&stopping_), kPauseInShortage);
-      if (stopping_) return;
-      if (!socket.is_open()) continue;
-      current_ = session = std::make_shared<Session>(std::move(socket), engine_, post_);
-    }
-    session->Serve();
+    connections.remove_if([](const Connection& connection) {
+      return connection.served.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    });
+    const absl::MutexLock lock(&mutex_);
+    if (!socket.is_open()) mutex_.AwaitWithTimeout(absl::Condition(&stopping_), kPauseInShortage);
+    if (stopping_) break;
+    if (!socket.is_open()) continue;
+    Connection& connection = connections.emplace_back();
+    connection.session = std::make_unique<Session>(std::move(socket), engine_, post_);
+    connection.served = std::async(std::launch::async, &Session::Serve, connection.session.get());
   }
+  for (const Connection& connection : connections) connection.session->Interrupt();
 }
 
 }  // namespace towline

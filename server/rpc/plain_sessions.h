@@ -13,12 +13,12 @@
 
 namespace towline {
 
-// Serves CoordinatorService.Session on a Unix socket without gRPC, to the one client of a scratch
+// Serves CoordinatorService.Session on a Unix socket without gRPC, to the clients of a scratch
 // coordinator: gRPC's Python library takes longer over a message than all the rest of a call.
 //
 // A frame is the size of its payload and a status code, in four native bytes each, and then the
 // payload. With the code 0 that is a message, and otherwise why the session has ended. There is no
-// token, so only the owner can connect. Connections take turns.
+// token, so only the owner can connect. Each connection has its threads.
 class PlainSessions {
  public:
   // `engine` is used through `post` alone.
@@ -41,9 +41,8 @@ class PlainSessions {
 
   absl::Mutex mutex_;
   bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
-  std::weak_ptr<Session> current_ ABSL_GUARDED_BY(mutex_);
 
-  std::thread reader_;
+  std::thread acceptor_;
 };
 
 }  // namespace towline

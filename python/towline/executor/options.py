@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import os
-import re
 import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
+
+from towline.worker import gpus
 
 
 class CallOptions(TypedDict, total=False):
@@ -71,14 +70,9 @@ def check_standard(name: str, value: object, rule: str, most: float = sys.maxsiz
 
 
 def check_gpus(capacity: Mapping[str, int]) -> None:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is not None:
-        is_gpu = re.compile(r"\s*(\d+|(GPU|MIG)-\S+)\s*").fullmatch
-        visible = len(set(itertools.takewhile(is_gpu, listed.split(","))))
-        if capacity.get("gpu", 0) > visible:
-            raise ValueError(
-                f"the capacity is {capacity['gpu']} GPUs, but CUDA_VISIBLE_DEVICES={listed} has {visible}"
-            )
+    visible, wanted = gpus.list_visible(), capacity.get(gpus.RESOURCE, 0)
+    if visible is not None and wanted > len(visible):
+        raise ValueError(f"the capacity is {wanted} GPUs, but CUDA_VISIBLE_DEVICES has {len(visible)}")
 
 
 def merge(base: CallOptions, more: CallOptions, capacity: Mapping[str, int] | None) -> CallOptions:

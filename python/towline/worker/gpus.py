@@ -55,6 +55,11 @@ class Share:
         return ""
 
 
+def list_visible() -> list[str] | None:
+    """Those in this process's variable, if it has one."""
+    return _parse(os.environ[_VARIABLE]) if _VARIABLE in os.environ else None
+
+
 def choose(wanted: str | None, declared: int | None) -> Gpus:
     """By the rules for commands, as ChooseGpus has them in C++.
 
@@ -62,7 +67,7 @@ def choose(wanted: str | None, declared: int | None) -> Gpus:
     Without one they are the first `declared`, and without that all of the variable's. Raises
     InvalidArgumentError if the three disagree.
     """
-    visible = _parse(os.environ[_VARIABLE]) if _VARIABLE in os.environ else None
+    visible = list_visible()
     if wanted is not None:
         ids = _parse_wanted(wanted, visible)
     elif visible is not None:
