@@ -77,6 +77,9 @@ absl::Status CallProcess::Launch(const ProcessOptions& options) {
       .scratch_folder = folder_,
       .blocks_interrupt = true};
   program.argv.push_back(folder_);
+  for (const auto& [name, value] : options.variables) {
+    if (value.empty()) program.environment.push_back(name + "=");  // No GPU is not all of them.
+  }
   TOWLINE_ASSIGN_OR_RETURN(guardian_, internal::Guardian::Start(options.open_files));
   return guardian_->Launch(program);
 }

@@ -117,11 +117,6 @@ class Attempt : public TaskContext {
   // Whether the program has called Worker::Drain.
   bool drains() const { return services_.drained.HasBeenNotified(); }
 
-  // Needs position < dependency_count().
-  v1::TaskRef dependency(size_t position) const {
-    return batch().dependencies(static_cast<int>(position)).task();
-  }
-
   // Ends a transfer of the output once that would be thrown away.
   TransferOptions WhileOutputWanted() const {
     return {.abandoned = [this] { return !output_wanted(); }};
