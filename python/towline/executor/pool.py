@@ -135,11 +135,7 @@ class Pool:
     def count_slots(self) -> int:
         """Of the workers that serve Executors now."""
         workers = block(self.groups.client.list_workers())
-        return sum(
-            worker.slots
-            for worker in workers
-            if wire.HANDLER in worker.handlers and not worker.name.startswith(wire.ACTOR_PREFIX)
-        )
+        return sum(worker.slots for worker in workers if wire.HANDLER in worker.handlers)
 
     def shutdown(self, wait: bool, cancel_futures: bool, abort: bool) -> None:
         self.groups.refuse(_shut_down)
