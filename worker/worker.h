@@ -65,6 +65,9 @@ struct WorkerOptions {
   // and none for more than a minute after its last use.
   uint64_t shared_cache_bytes = uint64_t{256} << 20;
 
+  // See v1::Capabilities.
+  uint32_t max_parked_alike = 0;
+
   // The task that this worker lives in, on another worker. It then gets only the tasks that are
   // pinned to it, and ends with that task. See v1::Hello.
   std::optional<v1::TaskRef> host;

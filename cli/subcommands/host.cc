@@ -63,6 +63,7 @@ class RunHost final : public Subcommand {
     processes_.open_files = internal::MakeRoomForGuardians();
 
     WorkerOptions& options = worker_.options;
+    options.max_parked_alike = options.slots;
     processes_.variables = ThreadVariables(options.slots);
     TOWLINE_ASSIGN_OR_RETURN(const Gpus gpus, ChooseGpus(gpus_, options.resources));
     TOWLINE_ASSIGN_OR_RETURN(host_.endpoint, ResolveEndpoint(options.endpoint));

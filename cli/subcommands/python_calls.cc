@@ -20,9 +20,7 @@ namespace {
 class PrintedByCalls {
  public:
   PrintedByCalls(Client& client, uint64_t group_id, Printer& printer)
-      : client_(client),
-        topic_(absl::StrCat("towline.group.", group_id, ".output")),
-        printer_(printer) {}
+      : client_(client), topic_(python::TopicOf(group_id, "output")), printer_(printer) {}
 
   // Prints what the topic has gained since the last call.
   absl::Status CatchUp() {

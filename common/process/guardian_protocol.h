@@ -36,7 +36,7 @@ inline constexpr int kGuardianSocket = 3;
 inline constexpr int kProgramIdFile = 4;
 
 // How many descriptors a program can be given.
-inline constexpr size_t kMaxProgramFiles = 8;
+inline constexpr size_t kMaxProgramFiles = 9;
 
 // With kLaunch come the program's descriptors and then any folder's, and `text_bytes` of strings
 // that each end with NUL: the scratch folder or "", the arguments, and the environment. Signals and

@@ -30,12 +30,12 @@ if TYPE_CHECKING:
     from towline.events import AsyncSubscription as AsyncSubscription
     from towline.events import Event as Event
     from towline.events import Subscription as Subscription
+    from towline.executor.actors.handle import ActorHandle as ActorHandle
     from towline.executor.executor import Executor as Executor
     from towline.executor.executor import current_executor as current_executor
     from towline.executor.failures import ActorLostError as ActorLostError
     from towline.executor.failures import TaskCrashedError as TaskCrashedError
     from towline.executor.failures import TaskTimeoutError as TaskTimeoutError
-    from towline.executor.handle import ActorHandle as ActorHandle
     from towline.executor.pickling.packer import Ref as Ref
     from towline.instances import AsyncInstance as AsyncInstance
     from towline.instances import AsyncInstanceSet as AsyncInstanceSet
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from towline.worker.worker import Worker as Worker
 
 _MODULES = {
-    "ActorHandle": "executor.handle",
+    "ActorHandle": "executor.actors.handle",
     "ActorLostError": "executor.failures",
     "AsyncClient": "async_client",
     "AsyncEnqueuer": "enqueuer",

@@ -243,7 +243,7 @@ class AsyncClient(Control):
         request = to_wait_request(group, options)
         read, leave_blobs = reader(returns or bytes), options.get("leave_blobs", False)
         stream = read_group(self.backend, request, read, leave_blobs, deadline_after(timeout))
-        if "indices" in options and not options["indices"]:
+        if "indices" in options and len(options["indices"]) == 0:
             stream.close()
         return stream
 

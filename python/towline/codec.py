@@ -93,7 +93,8 @@ def _write_json(value: object) -> Packet | Encoded:
 
     def leave_out(part: object) -> None:
         if not libraries.owns(type(part)):
-            raise TypeError(f"Object of type {type(part).__name__} is not JSON serializable")
+            hint = "; send a Series as `series.to_frame()`" * hasattr(part, "to_frame")
+            raise TypeError(f"Object of type {type(part).__name__} is not JSON serializable{hint}")
         parts.append(part)
 
     # First, since it refuses cycles.
@@ -305,4 +306,6 @@ def _no_codec(kind: object) -> str:
         f"{getattr(kind, '__qualname__', kind)} has no codec: use bytes, str, a number, a dict, a "
         "list, a tuple, a protobuf message, a numpy array, an Arrow Table or a pandas DataFrame, "
         "or call towline.register_codec"
+        + "; send a Series as `series.to_frame()`"
+        * hasattr(kind, "to_frame")
     )

@@ -156,7 +156,8 @@ def to_task_options(options: TaskOptions) -> task_pb2.TaskOptions:
 def to_wait_request(group: Group, options: WaitOptions) -> pb.WaitAllRequest:
     check_names(options, WaitOptions.__annotations__)
     indices = options.get("indices")
-    limits.check_limit("indices", len(indices or ()), limits.MAX_TASKS_PER_CALL, "tasks")
+    indices = [] if indices is None else list(indices)
+    limits.check_limit("indices", len(indices), limits.MAX_TASKS_PER_CALL, "tasks")
     return pb.WaitAllRequest(
         group=to_group_ref(group),
         order=pb.ORDER_INDEX if options.get("ordered", True) else pb.ORDER_COMPLETION,

@@ -1,5 +1,6 @@
 #include "server/rpc/plain_sessions.h"
 
+#include <glog/logging.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
@@ -12,6 +13,7 @@
 #include <functional>
 #include <future>
 #include <list>
+#include <system_error>
 #include <tuple>
 #include <utility>
 
@@ -201,9 +203,13 @@ void PlainSessions::Run() {
     if (!socket.is_open()) mutex_.AwaitWithTimeout(absl::Condition(&stopping_), kPauseInShortage);
     if (stopping_) break;
     if (!socket.is_open()) continue;
-    Connection& connection = connections.emplace_back();
-    connection.session = std::make_unique<Session>(std::move(socket), engine_, post_);
-    connection.served = std::async(std::launch::async, &Session::Serve, connection.session.get());
+    try {
+      auto session = std::make_unique<Session>(std::move(socket), engine_, post_);
+      std::future<void> served = std::async(std::launch::async, &Session::Serve, session.get());
+      connections.push_back({std::move(session), std::move(served)});
+    } catch (const std::system_error& error) {
+      LOG_FIRST_N(WARNING, 1) << "a client has to connect again: " << error.what();
+    }
   }
   for (const Connection& connection : connections) connection.session->Interrupt();
 }

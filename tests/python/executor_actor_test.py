@@ -5,7 +5,10 @@ import concurrent.futures
 import gc
 import os
 import signal
+import sys
+import threading
 import time
+from unittest import mock
 
 import executor_rig as rig
 import executor_tasks as tasks
@@ -35,6 +38,9 @@ def classes():
 
         def run(self, function, *arguments):
             return function(*arguments)
+
+        def with_items(self, function, *arguments):
+            return function(self.items, *arguments)
 
         def forward(self, item):
             self.items[0].add(item)
@@ -80,6 +86,117 @@ class Contract:
         self.go()
         self.assertEqual(list(map(get, counts)), list(range(2, 2002)))
         self.assertEqual(get(log.all()), ["first", *range(5), get(gate), *range(6, 2000)])
+
+    def test_later_calls_wait_for_a_retry(self):
+        def add(log, item):
+            if item % 250 == 249 and towline.current_task().attempt == 1:
+                raise KeyError
+            log.append(item)
+
+        log = self.pool().options(retries=1).actor(Log)
+        for n in range(600):
+            log.with_items(add, n)
+        self.assertEqual(get(log.all()), list(range(600)))
+
+    def test_a_call_that_waits_its_turn_is_not_running(self):
+        log = self.pool().actor(Log)
+        list(map(get, [log.add(n) for n in range(300)]))
+        held, later = log.run(tasks.hold, self.home), log.all()
+        self.await_started(1)
+        self.assertEqual((held.running(), later.running()), (True, False))
+
+    def test_a_method_that_is_killed_before_it_begins_does_not_run(self):
+        class Slow:
+            def __reduce__(self, home=self.home):
+                return tasks.hold, (home,)
+
+        log = self.pool().actor(Log)
+        added = log.with_items(lambda items, _: time.sleep(600), Slow())
+        self.await_started(1)
+        self.assertTrue(added.kill())
+        self.go()
+        self.assertEqual(get(log.all()), [])
+
+    def test_a_shutdown_waits_for_what_methods_have_set_going(self):
+        def hand_on(home):
+            towline.current_executor().submit(
+                lambda: time.sleep(0.1) or tasks.note(home / "nested", 1)
+            )
+
+        def listen(gate):
+            threading.Thread(target=lambda: gate.pass_(0).result(), daemon=True).start()
+
+        home = self.home
+
+        class Sink:
+            async def forward(self, item):
+                tasks.note(home / "sunk", item)
+
+        class Relay:
+            def __init__(self, target):
+                self.target = target
+
+            def forward(self, item):
+                time.sleep(0.01)
+                self.target.forward(item)
+
+        with self.pool() as pool:
+            first = pool.actor(Relay, pool.actor(Relay, pool.actor(Relay, pool.actor(Sink))))
+            for n in range(10):
+                first.forward(n)
+            other = pool.actor(Log)
+            other.run(listen, pool.actor(Gate))
+            other.run(hand_on, home)
+        self.assertEqual((self.words("sunk"), self.words("nested")), (list("0123456789"), ["1"]))
+
+    def test_actors_that_only_keep_each_other_end(self):
+        pool = self.pool()
+        first = pool.actor(Log)
+        second = pool.actor(Log, first)
+        pids = get(pool.submit(lambda *both: [each().result() for each in both], first, second))
+        del first, second
+        self.until(lambda: gc.collect() < 0 or not any(map(is_alive, pids)))
+
+    def test_what_a_killed_process_has_made_ends_with_it(self):
+        def make(home):
+            kept = towline.current_executor().actor(Log)
+            kept.run(tasks.hold, home)
+            time.sleep(600)
+
+        pool = self.pool()
+        maker = pool.submit(make, self.home)
+        self.await_started(1)
+        maker.kill()
+        self.until(lambda: not is_alive(self.words("started")[0]))
+
+        log = pool.actor(Log)
+        get(
+            log.run(
+                lambda home: towline.current_executor().submit(tasks.hold, home) and 0, self.home
+            )
+        )
+        self.await_started(2)
+        pool.kill_workers()
+        self.until(lambda: not is_alive(self.words("started")[1]))
+
+    def test_calls_that_wait_for_it_do_not_all_get_a_process(self):
+        pool = self.pool()
+        log = pool.actor(Log)
+        waits = lambda _: log.run(time.sleep, 0.3).result() or os.getpid()  # noqa: E731
+        self.assertLessEqual(len(set(pool.map(waits, range(6)))), 2)
+
+    def test_a_call_that_needs_its_gpu_is_warned_of(self):
+        on_gpu = self.pool(gpus=1).options(resources={"gpu": 1})
+        with (
+            mock.patch("towline.executor.pool._STALL_SECONDS", 0.1),
+            self.assertLogs("towline") as logs,
+        ):
+            log = on_gpu.actor(Log)
+            get(log())
+            waiting = on_gpu.submit(int)
+            self.until(lambda: any("keep theirs" in line for line in logs.output))
+        del log
+        self.assertEqual(get(waiting), 0)
 
     def test_an_error_fails_one_call(self):
         pool = self.pool()
@@ -190,7 +307,10 @@ class Contract:
         os.kill(get(idle()), signal.SIGKILL)
         passing = gate.pass_(1)
         os.kill(get(gate.run(os.getpid)), signal.SIGSEGV)
-        self.assertRaisesRegex(towline.ActorLostError, "status 7", get, later)
+        self.assertRaisesRegex(towline.ActorLostError, "Log is lost: its process .* 7", get, later)
+        exiting = pool.actor(Gate)
+        exiting.run(lambda: asyncio.get_running_loop().call_soon(sys.exit) and None)
+        self.assertRaisesRegex(towline.TaskError, "status 1", get, exiting.pass_(1))
         self.assertRaisesRegex(towline.ActorLostError, "SIGSEGV", get, passing)
         for actor, cause in (crashing, "status 7"), (slow, "timed out"), (idle, "SIGKILL"):
             for _ in range(3):
@@ -228,6 +348,33 @@ class EmbeddedTest(Contract, rig.Embedded):
                     time.sleep(0.01)
             """)
         self.finish(program)
+
+    def test_an_argument_brings_its_globals_as_they_are_now_and_leaves_the_actors_own(self):
+        program = self.python("""
+            import towline
+
+            SCALE, seen = 1, []
+
+            def loss():
+                return SCALE
+
+            class Trainer:
+                def run(self, function):
+                    seen.append(loss())
+                    return function()
+
+            with towline.Executor(1) as pool:
+                trainer = pool.actor(Trainer)
+                for SCALE in 2, 3:
+                    print(trainer.run(lambda: SCALE).result())
+
+                def loss():
+                    return -SCALE
+
+                print(trainer.run(loss).result())
+                print(pool.submit(lambda: trainer.run(lambda: len(seen)).result()).result())
+            """)
+        self.assertEqual(self.finish(program).out.split(), ["2", "3", "-3", "4"])
 
     def test_a_program_that_ends_without_a_shutdown_runs_the_calls(self):
         program = self.python("""

@@ -162,7 +162,8 @@ class EmbeddedTest(Contract, rig.Embedded):
             BASE = 1
 
             def fib(n):
-                return n * BASE if n < 2 else sum(towline.current_executor().map(fib, [n - 1, n - 2]))
+                pool = towline.current_executor()
+                return n * BASE if n < 2 else sum(pool.map(fib, [n - 1, n - 2]))
 
             with towline.Executor(1) as pool:
                 for BASE in 1, 100, 1:

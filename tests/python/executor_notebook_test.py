@@ -40,7 +40,8 @@ class NotebookTest(rig.Embedded):
         self.cell("background = pool.submit(tasks.hold, '.')")
         self.await_started(1)
         self.interrupt("tasks.note('idle', 1); tasks.wait_for('never')", lambda: self.words("idle"))
-        source = "own = [pool.submit(tasks.hold, '.') for _ in range(9)]\ntasks.note('sent', 1); own[0].result()"
+        source = "own = [pool.submit(tasks.hold, '.') for _ in range(9)]\n"
+        source += "tasks.note('sent', 1); own[0].result()"
         self.interrupt(source, lambda: self.words("sent") and len(self.words("started")) == 2)
         self.until(lambda: not is_alive(self.words("started")[1]))
         self.go()
@@ -48,6 +49,20 @@ class NotebookTest(rig.Embedded):
             "assert background.result(); pool.shutdown(); assert all(f.cancelled() for f in own)"
         )
         self.assertEqual(len(self.words("started")), 2)
+
+    def test_an_interrupt_spares_what_the_thread_of_an_earlier_cell_submits(self):
+        self.cell("""
+import threading
+def later():
+    tasks.wait_for("idle")
+    values.append(pool.submit(tasks.hold, ".").result())
+values, thread = [pool.submit(int).result()], threading.Thread(target=later)
+thread.start()""")
+        self.interrupt(
+            "tasks.note('idle', 1); tasks.wait_for('never')", lambda: self.words("started")
+        )
+        self.go()
+        self.cell("thread.join(); assert len(values) == 2")
 
     def test_an_interrupted_wait_stops_the_calls_of_the_cell_that_it_waits_for(self):
         self.cell("earlier = [pool.submit(tasks.hold, '.') for _ in range(9)]")

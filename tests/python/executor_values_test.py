@@ -139,6 +139,43 @@ class Contract:
                     function = functools.partial(lambda f, x, _: f(x), change, held)
                     self.assertEqual(list(self.pool.map(function, range(20))), [2] * 20)
 
+    def test_a_functions_own_state_is_made_anew_too(self):
+        def by_cell(_):
+            nonlocal count
+            count += 1
+            return count
+
+        def by_attribute(_):
+            by_attribute.seen.append(0)
+            return len(by_attribute.seen)
+
+        count, by_attribute.seen = 0, []
+        for function in by_cell, by_attribute:
+            self.assertEqual(list(self.pool.map(function, range(20))), [1] * 20)
+
+    def test_a_rare_change_to_a_large_object_is_never_seen_in_silence(self):
+        def look(table, n):
+            first = table[0]
+            if n == 19_990:
+                table[0] = "changed"
+            return first
+
+        def seen(pool, count):
+            stored = pool.put([str(n) for n in range(5000)])
+            return set(pool.map(look, [stored] * count, range(20_000 - count, 20_000)))
+
+        self.assertEqual(seen(self.pool.options(retries=1), 1000), {"0"})
+        try:
+            self.assertEqual(seen(self.pool, 20_000), {"0"})
+        except RuntimeError as error:
+            self.assertIn("may have seen", str(error))
+
+    def test_an_unchecked_object_is_shared(self):
+        stored = self.pool.put([], check=False)
+        self.assertGreater(
+            max(self.pool.map(lambda _: stored.append(0) or len(stored), range(20))), 1
+        )
+
     def test_a_stored_object_that_is_only_read_is_unpickled_once(self):
         def read(holder):
             array, frame, generator = holder.data
@@ -160,6 +197,7 @@ class Contract:
                 low, high = (int(bound, 16) for bound in line.split()[0].split("-"))
                 if low <= array.ctypes.data < high:
                     return os.getpid(), line.split()[4]
+            return None
 
         stored = self.pool.put(filled(31))
         [(pid, inode)] = self.pool.map(functools.partial(find, stored), [0])
@@ -472,31 +510,6 @@ class ScriptTest(PythonTest):
             print(os.listdir("tmp"))
             """
         self.assertEqual(self.output_on("-t ramfs ramfs", source), "-1.0\n[]\n")
-
-    def test_a_change_that_other_calls_may_have_seen_is_an_error(self):
-        program = self.python("""
-            import time, towline
-
-            class Slow(list):
-                def __reduce__(self):
-                    time.sleep(0.3)
-                    return Slow, (list(self),)
-
-            def change(items, wanted):
-                if wanted:
-                    items.append(0)
-                return len(items)
-
-            with towline.Executor(1) as pool:
-                stored = pool.put(Slow())
-                try:
-                    list(pool.map(change, [stored] * 200, [n == 100 for n in range(200)]))
-                    while pool.submit(len, stored).result():
-                        pass
-                except RuntimeError as error:
-                    print("may have seen" in str(error), pool.submit(len, stored).result())
-            """)
-        self.assertEqual(self.finish(program).out, "True 0\n")
 
     def test_a_value_that_two_threads_write_arrives_whole(self):
         program = self.python("""

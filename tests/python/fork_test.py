@@ -120,6 +120,24 @@ class ForkTest(ClientTest):
             ],
         )
 
+    def test_a_client_works_after_the_parent_has_used_grpc_by_itself(self):
+        program = self.python(
+            """
+            import grpc, os
+
+            channel = grpc.insecure_channel(os.environ["TOWLINE_ADDRESS"])
+            grpc.channel_ready_future(channel).result()
+            if os.fork() == 0:
+                import towline
+
+                print(towline.Client().launch("echo", b"x"), flush=True)
+                os._exit(0)
+            os.wait()
+            """,
+            env={"GRPC_ENABLE_FORK_SUPPORT": "0"},
+        )
+        self.assertEqual(self.finish(program).out, "b'x'\n")
+
     def test_a_new_executor_works(self):
         out = self.output("""
             def work():

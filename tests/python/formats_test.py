@@ -191,6 +191,17 @@ class FrameTest(FormatsCase):
         with self.assertRaisesRegex(errors.InvalidArgumentError, "expected a table"):
             from_packet(Packet(data=packet.data[:-20]), pa.Table)
 
+    def test_a_frame_can_be_edited_as_a_table(self):
+        columns = {"tags": [["a"], [], ["b"]], "x": [0.5, np.nan, 1]}
+        frame = pd.DataFrame(columns, index=pd.date_range("2020", periods=3))
+        table = from_packet(to_packet(frame), pa.Table)
+        for edited, expected in [
+            (table.select([1, 2]), frame[["x"]]),
+            (table.select([2, 1, 0]), frame[["x", "tags"]]),
+            (table.take([2, 0, 1]), frame.iloc[[2, 0, 1]]),
+        ]:
+            pd.testing.assert_frame_equal(from_packet(to_packet(edited), pd.DataFrame), expected)
+
     def test_frames_come_back_equal(self):
         typed = self.typed_frame()
         for frame in [
@@ -298,6 +309,14 @@ class TravelTest(ClientTest):
             self.assertEqual((output["sum"], output["array"].shape), (2 * size, (size,)))
         results = self.client.map("scale", np.eye(2, dtype=int), np.array([3, 4]), returns=dict)
         self.assertEqual([result.value["array"].tolist() for result in results], [[3, 0], [0, 4]])
+
+    def test_an_array_can_be_the_indices_and_a_frame_is_not_taken_for_its_columns(self):
+        self.client.submit_many("g", "echo", [b"a", b"b"])[-1].result(TIMEOUT_SECONDS)
+        for count in 0, 1, 2:
+            self.assertEqual(len(self.client.wait_all("g", indices=np.arange(count))), count)
+        self.assertRaisesRegex(
+            TypeError, "one table", self.client.map, "echo", pd.DataFrame({"a": [1]})
+        )
 
     def test_a_repeated_submit_finds_its_task(self):
         value = {"a": np.float32(1), "b": np.ones(100_000)}

@@ -40,6 +40,15 @@ def await_nap(task: towline.TaskContext) -> str:
 
 
 @towline.handler
+def abandon_nap(task: towline.TaskContext) -> bytes:
+    """Needs the process's only slot for another child, which the first still has."""
+    child = task.submit("nap", 600.0)
+    tasks.note("group", child.accepted().group_id)
+    child.wait()
+    return task.launch("echo", b"%d" % task.attempt)
+
+
+@towline.handler
 def variables(names: list) -> list:
     return [os.environ.get(name) for name in names]
 

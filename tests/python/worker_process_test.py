@@ -98,6 +98,14 @@ class SupervisorTest(SupervisorCase):
         self.client.cancel(int(self.words("group")[0]))
         self.assertIn("cancelled", parent.result(TIMEOUT_SECONDS))
 
+    def test_a_stuck_handler_keeps_no_parent_from_its_later_children(self):
+        self.supervise("worker_handlers", "--processes", 1)
+        parent = self.client.submit(None, "abandon_nap")
+        self.await_started(1)
+        self.client.cancel(int(self.words("group")[0]))
+        self.assertEqual(parent.result(TIMEOUT_SECONDS), b"1")
+        self.until(lambda: not is_alive(self.words("started")[0]))
+
     def test_sigterm_drains_and_a_second_signal_stops(self):
         futures = self.client.submit_many("g", "hold", [None] * 2, loss_retries=0)
         for count, finishes in (1, False), (2, True):

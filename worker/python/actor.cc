@@ -46,7 +46,10 @@ absl::Status Actor::Live(const HostOptions& host, internal::Attempt& life, const
   if (status.ok()) status = worker.Start();
   if (!status.ok()) actor->process_->Kill();
 
-  const auto on_cancel = life.OnCancel([&actor] { actor->process_->Kill(); });
+  const auto on_cancel = life.OnCancel([&actor] {
+    actor->was_cancelled_ = true;
+    actor->process_->Kill();
+  });
   actor->Tend();
   if (const std::optional<std::string> loss = actor->End()) FailCall(life, *loss, kLostType);
   worker.Drain(life.cancelled() ? absl::ZeroDuration() : kPartingGrace);
@@ -139,6 +142,7 @@ std::optional<std::string> Actor::End() {
 
 std::string Actor::DescribeLoss() {
   process_->AwaitExit();
+  if (was_cancelled_) return "the actor is lost: its worker was stopped, or its maker has ended";
   if (has_timed_out_) return "the actor is lost: one of its calls timed out";
   return "the actor is lost: its process " + internal::DescribeEnd(process_->end()->wait_status);
 }

@@ -1,6 +1,7 @@
 #ifndef TOWLINE_WORKER_PYTHON_ACTOR_H_
 #define TOWLINE_WORKER_PYTHON_ACTOR_H_
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -51,6 +52,7 @@ class Actor {
   const HostOptions host_;
   const ProcessPool::Process process_;
   const bool overlaps_;
+  std::atomic<bool> was_cancelled_ = false;
 
   absl::Mutex mutex_;  // Whoever talks to the process has it.
   std::map<uint64_t, Pending> pending_ ABSL_GUARDED_BY(mutex_);

@@ -52,7 +52,7 @@ absl::Status CallProcess::Launch(const ProcessOptions& options) {
   Pipe orders;
   Pipe reports;
   auto& [notes, out, err] = printing_;
-  for (Pipe* pipe : {&orders, &reports, &tokens_, &signals_, &ready_, &notes, &out, &err}) {
+  for (Pipe* pipe : {&orders, &reports, &tokens_, &signals_, &ready_, &will_, &notes, &out, &err}) {
     if (!options.captures && pipe == &out) break;
     TOWLINE_ASSIGN_OR_RETURN(*pipe, MakePipe());
   }
@@ -60,7 +60,8 @@ absl::Status CallProcess::Launch(const ProcessOptions& options) {
   reports_ = std::move(reports.read_end);
   // This fails once the user's allowance is used up, which costs only speed.
   for (const int fd : {orders_.get(), reports_.get()}) fcntl(fd, F_SETPIPE_SZ, kPipeBytes);
-  for (const int fd : {reports_.get(), tokens_.read_end.get(), signals_.write_end.get()}) {
+  for (const int fd : {reports_.get(), tokens_.read_end.get(), signals_.write_end.get(),
+                       will_.read_end.get(), will_.write_end.get()}) {
     fcntl(fd, F_SETFL, O_NONBLOCK);
   }
   buffer_.resize(kPipeBytes);
@@ -73,7 +74,7 @@ absl::Status CallProcess::Launch(const ProcessOptions& options) {
       .files = {options.captures ? out.write_end.get() : STDOUT_FILENO,
                 options.captures ? err.write_end.get() : STDERR_FILENO, orders.read_end.get(),
                 reports.write_end.get(), tokens_.read_end.get(), notes.write_end.get(),
-                signals_.write_end.get(), ready_.write_end.get()},
+                signals_.write_end.get(), ready_.write_end.get(), will_.write_end.get()},
       .scratch_folder = folder_,
       .blocks_interrupt = true};
   program.argv.push_back(folder_);
@@ -231,6 +232,16 @@ void CallProcess::Bury() {
   end_ = guardian_->Wait().value_or(internal::kKilled);
   met_signal_ |= end_->ByShutdownSignal();
   Forward();
+  std::vector<Bequest> will;
+  for (Bequest entry; read(will_.read_end.get(), &entry, sizeof(entry)) == sizeof(entry);) {
+    will.push_back(entry);
+  }
+  if (!will.empty()) tenant->Cancel(will);
+}
+
+bool CallProcess::has_will() const {
+  pollfd will = {will_.read_end.get(), POLLIN};
+  return poll(&will, 1, 0) > 0;
 }
 
 // A read that empties a pipe cuts no piece of a note in two.

@@ -98,6 +98,7 @@ class CallProcess {
 
   bool killed() const { return killed_; }  // From any thread. Also true once it has an `end`.
   bool usable() const { return !killed_ && !end_.has_value(); }
+  bool has_will() const;  // Some tasks are to end with it. From any thread.
   uint64_t calls_ended() const { return calls_ended_; }
   const std::optional<internal::ProgramEnd>& end() const { return end_; }
   internal::Guardian& guardian() { return *guardian_; }
@@ -105,6 +106,7 @@ class CallProcess {
   std::shared_ptr<Tenant> tenant;
   uint32_t epoch = 0;
   std::vector<std::string> gpus;
+  absl::Duration idle_time;               // When it was last given back, by MonotonicNow.
   std::atomic<bool> interrupted = false;  // Set by Interrupt.
 
  private:
@@ -124,6 +126,7 @@ class CallProcess {
   Pipe tokens_;
   Pipe signals_;
   Pipe ready_;
+  Pipe will_;
   std::array<Pipe, 3> printing_;  // Notes, and if they are captured stdout and stderr.
   std::unique_ptr<internal::Guardian> guardian_;
   absl::Mutex forwarding_;

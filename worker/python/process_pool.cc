@@ -14,6 +14,9 @@ namespace {
 // An idle process is kept for each slot, and at least this many, for Executors that alternate.
 constexpr size_t kLeastIdle = 4;
 
+// Those beyond that were started while others were parked, which may soon happen again.
+constexpr absl::Duration kSurplusLife = absl::Seconds(5);
+
 // How often it looks for what the threads of idle processes have printed. A full pipe halts them.
 constexpr absl::Duration kTendingPeriod = absl::Milliseconds(100);
 
@@ -75,7 +78,7 @@ absl::StatusOr<std::unique_ptr<ProcessPool::Lent>> ProcessPool::Borrow(const Con
       return (idle.tenant == tenant && idle.epoch < context.epoch) ||
              absl::c_find_first_of(idle.gpus, gpus->ids) != idle.gpus.end();
     });
-    if (std::ssize(idle_) > max_idle_) Dismiss(idle_.begin(), idle_.end() - max_idle_);
+    DismissSurplus(absl::ZeroDuration());
   }
   if (process == nullptr) {
     AwaitLeavers();  // They may hold what the new one needs, such as a GPU's memory.
@@ -100,7 +103,7 @@ void ProcessPool::GiveBack(const Process& process, uint64_t max_calls) {
   const bool is_worn = max_calls > 0 && process->calls_ended() >= max_calls;
   const absl::MutexLock lock(&mutex_);
   std::erase(lent_, process);
-  idle_.push_back(process);
+  idle_.emplace_back(process)->idle_time = internal::MonotonicNow();
   if (is_worn || !process->usable()) Dismiss(idle_.end() - 1, idle_.end());
 }
 
@@ -120,6 +123,7 @@ void ProcessPool::Tend() {
 
 bool ProcessPool::TendIdle() {
   absl::ReleasableMutexLock lock(&mutex_);
+  DismissSurplus(kSurplusLife);
   for (const Process& process : idle_) process->TellOfFreed();
   const std::vector<Process> idle = idle_;
   lock.Release();
@@ -161,6 +165,14 @@ void ProcessPool::Dismiss(std::vector<Process>::iterator first,
 void ProcessPool::DismissIf(absl::FunctionRef<bool(const CallProcess&)> condition) {
   const auto stays = [condition](const Process& process) { return !condition(*process); };
   Dismiss(std::ranges::stable_partition(idle_, stays).begin(), idle_.end());
+}
+
+void ProcessPool::DismissSurplus(absl::Duration idle_for) {
+  if (std::ssize(idle_) <= max_idle_) return;
+  const absl::Duration latest =
+      std::min(internal::MonotonicNow() - idle_for, (*(idle_.end() - max_idle_ - 1))->idle_time);
+  DismissIf(
+      [latest](const CallProcess& idle) { return idle.idle_time <= latest && !idle.has_will(); });
 }
 
 void ProcessPool::AwaitLeavers() {

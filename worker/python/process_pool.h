@@ -89,6 +89,9 @@ class ProcessPool {
   void DismissIf(absl::FunctionRef<bool(const CallProcess&)> condition)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // Keeps those whose end would be that of an actor.
+  void DismissSurplus(absl::Duration idle_for) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // Waits for the processes that were asked to exit.
   void AwaitLeavers() ABSL_LOCKS_EXCLUDED(mutex_);
 

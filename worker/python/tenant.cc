@@ -1,7 +1,9 @@
 #include "worker/python/tenant.h"
 
+#include <map>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "client/internal/backend.h"
 
 namespace towline::python {
@@ -37,6 +39,19 @@ std::shared_ptr<const std::string> Tenant::Freed() {
     }
   }
   return freed_;
+}
+
+void Tenant::Cancel(const std::vector<Bequest>& will) const {
+  constexpr absl::Duration kPatience = absl::Seconds(5);
+  std::map<uint64_t, v1::Call> calls;
+  for (const auto [group_id, index] : will) {
+    v1::CancelRequest& cancel = *calls[group_id].mutable_cancel();
+    cancel.mutable_group()->set_id(group_id);
+    if (index != Bequest::kWholeGroup) cancel.add_indices(index);
+  }
+  for (const auto& [group_id, call] : calls) {
+    backend_->session.Invoke(call, absl::Now() + kPatience).IgnoreError();
+  }
 }
 
 // GetGroup would count as use, and keep the group of an Executor that has vanished.

@@ -31,6 +31,9 @@ class Tenant {
   // The latest that it has heard of those, or null. It does not block.
   std::shared_ptr<const std::string> Freed() ABSL_LOCKS_EXCLUDED(listening_mutex_);
 
+  // Cancels what a process has left. That otherwise lasts until its group expires.
+  void Cancel(const std::vector<Bequest>& will) const;
+
   // Asks the coordinator.
   bool IsGone() const;
 

@@ -70,6 +70,14 @@ struct Frame {
   std::string payload;
 };
 
+// A task that is to end with a process.
+struct Bequest {
+  static constexpr uint64_t kWholeGroup = UINT64_MAX;
+
+  uint64_t group_id = 0;
+  uint64_t index = 0;
+};
+
 // Cuts a stream into frames.
 class FrameReader {
  public:

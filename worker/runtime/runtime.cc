@@ -50,6 +50,7 @@ v1::Hello MakeHello(const WorkerOptions& options, const Registry& registry) {
   capabilities.set_packed_tasks(true);
   capabilities.set_typed_packs(true);
   capabilities.set_without_slot(true);
+  capabilities.set_max_parked_alike(options.max_parked_alike);
   ToProto(options.adoption_grace, capabilities.mutable_adoption_grace());
   return hello;
 }

@@ -7,6 +7,7 @@ import re
 from typing import TypeVar
 
 from towline._base import limits
+from towline._formats import libraries
 from towline.codec import Packet, Prepared
 from towline.errors import InvalidArgumentError
 
@@ -41,4 +42,6 @@ def several(values: T) -> T:
     """Refuses text where a list belongs, which would be taken apart."""
     if isinstance(values, str | bytes | bytearray):
         raise TypeError("expected several values, but got one str or bytes; put it in a list")
+    if hasattr(values, "columns") and libraries.owns(type(values)):  # It would give its columns.
+        raise TypeError("expected several values, but got one table or frame; put it in a list")
     return values

@@ -1,12 +1,13 @@
 """pandas' frames, as Arrow tables.
 
 Arrow's conversion changes some frames, in ways that depend on the versions of both libraries. The
-common changes are undone by *notes* in the schema's metadata. To find the others, the writer
-reads its bytes back and compares.
+common changes are undone by *notes* in the metadata of the schema and its fields. To find the
+others, the writer reads its bytes back and compares.
 """
 
 from __future__ import annotations
 
+import contextlib
 import json
 from typing import Any
 
@@ -33,10 +34,7 @@ def write(frame: Any) -> Encoded:
             "call towline.register_codec"
         )
     try:
-        table = pa.Table.from_pandas(frame, nthreads=1)
-        notes = json.dumps(_take_notes(frame))
-        table = table.replace_schema_metadata({**table.schema.metadata, _NOTES: notes})
-        encoded = tables.write(table)
+        encoded = tables.write(_with_notes(pa.Table.from_pandas(frame, nthreads=1), frame))
         table = pa.ipc.open_stream(encoded.data).read_all()
         change = _change(frame, _to_frame(table, split_blocks=True))
     except MemoryError:
@@ -65,30 +63,42 @@ def read(kind: type, data: bytes) -> Any:
     return frame
 
 
-def _take_notes(frame: Any) -> dict[str, Any]:
-    objects = []
+def _with_notes(table: Any, frame: Any) -> Any:
+    """A column's note goes wherever that does, if somebody edits the table."""
+    fields = list(table.schema)
     for place, dtype in enumerate(frame.dtypes):
         if dtype == np.dtype(object):
             cells = frame.iloc[:, place].to_numpy()
             gaps = cells[pd.isna(cells)]
             has_nan = len(gaps) > 0 and isinstance(gaps[0], float)
-            has_arrays = np.ndarray in set(map(type, cells))
-            objects.append({"column": place, "nan": has_nan, "arrays": has_arrays})
-    return {"objects": objects, "freq": getattr(frame.index, "freqstr", None)}
+            note = {"nan": has_nan, "arrays": np.ndarray in set(map(type, cells))}
+            fields[place] = fields[place].with_metadata({_NOTES: json.dumps(note)})
+    notes = {_NOTES: json.dumps({"freq": getattr(frame.index, "freqstr", None)})}
+    schema = pa.schema(fields, table.schema.metadata | notes)
+    return pa.Table.from_arrays(table.columns, schema=schema) if fields else table
 
 
 def _to_frame(table: Any, split_blocks: bool) -> Any:
     frame = table.to_pandas(split_blocks=split_blocks, use_threads=False)
-    notes = json.loads((table.schema.metadata or {}).get(_NOTES, "{}"))
-    for note in notes.get("objects", ()):
-        place = note["column"]
-        cells = _to_objects(table.column(place), note["arrays"])
-        if note["nan"]:
-            cells[pd.isna(cells)] = np.nan
-        frame.isetitem(place, pd.Series(cells, index=frame.index, dtype=object, copy=False))
-    if notes.get("freq") and not isinstance(frame.index, pd.PeriodIndex):
-        frame.index = type(frame.index)(frame.index, freq=notes["freq"])
+    levels = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    columns = [
+        pair for pair in zip(table.schema, table.columns, strict=True) if pair[0].name not in levels
+    ]
+    for place, (field, column) in enumerate(columns):
+        if note := _note_of(field):
+            cells = _to_objects(column, note["arrays"])
+            if note["nan"]:
+                cells[pd.isna(cells)] = np.nan
+            frame.isetitem(place, pd.Series(cells, index=frame.index, dtype=object, copy=False))
+    freq = _note_of(table.schema).get("freq")
+    if freq and isinstance(frame.index, pd.DatetimeIndex | pd.TimedeltaIndex):
+        with contextlib.suppress(ValueError):  # Rows have been left out since.
+            frame.index = type(frame.index)(frame.index, freq=freq)
     return frame
+
+
+def _note_of(part: Any) -> Any:
+    return json.loads((part.metadata or {}).get(_NOTES, "{}"))
 
 
 def _to_objects(column: Any, has_arrays: bool) -> Any:
@@ -123,6 +133,8 @@ def _change(sent: Any, back: Any) -> str:
 
 def _same_labels(sent: Any, back: Any) -> bool:
     if list(sent.names) != list(back.names) or len(sent) != len(back):
+        return False
+    if isinstance(sent, pd.MultiIndex) != isinstance(back, pd.MultiIndex):
         return False
     if isinstance(sent, pd.MultiIndex):
         levels = range(sent.nlevels)

@@ -61,6 +61,8 @@ def read(kind: Any, data: bytes) -> Any:
     """An array is writable, and has memory of its own."""
     if kind in (np.float64, np.str_, np.bytes_) and not data.startswith(npy.MAGIC_PREFIX):
         return _read_plain(kind, data)
+    if not data.startswith(npy.MAGIC_PREFIX):
+        raise InvalidArgumentError(f"expected an array in .npy, but the packet holds {data[:40]!r}")
     try:
         array = npy.read_array(
             io.BytesIO(data), allow_pickle=False, max_header_size=_MAX_HEADER_BYTES

@@ -21,6 +21,7 @@ import os
 import pickle
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Protocol
@@ -57,13 +58,24 @@ class StatusError(Exception):
 
 
 _grpc_pid: int | None = None
+_OTHER_PROCESS = -1
+_PF_FORKNOEXEC = 0x40  # Among a process's flags: it was forked, and has run no program since.
 
 
 def claim_grpc() -> bool:
     """Whether this process may use gRPC itself. If so, those that it forks from now on may not."""
     global _grpc_pid
-    _grpc_pid = _grpc_pid or os.getpid()
+    _grpc_pid = _grpc_pid or (_OTHER_PROCESS if _may_have_inherited_grpc() else os.getpid())
     return _grpc_pid == os.getpid()
+
+
+def _may_have_inherited_grpc() -> bool:
+    """From a parent that has used it through another library. gRPC imports these for its first
+    channel or server."""
+    if sys.modules.keys().isdisjoint({"grpc._channel", "grpc._server"}):
+        return False
+    with open("/proc/self/stat", "rb") as stat:
+        return bool(int(stat.read().rpartition(b")")[2].split()[6]) & _PF_FORKNOEXEC)
 
 
 def _open(

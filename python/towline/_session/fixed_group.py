@@ -106,9 +106,14 @@ class FixedGroup(Settler):
         with self.lock:
             return [place for place in self.owners if place not in self.lasting]
 
-    def has_calls(self) -> bool:
+    def has_calls(self, *, even_dropped: bool = True) -> bool:
+        """An owner that `is_dropped` has nobody who could wait for it."""
         with self.lock:
-            return any(place not in self.lasting for place in self.owners)
+            return any(
+                place not in self.lasting
+                and (even_dropped or not getattr(owner, "is_dropped", False))
+                for place, owner in self.owners.items()
+            )
 
     def await_acceptance(self) -> None:
         what = "tasks to be accepted"

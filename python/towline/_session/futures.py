@@ -233,6 +233,8 @@ class Future(Generic[V]):
     @property
     def _waiters(self) -> Onlookers:
         aio = self.aio
+        if not aio.done():
+            aio._tracker.backend.session.channel.check_process()
         if aio._onlookers is None:
             with _FIRST_LOOK:
                 if aio._onlookers is None:

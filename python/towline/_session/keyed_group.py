@@ -54,7 +54,7 @@ class KeyedGroup(FixedGroup):
             return not self.lane.is_idle or self._listing is not None
 
     def begin(self, info: group_pb2.GroupInfo | None) -> None:
-        """`info` is None for a group that is new. Tasks that have failed by then are to run again."""
+        """`info` is None for a new group. Tasks that have failed by then are to run again."""
         request = pb.WaitAllRequest(order=pb.ORDER_COMPLETION, follow=True)
         if info:
             self.earlier = info.first_index + info.counts.total

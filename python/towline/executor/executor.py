@@ -22,8 +22,8 @@ from towline.executor.options import (
 )
 
 if TYPE_CHECKING:
+    from towline.executor.actors.handle import ActorHandle
     from towline.executor.future import Future
-    from towline.executor.handle import ActorHandle
     from towline.executor.pickling.packer import Ref
 
 T = TypeVar("T")
@@ -117,7 +117,8 @@ class Executor(concurrent.futures.Executor):
             raise ValueError(f"group must be printable text of 1 to 256 bytes, not {group!r}")
         if data is not None and (group is None or not settings.is_embedded):
             raise ValueError(
-                "`data` is where an embedded Executor keeps its `group`; it needs that, and excludes `address` and `join`"
+                "`data` is where an embedded Executor keeps its `group`; it needs that, and "
+                "excludes `address` and `join`"
             )
         if settings.is_embedded:
             check_gpus(settings.capacity)
@@ -178,22 +179,25 @@ class Executor(concurrent.futures.Executor):
     def actor(self, cls: type, /, *args: Any, **kwargs: Any) -> ActorHandle:
         """Makes `cls(*args, **kwargs)` in a process of its own, and returns its handle at once.
 
-        `handle.method(x)` returns a Future. Calls begin in their order, and only those of `async def`
-        methods overlap. The actor holds the `resources` of its options until it ends, with the
-        Executor or its last handle.
+        `handle.method(x)` returns a Future. Calls begin in their order, and only those of
+        `async def` methods overlap. The actor holds the `resources` of its options until it ends,
+        with the Executor or its last handle.
         """
         return self._life.pool().actors.make(self._options, cls, args, kwargs)
 
     def restart(self) -> None:
-        """Has later calls run in new processes, which import modules anew. Actors stay as they are."""
+        """Has later calls run in new processes, which import modules anew. Actors stay."""
         self._life.pool().sender.restart()
 
-    def put(self, value: T) -> Ref[T]:
+    def put(self, value: T, *, check: bool = True) -> Ref[T]:
         """Stores a large object, which each machine then fetches and each process unpickles once.
 
         Pass the result in the object's place: as an argument, in one, or in a closure.
+
+        Args:
+            check: With False, nothing looks whether a call has changed it, so none may.
         """
-        return self._life.pool().sender.put(value)
+        return self._life.pool().sender.put(value, check)
 
     def options(self, **options: Unpack[CallOptions]) -> Executor:
         """Returns this same Executor, with other options for the calls that are made through it.

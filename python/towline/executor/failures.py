@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import linecache
 import pickle
@@ -23,6 +24,10 @@ Failed = Callable[[], BaseException]
 _BARE_FRAME = re.compile(
     r'^  File "(?P<file>.+)", line (?P<line>\d+), in .+\n(?!    )', re.MULTILINE
 )
+
+# How the coordinator and the host speak of an actor, whose class they do not know.
+_LOSS = re.compile(r"(worker `actor-[\d-]+` is gone, and its state is lost|the actor is lost): ")
+_ACTORS_WORKER = re.compile(r"the worker `actor-[\d-]+` in it")
 
 
 class TaskCrashedError(TaskError, BrokenProcessPool):
@@ -84,14 +89,18 @@ def inherit(failed: Failed) -> Failed:
     return failed if isinstance(failed, _Inherited) else _Inherited(failed)
 
 
-def blame(failed: Failed, life: Failed | None) -> Failed:
+def blame(failed: Failed, actor: str, life: Failed | None) -> Failed:
     """For a call of an actor, whose life may have ended so."""
 
     def make() -> BaseException:
         error = failed()
-        if life and isinstance(error, ActorLostError):
-            cause = life()
-            error.__cause__ = None if isinstance(cause, ActorLostError) else cause
+        if not isinstance(error, ActorLostError):
+            return error
+        failure = copy.copy(error.failure)
+        why = _ACTORS_WORKER.sub("its worker", _LOSS.sub("", failure.message))
+        failure.message = f"the actor {actor} is lost: {why}"
+        error, cause = ActorLostError(failure), life() if life else None
+        error.__cause__ = None if isinstance(cause, ActorLostError) else cause
         return error
 
     return make

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
+import math
 import time
 import weakref
 from collections.abc import Callable
@@ -17,9 +18,9 @@ from towline._session.keeping import Hold
 from towline._session.settler import Chore
 from towline.errors import TowlineError
 from towline.executor import failures
+from towline.executor.actors.handle import ActorHandle, Address
 from towline.executor.failures import Failed, load_result
 from towline.executor.groups import Groups, Unfetched
-from towline.executor.handle import ActorHandle
 from towline.executor.pickling import values
 from towline.executor.pickling.pickler import Namespace
 from towline.v1 import task_pb2
@@ -75,7 +76,7 @@ class Future(concurrent.futures.Future[T]):
                 if state == task_pb2.TASK_STATE_CANCELLED:
                     self._mark_cancelled()
                 elif (
-                    not ((queued and not call.life) or state == task_pb2.TASK_STATE_WAITING)
+                    not ((queued and not call.actor) or state == task_pb2.TASK_STATE_WAITING)
                     or time.monotonic() > deadline
                 ):
                     break
@@ -108,7 +109,8 @@ class Future(concurrent.futures.Future[T]):
         raise TypeError("a Future can only be passed to the calls of its own Executor")
 
     def _look(self, call: Call) -> tuple[task_pb2.TaskState, bool]:
-        return self._groups.look(call.group, call.group.task_of(call).index)
+        slots = call.actor and (math.inf if call.actor.overlaps else 1)
+        return self._groups.look(call.group, call.group.task_of(call).index, slots)
 
     def _resolve(self, outcome: bytes | memoryview | Unfetched | Failed) -> None:
         if callable(outcome):
@@ -164,7 +166,8 @@ class Call(Hold):
         failed: Why it has no value, once that is known.
         needs: The globals that it needs, as `Pickler.needs`.
         handles: The actors that it was given, and may return.
-        life: That of the actor whose method it calls.
+        actor: The one whose method it calls.
+        life: The task of that, if this process has made it.
         wanted: Its Future, while that has callbacks to run. A Future that is garbage gets no value.
     """
 
@@ -174,6 +177,7 @@ class Call(Hold):
         "_future",
         "_groups",
         "_keeps",
+        "actor",
         "failed",
         "group",
         "handles",
@@ -191,6 +195,7 @@ class Call(Hold):
         self.failed: Failed | None = None
         self.needs: dict[str, Namespace] = _NO_NEEDS
         self.handles: tuple[ActorHandle, ...] = ()
+        self.actor: Address | None = None
         self.life: Call | None = None
         self.wanted: Future[Any] | None = None
         self._future = weakref.ref(future)
@@ -198,6 +203,10 @@ class Call(Hold):
         self._keeps = keeps
         self._fetches = fetches
         future._call = self
+
+    @property
+    def is_dropped(self) -> bool:
+        return self._future() is None
 
     def _wants_output(self) -> bool:
         return self._fetches and self._future() is not None
@@ -222,9 +231,9 @@ class Call(Hold):
         ):
             outcome = Unfetched(self._groups, end.output.blob)
         elif callable(outcome := self._groups.load(end)):
-            self.failed = outcome = (
-                failures.blame(outcome, self.life.failed) if self.life else outcome
-            )
+            if self.actor:
+                outcome = failures.blame(outcome, self.actor.title, self.life and self.life.failed)
+            self.failed = outcome
         if future:
             future._resolve(outcome)
         self._let_go(end)

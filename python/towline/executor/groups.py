@@ -25,7 +25,7 @@ from towline.v1.packet_pb2 import BlobRef
 
 T = TypeVar("T")
 
-# How long its own group outlives an Executor that has vanished or is suspended, beyond its patience.
+# How long its own group outlives a vanished or suspended Executor, beyond its patience.
 _KEEP_SECONDS = 600
 _LONGEST_KEEP_SECONDS = 365 * 86400
 
@@ -71,6 +71,7 @@ class Groups:
         broken: Makes the error of all unsettled calls, once the Executor is broken.
         unfetched: The values that futures have left where they are.
         slot: That of the call in which the Executor is used, if it should give that up to wait.
+        on_added: Hears of the places of new calls, on the thread that makes them.
         interrupted: The task that Ctrl-C has last found the program waiting for.
     """
 
@@ -79,9 +80,11 @@ class Groups:
     ) -> None:
         """`later` has chores done in order. The garbage collector may call it."""
         self.client, self.backend, self.later = client, client.backend, later
+        self.is_local = is_local
         self.broken: Callable[[], Exception] | None = None
         self.unfetched: weakref.WeakSet[Unfetched] = weakref.WeakSet()
         self.slot: Slot | None = None
+        self.on_added: Callable[[FixedGroup, range], None] | None = None
         self.interrupted: tuple[FixedGroup, int] | None = None
         self.all: tuple[FixedGroup, ...] = ()
         # How often output has arrived, and has been shown. Each has one writer at a time.
@@ -101,8 +104,8 @@ class Groups:
         not overtake what its task printed, and a shutdown awaits the last among the chores."""
         return self.output_arrivals > self.output_showings or self.own.refusal is not None
 
-    def has_calls(self) -> bool:
-        return any(group.has_calls() for group in self.all)
+    def has_calls(self, *, even_dropped: bool = True) -> bool:
+        return any(group.has_calls(even_dropped=even_dropped) for group in self.all)
 
     def open(self, ref: group_pb2.GroupRef, note: bytes = b"") -> KeyedGroup:
         """For one thread at a time, as is `close`."""
@@ -189,16 +192,19 @@ class Groups:
         indices = group.indices_of(places)
         return block(self.client.cancel(group.id, indices, only_unstarted=only_unstarted))
 
-    def look(self, group: FixedGroup, index: int) -> tuple[task_pb2.TaskState, bool]:
-        """Returns a task's state, and whether its worker holds it in a queue."""
+    def look(
+        self, group: FixedGroup, index: int, slots: float | None
+    ) -> tuple[task_pb2.TaskState, bool]:
+        """Returns a task's state, and whether its worker holds it in a queue. An actor's worker is
+        in no list, and has `slots`."""
         [task] = block(self.client.get_tasks(group.id, [index]))
         if task.state != task_pb2.TASK_STATE_RUNNING:
             return task.state, False
-        if task.worker not in self._slots:
+        if not slots and task.worker not in self._slots:
             self._slots = {w.name: w.slots for w in block(self.client.list_workers())}
         held = block(self.client.get_tasks(group.id))
         ahead = sum(
             o.worker == task.worker and o.index < index and not o.title.startswith(wire.LIFE_TITLE)
             for o in held
         )
-        return task.state, ahead >= self._slots.get(task.worker, math.inf)
+        return task.state, ahead >= (slots or self._slots.get(task.worker, math.inf))

@@ -62,6 +62,7 @@ class Life:
         if settings.is_embedded:
             # In a notebook, what goes to the inherited files would not be seen.
             captures = sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__
+            captures |= settings.group is not None  # For `towline logs`.
             with contextlib.suppress(Exception):  # It may be closed, or any kind of object.
                 sys.stdout.flush()
             embedded = Embedded(settings, captures=captures, hears_ctrl_c=not shell)
@@ -85,8 +86,13 @@ class Life:
     def is_usable(self) -> bool:
         return not (self._pool and self._pool.groups.own.refusal)
 
+    @property
+    def is_an_actors(self) -> bool:
+        """Then what is left at the process's end was begun in the background, and is cancelled."""
+        return self.settings.is_nested and bool(call.surroundings and call.surroundings.life)
+
     def await_calls(self) -> None:
-        if self._pool and not self._inherited:
+        if self._pool and not (self._inherited or self.is_an_actors):
             self._pool.await_calls()
 
     def abandon(self) -> None:
@@ -124,7 +130,8 @@ def nested() -> Life:
 def _finish_all() -> None:
     """As with the standard Executors, a program ends only when its calls have."""
     for life in _started.copy():
-        life.shutdown(wait=True, abort=ends_by_ctrl_c())
+        if not life.is_an_actors:
+            life.shutdown(wait=True, abort=ends_by_ctrl_c())
 
 
 def _await_all() -> None:

@@ -8,14 +8,14 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from towline._base import limits
 from towline._base.waiting import Signal, deadline_after
 from towline._session.fixed_group import End, FixedGroup
 from towline._session.recipe import Recipe
 from towline._session.settler import Chore
-from towline.executor import handle
+from towline.executor.actors import handle
 from towline.executor.failures import Failed, load_result
 from towline.executor.groups import Groups
 from towline.executor.options import CallOptions
@@ -24,6 +24,9 @@ from towline.executor.pickling.packer import Packed, PackedCall, with_contents
 from towline.executor.pickling.receiver import Keepsake
 from towline.executor.recipes import Shape
 from towline.executor.sender import Sender
+
+if TYPE_CHECKING:
+    from towline.executor.resume import Calls
 
 # Their items are at hand, so they are read in blocks. Any other iterable may take its time, and
 # each of its items is sent as it comes.
@@ -86,14 +89,17 @@ class _Items:
         self._keeps: set[Keepsake] = set()
         self._recipes: dict[FixedGroup, Recipe] = {}
         self._results: dict[FixedGroup, _Results] = {}
-        self._identified = None
-        if sender.resumption:
-            with sender.lock:
-                self._identified = sender.resumption.identify_map(options, function, shape.starred)
+        self._identified: Calls | None = None
 
     def send(self, block: list[Any]) -> Iterator[_Sent]:
         sender = self._sender
         with sender.lock:
+            if (
+                sender.resumption and not self._packed
+            ):  # Reading the items may have changed globals.
+                self._identified = sender.resumption.identify_map(
+                    self._options, self._function, self._shape.starred
+                )
             if self._identified and sender.resumption:
                 runs = [
                     (sender.resumption.group if keys else self._group, keys, items)
@@ -124,10 +130,13 @@ class _Items:
                 if isinstance(recipe, Exception):
                     yield recipe
                     return
-                yield (
-                    results,
-                    group.add(recipe, payloads, results, keys[start : start + len(payloads)]),
-                )
+                own = keys[start : start + len(payloads)]
+                if own and {bytes} != set(map(type, payloads)):
+                    own = list(map(self._sender.key_with_futures, own, payloads))
+                places = group.add(recipe, payloads, results, own)
+                if on_added := self._sender.groups.on_added:
+                    on_added(group, places)
+                yield results, places
                 start += len(payloads)
 
     def _pack(self, group: FixedGroup, items: Iterator[Any], block: list[Any]) -> list[Any]:
@@ -160,7 +169,7 @@ class _Items:
     def _link(
         self, group: FixedGroup, pickles: list[Any]
     ) -> list[tuple[Recipe | Exception, list[Any]]]:
-        """Turns them into inputs, in runs that have one recipe. An error takes the place of the rest."""
+        """Turns them into inputs, in runs with one recipe. An error takes the place of the rest."""
         recipe, shared = self._recipes[group], self._packed.after if self._packed else ()
         if not shared and {bytes} == set(map(type, pickles)):
             return [(recipe, pickles)]

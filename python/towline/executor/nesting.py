@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import time
 
 from towline._base.waiting import NEVER, block
 from towline._session.fixed_group import FixedGroup
 from towline._session.keyed_group import KeyedGroup
 from towline.errors import TowlineError
+from towline.executor import wire
 from towline.executor.child.call import Surroundings
 from towline.executor.child.host import Facts
 from towline.executor.groups import Groups
 from towline.v1 import group_pb2, task_pb2
+
+_POLL_SECONDS = 0.002
 
 
 def _has_ended() -> Exception:
@@ -31,8 +35,12 @@ class Nesting:
         self._lock = threading.Lock()
         self._running: Facts | None = None  # Once it has made a call.
         self._children: KeyedGroup | None = None
+        self._owed: list[int] = []  # Places of an actor's calls.
+        self._calls_made = 0
         if life := surroundings.life:
             groups.own.lane.common.sponsor.CopyFrom(_task_of(life))
+            groups.on_added, surroundings.settle = self._note, self._settle
+            wire.bequeath(groups.own.id)
 
     def enter(self, *, as_child: bool) -> FixedGroup:
         """Returns the group for the next call."""
@@ -60,6 +68,23 @@ class Nesting:
     def cancel_children(self, *, only_unstarted: bool) -> None:
         if children := self._children:
             self._groups.cancel(children, children.calls(), only_unstarted=only_unstarted)
+
+    def _note(self, group: FixedGroup, places: range) -> None:
+        """An actor's end waits for what its methods have begun, but not for its own threads."""
+        if self._surroundings.is_in_method():
+            with self._lock:
+                self._calls_made += 1
+                self._owed += places
+                if len(self._owed) > 2 * len(group.owners):
+                    self._owed = list(filter(group.owners.__contains__, self._owed))
+
+    def _settle(self) -> int:
+        with self._lock:
+            count, owed, own = self._calls_made, self._owed.copy(), self._groups.own
+        for place in owed:
+            while place in own.owners:
+                time.sleep(_POLL_SECONDS)
+        return count
 
     def _open(self, parent: Facts) -> KeyedGroup:
         children = self._groups.open(group_pb2.GroupRef(parent=_task_of(parent)))

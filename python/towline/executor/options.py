@@ -72,7 +72,9 @@ def check_standard(name: str, value: object, rule: str, most: float = sys.maxsiz
 def check_gpus(capacity: Mapping[str, int]) -> None:
     visible, wanted = gpus.list_visible(), capacity.get(gpus.RESOURCE, 0)
     if visible is not None and wanted > len(visible):
-        raise ValueError(f"the capacity is {wanted} GPUs, but CUDA_VISIBLE_DEVICES has {len(visible)}")
+        raise ValueError(
+            f"the capacity is {wanted} GPUs, but CUDA_VISIBLE_DEVICES has {len(visible)}"
+        )
 
 
 def merge(base: CallOptions, more: CallOptions, capacity: Mapping[str, int] | None) -> CallOptions:

@@ -16,7 +16,7 @@ from towline._session.settler import Chore
 from towline.async_client import AsyncClient
 from towline.errors import TowlineError
 from towline.executor import wire
-from towline.executor.actors import Actors
+from towline.executor.actors.making import Actors
 from towline.executor.child import call
 from towline.executor.embedded import Embedded
 from towline.executor.future import RETRACTION_POLL_SECONDS, RETRACTION_SECONDS
@@ -61,7 +61,7 @@ class Pool:
     def __init__(
         self, settings: Settings, embedded: Embedded | None, shell: Any, on_end: Callable[[], None]
     ) -> None:
-        """Connects. Unless it raises, it has taken over `embedded`. `shell` is IPython's, if any."""
+        """Connects. Unless it raises, it takes over `embedded`. `shell` is IPython's, if any."""
         self._embedded = embedded
         self._on_end = on_end
         self._inbox: queue.SimpleQueue[Chore] = queue.SimpleQueue()
@@ -86,7 +86,8 @@ class Pool:
             undo.callback(lambda: block(client.close(timeout=1)))
             base = self._open(client, settings)
             self.sender = Sender(self.groups, settings, base, self._resumption, self.nesting)
-            self.actors = Actors(self.groups, self.sender, base.tenant)
+            is_in_call = bool(self.nesting and self.groups.slot)
+            self.actors = Actors(self.groups, self.sender, base.tenant, is_in_call)
             self._cells = Cells(shell, self.groups) if shell else None
             self._thread = threading.Thread(target=self._run, name="towline-executor", daemon=True)
             self._thread.start()
@@ -211,7 +212,7 @@ class Pool:
                 if groups.own.refusal and self.actors.lives:
                     self._do(self.actors.end_idle)
                 if groups.slot:
-                    groups.slot.review(self, groups.has_calls())
+                    groups.slot.review(self, groups.has_calls(even_dropped=False))
                 if now >= tending_time:
                     tending_time = now + _TENDING_SECONDS
                     self._do(self._tend)
@@ -279,9 +280,12 @@ class Pool:
                 )
                 if any(task.state == task_pb2.TASK_STATE_WAITING for task in states):
                     self._warn_once(f"an Executor's actor cannot start yet: {reasons}")
-                elif info.stalled and (self.nesting or not self._embedded):
+                elif info.stalled and not self.groups.is_local:
                     wanted = "`python -m towline.worker --pickle`"
                     self._warn_once(f"an Executor's calls wait for {wanted}: {reasons}")
+                elif "resource" in reasons and info.counts.running <= len(lives):
+                    holders = "actors, and calls that wait for others, keep theirs"
+                    self._warn_once(f"an Executor's calls cannot start: {reasons}; {holders}")
 
     def _warn_once(self, message: str) -> None:
         if message not in self._told:

@@ -15,7 +15,7 @@ from towline.codec import Packet
 from towline.executor import logs, modules, setup, wire
 from towline.executor.options import CallOptions, Settings
 from towline.executor.pickling import pickler
-from towline.executor.pickling.definitions import Definitions
+from towline.executor.pickling.definitions import NO_DEFINITIONS, Definitions
 from towline.executor.pickling.effects import Effects
 from towline.executor.pickling.packer import Packed, Packer, leases_of
 from towline.executor.pickling.receiver import Keepsake
@@ -64,7 +64,7 @@ class Recipes:
         self._latest: dict[int, tuple[object, Recipe]] = {}  # By role.
 
     def set_up(self, definitions: Definitions) -> None:
-        """Has later calls run in new processes, with `py_modules` and the initializer as they are."""
+        """Has later calls run in new processes, with `py_modules` and the initializer anew."""
         settings, packer = self._settings, self._packer
         package = getattr(sys.modules["__main__"], "__package__", None)
         steps: list[object] = [functools.partial(setup.resemble_caller, sys.argv, package)]
@@ -111,6 +111,7 @@ class Recipes:
             context.imports = tuple(dict.fromkeys((*self.base.imports, *imports)))
             context.definitions = definitions.data
             context.timeout = float(options.get("timeout") or 0)
+            context.may_fail_late = not (options.get("retries") or self._settings.group)
             leases = leases_of((*refs, *self._keeps, *definitions.refs))
             limits.check_limit(
                 "a function and its globals", len(leases), MAX_REFS, "stored objects"
@@ -120,6 +121,12 @@ class Recipes:
             request.blobs.extend(lease.blob for lease in leases)
             latest = self._latest[shape.role] = key, Recipe(request.SerializeToString())
         return latest[1]
+
+    def plain(self, role: int, fields: bytes) -> Recipe:
+        """For a task on an actor that needs nothing of the script. Any thread may call it."""
+        context = wire.Context(role=role, definitions=NO_DEFINITIONS.data)
+        request = pb.SubmitRequest(handler=wire.HANDLER, shared=_packet_of(context))
+        return Recipe(request.SerializeToString() + fields)
 
     def _request(self, options: CallOptions, context: wire.Context) -> pb.SubmitRequest:
         request = pb.SubmitRequest(handler=wire.HANDLER)
@@ -136,5 +143,9 @@ class Recipes:
             request.options.at_most_once = request.options.without_slot = True
         else:
             request.options.retries = options.get("retries", 0)
-        request.shared.CopyFrom(Packet(data=context.encode(), type=wire.CONTEXT_TYPE + wire.PYTHON))
+        request.shared.CopyFrom(_packet_of(context))
         return request
+
+
+def _packet_of(context: wire.Context) -> Packet:
+    return Packet(data=context.encode(), type=wire.CONTEXT_TYPE + wire.PYTHON)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import hashlib
 import itertools
 import os
 import threading
@@ -19,7 +20,8 @@ from towline._session.fixed_group import FixedGroup
 from towline._session.keyed_group import KeyedGroup
 from towline._session.recipe import Recipe
 from towline.codec import Packet, Prepared, Stored
-from towline.executor import handle, recipes, wire
+from towline.executor import recipes, wire
+from towline.executor.actors import handle
 from towline.executor.future import Call, Future
 from towline.executor.groups import Groups
 from towline.executor.nesting import Nesting
@@ -73,28 +75,22 @@ class Sender:
     def submit(self, options: CallOptions, call: tuple[Any, ...]) -> Future[Any]:
         return self._submit(options, call, self.enter(), wire.CALL)
 
-    def submit_to_actor(
-        self,
-        options: CallOptions,
-        call: tuple[Any, ...],
-        role: int,
-        fields: bytes,
-        actor: tuple[object, Call | None] = (None, None),
+    def submit_life(
+        self, options: CallOptions, call: tuple[Any, ...], role: int, fields: bytes
     ) -> Future[Any]:
-        """For a life or a method. `actor` has what must be kept until it has ended, and the life."""
-        return self._submit(options, call, self.enter(as_child=False), role, fields, actor)
+        return self._submit(options, call, self.enter(as_child=False), role, fields)
 
-    def recipe_of_stop(self, fields: bytes) -> Recipe:
-        context = wire.Context(role=wire.STOP).encode()
-        shared = Packet(data=context, type=wire.CONTEXT_TYPE + wire.PYTHON)
-        return Recipe(
-            pb.SubmitRequest(handler=wire.HANDLER, shared=shared).SerializeToString() + fields
-        )
+    def submit_method(
+        self, call: tuple[Any, ...], actor: handle.ActorHandle, life: Call | None
+    ) -> Future[Any]:
+        address, group = actor._towline_address, self.enter(as_child=False)
+        return self._submit(address.options, call, group, wire.METHOD, address.pin(), actor, life)
 
-    def put(self, value: T) -> Ref[T]:
+    def put(self, value: T, check: bool) -> Ref[T]:
         self.groups.check_open()
         with self.lock:
             ref = self.packer.put(value)
+            ref._is_checked = check
             if self.resumption:
                 self.resumption.identify_stored(ref, value)
             return ref
@@ -127,6 +123,16 @@ class Sender:
         """For tasks that nobody is to find again. Needs the lock."""
         return list(itertools.islice(self._keys, count)) if isinstance(group, KeyedGroup) else []
 
+    def key_with_futures(self, key: bytes, payload: Input) -> bytes:
+        """A task that runs again keeps its dependencies, which its new input names by position."""
+        if not (isinstance(payload, Linked) and (payload.after or payload.foreign)):
+            return key
+        parts = [key, *(task.key or os.urandom(16) for task in (*payload.after, *payload.foreign))]
+        return (
+            b"f"
+            + hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).digest()
+        )
+
     def link(self, call: PackedCall, recipe: Recipe, group: FixedGroup) -> tuple[Recipe, Input]:
         """Stores its value if that is large. It may wait until its dependencies are accepted."""
         after: Sequence[Call] = call.after
@@ -149,7 +155,8 @@ class Sender:
         group: FixedGroup,
         role: int,
         fields: bytes = b"",
-        actor: tuple[object, Call | None] = (None, None),
+        actor: handle.ActorHandle | None = None,
+        life: Call | None = None,
     ) -> Future[Any]:
         future, key = Future(self.groups), b""
         try:
@@ -164,8 +171,9 @@ class Sender:
                 (value, packed), snapshot = self.packer.pack_call(sent), Snapshot()
                 self.definitions.add(snapshot, packed.needs, (*call[1], *call[2].values()))
                 definitions = self.definitions.pack(snapshot)
-                request = fields if key else fields + recipes.HELD
-                shape = Shape(role, self.lane_of(group), request=request)
+                if group is self.groups.own:
+                    fields += recipes.HELD
+                shape = Shape(role, self.lane_of(group), request=fields)
                 recipe = self.recipes.make(options, definitions, shape, ())
             payload: Input
             if type(value) is bytes and not (packed.refs or packed.after):
@@ -173,12 +181,18 @@ class Sender:
             else:
                 whole = PackedCall(value, packed.refs, packed.after[::-1])
                 recipe, payload = self.link(whole, recipe, group)
+                key = key and self.key_with_futures(key, payload)
         except Exception as error:
             self.groups.check_open()
             future.set_exception(error)
             return future
-        task = Call(future, group, (packed.refs, definitions, actor[0]), options.get("fetch", True))
-        task.needs, task.life = packed.needs, actor[1]
+        keeps: tuple[object, ...] = (packed.refs, definitions, actor)
+        if role in (wire.LIFE, wire.OVERLAPPING_LIFE):  # Its Keeper has the handles.
+            keeps = tuple(ref for ref in (*packed.refs, *definitions.refs) if isinstance(ref, Ref))
+        task = Call(future, group, keeps, options.get("fetch", True))
+        task.needs = packed.needs
+        if actor is not None:
+            task.actor, task.life = actor._towline_address, life
         if key and self.resumption:
             with self.lock:
                 self.resumption.note_globals(task, packed.needs)
@@ -186,6 +200,8 @@ class Sender:
             task.handles = handle.among(with_contents((*packed.refs, *definitions.refs)))
             handle.acquaint(task.handles)
         group.add_held(recipe, payload, task, key)
+        if self.groups.on_added:
+            self.groups.on_added(group, range(task.place, task.place + 1))
         return future
 
     def _payload(self, value: Value, group: FixedGroup) -> Prepared:
@@ -199,6 +215,10 @@ class Sender:
         return Stored(Packet(blob=lease.blob), lease)
 
     # These serve the Packer.
+
+    @property
+    def sorts_futures(self) -> bool:
+        return self.resumption is not None and self.target is self.resumption.group
 
     def next_index(self) -> int:
         group = self.target

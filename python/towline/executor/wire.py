@@ -2,7 +2,7 @@
 
 The host is `towline host`, whose side of this is worker/python/wire.h. A task's input is a value of
 pickling/values.py, and its shared packet is a `Context`. The host hands both to a process that
-serves that Executor alone, through pipes that are the process's descriptors 3 to 8:
+serves that Executor alone, through pipes that are the process's descriptors 3 to 9:
 
     orders    host to process   Frames: tasks, news and answers. At their end it exits.
     reports   process to host   Frames: one RETURNED, RAISED or BROKEN for each task, in order.
@@ -10,6 +10,7 @@ serves that Executor alone, through pipes that are the process's descriptors 3 t
     notes     process to host   For the Executor, as notes.py describes.
     signals   process to host   A byte for each signal that it has handled: the signal's number.
     ready     process to host   From an actor: the number of each PENDING call that has ended.
+    will      process to host   A group and an index for each task that is to end with the process.
 
 A process takes a token before it starts a task. The host takes tasks back by taking the tokens, so
 that needs no answer from a process that is busy, and leaves no doubt about what has started.
@@ -21,6 +22,7 @@ is good until the process's next frame.
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import os
 import struct
@@ -47,7 +49,7 @@ LOST_TYPE = "application/x-towline-lost"  # The actor is gone.
 STDERR_TYPE = "application/x-towline-stderr"
 NOTES_TYPE = "application/x-towline-notes"
 
-PIPES = ORDERS, REPORTS, TOKENS, NOTES, SIGNALS, READY = range(3, 9)
+PIPES = ORDERS, REPORTS, TOKENS, NOTES, SIGNALS, READY, WILL = range(3, 10)
 
 # A frame's kind, a number, and the size of the payload that follows. Sizes and the like in a
 # payload have eight bytes too.
@@ -119,6 +121,8 @@ class Context:
         has_futures: That holds Futures, whose values each call gets afresh.
         starred: An item of the map is a tuple of arguments.
         chunked: An input is a list of items.
+        may_fail_late: A call can fail for what those before it have done, and that is seen: no
+            retry hides it, and no later run reuses their results.
         timeout: The seconds that a call may take, or 0.
         patience: The seconds for which a result waits for room on the worker's disk.
         max_tasks: How many tasks a process runs before it is replaced, or 0.
@@ -140,6 +144,7 @@ class Context:
     has_futures = False
     starred = False
     chunked = False
+    may_fail_late = False
     timeout = 0.0
     patience = 0.0
     max_tasks = 0
@@ -193,6 +198,12 @@ def report(kind: int, payload: bytes = b"", number: int = 0) -> None:
         os.write(REPORTS, header + payload)
     else:
         _write_all(REPORTS, header, payload)
+
+
+def bequeath(group_id: int, index: int = (1 << 64) - 1) -> None:
+    """Has the host cancel a task when this process has ended, or by default all of its group."""
+    with contextlib.suppress(BlockingIOError):  # After thousands, the group's expiry must do.
+        os.write(WILL, struct.pack("=QQ", group_id, index))
 
 
 def _write_all(fd: int, *parts: bytes) -> None:

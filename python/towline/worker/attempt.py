@@ -52,6 +52,7 @@ class Attempt:
     Attributes:
         deadline: When it times out, by time.monotonic().
         stop_time: From when the handler is expected to return: its deadline, or its cancellation.
+        has_waited: It has given up its slot to wait for other tasks.
         holds_gpus: It has the GPUs of this process.
         call_time: When the handler was called, if it has been.
         serial: It is a call on an instance in sync mode.
@@ -70,6 +71,7 @@ class Attempt:
         self.serial = bool(handler and handler.home)
         self.pinned = self._delivery.pinned
         self.holds_gpus = self._delivery.holds_gpus and bool(services.gpus.ids)
+        self.has_waited = False
         self.mark = mark
         self.clue: clues.Clue | None = None
         self.call_time: float | None = None

@@ -27,10 +27,11 @@ class Gpus(NamedTuple):
     def deal(self, number: int, count: int) -> Share:
         """Sets up this process, which has that number among `count`."""
         share = Share(self.ids[number::count], is_shown=self.exclusive or len(self.ids) == 1)
+        # As nvidia-smi numbers them. An inherited list is in the order that CUDA has now.
+        if self.listed and _VARIABLE not in os.environ:
+            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         if self.exclusive:
             os.environ[_VARIABLE] = ",".join(share.ids)
-        if self.listed:  # As nvidia-smi numbers them.
-            os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
         return share
 
 

@@ -9,7 +9,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 
 from towline._base.waiting import Signal, block, until
 from towline.v1 import task_pb2
@@ -34,6 +34,7 @@ _QUICK_NANOS = 2_000_000
 
 # A handler that runs on for this long after its time-out or its cancellation is stuck.
 _STUCK_SECONDS = 3.0
+_STUCK_POLL_SECONDS = 0.1
 
 
 class _Crew:
@@ -98,8 +99,11 @@ class Runners:
 
     @property
     def busy(self) -> bool:
-        now = time.monotonic()
-        return any(now < self._stuck_time(attempt) for attempt in self._attempts.values())
+        """One that parks only after a stuck handler has begun the drain is handed back."""
+        live = self._live(time.monotonic())
+        return any(
+            not self.stuck or each in self._seated or each in self._resuming for each in live
+        )
 
     def cancel(self, attempt_ids: Set[int] | None) -> None:
         for attempt_id, attempt in self._attempts.items():
@@ -119,6 +123,11 @@ class Runners:
                 wake = min(wake, stuck_time)
             elif self._stream.draining:
                 self._unseat(attempt)  # The drain may wait for a parked attempt that needs a slot.
+            elif self._replaceable and any(other.has_waited for other in self._live(now)):
+                # A process that drains would take none of the tasks that those wait for.
+                wake = min(wake, now + _STUCK_POLL_SECONDS)
+                if attempt in self._seated:
+                    self.park(attempt)
             elif self._replaceable and not self.stuck:
                 what = "cancellation" if attempt.was_cancelled else "time-out"
                 _log.warning(
@@ -128,6 +137,9 @@ class Runners:
                 self._stream.drain()
         self.on_work()  # In case the system had no thread to spare when one was needed.
         return wake
+
+    def _live(self, now: float) -> Iterator[Attempt]:
+        return (attempt for attempt in self._attempts.values() if now < self._stuck_time(attempt))
 
     def _stuck_time(self, attempt: Attempt) -> float:
         """A handler cannot return while it waits for a slot."""
@@ -159,6 +171,7 @@ class Runners:
     def park(self, attempt: Attempt) -> None:
         with self._lock:
             if attempt.id in self._attempts and not attempt.serial:
+                attempt.has_waited = True
                 self._stream.set_parked(attempt.id, True)
                 self._unseat(attempt)
                 self.on_work()

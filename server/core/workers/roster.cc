@@ -34,6 +34,7 @@ void TakeOffer(const v1::Hello& hello, Worker& worker) {
   worker.reads_packs = hello.capabilities().packed_tasks();
   worker.reads_typed_packs = hello.capabilities().typed_packs();
   worker.runs_without_slot = hello.capabilities().without_slot();
+  worker.max_parked_alike = hello.capabilities().max_parked_alike();
 }
 
 }  // namespace

@@ -21,8 +21,10 @@ Isolation IsolationOf(const TaskHandle& task) {
   const v1::TaskOptions& options = task.spec().options;
   if (options.without_slot()) return Isolation::kOwnSlot;
   if (losses >= 2) return Isolation::kAlone;
+  // What had been sent behind a pinned task would start before its retry.
   const bool own_slot = losses == 1 || options.at_most_once() || options.has_timeout() ||
-                        options.has_cap() || !options.resources().empty();
+                        options.has_cap() || !options.resources().empty() ||
+                        (options.retries() > 0 && task.spec().pinned());
   return own_slot ? Isolation::kOwnSlot : Isolation::kNone;
 }
 
@@ -149,11 +151,19 @@ void Scheduler::SetAttemptsKnown(const std::string& name_space, bool known) {
 uint32_t Scheduler::MinDepth(const Worker& worker, const Line& line) const {
   const size_t bound = std::max<size_t>(context_.options.max_parked, 1);
   const size_t parked = worker.parked_depths.size();
-  if (parked < bound) return 0;
+  const size_t alike = worker.max_parked_alike == 0 ? bound : worker.max_parked_alike;
+  if (parked < std::min(bound, alike)) return 0;
   if (parked >= kHardParkingFactor * bound) return *worker.parked_depths.rbegin() + 1;
   const auto [first, end] = std::pair(worker.parked_by_line.lower_bound({line.number, 0}),
                                       worker.parked_by_line.lower_bound({line.number + 1, 0}));
-  return first == end ? 0 : std::prev(end)->second + 1;
+  for (auto last = end; last != first;) {
+    const auto level = worker.parked_by_line.lower_bound(*std::prev(last));
+    if (parked >= bound || std::cmp_greater_equal(std::distance(level, last), alike)) {
+      return level->second + 1;
+    }
+    last = level;
+  }
+  return 0;
 }
 
 Lane& Scheduler::LaneFor(Needs needs) {

@@ -102,6 +102,7 @@ struct Worker {
   bool reads_packs = false;
   bool reads_typed_packs = false;
   bool runs_without_slot = false;
+  uint32_t max_parked_alike = 0;
 
   std::optional<Connection> connection;
   Timers::Handle grace_timer;

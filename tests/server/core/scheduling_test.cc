@@ -367,6 +367,15 @@ TEST_F(Scheduling, AtThatBoundOtherGroupsStillStart) {
   EXPECT_EQ(worker.held.back().task.input().data(), "consumer0");
 }
 
+TEST_F(Scheduling, AWorkerCanBoundItsParkedTasksOfOneDepth) {
+  Submit("parent", 5);
+  FakeWorker& worker = Join("capabilities { max_parked_alike: 1 }");
+  ParkWithChildren(worker, 0);
+  EXPECT_THAT(worker.held, SizeIs(1));
+  Submit("other", 1);
+  EXPECT_THAT(worker.held, SizeIs(2));
+}
+
 constexpr char kWithoutSlots[] = " capabilities { without_slot: true prefetch: true }";
 
 TEST_F(Scheduling, TasksWithoutASlotGoToTheWorkerWithTheFewestAndLeaveItsSlotsFree) {

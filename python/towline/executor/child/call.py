@@ -19,7 +19,7 @@ _LEAST_SAMPLE_SECONDS = 0.015
 
 
 class CallContext:
-    """What `towline.current_task()` returns in a call. Its attributes are those of a TaskContext."""
+    """What `towline.current_task()` returns in a call. It has attributes of a TaskContext."""
 
     def __init__(self, facts: Callable[[], Facts]) -> None:
         self._facts = facts
@@ -118,6 +118,8 @@ class Surroundings:
         own_globals: Those of `__main__` that the initializer has made.
         life: In an actor, the task that lasts as long as the process does.
         slot: None in an actor, which has none.
+        is_in_method: In an actor, whether its caller is a method or the constructor.
+        settle: As that of a Receiver.
         at_end: Each is called once when the running call has ended, with whether it has succeeded.
     """
 
@@ -128,6 +130,8 @@ class Surroundings:
         self.own_globals: frozenset[str] = frozenset()
         self.life: Facts | None = None
         self.slot: Slot | None = Slot(host)
+        self.is_in_method = lambda: threading.current_thread() is threading.main_thread()
+        self.settle: Callable[[], int] = lambda: 0
         self.at_end: list[Callable[[bool], None]] = []
         self._endpoint: dict[str, str] | None = None
 

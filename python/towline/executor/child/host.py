@@ -23,10 +23,11 @@ class Host:
         is_open: Other threads may use it now.
         was_used: Some have. Then call `close` before the call is reported.
         interruptible: Ctrl-C is to raise KeyboardInterrupt now.
+        missed_interrupt: It has come while it was not.
     """
 
     def __init__(self) -> None:
-        self.is_open = self.was_used = self.interruptible = False
+        self.is_open = self.was_used = self.interruptible = self.missed_interrupt = False
         self.read = open(wire.ORDERS, "rb").read  # noqa: SIM115
         self._lock = _thread.RLock()
         self._main_thread = _thread.get_ident()
@@ -106,4 +107,7 @@ class Host:
             wire.report(kind, question, number)
             kind, _, answer = self.read_frame() or (wire.MISSING, 0, b"the host has ended")
             self.interruptible |= shields
+        if shields and self.missed_interrupt:
+            self.missed_interrupt = False
+            _thread.interrupt_main()
         return kind, answer

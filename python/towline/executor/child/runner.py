@@ -91,15 +91,18 @@ class Runner:
 
     def on_interrupt(self, *_: object) -> None:
         host = self._host
-        if host.interruptible and (self._context.role == wire.CALL or host.facts().cancelled):
+        if not host.interruptible:
+            host.missed_interrupt = True
+        elif self._context.role == wire.CALL or host.facts().cancelled:
             host.interruptible = False
             raise KeyboardInterrupt
 
     # These serve pickles. See receiver.py.
 
-    def fetch(self, number: int, digest: bytes, size: int, keep: bool) -> object:
+    def fetch(self, number: int, digest: bytes, size: int, keep: bool, check: bool) -> object:
         # An actor may hold on to what it is given, and change that at any time.
-        return self._objects.get(number, digest, size, keep and self._context.role == wire.CALL)
+        keep &= self._context.role == wire.CALL or not check
+        return self._objects.get(number, digest, size, keep, check)
 
     def dependency(self, position: int) -> object:
         try:
@@ -111,6 +114,11 @@ class Runner:
     def ask_attempt(self) -> tuple[int, int]:
         facts = self._host.facts()
         return (self._context.lane << 64) + facts.index, facts.attempt - 1
+
+    def settle(self, with_pending: bool) -> object:
+        if self._loop:
+            return self._loop.aside(lambda: self.surroundings.settle(), with_pending)
+        return self.surroundings.settle()
 
     def watch_files(self, key: bytes, revision: bytes, paths: tuple[str, ...]) -> None:
         from towline.executor.identity import files
@@ -178,6 +186,7 @@ class Runner:
         context = self._context
         self._catch_up()
         self._main.define(*pickle.loads(context.definitions))
+        self._objects.hold(self._main.held_objects())
         self._function = None
         if context.function and not context.has_futures:
             self._function = self._objects.load_function(lambda: pickle.loads(context.function))
@@ -185,18 +194,27 @@ class Runner:
 
     def _run(self, inputs: list[bytes]) -> None:
         """A task's time includes the previous one's report, so that the times add up."""
-        clock, read, report = time.perf_counter_ns, os.read, wire.report
+        clock, report = time.perf_counter_ns, wire.report
+        objects, left, has_token = self._objects, len(inputs), False
         self._mark = clues.mark()
         start = clock()
         for data in inputs:
-            try:
-                read(wire.TOKENS, 1)
-            except BlockingIOError:
+            left -= 1
+            if not (has_token or _take_token()):
                 self._host.close()
                 report(wire.STOPPED)
                 return
+            has_token = False
             try:
-                output = self._call(data)
+                if objects.needs_check:
+                    is_amid = left + 1 < len(inputs) and self._context.may_fail_late
+                    start += self._check_objects(may_skip=is_amid)
+                try:
+                    output = self._call(data)
+                finally:
+                    # The last of these calls answers for the checks that were left out.
+                    if objects.owes_check and not (has_token := left > 0 and _take_token()):
+                        start += self._check_objects(may_skip=False)
             except BaseException as error:
                 self._end_call(succeeded=False)
                 self._report_error(wire.RAISED, error, (end := clock()) - start)
@@ -209,15 +227,19 @@ class Runner:
                 report(wire.RETURNED, output, end - start)
             start = end
 
+    def _check_objects(self, may_skip: bool) -> int:
+        """Returns the nanoseconds that are not to count, lest the host send fewer calls at once."""
+        start = time.perf_counter_ns()
+        changed, seen_too_late = self._objects.drop_changed(may_skip)
+        self._forget(changed)
+        if seen_too_late:
+            raise seen_too_late
+        return 0 if may_skip else time.perf_counter_ns() - start
+
     def _call(self, data: bytes) -> bytes | None:
         """Returns what to report, or None if the call is pending."""
         context, host = self._context, self._host
         host.is_open = True
-        if self._objects.needs_check:
-            changed, seen_too_late = self._objects.drop_changed(self._main.held_objects())
-            self._forget(changed)
-            if seen_too_late:
-                raise seen_too_late
         try:
             if not self._prepared:
                 self._prepare()
@@ -226,6 +248,8 @@ class Runner:
         except Exception as error:
             error.add_note("while unpickling the call in the worker")
             raise
+        if self._objects.holds_any:
+            self._objects.lend_held()
         if self._loop:
             self._begin_in_loop(self._loop, item)
             return None
@@ -234,6 +258,10 @@ class Runner:
         if context.role in (wire.LIFE, wire.OVERLAPPING_LIFE):
             function = self._construct
         host.interruptible = True
+        if host.missed_interrupt:
+            host.missed_interrupt = False
+            if context.role == wire.METHOD:  # Only this keeps a killed one from running.
+                self.on_interrupt()
         if function is None:
             result = item[0](*item[1], **item[2])
         elif not context.chunked:
@@ -262,7 +290,7 @@ class Runner:
 
     def _construct(self, item: Any) -> None:
         self.surroundings.become_actor()
-        self._main.keep_all()
+        self._main.become_actors()
         signal.signal(signal.SIGINT, self.on_interrupt)  # Even if the script ignores it.
         make = functools.partial(item[0], *item[1], **item[2])
         if self._context.role == wire.LIFE:
@@ -271,6 +299,7 @@ class Runner:
         from towline.executor.child.event_loop import EventLoop
 
         loop = EventLoop()
+        self.surroundings.is_in_method = loop.is_in_method
         self.actor = loop.construct(make, self._host.facts())
         self._loop = loop
 
@@ -317,6 +346,14 @@ class Runner:
         wire.report(wire.MESSAGE, message.encode(errors="backslashreplace"))
         wire.report(wire.TRACEBACK, "".join(summary.format()).encode(errors="backslashreplace"))
         wire.report(kind, pickled, nanos)
+
+
+def _take_token() -> bool:
+    try:
+        os.read(wire.TOKENS, 1)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _flush() -> None:

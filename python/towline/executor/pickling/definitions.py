@@ -42,7 +42,7 @@ _REGISTRATIONS = "__registrations__"
 
 _UNBOUND = object()
 _NOTHING = Packed(b"", {}, ())
-_NO_DEFINITIONS = Packed(pickle.dumps(({}, set())), {}, ())
+NO_DEFINITIONS = Packed(pickle.dumps(({}, set())), {}, ())
 
 # A definition, and the stored objects that it names.
 _Sent = tuple[Definition, tuple[receiver.Keepsake, ...]]
@@ -97,7 +97,7 @@ class Definitions:
         self._initializer_needs: dict[str, Namespace] = {}
         self._named_slow: set[str] = set()
         self._keepers: set[str] = set()
-        self._latest = Snapshot(), _NO_DEFINITIONS
+        self._latest = Snapshot(), NO_DEFINITIONS
 
     def add(
         self, snapshot: Snapshot, needs: dict[str, Namespace], values: Iterable[object]
@@ -159,7 +159,7 @@ class Definitions:
             known = self._globals[name]
             if known.namespace.get(name, _UNBOUND) is not known.value:
                 self._renew(name, known.namespace, _UNBOUND, _Look(_NOTHING, NO_PARTS))
-                self._latest = Snapshot(), _NO_DEFINITIONS
+                self._latest = Snapshot(), NO_DEFINITIONS
 
     def _find(
         self, snapshot: Snapshot, needs: dict[str, Namespace], values: Iterable[object]

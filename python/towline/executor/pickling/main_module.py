@@ -8,9 +8,9 @@ import logging
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from towline.executor.pickling import pickler
+from towline.executor.pickling import pickler, receiver
 from towline.executor.pickling.loader import Loader
 from towline.executor.pickling.stored import StoredObjects
 
@@ -30,7 +30,18 @@ Definition = collections.namedtuple("Definition", ["binding", "version", "data",
 class MainModule(types.ModuleType):
     """The `__main__` of a process that runs tasks. It loads a global when a pickle asks for it."""
 
-    __slots__ = ("_adapted", "_holders", "_loaded", "_loader", "_objects", "_own", "_wanted")
+    __slots__ = (
+        "_adapted",
+        "_code",
+        "_holders",
+        "_is_actors",
+        "_loaded",
+        "_loader",
+        "_needed",
+        "_objects",
+        "_own",
+        "_wanted",
+    )
 
     def __init__(self, objects: StoredObjects) -> None:
         super().__init__("__main__")
@@ -40,12 +51,16 @@ class MainModule(types.ModuleType):
         self._loader = Loader()
         self._loaded: dict[str, int] = {}  # The version of each.
         self._wanted: dict[str, Definition] = {}
+        self._needed: Collection[str] = ()
+        self._is_actors = False
+        self._code: dict[str, tuple[object, int]] = {}  # Functions and the like, and their hashes.
         self._own: set[str] = set()  # What the initializer has assigned to.
         # The binding of each that it has changed in place, and whether the user was told.
         self._adapted: dict[str, tuple[int, bool]] = {}
 
     def define(self, definitions: dict[str, Definition], optional: set[str]) -> None:
         """Sets the globals that the sender has changed. The others keep what tasks did to them."""
+        self._needed = definitions.keys()
         changed = {
             name: definition
             for name, definition in definitions.items()
@@ -85,14 +100,14 @@ class MainModule(types.ModuleType):
     def own_names(self) -> frozenset[str]:
         return frozenset(self._own)
 
-    def keep_all(self) -> None:
-        """Lets no later version replace the globals that there are now."""
-        self._own |= vars(self).keys()
-        self._adapted.clear()
+    def become_actors(self) -> None:
+        """The globals are an actor's state, which other callers than their sender must not undo."""
+        self._is_actors = True
 
     def held_objects(self) -> set[int]:
-        """The numbers of the stored objects that globals hold."""
-        return set().union(*self._holders.values())
+        """The numbers of the stored objects that the calls of the last `define` can reach."""
+        names = self._holders.keys() & {*self._needed, *self._own, *self._adapted}
+        return set().union(*(self._holders[name] for name in names))
 
     def forget_users(self, numbers: set[int]) -> None:
         """The next `define` loads again the globals that hold any of these stored objects."""
@@ -106,6 +121,10 @@ class MainModule(types.ModuleType):
         return self._load(name)
 
     def _keeps(self, name: str, definition: Definition) -> bool:
+        if self._is_actors and name in vars(self) and not self._is_from_sender(name, definition):
+            value, data_hash = self._code.get(name, (self, 0))
+            if vars(self)[name] is not value or hash(definition.data) == data_hash:
+                return True
         binding, told = self._adapted.get(name, (None, False))
         if binding != definition.binding:
             return name in self._own
@@ -118,6 +137,10 @@ class MainModule(types.ModuleType):
             )
         return True
 
+    def _is_from_sender(self, name: str, definition: Definition) -> bool:
+        senders = map(receiver.counter_of, (self._loaded.get(name, -1), definition.version))
+        return len(set(senders)) == 1
+
     def _load(self, name: str) -> object:
         definition = self._wanted[name]
         try:
@@ -125,6 +148,8 @@ class MainModule(types.ModuleType):
             with self._objects.noting_uses() as uses:
                 value = self._loader.load(name, self._read(definition.data), keys)
             vars(self)[name] = value
+            if isinstance(value, pickler.NAMED) or type(value) in pickler.ATOMS:
+                self._code[name] = value, hash(definition.data)
             if uses:
                 self._holders[name] = uses
         except BaseException as error:
@@ -142,6 +167,7 @@ class MainModule(types.ModuleType):
         self._loaded.pop(name, None)
         self._adapted.pop(name, None)
         self._holders.pop(name, None)
+        self._code.pop(name, None)
         self._loader.forget(name)
 
 

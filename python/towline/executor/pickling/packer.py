@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pickle
 import sys
 import types
@@ -32,13 +33,17 @@ class Owner(Protocol):
 
     frees: bool  # It tells processes of the stored objects that it drops, so they can keep others.
 
+    @property
+    def sorts_futures(self) -> bool:
+        """Whether a call is to have its Futures in one order in every run, even those in a set."""
+
     def store(self, value: Value) -> Ref[Any]: ...
 
     def next_index(self) -> int:
         """The number that `ask_attempt` will give the next task, or a negative one."""
 
     def task_of(self, future: Future[Any]) -> Any:
-        """Returns its task, which has `needs` and `handles`, or raises why no call can use it."""
+        """Returns its task, with `key`, `needs` and `handles`, or raises why no call can use it."""
 
 
 class Ref(Keepsake, Generic[T]):
@@ -54,6 +59,7 @@ class Ref(Keepsake, Generic[T]):
         self._needs: dict[str, Namespace] = {}
         self._refs: tuple[Keepsake, ...] = ()
         self._identity: Any = None  # For an Executor that resumes.
+        self._is_checked = True
         self._first_index: int | None = None  # Of the first task that has it.
 
     def __repr__(self) -> str:
@@ -79,7 +85,7 @@ def leases_of(refs: Iterable[Keepsake]) -> tuple[Lease, ...]:
 
 
 class Packed(NamedTuple):
-    """A pickle, the stored objects and actors that it names, and what the Pickler has noted of it."""
+    """A pickle, the stored objects and actors that it names, and the Pickler's notes of it."""
 
     data: bytes
     needs: dict[str, Namespace]
@@ -116,6 +122,7 @@ class _Pickler(Pickler):
         self._streams = streams
         self.refs: list[Keepsake] = []
         self.after: list[Any] = []
+        self._positions: dict[Any, int] = {}
         self._captured: set[int] = set()  # The ids of what closures hold.
 
     def reducer_override(self, value: Any) -> Any:
@@ -136,7 +143,8 @@ class _Pickler(Pickler):
             self.needs.update(value._needs)
             if value._first_index is None:
                 value._first_index = self._streams.next_index()
-            return generators.fetch, (value._first_index, *value._address, self._owner.frees)
+            keeping = self._owner.frees, value._is_checked
+            return generators.fetch, (value._first_index, *value._address, *keeping)
         elif kind is not Ref and isinstance(value, Keepsake):
             self.refs.append(value)
             return value._reduce_for_task()
@@ -149,7 +157,7 @@ class _Pickler(Pickler):
             self.after.append(task := self._owner.task_of(value))
             self.needs.update(task.needs)  # Its value may hold a class or function of the script.
             self.refs += task.handles
-            position = len(self.after) - 1
+            position = self._positions.get(task, len(self.after) - 1)
             # A task depends on those of its map's function, and then on its own in reverse.
             return receiver.dependency, (position if self.lasting else ~position,)
         elif generators.is_generator(kind):
@@ -161,6 +169,17 @@ class _Pickler(Pickler):
         elif (mapping := mapped.mapping_of(value)) is not None:
             return mapped.reduce(value, mapping, self._is_local)
         return super().reducer_override(value)
+
+    def in_order(self, data: T, dump: Callable[[], T]) -> T:
+        """Takes what `dump` has just returned, and repeats that if its Futures are to be sorted."""
+        if len(self.after) < 2 or not self._owner.sorts_futures:
+            return data
+        ordered = sorted(self.after, key=lambda task: task.key)
+        self._positions = {task: position for position, task in enumerate(ordered)}
+        try:
+            return dump()
+        finally:
+            self._positions, self.after[:] = {}, ordered
 
     def take(self, data: bytes) -> Packed:
         packed = Packed(
@@ -203,7 +222,8 @@ class Packer:
     def pack_function(self, function: object) -> Packed:
         """That of a map. All its calls depend on the Futures in it."""
         with self._lasting(takes_futures=True):
-            value = self._dump(function, None, lambda: self.pickler.dump_value(function, 0))
+            dump = functools.partial(self.pickler.dump_value, function, 0)
+            value = self.pickler.in_order(self._dump(function, None, dump), dump)
             packed = self.pickler.take(b"")
         if isinstance(value, bytes) and not has_buffers(value):
             return self.shrink(packed._replace(data=value))
@@ -259,7 +279,10 @@ class Packer:
     def pack_call(self, call: object) -> tuple[Value, Packed]:
         """The second part has all but the data."""
         try:
-            return self.pickler.dump_value(call), self.pickler.take(b"")
+            value = self.pickler.dump_value(call)
+            if self.pickler.after:
+                value = self.pickler.in_order(value, lambda: self.pickler.dump_value(call))
+            return value, self.pickler.take(b"")
         except BaseException:
             self.pickler.take(b"")
             raise
@@ -279,7 +302,7 @@ class Packer:
                 if (size := len(data)) < LARGE_VALUE_BYTES and not (refs or after):
                     pickles.append(data)  # type: ignore[arg-type]
                 else:
-                    data = as_value(data)
+                    data = as_value(pickler.in_order(data, functools.partial(dump, item)))
                     pickles.append(PackedCall(data, tuple(refs), tuple(after)))
                     refs.clear()
                     after.clear()

@@ -329,7 +329,7 @@ def global_names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]
     import dis
 
     used, assigned = [], []
-    for inner in _with_inner_code(code):
+    for inner in with_inner_code(code):
         for instruction in dis.get_instructions(inner):
             if instruction.opname.endswith("_GLOBAL") or instruction.opname == "LOAD_NAME":
                 used.append(instruction.argval)
@@ -341,7 +341,7 @@ def global_names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]
 @functools.lru_cache(maxsize=1024)
 def needs_of_text(code: types.CodeType) -> tuple[str, ...]:
     """Returns the needs that come of `code`'s strings, and of what may evaluate them."""
-    codes = _with_inner_code(code)
+    codes = with_inner_code(code)
     names = {name for inner in codes for name in inner.co_names}
     needs = []
     if {"eval", "exec", "globals"} & {*global_names(code)[0]}:
@@ -365,7 +365,7 @@ def _marshal(code: types.CodeType, _file: str) -> bytes:
     return marshal.dumps(code)
 
 
-def _with_inner_code(code: types.CodeType) -> list[types.CodeType]:
+def with_inner_code(code: types.CodeType) -> list[types.CodeType]:
     found = [code]
     for outer in found:
         found.extend(c for c in outer.co_consts if isinstance(c, types.CodeType))
@@ -388,7 +388,7 @@ def _reduce_function(function: types.FunctionType, module: str) -> tuple[object,
     modules = [value.__name__ for value in used if isinstance(value, types.ModuleType)]
     direct = len(modules)
     if modules:
-        attributes = {name for inner in _with_inner_code(code) for name in inner.co_names}
+        attributes = {name for inner in with_inner_code(code) for name in inner.co_names}
         for parent in modules:
             modules.extend(m for a in sorted(attributes) if (m := f"{parent}.{a}") in sys.modules)
 

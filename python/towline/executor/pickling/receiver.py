@@ -17,20 +17,28 @@ if TYPE_CHECKING:
         actor: object
         hints: dict[str, type | tuple[type, ...]]
 
-        def fetch(self, number: int, digest: bytes, size: int, keep: bool) -> object: ...
+        def fetch(
+            self, number: int, digest: bytes, size: int, keep: bool, check: bool
+        ) -> object: ...
 
         def dependency(self, position: int) -> object: ...
 
         def ask_attempt(self) -> tuple[int, int]:
             """Returns a number for the running task, and how many attempts it had before."""
 
+        def settle(self, with_pending: bool) -> object:
+            """Waits for the calls that an actor's methods have made, and returns their number."""
+
         def watch_files(self, key: bytes, revision: bytes, paths: tuple[str, ...]) -> None: ...
 
         def run_initializer(self, definitions: bytes, call: bytes) -> None: ...
 
 
+_COUNT_BITS = 48
+
+
 class Keepsake:
-    """Stands for something that the caller keeps while tasks have it: a stored object or an actor."""
+    """Stands for what the caller keeps while tasks have it: a stored object or an actor."""
 
     __slots__ = ()
 
@@ -40,7 +48,12 @@ class Keepsake:
 
 def count_apart() -> Iterator[int]:
     """Numbers that no other caller uses. One process can get the calls of several."""
-    return itertools.count(1 if current is None else int.from_bytes(os.urandom(8)) << 32)
+    return itertools.count(1 if current is None else int.from_bytes(os.urandom(8)) << _COUNT_BITS)
+
+
+def counter_of(number: int) -> int:
+    """Differs between the numbers of two callers."""
+    return number >> _COUNT_BITS
 
 
 # The one of this process, if it runs tasks.
@@ -53,8 +66,8 @@ def running() -> Receiver:
     return current
 
 
-def fetch(number: int, digest: bytes, size: int, keep: bool) -> object:
-    return running().fetch(number, digest, size, keep)
+def fetch(number: int, digest: bytes, size: int, keep: bool, check: bool = True) -> object:
+    return running().fetch(number, digest, size, keep, check)
 
 
 def dependency(position: int) -> object:
@@ -63,6 +76,10 @@ def dependency(position: int) -> object:
 
 def method(name: str) -> object:
     return getattr(running().actor, name)
+
+
+def settle(with_pending: bool) -> object:
+    return running().settle(with_pending)
 
 
 def watch_files(key: bytes, revision: bytes, paths: tuple[str, ...], item: object) -> object:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from towline.executor.pickling import values
 
@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from towline.executor.pickling.watch import Allowance, Watch
+    from towline.executor.pickling.watch import Watch
 
 # Among the numbers of stored objects, that of the function of the map that is running.
 FUNCTION = -1
@@ -28,32 +28,44 @@ class StoredObjects:
     """Unpickles each once, and again after a call has changed it.
 
     Attributes:
-        needs_check: The last call may have changed one.
+        needs_check: A call may have changed one since the last check.
+        owes_check: Calls have had one that was not checked before them.
+        holds_any: Call `lend_held` for each call.
     """
 
     def __init__(self, read: Callable[[bytes, int], memoryview]) -> None:
         """`read` returns the content of the blob with a digest and a size."""
         self.read = read
-        self.needs_check = False
+        self.needs_check = self.owes_check = self.holds_any = False
         self._entries: dict[int, _Entry] = {}
         self._users: list[set[int]] = []  # What is being unpickled, outermost first.
         self._lent: set[int] = set()  # Since the last check.
         self._changed: set[int] = set()  # Ever.
-        self._allowance: Allowance | None = None
+        self._held: set[int] = set()  # What the calls get without asking.
 
-    def get(self, number: int, digest: bytes, size: int, keep: bool) -> object:
+    def get(self, number: int, digest: bytes, size: int, keep: bool, check: bool) -> object:
         if not keep:
             return values.load(self.read(digest, size))
         if number not in self._entries:
             view = self.read(digest, size)
-            self._add(number, lambda: values.load(view), view if values.has_buffers(view) else None)
+            memory = view if values.has_buffers(view) else None
+            self._add(number, lambda: values.load(view), memory, check)
         return self._lend(number)
 
     def load_function(self, load: Callable[[], Any]) -> Any:
         """It takes the place of the last."""
         self._entries.pop(FUNCTION, None)
-        self._add(FUNCTION, load, None)
-        return self._lend(FUNCTION)
+        self._add(FUNCTION, load, None, check=True)
+        self.hold(self._held | self._entries[FUNCTION].uses)
+        return self._entries[FUNCTION].value
+
+    def hold(self, numbers: set[int]) -> None:
+        """The calls from here on can reach these through their globals."""
+        self._held, self.holds_any = numbers, bool(self._watches(numbers))
+
+    def lend_held(self) -> None:
+        self._lent |= self._held
+        self.needs_check = True
 
     def drop_function(self) -> None:
         self._entries.pop(FUNCTION, None)
@@ -73,31 +85,26 @@ class StoredObjects:
         self._changed = {n for n in self._changed if n == FUNCTION or not bits >> n & 1}
         return self._drop({n for n in self._entries if n != FUNCTION and bits >> n & 1})
 
-    def drop_changed(self, held: Iterable[int]) -> tuple[set[int], Exception | None]:
-        """Drops what the last call has changed, of its own objects and those that globals hold.
+    def drop_changed(self, may_skip: bool) -> tuple[set[int], Exception | None]:
+        """Drops what calls have changed. With `may_skip`, slow checks are left for later.
 
         Returns:
             Their numbers, with all that held them; and an error if other calls may have seen it.
         """
-        from towline.executor.pickling.watch import Allowance, SeenTooLateError
-
-        lasting = {*held, *(self._entries[FUNCTION].uses if FUNCTION in self._entries else ())}
-        watches, self._lent = self._watches(self._lent | lasting), set()
-        self.needs_check = not lasting.isdisjoint(watches)
-        self._allowance = allowance = self._allowance or Allowance()
-        allowance.begin_call(len(watches))
-        changed, late = set(), None
-        for number, watch in watches.items():
-            try:
-                if watch.has_changed(allowance):
-                    changed.add(number)
-            except SeenTooLateError as error:
+        changed, late, owed = set(), None, set()
+        for number, watch in self._watches(self._lent).items():
+            if (has_changed := watch.has_changed(may_skip)) is None:
+                owed.add(number)
+            elif has_changed:
                 changed.add(number)
-                late = RuntimeError(*error.args)
-        self._changed |= changed
+                late = late or watch.lateness()
+        self._lent, self._changed = owed, self._changed | changed
+        self.needs_check = self.owes_check = bool(owed)
         return self._drop(changed) if changed else changed, late
 
-    def _add(self, number: int, load: Callable[[], object], memory: memoryview | None) -> None:
+    def _add(
+        self, number: int, load: Callable[[], object], memory: memoryview | None, check: bool
+    ) -> None:
         from towline._base.mapping import Pages
         from towline.executor.pickling.watch import Watch, is_constant
 
@@ -106,7 +113,8 @@ class StoredObjects:
             value = load()
         others = [self._entries[used].value for used in uses]
         is_suspect = number in self._changed
-        watch = None if is_constant(value, others) else Watch(value, pages, others, is_suspect)
+        is_watched = check and not is_constant(value, others)
+        watch = Watch(value, pages, others, is_suspect) if is_watched else None
         self._entries[number] = _Entry(value, uses | {number}, watch)
 
     def _lend(self, number: int) -> object:

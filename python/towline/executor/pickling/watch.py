@@ -10,6 +10,8 @@ import contextlib
 import copyreg
 import functools
 import hashlib
+import logging
+import math
 import pickle
 import sys
 import time
@@ -19,53 +21,13 @@ from typing import Any
 
 from towline._base.mapping import Pages
 from towline.executor.pickling import generators, mapped
-from towline.executor.pickling.pickler import ATOMS, NAMED
+from towline.executor.pickling.pickler import ATOMS, NAMED, with_inner_code
 
-# Before each call, this much pickling is always done.
-_SECONDS_PER_CALL = 100e-6
+# A check that takes longer may be left out between brief calls.
+_QUICK_SECONDS = 100e-6
 
-# More is done for this share of the process's time, which can be saved up for this long.
-_SHARE = 0.2
-_MOST_SAVED_SECONDS = 0.25
-
-# So that no watch is crowded out: it is due after this many times its cost, for each watch.
-_LONGEST_PAUSE = 50
-
-_SEEN_TOO_LATE = (
-    "one of the last {} calls of this process has changed an object of `put`, or the function of a "
-    "map, and the others may have seen the change. It is too large to check after each of such "
-    "brief calls. Change a copy, or keep it in a global that the initializer makes"
-)
-
-
-class Allowance:
-    """The time that the watches of a process may take."""
-
-    def __init__(self) -> None:
-        self._for_call = 0.0
-        self._saved = _MOST_SAVED_SECONDS
-        self._saved_time = time.monotonic()
-        self._watches = 0
-
-    def begin_call(self, watches: int) -> None:
-        self._for_call, self._watches = _SECONDS_PER_CALL, watches
-
-    def take(self, seconds: float, last_time: float) -> bool:
-        """For a check that takes that long, and was last made then."""
-        if seconds <= self._for_call:
-            self._for_call -= seconds
-            return True
-        before, self._saved_time = self._saved_time, time.monotonic()
-        self._saved = min(self._saved + _SHARE * (self._saved_time - before), _MOST_SAVED_SECONDS)
-        is_due = self._saved_time - last_time > _LONGEST_PAUSE * seconds * self._watches
-        if self._saved <= 0 and not is_due:
-            return False
-        self._saved -= seconds
-        return True
-
-
-class SeenTooLateError(RuntimeError):
-    """Several calls have had the value since it was last found unchanged."""
+# The user is told of checks that have taken this long in all, and a third of the time.
+_SLOW_SECONDS = 1.0
 
 
 class Watch:
@@ -83,30 +45,51 @@ class Watch:
         self._pages = pages
         self._others = others
         self._is_suspect = is_suspect
-        self._calls = 0  # That have had it since it was last pickled.
-        self._seconds = float("inf")
+        self._was_skipped = False  # Since it was last found unchanged.
+        self._start_time, self._total_seconds = time.monotonic(), 0.0
+        self._seconds = math.inf
         self._digest = self._pickle()
         self._is_new = True
 
-    def has_changed(self, allowance: Allowance) -> bool:
-        """Call it once after each call that has had the value. May raise SeenTooLateError."""
+    def has_changed(self, may_skip: bool) -> bool | None:
+        """Call it after each call that has had the value. None means that it has not looked."""
         if self._pages and self._pages.is_written():
+            self._was_skipped &= self._pickle() != self._digest
             return True
-        self._calls += 1
-        if not (self._is_new or self._is_suspect or allowance.take(self._seconds, self._time)):
-            return False
-        calls, self._calls, self._is_new = self._calls, 0, False
-        if self._pickle() == self._digest:
-            return False
-        if calls > 1:
-            raise SeenTooLateError(_SEEN_TOO_LATE.format(calls))
-        return True
+        if may_skip and self._seconds > _QUICK_SECONDS and not (self._is_new or self._is_suspect):
+            self._was_skipped = True
+            return None
+        if self._pickle() != self._digest:
+            return True
+        self._is_new = self._was_skipped = False
+        if self._total_seconds > max(_SLOW_SECONDS, (time.monotonic() - self._start_time) / 3):
+            self._total_seconds = -math.inf
+            logging.getLogger("towline").warning(
+                "it takes %.1f ms to check that a call has not changed %s; if no call does, "
+                "store it with `put(value, check=False)`",
+                1000 * self._seconds,
+                self._name(),
+            )
+        return False
+
+    def lateness(self) -> Exception | None:
+        """After a change: an error, if other calls may have seen it."""
+        if not self._was_skipped:
+            return None
+        return RuntimeError(
+            f"one of the last calls of this process has changed {self._name()}, and the others may "
+            "have seen the change. It is too large to check after each of such brief calls. Change "
+            "a copy, or if the change does no harm, store it with `put(value, check=False)`"
+        )
+
+    def _name(self) -> str:
+        return f"the {type(self._value).__name__} that the calls share"
 
     def _pickle(self) -> bytes:
         start = time.monotonic()
         digest = _Digester(self._pages).digest(self._value, self._others)
-        self._time = time.monotonic()
-        self._seconds = min(self._seconds, self._time - start)
+        self._total_seconds += (seconds := time.monotonic() - start)
+        self._seconds = min(self._seconds, seconds)
         return digest
 
 
@@ -119,6 +102,8 @@ def is_constant(value: Any, others: Sequence[object] = (), depth: int = 4) -> bo
         return True
     if kind is types.FunctionType:
         parts = _parts_of(value)
+        if parts and _rebinds_cells(value.__code__):
+            return False
     elif kind is types.BuiltinFunctionType:
         parts = [value.__self__]
     elif kind is functools.partial:
@@ -141,7 +126,18 @@ def _parts_of(function: types.FunctionType) -> list[object]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It is empty.
             parts.append(cell.cell_contents)
-    return parts
+    return [*parts, vars(function)] if vars(function) else parts
+
+
+def _rebinds_cells(code: types.CodeType) -> bool:
+    """Whether it, or code in it, assigns to a `nonlocal` name."""
+    import dis
+
+    return any(
+        step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars
+        for inner in with_inner_code(code)
+        for step in dis.get_instructions(inner)
+    )
 
 
 class _Digester(pickle.Pickler):

@@ -22,7 +22,12 @@ class Address(NamedTuple):
     index: int
     title: str
     methods: frozenset[str]
+    overlaps: bool
     options: CallOptions
+
+    def pin(self) -> bytes:
+        """The fields of a SubmitRequest that send its tasks to the actor."""
+        return _pin(self.group_id, self.index)
 
 
 class Caller(Protocol):
@@ -41,7 +46,7 @@ class Company:
     """
 
     def __init__(self) -> None:
-        self.lives: list[Life] = []
+        self.keepers: list[Keeper] = []
         self._merged: Company | None = None
 
     def whole(self) -> Company:
@@ -51,31 +56,33 @@ class Company:
         return company
 
     def merge(self, other: Company) -> None:
-        small, large = sorted((self.whole(), other.whole()), key=lambda each: len(each.lives))
+        small, large = sorted((self.whole(), other.whole()), key=lambda each: len(each.keepers))
         if small is not large:
-            for life in small.lives:
-                life.company = weakref.ref(large)
-            large.lives += small.lives
-            small.lives, small._merged = [], large
+            for keeper in small.keepers:
+                keeper.company = weakref.ref(large)
+            large.keepers += small.keepers
+            small.keepers, small._merged = [], large
 
 
-class Life:
-    """An actor that this process has made. It ends when this is garbage.
+class Keeper:
+    """Keeps an actor that this process has made, which ends when this is garbage.
 
     Attributes:
         given: The actors whose handles it has been given.
-        made: What its Executor knows of it. That hears when a handle leaves this process.
+        share: Hears when a handle leaves this process, and gets it if it cannot be counted there.
     """
 
-    def __init__(self, address: Address, company: Company, made: Any) -> None:
+    def __init__(
+        self, address: Address, company: Company, share: Callable[[ActorHandle | None], None]
+    ) -> None:
         self.company = weakref.ref(company)
         self.given: Company | None = None
-        self.made = made
-        company.lives.append(self)
-        _lives[address.group_id, address.index] = self
+        self.share = share
+        company.keepers.append(self)
+        _keepers[address.group_id, address.index] = self
 
 
-_lives: weakref.WeakValueDictionary[tuple[int, int], Life] = weakref.WeakValueDictionary()
+_keepers: weakref.WeakValueDictionary[tuple[int, int], Keeper] = weakref.WeakValueDictionary()
 
 
 class ActorHandle(Keepsake):
@@ -84,12 +91,12 @@ class ActorHandle(Keepsake):
     It can be passed to the Executor's calls and actors, and be returned by them.
     """
 
-    __slots__ = ("__weakref__", "_towline_address", "_towline_company", "_towline_life")
+    __slots__ = ("__weakref__", "_towline_address", "_towline_company", "_towline_keeper")
 
     def __init__(self, address: Address) -> None:
         self._towline_address = address
-        self._towline_life = life = _lives.get((address.group_id, address.index))
-        self._towline_company = life.company() if life else None
+        self._towline_keeper = keeper = _keepers.get((address.group_id, address.index))
+        self._towline_company = keeper.company() if keeper else None
 
     def __getattr__(self, name: str) -> Callable[..., Future[Any]]:
         address = self._towline_address
@@ -112,7 +119,8 @@ class ActorHandle(Keepsake):
         return hash(_name_of(self))
 
     def __repr__(self) -> str:
-        return f"<towline.ActorHandle of {self._towline_address.title}, {worker_of(self._towline_address)}>"
+        address = self._towline_address
+        return f"<towline.ActorHandle of {address.title}, task {address.group_id}:{address.index}>"
 
     def __copy__(self) -> Self:
         return self
@@ -121,30 +129,36 @@ class ActorHandle(Keepsake):
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
-        if life := self._towline_life:
-            life.made.share(kept=self)
+        if keeper := self._towline_keeper:
+            keeper.share(self)
         return ActorHandle, (self._towline_address,)
 
     def _reduce_for_task(self) -> tuple[object, ...]:
-        if life := self._towline_life:
-            life.made.share(kept=None)
+        if keeper := self._towline_keeper:
+            keeper.share(None)
         return ActorHandle, (self._towline_address,)
 
 
-def worker_of(address: Address) -> str:
-    return f"{wire.ACTOR_PREFIX}{address.group_id}-{address.index}"
+@functools.lru_cache(maxsize=4096)
+def _pin(group_id: int, index: int) -> bytes:
+    from towline.v1 import coordinator_pb2 as pb
+
+    request = pb.SubmitRequest()
+    ref = request.workers.add(name=f"{wire.ACTOR_PREFIX}{group_id}-{index}", incarnation=1)
+    ref.host.group_id, ref.host.index = group_id, index
+    return request.SerializeToString()
 
 
 def among(things: Iterable[Keepsake]) -> tuple[ActorHandle, ...]:
     return tuple(thing for thing in things if type(thing) is ActorHandle)
 
 
-def acquaint(given: Iterable[ActorHandle], taker: Life | None = None) -> None:
+def acquaint(given: Iterable[ActorHandle], taker: Keeper | None = None) -> None:
     """Notes that one call, or that actor, has got these."""
     companies = [
         handle._towline_company
         for handle in given
-        if handle._towline_company and handle._towline_life is not taker
+        if handle._towline_company and handle._towline_keeper is not taker
     ]
     if taker and companies:
         taker.given = taker.given or companies[0]
@@ -163,6 +177,6 @@ def _call_method(handle: ActorHandle, name: str, /, *args: Any, **kwargs: Any) -
         call.surroundings.start_calls()
     if (caller := callers.get(address.tenant)) is None:
         raise RuntimeError(
-            f"the actor {address.title} belongs to an Executor that has ended, or to another program"
+            f"the actor {address.title} belongs to another program, or its Executor has ended"
         )
     return caller.call(handle, name, args, kwargs)
