@@ -23,7 +23,10 @@ class NotebookTest(rig.Embedded):
         self.cell("import towline, executor_tasks as tasks; pool = towline.Executor(2)")
 
     def reply(self):
-        return self.client.get_shell_msg(timeout=TIMEOUT_SECONDS)["content"]
+        while True:  # A kernel that is slow to start has been asked several times whether it has.
+            message = self.client.get_shell_msg(timeout=TIMEOUT_SECONDS)
+            if message["msg_type"] == "execute_reply":
+                return message["content"]
 
     def cell(self, source):
         self.client.execute(source)
@@ -34,7 +37,8 @@ class NotebookTest(rig.Embedded):
         self.client.execute(source, stop_on_error=False)
         self.until(is_under_way)
         self.manager.interrupt_kernel()
-        self.assertEqual(self.reply()["ename"], "KeyboardInterrupt")
+        reply = self.reply()
+        self.assertEqual(reply.get("ename"), "KeyboardInterrupt", reply)
 
     def test_an_interrupt_stops_the_cells_calls_and_no_others(self):
         self.cell("background = pool.submit(tasks.hold, '.')")

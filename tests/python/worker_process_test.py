@@ -171,7 +171,12 @@ class ResourcesTest(SupervisorCase):
         self.go()
         self.assertEqual(sorted(future.result() for future in futures), ["4", "5", "6"])
         self.assertEqual(len(self.infos(3)), 3)
-        self.assertEqual(self.variables("w-1", VISIBLE, "CUDA_DEVICE_ORDER"), ["6", "PCI_BUS_ID"])
+        self.assertEqual(self.variables("w-1", VISIBLE, "CUDA_DEVICE_ORDER"), ["6", None])
+
+    def test_a_list_of_gpus_is_in_the_order_of_the_bus(self):
+        self.supervise("worker_handlers", "--gpus", "2,1")
+        self.infos(2)
+        self.assertEqual(self.variables("w-0", VISIBLE, "CUDA_DEVICE_ORDER"), ["2", "PCI_BUS_ID"])
 
     def test_a_process_without_a_gpu_sees_none(self):
         flags = "--gpus", "3", "--processes", 2
