@@ -131,7 +131,7 @@ std::optional<std::string> Actor::End() {
     process_->AwaitExit();
     return std::nullopt;
   }
-  const std::string loss = DescribeLoss();
+  std::string loss = DescribeLoss();
   for (auto& [number, pending] : std::exchange(pending_, {})) {
     pending.on_cancel.reset();
     FailCall(*pending.attempt, loss, kLostType);

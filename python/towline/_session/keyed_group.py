@@ -129,7 +129,9 @@ class KeyedGroup(FixedGroup):
         for place in places:
             del self._indices[place]
         if chunk.feed is self._listing:
-            self.reused += sum(type(end) is bytes or not end.HasField("failure") for end in ends)
+            self.reused += sum(
+                isinstance(end, bytes) or not end.HasField("failure") for end in ends
+            )
             if not chunk.feed.is_open:
                 self._listing = None
                 self._list_found()

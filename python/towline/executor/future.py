@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures._base import CANCELLED, PENDING, RUNNING
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from towline._base.waiting import Signal, deadline_after
 from towline._session.fixed_group import End, FixedGroup, Orphaned
@@ -49,8 +49,8 @@ class Future(concurrent.futures.Future[T]):
         deadline = deadline_after(timeout)
         self._wait(timeout)
         try:
-            value = super().result(0)
-            return value.value(deadline) if type(value) is Unfetched else value
+            value: Any = super().result(0)
+            return cast("T", value.value(deadline) if type(value) is Unfetched else value)
         finally:
             self = None  # type: ignore[assignment]  # The exception that it holds would hold it.
 
@@ -121,7 +121,7 @@ class Future(concurrent.futures.Future[T]):
                 self.set_exception(error)
             return
         try:
-            value = outcome if isinstance(outcome, Unfetched) else load_result(outcome)
+            value: Any = outcome if isinstance(outcome, Unfetched) else load_result(outcome)
         except BaseException as error:
             self.set_exception(error)
         else:
@@ -232,7 +232,8 @@ class Call(Hold):
             outcome = Unfetched(self._groups, end.output.blob)
         elif callable(outcome := self._groups.load(end)):
             if self.actor:
-                outcome = failures.blame(outcome, self.actor.title, self.life and self.life.failed)
+                life = self.life.failed if self.life else None
+                outcome = failures.blame(outcome, self.actor.title, life)
             self.failed = outcome
         if future:
             future._resolve(outcome)

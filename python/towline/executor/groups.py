@@ -207,4 +207,5 @@ class Groups:
             o.worker == task.worker and o.index < index and not o.title.startswith(wire.LIFE_TITLE)
             for o in held
         )
-        return task.state, ahead >= (slots or self._slots.get(task.worker, math.inf))
+        known: float = self._slots.get(task.worker, math.inf)
+        return task.state, ahead >= (slots or known)

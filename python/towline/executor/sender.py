@@ -158,7 +158,8 @@ class Sender:
         actor: handle.ActorHandle | None = None,
         life: Call | None = None,
     ) -> Future[Any]:
-        future, key = Future(self.groups), b""
+        future: Future[Any] = Future(self.groups)
+        key = b""
         try:
             with self.lock:
                 sent: object = call

@@ -81,7 +81,7 @@ class Endings:
             self._is_quiet, self._rounds = False, 0
             self._advance()
         elif made.was_called or not groups.cancel(
-            groups.own, [made.address.index], only_unstarted=True
+            groups.own, [made.address.place], only_unstarted=True
         ):
             self._ask(made)
             self._send(made, wire.STOP, b"")
@@ -121,7 +121,7 @@ class Endings:
         address = made.address
         if not address.options["resources"]:
             return False
-        [life] = block(self._groups.client.get_tasks(address.group_id, [address.index]))
+        [life] = block(self._groups.client.get_tasks(address.group_id, [address.place]))
         return life.state == task_pb2.TASK_STATE_WAITING
 
     def _send(

@@ -15,11 +15,11 @@ from towline.executor.pickling.receiver import Keepsake
 
 
 class Address(NamedTuple):
-    """All that it takes to call an actor. `group_id` and `index` are those of its life."""
+    """All that it takes to call an actor. `group_id` and `place` are those of its life."""
 
     tenant: int
     group_id: int
-    index: int
+    place: int
     title: str
     methods: frozenset[str]
     overlaps: bool
@@ -27,7 +27,7 @@ class Address(NamedTuple):
 
     def pin(self) -> bytes:
         """The fields of a SubmitRequest that send its tasks to the actor."""
-        return _pin(self.group_id, self.index)
+        return _pin(self.group_id, self.place)
 
 
 class Caller(Protocol):
@@ -79,7 +79,7 @@ class Keeper:
         self.given: Company | None = None
         self.share = share
         company.keepers.append(self)
-        _keepers[address.group_id, address.index] = self
+        _keepers[address.group_id, address.place] = self
 
 
 _keepers: weakref.WeakValueDictionary[tuple[int, int], Keeper] = weakref.WeakValueDictionary()
@@ -95,7 +95,7 @@ class ActorHandle(Keepsake):
 
     def __init__(self, address: Address) -> None:
         self._towline_address = address
-        self._towline_keeper = keeper = _keepers.get((address.group_id, address.index))
+        self._towline_keeper = keeper = _keepers.get((address.group_id, address.place))
         self._towline_company = keeper.company() if keeper else None
 
     def __getattr__(self, name: str) -> Callable[..., Future[Any]]:
@@ -120,7 +120,7 @@ class ActorHandle(Keepsake):
 
     def __repr__(self) -> str:
         address = self._towline_address
-        return f"<towline.ActorHandle of {address.title}, task {address.group_id}:{address.index}>"
+        return f"<towline.ActorHandle of {address.title}, task {address.group_id}:{address.place}>"
 
     def __copy__(self) -> Self:
         return self
@@ -168,7 +168,7 @@ def acquaint(given: Iterable[ActorHandle], taker: Keeper | None = None) -> None:
 
 
 def _name_of(handle: ActorHandle) -> tuple[int, int]:
-    return handle._towline_address.group_id, handle._towline_address.index
+    return handle._towline_address.group_id, handle._towline_address.place
 
 
 def _call_method(handle: ActorHandle, name: str, /, *args: Any, **kwargs: Any) -> Future[Any]:

@@ -109,6 +109,10 @@ class Slot:
                 self._is_parked = parked
 
 
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
 class Surroundings:
     """What an Executor needs that is used inside a call.
 
@@ -130,7 +134,7 @@ class Surroundings:
         self.own_globals: frozenset[str] = frozenset()
         self.life: Facts | None = None
         self.slot: Slot | None = Slot(host)
-        self.is_in_method = lambda: threading.current_thread() is threading.main_thread()
+        self.is_in_method: Callable[[], bool] = _is_main_thread
         self.settle: Callable[[], int] = lambda: 0
         self.at_end: list[Callable[[bool], None]] = []
         self._endpoint: dict[str, str] | None = None

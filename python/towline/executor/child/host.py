@@ -47,7 +47,7 @@ class Host:
         answer = self._ask_in_call(wire.WHICH)
         worker, *held = answer[wire.TASK.size :].decode().split("\0")
         resources = {name: int(units) for name, _, units in (text.rpartition("=") for text in held)}
-        return Facts(*wire.TASK.unpack_from(answer), worker, resources)
+        return Facts._make((*wire.TASK.unpack_from(answer), worker, resources))
 
     def endpoint(self) -> dict[str, str]:
         """The arguments with which a client reaches the host's coordinator."""
