@@ -117,7 +117,8 @@ class Context:
         imports: The modules that the script has imported.
         levels: The caller's levels of logging.
         definitions: Pickled: the globals of `__main__` that the tasks need, for `MainModule`.
-        function: Pickled: what a map calls. If empty, an input is (function, args, kwargs).
+        function: Pickled: what a map calls. If empty, an input is (function, args, kwargs), or
+            has the name of a method for its function.
         has_futures: That holds Futures, whose values each call gets afresh.
         starred: An item of the map is a tuple of arguments.
         chunked: An input is a list of items.

@@ -14,7 +14,6 @@ from towline.executor.actors.handle import ActorHandle, Address, Company, Keeper
 from towline.executor.future import Future
 from towline.executor.groups import Groups
 from towline.executor.options import CallOptions
-from towline.executor.pickling import pickler, receiver
 from towline.executor.sender import Sender
 
 
@@ -70,11 +69,12 @@ class Actors:
 
     def call(self, target: ActorHandle, name: str, args: Any, kwargs: Any) -> Future[Any]:
         keeper = target._towline_keeper
-        call = pickler.Recipe(receiver.method, name), args, kwargs
         made = self._made.get(keeper) if keeper else None
         if made:
             made.was_called = True
-        future = self._sender.submit_method(call, target, made.life if made else None)
+        future = self._sender.submit_method(
+            (name, args, kwargs), target, made.life if made else None
+        )
         if future._call and future._call.handles:
             handle.acquaint(future._call.handles, keeper)
         return future

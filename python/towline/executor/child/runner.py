@@ -35,13 +35,12 @@ class Runner:
 
     Attributes:
         hints: Notes that may explain a later exception, each with the types that it is added to.
-        actor: The object that lives here, if any.
     """
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.hints: dict[str, type | tuple[type, ...]] = {}
-        self.actor: object = None
+        self._actor: object = None  # The object that lives here, if any.
         self._host = Host()
         self.surroundings = call.Surroundings(self._host, _start_calls)
         self._pickler = pickler.Pickler()
@@ -248,6 +247,8 @@ class Runner:
         except Exception as error:
             error.add_note("while unpickling the call in the worker")
             raise
+        if context.role == wire.METHOD and type(item[0]) is str:
+            item = _invoke, (self._actor, *item), {}
         if self._objects.holds_any:
             self._objects.lend_held()
         if self._loop:
@@ -294,13 +295,13 @@ class Runner:
         signal.signal(signal.SIGINT, self.on_interrupt)  # Even if the script ignores it.
         make = functools.partial(item[0], *item[1], **item[2])
         if self._context.role == wire.LIFE:
-            self.actor = make()
+            self._actor = make()
             return
         from towline.executor.child.event_loop import EventLoop
 
         loop = EventLoop()
         self.surroundings.is_in_method = loop.is_in_method
-        self.actor = loop.construct(make, self._host.facts())
+        self._actor = loop.construct(make, self._host.facts())
         self._loop = loop
 
     def _begin_in_loop(self, loop: EventLoop, item: Any) -> None:
@@ -346,6 +347,10 @@ class Runner:
         wire.report(wire.MESSAGE, message.encode(errors="backslashreplace"))
         wire.report(wire.TRACEBACK, "".join(summary.format()).encode(errors="backslashreplace"))
         wire.report(kind, pickled, nanos)
+
+
+def _invoke(actor: object, name: str, args: Any, kwargs: Any) -> object:
+    return getattr(actor, name)(*args, **kwargs)
 
 
 def _take_token() -> bool:

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
 
     class Receiver(Protocol):
         folder: str
-        actor: object
         hints: dict[str, type | tuple[type, ...]]
 
         def fetch(
@@ -72,10 +71,6 @@ def fetch(number: int, digest: bytes, size: int, keep: bool, check: bool = True)
 
 def dependency(position: int) -> object:
     return running().dependency(position)
-
-
-def method(name: str) -> object:
-    return getattr(running().actor, name)
 
 
 def settle(with_pending: bool) -> object:
