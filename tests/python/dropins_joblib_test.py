@@ -302,6 +302,24 @@ assert squares == [n * n for n in range(count)]
         self.assertEqual(len(set(drawn := draws())), 3)
         self.assertEqual(draws(), drawn)
 
+    def test_an_earlier_call_in_the_block_changes_nothing(self):
+        def draw(*earlier):
+            with config(n_jobs=2, group="draws", data=self.home / "kept"):
+                for n_jobs in earlier:
+                    Parallel(n_jobs)([delayed(abs)(1)])
+                return Parallel(2)([delayed(os.urandom)(8)])
+
+        self.assertEqual(draw(), draw(3))
+
+    def test_the_folder_is_free_after_the_block_though_its_parallel_lives(self):
+        with config(n_jobs=2, group="first", data=self.home / "kept"):
+            parallel = Parallel()
+            first = parallel([delayed(os.urandom)(8)])
+        for _ in range(2):
+            with towline.Executor(1, group="second", data=self.home / "kept") as pool:
+                self.assertEqual(pool.submit(abs, -1).result(), 1)
+            self.assertNotEqual(parallel([delayed(os.urandom)(8)]), first)
+
     def test_one_job_warns(self):
         with config(n_jobs=1, group="none"), self.assertWarnsRegex(UserWarning, "n_jobs=1"):
             self.assertEqual(self.pids(1), {os.getpid()})

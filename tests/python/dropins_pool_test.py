@@ -3,7 +3,7 @@
 import functools
 import gc
 import itertools
-import multiprocessing
+import multiprocessing.pool
 import operator
 import os
 import pickle
@@ -46,6 +46,9 @@ class Contract:
         self.assertEqual([pool.map(abs, []), list(pool.imap(abs, []))], [[], []])
         self.assertRaises(ZeroDivisionError, pool.map, inverse, [1, 0, 2])
         self.assertRaises(TypeError, pool.starmap_async(max, [1]).get)
+        for wrong in (5,), ((), 5), ((), {1: 2}):
+            self.assertRaises(TypeError, pool.apply_async(dict, *wrong).get)
+        self.assertIsInstance(pool.apply_async(dict), multiprocessing.pool.AsyncResult)
 
     def test_a_result_that_is_not_ready(self):
         result = self.pool(1).apply_async(tasks.hold, [self.home])

@@ -40,17 +40,12 @@ _JOBLIB_SETTINGS = {
 
 
 class _OneItem:
-    """The function of an item that is a call of its own. It has that function's name.
+    """The function of an item that is a call of its own. It has that function's name."""
 
-    Each Executor counts the repeats of a call from 0. So `generation` is part of what the call is
-    known by, or a repeat on a block's second Executor would get the result from its first.
-    """
-
-    def __init__(self, function: Any, name: str, nested: object, generation: int) -> None:
+    def __init__(self, function: Any, name: str, nested: object) -> None:
         self.function = function
         self.__name__ = self.__qualname__ = name
         self.nested = nested
-        self.generation = generation
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         results: list[Any] = BatchedCalls([(self.function, args, kwargs)], self.nested)()
@@ -159,10 +154,11 @@ class _Run:
         items = [arguments.replace_in(without_unused_arguments(item)) for item in calls.items]
         if not self._lender.resumes:
             return [kept.executor.submit(BatchedCalls(items, self._nested))]
+        self._lender.count_repeats_of(kept)
         # joblib sizes its batches by the clock, so no batch would be found again.
-        futures = []
+        futures: list[Future[list[Any]]] = []
         for (original, _, _), (function, args, kwargs) in zip(calls.items, items, strict=True):
-            call = _OneItem(function, title_of(original), self._nested, kept.generation)
+            call = _OneItem(function, title_of(original), self._nested)
             futures.append(kept.executor.submit(call, *args, **kwargs))
         return futures
 
@@ -181,6 +177,7 @@ class TowlineBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
     def __init__(self, nesting_level: int | None = None, **settings: Any) -> None:
         super().__init__(nesting_level=nesting_level)
         self._lender = Lender(settings)
+        self._hold: object = self._lender.hold()  # joblib drops this backend with its block.
         self._is_private = False
         self._max_workers: int | None = None
         self._run: _Run | None = None
@@ -213,6 +210,7 @@ class TowlineBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
                 message = "with n_jobs=1, joblib runs the items itself, so they cannot be resumed"
                 warnings.warn(message, stacklevel=1)
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        self._hold = self._lender.hold()
         self.parallel = weakref.proxy(parallel)  # A cycle would keep the block's Executor.
         self._max_workers = self._max_workers_for(n_jobs)
         return count
@@ -239,6 +237,7 @@ class TowlineBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
 
     def terminate(self) -> None:
         self.reset_batch_stats()
+        self._hold = None  # The Parallel may outlive the block.
 
     def _max_workers_for(self, n_jobs: int) -> int | None:
         """None is all the slots of a cluster."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from towline._base.interrupts import finalize
@@ -32,13 +32,11 @@ class Kept:
     Attributes:
         purpose: Its settings, or a marker of the one Lender that may have it.
         conditions: What else it was started with.
-        generation: How many Executors its Lender had made before.
     """
 
     executor: Executor
     purpose: object
     conditions: tuple[object, ...]
-    generation: int
     users: int = 0
     timer: threading.Timer | None = None
 
@@ -52,6 +50,10 @@ class Kept:
                     self.executor.kill_workers()
                 else:
                     self.executor.shutdown()
+
+
+class _Hold:
+    pass
 
 
 class Lender:
@@ -68,12 +70,25 @@ class Lender:
         self.settings = settings
         self.resumes = settings.get("group") is not None
         self.is_cluster = any(settings.get(name) is not None for name in ("address", "join"))
-        self._generations = itertools.count()
-        self._purpose: object = settings
-        if any(settings.get(name) for name in _PRIVATE_SETTINGS):
-            self._purpose = object()
-            end = functools.partial(_end_idle, self._purpose)
-            weakref.finalize(self, finalize, end).atexit = False  # type: ignore[misc]
+        self._repeats: dict[bytes, int] = {}
+        self._is_private = any(settings.get(name) for name in _PRIVATE_SETTINGS)
+        self._purpose = object() if self._is_private else settings
+        self._hold: Callable[[], _Hold | None] = lambda: None
+
+    def hold(self) -> object:
+        """An Executor that serves one block only ends once nobody has what this returns."""
+        with _lock:
+            if (hold := self._hold()) is None:
+                self._hold = weakref.ref(hold := _Hold())
+                if self._is_private:
+                    end = functools.partial(_end_idle, self._purpose)
+                    weakref.finalize(hold, finalize, end).atexit = False  # type: ignore[misc]
+            return hold
+
+    def count_repeats_of(self, kept: Kept) -> None:
+        """Or else a repeat on a block's second Executor would get the result from its first."""
+        if resumption := kept.executor._life.pool().sender.resumption:
+            resumption.repeats = self._repeats
 
     def borrow(self, max_workers: int | None) -> Kept:
         """Give it back, or kill it."""
@@ -89,7 +104,7 @@ class Lender:
             else:
                 _end_idle()
                 executor = Executor(max_workers, **self.settings)
-                kept = Kept(executor, self._purpose, conditions, next(self._generations))
+                kept = Kept(executor, self._purpose, conditions)
                 _kept.append(kept)
             kept.users += 1
             if kept.timer:
@@ -99,8 +114,7 @@ class Lender:
     def give_back(self, kept: Kept) -> None:
         with _lock:
             kept.users -= 1
-            # With a group it stays, or else a call's generation would depend on the clock.
-            if not self.resumes and kept in _kept:
+            if not kept.users and kept in _kept:
                 kept.timer = threading.Timer(IDLE_SECONDS, _end_idle, [kept.purpose])
                 kept.timer.daemon = True
                 with contextlib.suppress(RuntimeError):  # The program is ending.

@@ -24,6 +24,14 @@ _CHUNKS_PER_PROCESS = 4
 _WINDOW_PER_PROCESS = 64
 
 
+def _are_names(keys: Iterable[object]) -> bool:
+    return all(isinstance(key, str) for key in keys)
+
+
+def _apply(function: Callable[..., T], args: Iterable[Any], kwds: Mapping[str, Any]) -> T:
+    return function(*args, **kwds)
+
+
 def _call_each(function: Callable[..., T], calls: list[Iterable[Any]]) -> list[T]:
     return [function(*arguments) for arguments in calls]
 
@@ -92,7 +100,10 @@ class Pool:
     ) -> AsyncResult[T]:
         job = self._open(AsyncResult(self._forget, 1, False, callback, error_callback))
         try:
-            self._submit(job, 0, False, func, *args, **kwds)
+            if isinstance(args, Iterable) and isinstance(kwds, Mapping) and _are_names(kwds):
+                self._submit(job, 0, False, func, *args, **kwds)
+            else:  # The result says what is wrong with them.
+                self._submit(job, 0, False, _apply, func, args, kwds)
         except BaseException as error:
             job._abandon(error)
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import itertools
-import multiprocessing
+import multiprocessing.pool
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -58,7 +58,7 @@ class Job(abc.ABC):
         return block(until(condition, [self._changed], deadline_after(timeout)))
 
 
-class AsyncResult(Job, Generic[T]):
+class AsyncResult(Job, multiprocessing.pool.AsyncResult[T]):
     """As `multiprocessing.pool.AsyncResult`. It is ready once its callback has returned."""
 
     def __init__(
