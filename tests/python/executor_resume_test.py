@@ -45,7 +45,8 @@ class Contract:
     def run_script(self, source, *arguments, **options):
         """Returns what it has printed, the calls that ran, and what it has said."""
         program = self.finish(self.start_script(source, *arguments, **options))
-        return program.out.strip(), sorted(self.words("ran")), program.err.strip()
+        said = [line for line in program.err.splitlines() if "calls so far" not in line]
+        return program.out.strip(), sorted(self.words("ran")), "\n".join(said)
 
     def test_a_change_reruns_what_it_affects_and_says_so(self):
         self.go()
@@ -90,7 +91,8 @@ class Contract:
 
             with open_pool() as pool:
                 a = pool.submit(step, "a", pool.put(numpy.ones(1 << 16)))
-                d = pool.submit(step, "d", pool.submit(step, "b", a), pool.submit(step, sys.argv[1], a))
+                b, c = (pool.submit(step, name, a) for name in ("b", sys.argv[1]))
+                d = pool.submit(step, "d", b, c)
                 print(repr(d.exception()) if d.exception() else next(pool.map(numpy.max, [d])))
             """
         for ran in list("abc"), ["b"]:
@@ -125,6 +127,79 @@ class Contract:
         self.assertEqual((out, ran), ("2 6", ["double", "y"]))
         self.assertRegex(said, r"2 of 4 calls are reused; changed: \S*y$")
         self.assertEqual(self.run_script(source)[:2], ("2 6", []))
+        for name in "y", "y.out":
+            (self.home / name).unlink()
+        said = "towline: group g: 4 of 4 calls are reused; reused without the file: y"
+        self.assertEqual(self.run_script(source), ("2 6", [], said))
+
+    def test_an_input_is_watched_in_a_folder_of_outputs(self):
+        source = """
+            from pathlib import Path
+
+            def train(folder, rate):
+                (folder / f"model{rate}").write_text("")
+                return rate * int((folder / "input").read_text())
+
+            with open_pool() as pool:
+                print(*pool.map(train, [Path("mixed")] * 2, [1, 2]))
+            """
+        (self.home / "mixed").mkdir()
+        for text, expected in ("1", "1 2"), ("5", "5 10"):
+            (self.home / "mixed/input").write_text(text)
+            self.assertEqual(self.run_script(source)[0], expected)
+        self.assertIn("2 of 2", self.run_script(source)[2])
+
+    def test_a_module_counts_as_its_file_is_and_not_as_it_was_imported(self):
+        source = """
+            import pathlib, settings
+
+            file = pathlib.Path(settings.__file__)
+            file.write_text(file.read_text().replace("1", sys.argv[1]))
+            with open_pool(py_modules=[settings]) as pool:
+                print(pool.submit(settings.rate).result())
+            """
+        for rate in "100", "1":
+            text = "RATE = 1\nALL = {'rate': RATE}\ndef rate(): return ALL['rate']"
+            (self.home / "settings.py").write_text(text)
+            self.assertEqual(self.run_script(source, rate)[0], rate)
+
+    def test_a_version_hides_no_edit_from_later_calls_that_have_none(self):
+        source = """
+            class Model:
+                def predict(self):
+                    return 10
+
+            def train():
+                ran("train")
+                return Model()
+
+            def keep(model):
+                ran("keep")
+                return model
+
+            with open_pool() as pool:
+                pinned = pool.options(version="1")
+                model = pinned.submit(keep, pinned.submit(train))
+                print(pool.submit(lambda m: ran("use") or m.predict(), model).result())
+            """
+        self.assertEqual(self.run_script(source)[:2], ("10", ["keep", "train", "use"]))
+        self.assertEqual(self.run_script(source.replace('"train"', '"new"'))[:2], ("10", []))
+        said = "towline: group g: 2 of 3 calls are reused; changed: Model"
+        self.assertEqual(self.run_script(source.replace("10", "20")), ("20", ["use"], said))
+
+    def test_the_summary_is_corrected_at_the_end(self):
+        source = """
+            with open_pool() as pool:
+                pool.submit(abs, 1).result()
+                if sys.argv[1:]:
+                    tasks.hold(os.environ["HOME"])
+                    pool.submit(abs, 2)
+            """
+        self.run_script(source)
+        program = self.start_script(source, "more")
+        self.until(lambda: "1 of 1 calls so far are reused" in program.err, program)
+        self.go()
+        self.assertIn("1 of 2 calls are reused", self.finish(program).err)
 
     def test_version_and_the_initializer_count(self):
         source = """
@@ -243,3 +318,34 @@ class ClusterTest(Contract, rig.OnCluster):
         self.go()
         self.assertEqual(self.finish(again).out, f"{list(range(0, 16, 2))} 1\n")
         self.assertEqual(sorted(self.words("ran")), ["6", "7"])
+        self.assertNotIn("still running", again.err)
+
+    def test_calls_that_are_not_adopted_are_named_and_ended(self):
+        program = self.start_script(SWEEP)
+        self.await_started(1)
+        program.destroy()
+        again = self.start_script("with open_pool() as pool: pool.submit(abs, -2)")
+        self.until(lambda: "towline cancel g " in again.err, again)
+        self.assertIn("--index=5", again.err)
+        self.host(1)
+        self.finish(again)
+        self.until(lambda: not is_alive(self.words("started")[0]))
+
+    def test_a_worker_with_another_copy_of_a_module_fails_the_call(self):
+        source = """
+            import deployed
+
+            with open_pool(initializer=exec, initargs=[sys.argv[1]]) as pool:
+                print(*pool.map(lambda _: deployed.f(), [0]))
+            """
+        (theirs := self.home / "site-packages").mkdir()
+        (theirs / "deployed.py").write_text("def f(): return 1  # A comment.\ndef g(): pass")
+        add = f"import sys; sys.path.insert(0, '{theirs}')"
+        (mine := self.home / "mine").mkdir()
+        (mine / "deployed.py").write_text("def f(): return 1")
+        self.assertEqual(self.run_script(source, add, folder=mine)[0], "1")
+        (mine / "deployed.py").write_text("def f(): return 22")
+        program = self.start_script(source, add, folder=mine)
+        self.finish(program, 1, "another version of the module `deployed`")
+        (theirs / "deployed.py").write_text("def f(): return 22")
+        self.assertEqual(self.run_script(source, add, folder=mine)[0], "22")

@@ -18,12 +18,13 @@ from towline.executor.identity import what_changed
 REPORT = """
 def report():
     import json
-    from towline.executor.identity import Identifier, Unidentifiable
+    from towline.executor.identity import Unidentifiable
+    from towline.executor.identity.identifier import Identifier
 
     identifier, found = Identifier(lambda _: None, (), globals().get("OWN", ())), {}
     for name, case in CASES.items():
         try:
-            digest, paths, parts = identifier.function(case, globals().get("VERSION"))
+            digest, paths, parts = identifier.function(case, globals().get("VERSION"))[:3]
             assert identifier.function(case, globals().get("VERSION")).digest == digest
             found[name] = digest.hex(), paths, {key: part.hex() for key, part in parts.items()}
         except Unidentifiable as error:
@@ -323,9 +324,65 @@ class EditTest(ScriptTest):
             ("if False", "if True"): {},
             ("RATE = 1", "RATE = 2"): {"eager": ["settings.RATE"]},
             ("first", "second"): {"eager": ["settings.LOADED"]},
-            ("seed(7)", "seed(8)"): {"eager": ["settings"]},
+            ("seed(7)", "seed(8)"): {"eager": ["settings"], "lazy": ["settings"]},
         }.items():
             self.assertEqual(self.changes(before, self.run_project(files, edit)), expected)
+
+    def test_what_imports_do_counts_and_the_rest_of_their_modules_does_not(self):
+        files = {
+            "main.py": "import prepare, plots\nCASES = {'abs': abs}",
+            "prepare.py": """
+                import random, settings, deeper
+                from more import *
+
+                def seed():
+                    random.seed(settings.SEED + OFFSET)
+
+                for _ in range(2):
+                    seed()
+                """,
+            "settings.py": "SEED = 10\nOTHER = 20",
+            "more.py": "OFFSET = 30\nUNUSED = 40",
+            "deeper.py": "import decimal\ndecimal.DefaultContext.prec = 50",
+            "plots.py": "import enum\nCOLORS = dict(a=60)\nclass Style(enum.Enum): WIDE = 70",
+        }
+        before = self.run_project(files)
+        for edit, name in {
+            ("10", "11"): "settings.SEED",
+            ("30", "31"): "more.OFFSET",
+            ("50", "51"): "deeper",
+            ("SEED + ", "SEED - "): "prepare.seed",
+        }.items():
+            self.assertEqual(self.changes(before, self.run_project(files, edit)), {"abs": [name]})
+        edits = ("20", "21"), ("40", "41"), ("60", "61"), ("70", "71"), (", plots", "")
+        self.assertEqual(self.changes(before, self.run_project(files, *edits)), {})
+
+    def test_code_that_is_found_at_run_time_counts(self):
+        files = {
+            "main.py": """
+                import functools, pydoc, pandas, models
+
+                @pandas.api.extensions.register_series_accessor("own")
+                class Own:
+                    size = 10
+
+                CASES = {
+                    "subclass": lambda: models.Base.__subclasses__(),
+                    "in code": lambda: pydoc.locate("models.Net"),
+                    "in data": functools.partial(print, {"target": "late:Net"}),
+                    "neither": lambda: (models.Base, "models.csv"),
+                }
+                """,
+            "models.py": "class Base: pass\nclass Net(Base): depth = 20",
+            "late.py": "class Net: depth = 30",
+        }
+        before = self.run_project(files)
+        after = self.run_project(files, ("20", "21"), ("30", "31"))
+        changes = {case: names[-1] for case, names in self.changes(before, after).items()}
+        expected = {"subclass": "models.Net", "in code": "models.Net", "in data": "late.Net"}
+        self.assertEqual(changes, expected)
+        after = self.run_project(files, ("10", "11"))
+        self.assertEqual(self.changes(before, after), {case: ["Own"] for case in before})
 
     def test_an_installed_package_counts_by_name_unless_it_is_sent(self):
         files = {
@@ -402,7 +459,7 @@ class OneRunTest(ScriptTest):
         script = """
             import dataclasses, functools, pathlib, numpy
             import helpers
-            from towline.executor.identity import Identifier
+            from towline.executor.identity.identifier import Identifier
 
             RATE, table, weights = 1, {"a": [1]}, numpy.zeros(3)
 
@@ -456,7 +513,6 @@ class OneRunTest(ScriptTest):
                 "later = None",
                 "abs = len",
                 "helpers.SCALE = 3",
-                "pathlib.Path('helpers.py').write_text('SCALE = 40')",
                 "pathlib.Path('input.txt').touch()",
                 "LIMIT = 2",
                 "del later",
@@ -548,6 +604,7 @@ class LibraryTest(ScriptTest):
             import joblib, numpy, pandas, scipy.sparse, scipy.special, scipy.stats
             from sklearn import base, ensemble, linear_model, model_selection, pipeline
             from sklearn import preprocessing
+            from towline.dropins.scikit_learn import without_unused_arguments
 
             X = pandas.DataFrame(numpy.random.default_rng(1).random((20, 2)), columns=["a", "b"])
             y = numpy.arange(20) % 2
@@ -558,13 +615,17 @@ class LibraryTest(ScriptTest):
                 def transform(self, X):
                     return X + 1
 
+            def note(batch):
+                items = map(without_unused_arguments, batch.items)
+                values[f"fit {len(values)}"] = copy.deepcopy(list(items))
+
             class Recording(joblib.parallel.ThreadingBackend):
                 def apply_async(self, batch, callback=None):
-                    values[f"fit {len(values)}"] = copy.deepcopy(batch.items)
+                    note(batch)
                     return super().apply_async(batch, callback)
                 if hasattr(joblib.parallel.ThreadingBackend, "submit"):
                     def submit(self, batch, callback=None):
-                        values[f"fit {len(values)}"] = copy.deepcopy(batch.items)
+                        note(batch)
                         return super().submit(batch, callback)
 
             values = {}

@@ -14,7 +14,8 @@ import numpy
 import pandas
 
 import towline
-from towline.executor.identity import Identifier, Ledger, Unidentifiable, files, observe, record
+from towline.executor.identity import Ledger, Unidentifiable, files, observe, record
+from towline.executor.identity.identifier import Identifier
 
 LARGE = 4 * 1024 * 1024 + 1
 
@@ -75,6 +76,8 @@ class NamingTest(FilesTest):
         )
         self.assertEqual(self.names(*arguments), ["a", "absent", "b", "c", "d", "e"])
         self.assertEqual(self.names("in/*.csv"), ["in"])
+        write("zebra")
+        self.assertEqual(self.names("in/f*", "ze*", "*", "zz*", "a * b"), ["in", "in/f*", "ze*"])
         self.assertEqual(self.names(os.path.abspath("in/f")), [os.path.abspath("in/f")])
         self.assertEqual(
             self.names("", "/", "in/g", "a/\0", "/\ud800", "/dev/null", "a/" * 3000), []
@@ -97,6 +100,17 @@ class NamingTest(FilesTest):
 
         paths = self.identifier.function(trial).paths
         self.assertEqual([*map(files.name_of, paths)], ["config.yaml", "data"])
+
+    def test_names_are_looked_up_in_the_folders_of_the_code_and_of_the_arguments(self):
+        write("data/raw/a.csv"), write("data/b.csv"), write("more/raw/a.csv")
+
+        def trial(folder, name):
+            return Path("data", "raw", "a.csv"), Path(folder, "raw", "a.csv"), Path("data", name)
+
+        known = self.identifier.function(trial)
+        self.assertIn("data/raw/a.csv", map(files.name_of, known.paths))
+        [item] = self.identifier.items([("more", "b.csv")], known)
+        self.assertLess({"data/b.csv", "more/raw/a.csv"}, {*map(files.name_of, item.paths)})
 
     def test_too_many_files_are_a_reason(self):
         names = [f"{n}.txt" for n in range(513)]
@@ -160,6 +174,17 @@ class ChangeTest(FilesTest):
             change()
             self.assertEqual(self.changed("in"), "in")
             self.run_call("in")
+
+    def test_a_wildcard_counts_by_what_it_matches(self):
+        for wildcard, folder in ("*.csv", ""), ("*/*.csv", "in/"), ("**/*.csv", "in/deep/"):
+            write(f"{folder}a.csv", "1")
+            self.run_call(wildcard)
+            write(f"{folder}other.txt")
+            self.assertIsNone(self.changed(wildcard))
+            for name in "a", "b":
+                write(f"{folder}{name}.csv", "2")
+                self.assertEqual(self.changed(wildcard), wildcard)
+                self.run_call(wildcard)
 
     def test_a_large_folder_that_many_calls_read_or_write(self):
         for n in range(1000):

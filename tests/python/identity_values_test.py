@@ -25,7 +25,8 @@ import weakref
 import numpy
 import pandas
 
-from towline.executor.identity import Identifier, Identity, Unidentifiable, title_of
+from towline.executor.identity import Identity, Unidentifiable, title_of
+from towline.executor.identity.identifier import Identifier
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Code:
         ]
         self.texts = frozenset(self._texts)
         self.reads_docstrings = not self._names.isdisjoint(("__doc__", "getdoc"))
+        self.reads_subclasses = "__subclasses__" in self._names
         needs = pickler.needs_of_text(code)
         self.mentions = [need[1:] for need in needs if need.startswith(pickler.MENTIONED)]
         self.lookups = [need for need in needs if need in pickler.LOOKUPS]

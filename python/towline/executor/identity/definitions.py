@@ -145,6 +145,9 @@ class Encoder(ValueEncoder):
         )
 
     def _define(self, thing: Any) -> bytes:
+        module = _module_name(thing)
+        if not (self._by_name or module == MAIN or self._context.origins.is_library(module)):
+            self.found.append(Lead(Kind.MODULE, module, thing.__qualname__))
         if isinstance(thing, type):
             return self._class(thing)
         self._leave_out(thing.__doc__)
@@ -196,6 +199,8 @@ class Encoder(ValueEncoder):
             found.append(Lead(Kind.CONSTANTS, "", code.texts))
         if code.reads_docstrings:
             found.append(Lead(Kind.READS_DOCSTRINGS, "", ""))
+        if code.reads_subclasses:
+            found.append(Lead(Kind.READS_SUBCLASSES, "", ""))
         if code.lookups:
             if not module and EVERYTHING in code.lookups:
                 raise Unidentifiable(f"`{function.__qualname__}` evaluates text, and has no module")

@@ -7,12 +7,16 @@ time at which the call began, and a `Seen` for each file by its lasting name.
 from __future__ import annotations
 
 import collections
+import contextlib
+import fnmatch
 import functools
+import glob
 import hashlib
+import itertools
 import os
 import stat
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 FORMAT = 1
@@ -125,24 +129,45 @@ def is_settled(status: os.stat_result) -> bool:
 
 
 def look_at(path: str) -> Look | None:
-    """Returns None unless there is a regular file or a folder."""
+    """Returns None unless there is a regular file or a folder. A wildcard is like a folder."""
+    folder, wildcard = _split(path)
     try:
-        status = os.stat(path)
+        status = os.stat(folder)
     except (OSError, ValueError):
         return None
-    if stat.S_ISREG(status.st_mode):
+    if stat.S_ISREG(status.st_mode) and not wildcard:
         return Look(_file_state(path, status), signature_of(status))
     if not stat.S_ISDIR(status.st_mode):
         return None
-    entries = _list(path)
+    entries = dict(matches(path)) if wildcard else _list(path)
     signatures = [signature_of(entry) for entry in entries.values() if stat.S_ISREG(entry.st_mode)]
     return Look(folder_state(path, entries), hash(tuple(signatures)), entries)
+
+
+def matches(path: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Yields the first entries that a wildcard stands for."""
+    folder, wildcard = _split(path)
+    if "**" in wildcard:  # glob would search without a limit.
+        entries = _list(folder)
+        yield from ((n, entries[n]) for n in fnmatch.filter(entries, wildcard.replace("**/", "*")))
+    else:
+        for name in itertools.islice(glob.iglob(wildcard, root_dir=folder), _MAX_ENTRIES):
+            with contextlib.suppress(OSError):
+                yield name, os.stat(f"{folder}/{name}")
+
+
+def _split(path: str) -> tuple[str, str]:
+    """Returns what comes before a wildcard, and that or else ""."""
+    if "*" not in path or os.path.lexists(path):
+        return path, ""
+    end = path.rfind("/", 0, path.index("*")) + 1
+    return path[:end], path[end:]
 
 
 def folder_state(
     path: str, entries: dict[str, os.stat_result], without: Collection[str] = ()
 ) -> State:
-    names = sorted(entries.keys() - without)
+    path, names = _split(path)[0], sorted(entries.keys() - without)
     files = {name: entries[name] for name in names if stat.S_ISREG(entries[name].st_mode)}
     size = sum(status.st_size for status in files.values())
     if len(files) <= _MAX_COMPARED_FILES and size <= _MAX_COMPARED_BYTES:
@@ -206,7 +231,7 @@ def _list(path: str) -> dict[str, os.stat_result]:
 def _look_sparingly(path: str) -> Look | None:
     """A look that is out of date makes the call seem older than it is, and at worst run again."""
     try:
-        status = os.stat(path)
+        status = os.stat(_split(path)[0])
     except (OSError, ValueError):
         return None
     if not stat.S_ISDIR(status.st_mode):

@@ -18,13 +18,16 @@ MAX_ENCODING_BYTES = 200
 class Kind(enum.IntEnum):
     GLOBAL = enum.auto()  # The present value of a module's global.
     SOURCE = enum.auto()  # The statements that would make a global, if the module were imported.
-    MODULE = enum.auto()  # What a module's import does besides making globals.
+    MODULE = enum.auto()  # The same, bare, for a worker's copy. Attributes may follow the name.
+    EFFECTS = enum.auto()  # What the script has imported or registered. Any call may depend on it.
+    SUBCLASSES = enum.auto()  # Those of a global. They count only beside the next.
+    READS_SUBCLASSES = enum.auto()
     LOOKUP = enum.auto()  # Text may name the module's globals. `what` is a key of pickler.LOOKUPS.
     DOCSTRING = enum.auto()  # `what` is one that was left out. It counts only beside the next.
     READS_DOCSTRINGS = enum.auto()
     CONSTANTS = enum.auto()  # `what` is a frozenset of the strings in some code.
     PATH = enum.auto()  # `what` is a path, whether or not a file has it.
-    STAND_IN = enum.auto()  # `what` is the paths and the parts' items of another Identity.
+    STAND_IN = enum.auto()  # `what` is the paths, parts' items and claims of another Identity.
 
 
 class Lead(NamedTuple):

@@ -22,10 +22,17 @@ class _Record(NamedTuple):
 
 
 class Ledger:
-    """The records of earlier runs. For one thread at a time."""
+    """The records of earlier runs. For one thread at a time.
+
+    Attributes:
+        calls: Those that have a record.
+        gone: The inputs that `revision` has missed. As in `towline map`, that is no change.
+    """
 
     def __init__(self) -> None:
+        self.gone: dict[str, None] = {}
         self._records: dict[bytes, list[_Record]] = {}
+        self.calls = self._records.keys()
         # By a file's name: some of the calls that it has changed under, and of the changes.
         self._writes: dict[str, tuple[set[bytes], set[str]]] = {}
 
@@ -59,7 +66,7 @@ class Ledger:
         if not (records := self._records.get(call)):
             return b"", None
         latest, looks = records[-1], {} if looks is None else looks
-        changes = {}
+        changes, present = {}, set()
         for name, path in files.by_name(paths).items():
             # A string that named no file at the time is in no record, and is not watched.
             seen = latest.files.get(name) or latest.files.get(files.name_of(path))
@@ -69,9 +76,14 @@ class Ledger:
                 continue
             if path not in looks:
                 looks[path] = files.look_at(path)
-            if (now := looks[path]) and _differs(path, seen, now, latest):
-                changes[name] = now.state
+            if now := looks[path]:
+                present |= {name, files.name_of(path)}
+                if _differs(path, seen, now, latest):
+                    changes[name] = now.state
         if not changes:
+            for name, seen in latest.files.items():
+                if seen.state and not (seen.write or name in present or os.path.exists(name)):
+                    self.gone[name] = None
             return latest.revision, None
         cause = _digest(ascii(sorted(changes.items())).encode())
         if latest.revision[_HALF_BYTES:] == cause and _has_other_files(records, changes):

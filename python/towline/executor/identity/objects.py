@@ -33,10 +33,7 @@ _SINGLETONS = {
 }
 
 # By package and class: attributes that differ in every run, and that no result depends on.
-_INCIDENTAL = {
-    ("pydantic", "Decorator"): {"cls_ref"},
-    ("sklearn", "CallbackContext"): {"root_uuid", "init_time", "parent", "_children_map"},
-}
+_INCIDENTAL = {("pydantic", "Decorator"): {"cls_ref"}}
 
 
 def _memory(value: Any) -> Contents:

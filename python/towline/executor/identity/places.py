@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections.abc import Collection, Container, Iterable, Iterator
 
-from towline.executor.identity.files import MARK, is_settled, signature_of
+from towline.executor.identity.files import MARK, is_settled, matches, signature_of
 from towline.executor.identity.leads import MAIN
 from towline.executor.identity.origins import is_installed, namespace_of
 
@@ -25,6 +25,9 @@ _SPECIAL_NAMES = frozenset({"", ".", "..", "~"})
 # A wildcard or a template stands for files in its folder: "data/*.csv", or the "data/part_" of an
 # f-string.
 _PATTERN = re.compile(r"([^*?{%]+)/(?:[^/]*[*?{%]|[^/]*[-_]$)")
+
+# Such a wildcard also stands for what it matches, since its folder may not be watched.
+_WILDCARD = re.compile(r"(?=.*\*)(?=.*\w)[\w*?/.~\[\]-]+")
 
 
 class _AnyName:
@@ -90,7 +93,7 @@ class Places:
 
     def find(self, texts: Iterable[str], names: Container[str]) -> list[str]:
         """Returns the paths of what exists. `names` is from `first_names`."""
-        likely = [text for text in texts if text.partition("/")[0] in names]
+        likely = [text for text in texts if text.partition("/")[0] in names or "*" in text]
         return self.find_in(self.bases(), likely) if likely else []
 
     def find_in(self, folders: Collection[str], texts: Iterable[str]) -> list[str]:
@@ -100,6 +103,9 @@ class Places:
                 found = [*filter(_exists, self._spellings(folders, text))]
                 if not found and "/" in text and (pattern := _PATTERN.match(text)):
                     found += filter(_exists, self._spellings(folders, pattern[1]))
+                if "*" in text and _WILDCARD.fullmatch(text):
+                    wildcards = self._spellings(folders, text)
+                    found += [path for path in wildcards if "**" in text or any(matches(path))]
                 paths += found
         return paths
 

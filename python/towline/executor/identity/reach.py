@@ -8,9 +8,13 @@ is not kept alive.
 from __future__ import annotations
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+from towline.executor.identity import copies
+from towline.executor.identity.bytecode import with_parents
 from towline.executor.identity.definitions import UNBOUND, Encoder
 from towline.executor.identity.leads import (
     EVERYTHING,
@@ -23,16 +27,18 @@ from towline.executor.identity.leads import (
 )
 from towline.executor.identity.origins import namespace_of
 from towline.executor.identity.places import MAX_PATH_CHARACTERS
-from towline.executor.identity.sources import HIDDEN_IMPORT
+from towline.executor.identity.sources import HIDDEN_IMPORT, Sources
 from towline.executor.identity.terms import Unidentifiable
 from towline.executor.identity.values import Context
 from towline.executor.pickling import pickler
+from towline.executor.pickling.effects import Effects
 from towline.executor.pickling.outline import Outline
 
 PART_BYTES = 8
+EFFECTS = Lead(Kind.EFFECTS, MAIN, "what the script registers")
 
 _MAX_REACHES = 256
-_FOLLOWED = (Kind.GLOBAL, Kind.SOURCE, Kind.MODULE)
+_FOLLOWED = (Kind.GLOBAL, Kind.SOURCE, Kind.MODULE, Kind.EFFECTS, Kind.SUBCLASSES)
 
 
 class Part:
@@ -62,11 +68,18 @@ class Reach:
         paths: What is known to be a path.
         stand_ins: The paths of the identities that stand for things in it.
         code: The files of its modules.
+        claims: As `Identity.claims`.
     """
 
-    def __init__(self, parts: dict[Lead, Part], found: set[Found], code: list[str]) -> None:
+    def __init__(self, parts: dict[Lead, Part], found: set[Found], sources: Sources) -> None:
         self.parts = parts
-        self.code = code
+        modules: dict[str, set[str]] = {}
+        for lead in parts:
+            if lead.kind is Kind.MODULE and lead.module != MAIN:
+                modules.setdefault(lead.module, set()).add(lead.what.partition(".")[0])
+        own = [source for source in map(sources.get, sorted(modules)) if source]
+        self.code = [source.path for source in own]
+        self.claims = tuple(copies.claim(s, modules[s.module]) for s in own if copies.is_text(s))
         leads = [lead for lead in found if isinstance(lead, Lead)]
         self.texts = [
             t for t in _texts_in(found) if len(t) <= MAX_PATH_CHARACTERS and t.strip("./")
@@ -76,15 +89,19 @@ class Reach:
         reads_docstrings = any(lead.kind is Kind.READS_DOCSTRINGS for lead in leads)
         self.stand_ins: list[str] = []
         names: dict[str, bytes] = {}
-        for paths, items in sorted(lead.what for lead in leads if lead.kind is Kind.STAND_IN):
+        for paths, items, claims in sorted(
+            lead.what for lead in leads if lead.kind is Kind.STAND_IN
+        ):
             self.stand_ins += paths
+            self.claims += claims
             names.update(items)
         entries: dict[str, list[object]] = {}
         for lead, part in sorted(parts.items()):
             if part.data:
                 docstrings = _docstrings_in(part.found) if reads_docstrings else []
                 entry = (int(lead.kind), lead.module, part.data, docstrings)
-                entries.setdefault(_title_of(lead), []).append(entry)
+                if entry not in (listed := entries.setdefault(_title_of(lead), [])):
+                    listed.append(entry)
         docstrings = _docstrings_in(found) if reads_docstrings else []
         self.digest = digest_of(entries, docstrings) if entries or docstrings else b""
         names |= {title: digest_of(entry)[:PART_BYTES] for title, entry in entries.items()}
@@ -96,6 +113,7 @@ class Follower:
 
     def __init__(self, context: Context) -> None:
         self._context = context
+        self._effects = Effects()
         self._parts: dict[Lead, Part] = {}
         self._reaches: dict[frozenset[Lead], Reach] = {}
 
@@ -121,17 +139,28 @@ class Follower:
             step = sorted(i for i in fresh if isinstance(i, Lead) and i.kind in _FOLLOWED)
             parts |= {lead: checked.get(lead) or self._look(lead) for lead in step}
             fresh = {item for lead in step for item in parts[lead].found} - found
-            fresh = fresh or _looked_up(found) - found
-        modules = {lead.module for lead in parts} - {MAIN}
-        code = [source.path for source in map(self._context.sources.get, modules) if source]
-        return Reach(parts, found, code)
+            fresh = fresh or self._found_at_run_time(found) - found
+        return Reach(parts, found, self._context.sources)
+
+    def _found_at_run_time(self, found: set[Found]) -> set[Found]:
+        leads = _looked_up(found) | {*self._context.sources.named_by(_texts_in(found))}
+        if Lead(Kind.READS_SUBCLASSES, "", "") in found:
+            named = (i for i in found if isinstance(i, Lead) and i.kind is Kind.GLOBAL)
+            leads |= {lead._replace(kind=Kind.SUBCLASSES) for lead in named}
+        return leads
 
     def _look(self, lead: Lead) -> Part:
         """Returns the same object as before if nothing has changed."""
         old = self._parts.get(lead)
         if old and old.is_current():
             return old
-        read = {Kind.GLOBAL: self._global, Kind.SOURCE: self._source, Kind.MODULE: self._module}
+        read: dict[Kind, Callable[[str, str], Part]] = {
+            Kind.GLOBAL: self._global,
+            Kind.SOURCE: self._source,
+            Kind.MODULE: self._module,
+            Kind.EFFECTS: self._script_effects,
+            Kind.SUBCLASSES: self._subclasses,
+        }
         new = read[lead.kind](lead.module, lead.what)
         if old and old.equals(new):
             old.is_current = new.is_current
@@ -159,9 +188,8 @@ class Follower:
                 return Part(b"made by import", [Lead(Kind.SOURCE, module, name)])
             title = _title_of(Lead(Kind.GLOBAL, module, name))
             raise Unidentifiable(f"it uses the global `{title}`: {reason_of(error)}") from error
-        if module != MAIN and (source := self._context.sources.get(module)):
-            encoder.found.append(Lead(Kind.MODULE, module, ""))
-            data = data and data + source.binding(name)
+        if module != MAIN:
+            encoder.found.append(Lead(Kind.MODULE, module, name))
         part = Part(data, encoder.found)
         if value is UNBOUND or type(value) in pickler.ATOMS:
             part.is_current = lambda: namespace_of(module).get(name, UNBOUND) is value
@@ -209,13 +237,37 @@ class Follower:
         part.is_current = lambda: location is not None
         return part
 
-    def _module(self, module: str, _: str) -> Part:
-        if (source := self._context.sources.get(module)) is None:
-            return Part(b"", ())
-        edit = source.edit()
-        part = Part(source.binding(TOP_LEVEL) + edit, ())
-        part.is_current = lambda: source.edit() == edit
+    def _module(self, module: str, chain: str) -> Part:
+        sources = self._context.sources
+        source = sources.get(module) if module != MAIN else None
+        data, leads = source.outline(chain) if source else (b"", set())
+        location, (name, _, rest) = sources.locate(module), chain.partition(".")
+        if name.isidentifier() and location and location.folders:
+            leads.add(Lead(Kind.MODULE, f"{module}.{name}", rest or EVERYTHING))
+        part = Part(data, leads)
+        part.is_current = lambda: location is not None or module not in sys.modules
         return part
+
+    def _script_effects(self, *_: str) -> Part:
+        effects, encoder = self._effects, Encoder(self._context)
+        effects.look()
+        imports, recipes = effects.imports, effects.registrations
+        data = encoder.encode({recipe.__reduce__()[1] for recipe in recipes}) if recipes else b""
+        modules = filter(self._context.sources.get, {p for m in imports for p in with_parents(m)})
+        part = Part(data, [*encoder.found, *(Lead(Kind.MODULE, m, TOP_LEVEL) for m in modules)])
+
+        def is_current() -> bool:
+            effects.look()
+            return effects.imports is imports and effects.registrations is recipes
+
+        part.is_current = is_current
+        return part
+
+    def _subclasses(self, module: str, name: str) -> Part:
+        value, encoder = namespace_of(module).get(name), Encoder(self._context)
+        kinds: list[Any] = type.__subclasses__(value) if isinstance(value, type) else []
+        own = [kind for kind in kinds if not self._context.origins.is_library(kind.__module__)]
+        return Part(encoder.encode(own) if own else b"", encoder.found)
 
 
 def reason_of(error: Exception) -> str:
@@ -264,4 +316,5 @@ def _is_open(module: str, name: str, value: object) -> bool:
 
 
 def _title_of(lead: Lead) -> str:
-    return ".".join(filter(None, ["" if lead.module == MAIN else lead.module, lead.what]))
+    name = lead.what.partition(".")[0]
+    return ".".join(filter(None, ["" if lead.module == MAIN else lead.module, name]))

@@ -1,8 +1,8 @@
 """Reads the user's modules from their files, and imports nothing.
 
-A worker imports a module for itself, so its file counts beside what the caller has in memory. Of a
-module that a function imports in its body only the file counts, since the caller may never import
-it, or only in some runs.
+A worker imports a module for itself, so its file counts beside what the caller has in memory, which
+may be older: `Source.outline`. Of a module that a function imports in its body only the file
+counts, since the caller may never import it, or only in some runs: `Source.follow`.
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from towline.executor.identity.bytecode import IMPORTERS, Import, with_parents
-from towline.executor.identity.files import signature_of
 from towline.executor.identity.leads import EVERYTHING, MAIN, TOP_LEVEL, Kind, Lead, digest_of
-from towline.executor.identity.origins import Origins, namespace_of
+from towline.executor.identity.origins import Origins, is_installed, namespace_of
 from towline.executor.identity.terms import Unidentifiable
 
 HIDDEN_IMPORT = "imports a module whose name or folder it computes"
@@ -53,6 +53,17 @@ class _Statement:
         self.binds = set(_bound_by(node))
         self.is_import = isinstance(node, _IMPORTS)
         self.is_inert = _is_inert(node)  # It matters only to code that uses its names.
+        self.has_effect = not self.binds or any(map(_is_effect, _run_by_import(node)))
+
+    @functools.cached_property
+    def chains(self) -> set[str]:
+        """The names that it uses, each with the attributes that follow it, as "a.b"."""
+        return set(_chains_in(self.node))
+
+    @functools.cached_property
+    def imports(self) -> list[ast.Import | ast.ImportFrom]:
+        """At any depth."""
+        return [node for node in ast.walk(self.node) if isinstance(node, _IMPORTS)]
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -68,13 +79,14 @@ class Source:
 
     def __init__(self, module: str, path: str) -> None:
         self.path = path
-        self._module = module
+        self.module = module
         is_package = os.path.basename(path).startswith("__init__.")
         self._package = module if is_package else module.rpartition(".")[0]
-        self._signature = _signature_at(path)
         self._statements = _parse(path)
-        self._edit = b""
-        self._bindings: dict[str, bytes] = {}
+        self._binders: dict[str, list[_Statement]] = {}
+        for statement in self._statements:
+            for name in *statement.binds, *[TOP_LEVEL] * statement.has_effect:
+                self._binders.setdefault(name, []).append(statement)
 
     @functools.cached_property
     def changes_path(self) -> bool:
@@ -82,26 +94,55 @@ class Source:
         nodes = (node for statement in self._statements for node in ast.walk(statement.node))
         return any(isinstance(n, ast.Attribute) and ast.unparse(n) == "sys.path" for n in nodes)
 
-    def binding(self, name: str) -> bytes:
-        """Digests the statements that bind a global, or with TOP_LEVEL those that bind none."""
-        if name not in self._bindings:
-            own = [s for s in self._statements if name in (s.binds or [TOP_LEVEL])]
-            self._bindings[name] = digest_of([s.bare_digest for s in own if not s.is_import])
-        return self._bindings[name]
+    def defines(self, name: str) -> bool:
+        """Whether that may be a function or class."""
+        kinds = *_DEFINITIONS, ast.ImportFrom
+        return any(isinstance(s.node, kinds) for s in self._binders.get(name, ()))
 
-    def edit(self) -> bytes:
-        """Is empty until the file is edited. From then on, a worker may have either version."""
-        if (signature := _signature_at(self.path)) != self._signature:
-            self._signature = signature
-            now = [statement.bare_digest for statement in _parse(self.path)]
-            if now != [statement.bare_digest for statement in self._statements]:
-                self._edit = digest_of(self._edit, now)
-        return self._edit
+    def binding(self, name: str) -> bytes:
+        """Digests the statements that bind a global, or with TOP_LEVEL those with an effect."""
+        statements = self._binders_of(name)
+        return digest_of([s.bare_digest for s in statements]) if statements else b""
+
+    def outline(self, chain: str) -> tuple[bytes, set[Lead]]:
+        """As `follow`, but only for statements, and for no more of a module than `chain` names."""
+        name, statements = chain.partition(".")[0], self._binders_of(chain.partition(".")[0])
+        chains, leads = {TOP_LEVEL}, set[Lead]()
+        if name == EVERYTHING:
+            chains |= self._binders.keys()
+        elif name == TOP_LEVEL:
+            nodes = (node for s in self._statements for node in _run_by_import(s.node))
+            imports = [i._replace(names=()) for node in nodes for i in _imports_of(node)]
+            sought = leads_of(imports, self._package)
+            leads |= {lead._replace(kind=Kind.MODULE) for lead in sought}
+        for statement in statements:
+            chains |= {c for c in statement.chains if self._binders_of(c.partition(".")[0])}
+            for node in statement.imports:
+                leads.update(self._through(node, {chain, *statement.chains} - {TOP_LEVEL}))
+        return self.binding(name), leads | {Lead(Kind.MODULE, self.module, c) for c in chains}
+
+    def _binders_of(self, name: str) -> list[_Statement]:
+        stars = self._binders.get(EVERYTHING, []) if name != TOP_LEVEL else []
+        return self._binders.get(name, stars)
+
+    def _through(self, node: ast.Import | ast.ImportFrom, chains: Iterable[str]) -> Iterator[Lead]:
+        """Yields what those chains are in the modules that it imports."""
+        for alias, chain in itertools.product(node.names, chains):
+            name, dot, rest = chain.partition(".")
+            if alias.name != EVERYTHING and name not in _bound_by(alias):
+                continue
+            if isinstance(node, ast.Import):
+                yield Lead(Kind.MODULE, alias.name if alias.asname else name, rest or EVERYTHING)
+                continue
+            there = chain if alias.name == EVERYTHING else alias.name + dot + rest
+            with contextlib.suppress(ImportError):  # The call will say so.
+                module = "." * node.level + (node.module or "")
+                yield Lead(Kind.MODULE, importlib.util.resolve_name(module, self._package), there)
 
     def follow(self, name: str) -> tuple[bytes, set[Lead]]:
         """Returns the digest of what makes that global, if anything does, and what that uses."""
-        module, names = self._module, {bound for s in self._statements for bound in s.binds}
-        leads = {Lead(Kind.MODULE, module, ""), Lead(Kind.SOURCE, module, TOP_LEVEL)}
+        module, names = self.module, {bound for s in self._statements for bound in s.binds}
+        leads = {Lead(Kind.MODULE, module, name), Lead(Kind.SOURCE, module, TOP_LEVEL)}
         if name in (EVERYTHING, "__dict__"):
             return b"", leads | {Lead(Kind.SOURCE, module, bound) for bound in names}
         if name == TOP_LEVEL:
@@ -163,6 +204,26 @@ class Sources:
             self._locations[module] = _NOT_OWN if is_library else location
         return self._locations.get(module)
 
+    def named_by(self, texts: Iterable[str]) -> Iterator[Lead]:
+        """For strings such as "models.Net" and "models:Net", which a library may import."""
+        for text in texts:
+            top, dot, rest = text.replace(":", ".").partition(".")
+            if dot and top != MAIN and (top in sys.modules or top in self._top_names):
+                module = top
+                for name in itertools.takewhile(str.isidentifier, rest.split(".")):
+                    if (source := self.get(module)) and source.defines(name):
+                        yield from leads_of([Import(0, module, (name,))], "")
+                    module += f".{name}"
+
+    @functools.cached_property
+    def _top_names(self) -> set[str]:
+        """Has those of all the user's top-level modules."""
+        files = list(map(os.path.basename, self._origins.own))
+        for folder in sys.path:
+            with contextlib.suppress(OSError, TypeError):
+                files += [] if is_installed(folder) else os.listdir(folder or ".")
+        return set(filter(str.isidentifier, (file.removesuffix(".py") for file in files)))
+
     def _search(self, module: str) -> _Location | None:
         if module in sys.modules:
             namespace = namespace_of(module)
@@ -188,13 +249,6 @@ def _find_in(folders: Iterable[str], name: str) -> _Location | None:
                     return _Location(stem + suffix, inner)
     portions = tuple(filter(os.path.isdir, paths))  # Those of a package without `__init__`.
     return _Location(None, portions) if portions else None
-
-
-def _signature_at(path: str) -> object:
-    try:
-        return signature_of(os.stat(path))
-    except OSError:
-        return None
 
 
 def _parse(path: str) -> list[_Statement]:
@@ -262,6 +316,34 @@ def _bound_by(node: ast.AST) -> Iterator[str]:
     else:
         for child in ast.iter_child_nodes(node):
             yield from _bound_by(child)
+
+
+def _chains_in(node: ast.AST) -> Iterator[str]:
+    attributes: list[str] = []
+    while isinstance(node, ast.Attribute):
+        attributes.insert(0, node.attr)
+        node = node.value
+    if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
+        yield ".".join([node.id, *attributes])
+    for child in ast.iter_child_nodes(node):
+        yield from _chains_in(child)
+
+
+def _run_by_import(node: ast.AST) -> Iterator[ast.AST]:
+    """Yields it and its parts, but not those of functions and classes."""
+    yield node
+    if not isinstance(node, _DEFINITIONS):
+        for child in ast.iter_child_nodes(node):
+            yield from _run_by_import(child)
+
+
+def _is_effect(node: ast.AST) -> bool:
+    """Whether it is there to change something else than the module's names."""
+    if isinstance(node, _DEFINITIONS):
+        return any("register" in ast.unparse(decorator) for decorator in node.decorator_list)
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return not isinstance(node.ctx, ast.Load)
+    return isinstance(node, ast.Expr) and not _is_docstring(node)
 
 
 def _is_inert(node: ast.AST) -> bool:

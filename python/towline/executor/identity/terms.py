@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 _MAX_TITLE_BYTES = 200
@@ -21,11 +21,15 @@ class Identity(NamedTuple):
         paths: The absolute paths of what it may read. Do not normalize them: what follows a `/./`
             is the name that stays when the checkout moves.
         parts: A short digest of each global that it reaches, without what that reaches in turn.
+        claims: What it takes the user's modules to say, for `copies.check`.
+        texts: Of a function, the strings that may name files in a folder among its arguments.
     """
 
     digest: bytes
     paths: tuple[str, ...]
     parts: Mapping[str, bytes]
+    claims: tuple[bytes, ...] = ()
+    texts: Sequence[str] = ()
 
 
 def without_partials(function: object) -> object:

@@ -140,7 +140,8 @@ class ValueEncoder(abc.ABC):
             return pack("bytes", hashlib.sha256(value).digest())
         if issubclass(kind, context.kinds) and (other := context.stand_in(value)):
             if other.paths or other.parts:
-                self.found.append(Lead(Kind.STAND_IN, "", (other.paths, (*other.parts.items(),))))
+                what = other.paths, (*other.parts.items(),), other.claims
+                self.found.append(Lead(Kind.STAND_IN, "", what))
             return pack("stand-in", other.digest)
         if data := self._code(value):
             return data
