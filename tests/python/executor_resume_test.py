@@ -59,6 +59,48 @@ class Contract:
         self.assertEqual(said, "towline: group g: 1 of 9 calls are reused; changed: FACTOR")
         self.assertEqual(self.run_script(SWEEP)[:2], (doubled, []))
 
+    def test_a_call_that_runs_again_gets_each_futures_own_value(self):
+        source = """
+            import functools
+
+            def join(table):
+                ran("join")
+                assert "go" in os.listdir(os.environ["HOME"])
+                return sorted(table)
+
+            def pair(first, second):
+                assert "go" in os.listdir(os.environ["HOME"])
+                return first + second
+
+            with open_pool() as pool:
+                futures = {name: pool.submit(str.upper, name) for name in sys.argv[1]}
+                joined = pool.submit(join, {*futures.items()})
+                paired = functools.partial(pair, futures["a"])
+                if sys.argv[1] == "abc":
+                    pool.submit(paired, futures["b"])
+                else:
+                    print(joined.result(), *pool.map(paired, [futures["b"]]))
+            """
+        self.run_script(source, "abc")
+        self.go()
+        expected = "[('a', 'A'), ('b', 'B'), ('c', 'C')] AB"
+        self.assertEqual(self.run_script(source, "cba")[:2], (expected, ["join"]))
+        for order in "bca", "cab", "acb":
+            self.assertEqual(self.run_script(source, order)[:2], (expected, []))
+
+    def test_a_map_counts_by_the_globals_that_reading_its_items_has_set(self):
+        source = """
+            stats = {}
+
+            def items():
+                stats["mean"] = int(sys.argv[1])
+                yield 10
+
+            with open_pool() as pool:
+                print(*pool.map(lambda n: n - stats["mean"], items()))
+            """
+        self.assertEqual([self.run_script(source, mean)[0] for mean in (1, 2)], ["9", "8"])
+
     def test_items_are_matched_one_by_one_and_repeats_by_their_count(self):
         source = """
             def draw(item):
@@ -249,6 +291,7 @@ class Contract:
         self.assertIn("shout", self.command("status", "g").out)
         logs = self.command("logs", "g")
         self.assertIn("ZeroDivisionError", logs.out + logs.err)
+        self.assertIn("call 1", logs.out)
         self.command("release", "g")
         self.assertEqual(self.run_script(source)[2], "")
 

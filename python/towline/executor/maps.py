@@ -143,7 +143,8 @@ class _Items:
         sender = self._sender
         sender.target = group
         pickles, common = sender.packer.pack_each(items, limits.BATCH_BYTES)
-        packed = self._packed = self._packed or sender.packer.pack_function(self._function)
+        function = self._identified.checked(self._function) if self._identified else self._function
+        packed = self._packed = self._packed or sender.packer.pack_function(function)
         if not self._recipes or common.needs or self._snapshot.lookup:
             arguments: Iterable[Any] = block
             for _ in range(self._shape.starred + self._shape.chunked):

@@ -97,7 +97,7 @@ class Namer:
         self._latest.pinned = None
         if key and self.pinned_arguments is not None:
             self._latest.pinned = self._pinned_code(function, self.pinned_arguments)
-        return (key, sent, calls.title) if key else None
+        return (key, calls.checked(sent), calls.title) if key else None
 
     def identify_map(self, options: CallOptions, function: object, starred: bool) -> Calls | None:
         return self._identify(options, function, _SEVERAL if starred else _ONE)
@@ -189,6 +189,10 @@ class Calls:
         self._namer, self._name, self._is_pinned = namer, title, is_pinned
         self._looks: dict[str, Any] = {}  # The files as they were for the items at hand.
 
+    def checked(self, sent: object) -> object:
+        """Returns what to pickle, so that the worker compares its copy of the function's code."""
+        return _checked(self.function.claims, sent)
+
     def split(self, items: list[Any]) -> Iterator[tuple[list[bytes], list[Any]]]:
         """Yields runs of keys and what to pickle. Items that are to run anew have no keys."""
         namer, function = self._namer, self.function
@@ -200,8 +204,7 @@ class Calls:
             is_plain = len(fresh) == len(keys) and namer.history.ledger.calls.isdisjoint(fresh)
             if is_plain and namer.repeats.keys().isdisjoint(fresh):
                 namer.repeats |= fresh
-                claims = function.claims
-                yield keys, [_checked(claims, item) for item in items] if claims else items
+                yield keys, items
                 return
         for has_keys, run in itertools.groupby(
             map(self.name, found, items), lambda pair: bool(pair[0])
@@ -213,7 +216,7 @@ class Calls:
         self, arguments: bytes | Identity | Unidentifiable, item: object
     ) -> tuple[bytes, object]:
         """Returns a call's key, which is empty if it is to run anew, and what to pickle."""
-        namer, (key, paths, _, claims, _) = self._namer, self.function
+        namer, key, paths = self._namer, self.function.digest, self.function.paths
         if isinstance(arguments, Unidentifiable):
             namer.report.unidentified(self._name, arguments)
             return b"", item
@@ -222,13 +225,11 @@ class Calls:
         else:
             namer.history.note_parts(arguments.parts)
             key, paths = key + arguments.digest, (*paths, *arguments.paths)
-            claims += arguments.claims
+            item = _checked(arguments.claims, item)
         repeat = namer.repeats.get(key, 0)
         namer.repeats[key] = repeat + 1
         if repeat:
             key = _derive(key, b"%d" % repeat)
-        if claims:
-            item = _checked(claims, item)
         if not (paths or key in namer.history.ledger.calls):  # Its files may all be gone.
             return key, item
         paths = tuple(dict.fromkeys(paths))
@@ -237,8 +238,8 @@ class Calls:
         return _derive(key, b"r" + revision) if revision else key, sent
 
 
-def _checked(claims: tuple[bytes, ...], item: object) -> pickler.Recipe:
-    return pickler.Recipe(copies.check, claims, item)
+def _checked(claims: tuple[bytes, ...], item: object) -> object:
+    return pickler.Recipe(copies.check, claims, item) if claims else item
 
 
 def _derive(key: bytes, more: bytes) -> bytes:
