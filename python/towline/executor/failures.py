@@ -98,6 +98,8 @@ def blame(failed: Failed, actor: str, life: Failed | None) -> Failed:
             return error
         failure = copy.copy(error.failure)
         why = _ACTORS_WORKER.sub("its worker", _LOSS.sub("", failure.message))
+        if why == "cancelled":
+            why = "its Executor, or the process that made it, has ended"
         failure.message = f"the actor {actor} is lost: {why}"
         error, cause = ActorLostError(failure), life() if life else None
         error.__cause__ = None if isinstance(cause, ActorLostError) else cause
