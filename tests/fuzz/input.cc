@@ -437,7 +437,7 @@ void Input::FillHello(v1::Hello& hello) {
   capabilities.set_typed_packs(OneIn(2));
   if (OneIn(2)) FillDuration(*capabilities.mutable_adoption_grace());
   capabilities.set_without_slot(!OneIn(4));
-  capabilities.set_max_parked_alike(OneIn(4) ? 1 : 0);
+  capabilities.set_max_parked_alike(capabilities.without_slot() ? 0 : 1);
   if (capabilities.has_adoption_grace() && OneIn(8)) *hello.mutable_host() = Host();
   hello.set_incarnation(OneOf({1, 1, 1, 1, 1, 2, 2, 0}));
   for (uint32_t i = Below(4); i > 0 && !claims_.empty(); --i) {
