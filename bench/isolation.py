@@ -2,9 +2,11 @@
 home folder for each run of a system."""
 
 import argparse
+import atexit
 import fcntl
 import json
 import os
+import shutil
 import socket
 import struct
 import sys
@@ -57,9 +59,10 @@ def measure_one(
     isolate()
 
     # The name is short, since Ray's sockets are deep inside and their paths are limited.
-    with tempfile.TemporaryDirectory(prefix="", dir=os.path.abspath(flags.data)) as home:
-        os.environ["HOME"] = os.environ["TMPDIR"] = home
-        for variable, folder in ("PATH", Path(sys.executable).parent), ("PYTHONPATH", BENCH):
-            os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.getenv(variable)]))
-        figures = measure(flags.system, 0.01 if flags.quick else 1)
+    home = tempfile.mkdtemp(prefix="", dir=os.path.abspath(flags.data))
+    atexit.register(shutil.rmtree, home)  # joblib's backends keep their processes until then.
+    os.environ["HOME"] = os.environ["TMPDIR"] = home
+    for variable, folder in ("PATH", Path(sys.executable).parent), ("PYTHONPATH", BENCH):
+        os.environ[variable] = os.pathsep.join(filter(None, [str(folder), os.getenv(variable)]))
+    figures = measure(flags.system, 0.01 if flags.quick else 1)
     print(json.dumps({f"{flags.system}_{key}": value for key, value in figures.items()}))

@@ -314,6 +314,10 @@ class TravelTest(ClientTest):
         self.client.submit_many("g", "echo", [b"a", b"b"])[-1].result(TIMEOUT_SECONDS)
         for count in 0, 1, 2:
             self.assertEqual(len(self.client.wait_all("g", indices=np.arange(count))), count)
+            self.assertEqual(len(self.client.get_tasks("g", np.arange(count))), count)
+        self.client.enqueue("idle", "absent", [b""])
+        self.assertEqual(self.client.cancel("idle", np.arange(1)), 1)
+        self.assertEqual(self.client.retry("idle", np.arange(1), inputs=np.zeros(1)), 1)
         self.assertRaisesRegex(
             TypeError, "one table", self.client.map, "echo", pd.DataFrame({"a": [1]})
         )

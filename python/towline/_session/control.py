@@ -30,6 +30,11 @@ T = TypeVar("T")
 _PAGE_SIZE = 1000
 
 
+def _listed(values: Iterable[Any] | None) -> list[Any]:
+    """Not by its truth, which for an array is that of its content."""
+    return [] if values is None else list(values)
+
+
 def _spans(sizes: Sequence[int]) -> Iterator[slice]:
     """Cuts items of these sizes into requests. With no items there is one, which is empty."""
     start = load = 0
@@ -65,8 +70,8 @@ class Control:
         if indices is not None and keys is not None:
             raise InvalidArgumentError("ask by indices or by keys, not by both")
         deadline = deadline_after(timeout)
-        wanted: list[Any] = [key.encode() if isinstance(key, str) else key for key in keys or ()]
-        wanted += indices or ()
+        wanted: list[Any] = [key.encode() if isinstance(key, str) else key for key in _listed(keys)]
+        wanted += _listed(indices)
         named = indices is not None or keys is not None
         tasks: list[task_pb2.TaskInfo] = []
         while len(tasks) < len(wanted) or not named:
@@ -94,7 +99,7 @@ class Control:
     ) -> int:
         """Cancels some or all unfinished tasks, and returns how many."""
         deadline = deadline_after(timeout)
-        chosen = list(indices or ())
+        chosen = _listed(indices)
         if indices is not None and not chosen:
             return 0
         requests = (
@@ -126,9 +131,9 @@ class Control:
         """
         check_names(options, TaskOptions.__annotations__)
         backend, deadline = self.backend, deadline_after(timeout)
-        chosen = list(indices or ())
+        chosen = _listed(indices)
         try:
-            payloads = await backend.prepare_all(inputs or (), deadline)
+            payloads = await backend.prepare_all(_listed(inputs), deadline)
             if shared is not None:
                 shared = await backend.prepare(shared, deadline, limits.MAX_SHARED_BYTES)
         except GAVE_UP as error:

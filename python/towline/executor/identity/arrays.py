@@ -102,6 +102,7 @@ def _contents_in_pandas(value: Any, pandas: Any, numpy: Any) -> tuple[object, ..
         return None
     if issubclass(kind, extensions.ExtensionDtype):
         fields = [getattr(value, name) for name in value._metadata]
+        fields = [f.encode() if type(f) is str else f for f in fields]  # They name no files.
         return b"dtype", kind, str(value).encode(), fields
     if not issubclass(kind, extensions.ExtensionArray):
         return None
