@@ -125,7 +125,9 @@ std::vector<std::string> MakeEnvironment(const v1::Command& command, const std::
   for (const std::string& variable : command.environment()) SetVariable(variable, environment);
   SetVariable(absl::StrCat("TOWLINE_INDEX=", context.index()), environment);
   SetVariable(absl::StrCat("TOWLINE_ATTEMPT=", context.attempt()), environment);
-  for (const auto& [name, value] : gpus->variables) SetVariable(name + "=" + value, environment);
+  for (const auto& [name, value] : gpus->variables) {
+    SetVariable(absl::StrCat(name, "=", value), environment);
+  }
   return environment;
 }
 

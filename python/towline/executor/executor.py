@@ -139,7 +139,8 @@ class Executor(concurrent.futures.Executor):
         )
         return slots or processes.usable_cpus()
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+    # With Any, a type checker lets what `as_completed` yields be a key beside these.
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T] | Any:
         """Schedules `fn(*args, **kwargs)`. What cannot be pickled fails the future.
 
         A Future of this Executor, anywhere in the arguments, stands for its value: the call runs
