@@ -191,6 +191,9 @@ class FrameTest(FormatsCase):
         with self.assertRaisesRegex(errors.InvalidArgumentError, "expected a table"):
             from_packet(Packet(data=packet.data[:-20]), pa.Table)
 
+    def test_a_frame_without_columns_keeps_its_rows(self):
+        self.assertEqual(round_trip(pd.DataFrame(index=range(2))).shape, (2, 0))
+
     def test_a_frame_can_be_edited_as_a_table(self):
         columns = {"tags": [["a"], [], ["b"]], "x": [0.5, np.nan, 1]}
         frame = pd.DataFrame(columns, index=pd.date_range("2020", periods=3))
@@ -265,7 +268,7 @@ class FrameTest(FormatsCase):
             (pd.DataFrame({"a": objects({"x": 1}, {"y": 2})}), "the values in the column 'a'"),
             (pd.DataFrame({"a": objects("x", None, np.nan)}), "one kind of gap"),
             (pd.DataFrame({"a": [1], 0: [2]}), "the names of its columns"),
-            (pd.DataFrame(index=range(2)), "its index"),
+            (pd.DataFrame({"a": [1]}, index=pd.MultiIndex.from_arrays([["x"]])), "its index"),
             (noted, "its attrs"),
             (Special({"a": [1]}), "a Special would arrive as a plain DataFrame"),
         ]:
