@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 import unittest
 from concurrent.futures import CancelledError
 from pathlib import Path
@@ -153,7 +154,7 @@ class Contract:
         for function in by_cell, by_attribute:
             self.assertEqual(list(self.pool.map(function, range(20))), [1] * 20)
 
-    def test_a_rare_change_to_a_large_object_is_never_seen_in_silence(self):
+    def test_a_rare_change_to_a_large_object_is_never_seen(self):
         def look(table, n):
             first = table[0]
             if n == 19_990:
@@ -165,10 +166,18 @@ class Contract:
             return set(pool.map(look, [stored] * count, range(20_000 - count, 20_000)))
 
         self.assertEqual(seen(self.pool.options(retries=1), 1000), {"0"})
-        try:
-            self.assertEqual(seen(self.pool, 20_000), {"0"})
-        except RuntimeError as error:
-            self.assertIn("may have seen", str(error))
+        self.assertEqual(seen(self.pool, 20_000), {"0"})
+
+    def test_slow_checks_name_their_remedy(self):
+        class Slow:
+            def __reduce__(self):
+                time.sleep(0.4)
+                return Slow, ()
+
+        stored = self.pool.put(Slow())
+        with self.assertLogs("towline") as logs:
+            self.until(lambda: self.value_of(id, stored) and logs.output)
+        self.assertIn("check=False", logs.output[0])
 
     def test_an_unchecked_object_is_shared(self):
         stored = self.pool.put([], check=False)

@@ -111,7 +111,6 @@ class Recipes:
             context.imports = tuple(dict.fromkeys((*self.base.imports, *imports)))
             context.definitions = definitions.data
             context.timeout = float(options.get("timeout") or 0)
-            context.may_fail_late = not (options.get("retries") or self._settings.group)
             leases = leases_of((*refs, *self._keeps, *definitions.refs))
             limits.check_limit(
                 "a function and its globals", len(leases), MAX_REFS, "stored objects"

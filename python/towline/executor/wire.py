@@ -122,8 +122,6 @@ class Context:
         has_futures: That holds Futures, whose values each call gets afresh.
         starred: An item of the map is a tuple of arguments.
         chunked: An input is a list of items.
-        may_fail_late: A call can fail for what those before it have done, and that is seen: no
-            retry hides it, and no later run reuses their results.
         timeout: The seconds that a call may take, or 0.
         patience: The seconds for which a result waits for room on the worker's disk.
         max_tasks: How many tasks a process runs before it is replaced, or 0.
@@ -145,7 +143,6 @@ class Context:
     has_futures = False
     starred = False
     chunked = False
-    may_fail_late = False
     timeout = 0.0
     patience = 0.0
     max_tasks = 0

@@ -193,27 +193,18 @@ class Runner:
 
     def _run(self, inputs: list[bytes]) -> None:
         """A task's time includes the previous one's report, so that the times add up."""
-        clock, report = time.perf_counter_ns, wire.report
-        objects, left, has_token = self._objects, len(inputs), False
+        clock, read, report = time.perf_counter_ns, os.read, wire.report
         self._mark = clues.mark()
         start = clock()
         for data in inputs:
-            left -= 1
-            if not (has_token or _take_token()):
+            try:
+                read(wire.TOKENS, 1)
+            except BlockingIOError:
                 self._host.close()
                 report(wire.STOPPED)
                 return
-            has_token = False
             try:
-                if objects.needs_check:
-                    is_amid = left + 1 < len(inputs) and self._context.may_fail_late
-                    start += self._check_objects(may_skip=is_amid)
-                try:
-                    output = self._call(data)
-                finally:
-                    # The last of these calls answers for the checks that were left out.
-                    if objects.owes_check and not (has_token := left > 0 and _take_token()):
-                        start += self._check_objects(may_skip=False)
+                output = self._call(data)
             except BaseException as error:
                 self._end_call(succeeded=False)
                 self._report_error(wire.RAISED, error, (end := clock()) - start)
@@ -226,19 +217,12 @@ class Runner:
                 report(wire.RETURNED, output, end - start)
             start = end
 
-    def _check_objects(self, may_skip: bool) -> int:
-        """Returns the nanoseconds that are not to count, lest the host send fewer calls at once."""
-        start = time.perf_counter_ns()
-        changed, seen_too_late = self._objects.drop_changed(may_skip)
-        self._forget(changed)
-        if seen_too_late:
-            raise seen_too_late
-        return 0 if may_skip else time.perf_counter_ns() - start
-
     def _call(self, data: bytes) -> bytes | None:
         """Returns what to report, or None if the call is pending."""
         context, host = self._context, self._host
         host.is_open = True
+        if self._objects.needs_check:
+            self._forget(self._objects.drop_changed())
         try:
             if not self._prepared:
                 self._prepare()
@@ -351,14 +335,6 @@ class Runner:
 
 def _invoke(actor: object, name: str, args: Any, kwargs: Any) -> object:
     return getattr(actor, name)(*args, **kwargs)
-
-
-def _take_token() -> bool:
-    try:
-        os.read(wire.TOKENS, 1)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _flush() -> None:

@@ -29,18 +29,16 @@ class StoredObjects:
 
     Attributes:
         needs_check: A call may have changed one since the last check.
-        owes_check: Calls have had one that was not checked before them.
         holds_any: Call `lend_held` for each call.
     """
 
     def __init__(self, read: Callable[[bytes, int], memoryview]) -> None:
         """`read` returns the content of the blob with a digest and a size."""
         self.read = read
-        self.needs_check = self.owes_check = self.holds_any = False
+        self.needs_check = self.holds_any = False
         self._entries: dict[int, _Entry] = {}
         self._users: list[set[int]] = []  # What is being unpickled, outermost first.
         self._lent: set[int] = set()  # Since the last check.
-        self._changed: set[int] = set()  # Ever.
         self._held: set[int] = set()  # What the calls get without asking.
 
     def get(self, number: int, digest: bytes, size: int, keep: bool, check: bool) -> object:
@@ -69,7 +67,6 @@ class StoredObjects:
 
     def drop_function(self) -> None:
         self._entries.pop(FUNCTION, None)
-        self._changed.discard(FUNCTION)
 
     @contextlib.contextmanager
     def noting_uses(self) -> Iterator[set[int]]:
@@ -82,25 +79,13 @@ class StoredObjects:
 
     def free(self, bits: int) -> set[int]:
         """Drops the objects whose numbers' bits are set. Returns those, and all that held them."""
-        self._changed = {n for n in self._changed if n == FUNCTION or not bits >> n & 1}
         return self._drop({n for n in self._entries if n != FUNCTION and bits >> n & 1})
 
-    def drop_changed(self, may_skip: bool) -> tuple[set[int], Exception | None]:
-        """Drops what calls have changed. With `may_skip`, slow checks are left for later.
-
-        Returns:
-            Their numbers, with all that held them; and an error if other calls may have seen it.
-        """
-        changed, late, owed = set(), None, set()
-        for number, watch in self._watches(self._lent).items():
-            if (has_changed := watch.has_changed(may_skip)) is None:
-                owed.add(number)
-            elif has_changed:
-                changed.add(number)
-                late = late or watch.lateness()
-        self._lent, self._changed = owed, self._changed | changed
-        self.needs_check = self.owes_check = bool(owed)
-        return self._drop(changed) if changed else changed, late
+    def drop_changed(self) -> set[int]:
+        """Drops what the last call has changed. Returns their numbers, with all that held them."""
+        watches, self._lent, self.needs_check = self._watches(self._lent), set(), False
+        changed = {number for number, watch in watches.items() if watch.has_changed()}
+        return self._drop(changed) if changed else changed
 
     def _add(
         self, number: int, load: Callable[[], object], memory: memoryview | None, check: bool
@@ -112,9 +97,8 @@ class StoredObjects:
         with self.noting_uses() as uses:
             value = load()
         others = [self._entries[used].value for used in uses]
-        is_suspect = number in self._changed
         is_watched = check and not is_constant(value, others)
-        watch = Watch(value, pages, others, is_suspect) if is_watched else None
+        watch = Watch(value, pages, others) if is_watched else None
         self._entries[number] = _Entry(value, uses | {number}, watch)
 
     def _lend(self, number: int) -> object:

@@ -23,74 +23,42 @@ from towline._base.mapping import Pages
 from towline.executor.pickling import generators, mapped
 from towline.executor.pickling.pickler import ATOMS, NAMED, with_inner_code
 
-# A check that takes longer may be left out between brief calls.
-_QUICK_SECONDS = 100e-6
-
 # The user is told of checks that have taken this long in all, and a third of the time.
 _SLOW_SECONDS = 1.0
 
 
 class Watch:
-    def __init__(
-        self, value: object, pages: Pages | None, others: Sequence[object], is_suspect: bool
-    ) -> None:
+    def __init__(self, value: object, pages: Pages | None, others: Sequence[object]) -> None:
         """Begins with a value that has just been unpickled.
 
         Args:
             pages: Where its arrays are.
             others: Its parts that have watches of their own.
-            is_suspect: Calls are known to change it, so no check is left out.
         """
         self._value = value
         self._pages = pages
         self._others = others
-        self._is_suspect = is_suspect
-        self._was_skipped = False  # Since it was last found unchanged.
-        self._start_time, self._total_seconds = time.monotonic(), 0.0
-        self._seconds = math.inf
         self._digest = self._pickle()
-        self._is_new = True
+        self._start_time, self._checking_seconds = time.monotonic(), 0.0
 
-    def has_changed(self, may_skip: bool) -> bool | None:
-        """Call it after each call that has had the value. None means that it has not looked."""
+    def has_changed(self) -> bool:
         if self._pages and self._pages.is_written():
-            self._was_skipped &= self._pickle() != self._digest
             return True
-        if may_skip and self._seconds > _QUICK_SECONDS and not (self._is_new or self._is_suspect):
-            self._was_skipped = True
-            return None
-        if self._pickle() != self._digest:
-            return True
-        self._is_new = self._was_skipped = False
-        if self._total_seconds > max(_SLOW_SECONDS, (time.monotonic() - self._start_time) / 3):
-            self._total_seconds = -math.inf
+        start = time.monotonic()
+        is_changed = self._pickle() != self._digest
+        self._checking_seconds += (seconds := time.monotonic() - start)
+        if self._checking_seconds > max(_SLOW_SECONDS, (start + seconds - self._start_time) / 3):
+            self._checking_seconds = -math.inf
             logging.getLogger("towline").warning(
-                "it takes %.1f ms to check that a call has not changed %s; if no call does, "
-                "store it with `put(value, check=False)`",
-                1000 * self._seconds,
-                self._name(),
+                "it takes %.1f ms to check that a call has not changed the %s that the calls "
+                "share; if no call does, store it with `put(value, check=False)`",
+                1000 * seconds,
+                type(self._value).__name__,
             )
-        return False
-
-    def lateness(self) -> Exception | None:
-        """After a change: an error, if other calls may have seen it."""
-        if not self._was_skipped:
-            return None
-        return RuntimeError(
-            f"one of the last calls of this process has changed {self._name()}, and the others may "
-            "have seen the change. It is too large to check after each of such brief calls. Change "
-            "a copy, or if the change does no harm, store it with `put(value, check=False)`"
-        )
-
-    def _name(self) -> str:
-        return f"the {type(self._value).__name__} that the calls share"
+        return is_changed
 
     def _pickle(self) -> bytes:
-        start = time.monotonic()
-        digest = _Digester(self._pages).digest(self._value, self._others)
-        self._total_seconds += (seconds := time.monotonic() - start)
-        self._seconds = min(self._seconds, seconds)
-        return digest
+        return _Digester(self._pages).digest(self._value, self._others)
 
 
 def is_constant(value: Any, others: Sequence[object] = (), depth: int = 4) -> bool:
