@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "cli/connect/connection.h"
+#include "cli/output/python_calls.h"
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
-#include "cli/subcommands/python_calls.h"
 #include "common/status.h"
 
 namespace towline::cli {

@@ -14,10 +14,10 @@
 #include "cli/job/task_items.h"
 #include "cli/output/live_output.h"
 #include "cli/output/printer.h"
+#include "cli/output/python_calls.h"
 #include "cli/shell/signals.h"
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
-#include "cli/subcommands/python_calls.h"
 #include "client/command/encoding.h"
 #include "common/status.h"
 

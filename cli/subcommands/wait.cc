@@ -11,12 +11,12 @@
 #include "cli/job/job.h"
 #include "cli/job/task_items.h"
 #include "cli/output/printer.h"
+#include "cli/output/python_calls.h"
 #include "cli/output/watcher.h"
 #include "cli/resume/change_finder.h"
 #include "cli/shell/signals.h"
 #include "cli/shell/subcommand.h"
 #include "cli/shell/terminal.h"
-#include "cli/subcommands/python_calls.h"
 #include "common/status.h"
 #include "worker/machine/cpus.h"
 

@@ -10,7 +10,7 @@ from typing import Protocol, TypedDict
 from google.protobuf.duration_pb2 import Duration
 
 from towline._base import limits
-from towline._base.values import check_text
+from towline._base.values import check_text, listed
 from towline._net.endpoint import EndpointOptions
 from towline.errors import InvalidArgumentError
 from towline.v1 import coordinator_pb2 as pb
@@ -155,8 +155,7 @@ def to_task_options(options: TaskOptions) -> task_pb2.TaskOptions:
 
 def to_wait_request(group: Group, options: WaitOptions) -> pb.WaitAllRequest:
     check_names(options, WaitOptions.__annotations__)
-    indices = options.get("indices")
-    indices = [] if indices is None else list(indices)
+    indices = listed(options.get("indices"))
     limits.check_limit("indices", len(indices), limits.MAX_TASKS_PER_CALL, "tasks")
     return pb.WaitAllRequest(
         group=to_group_ref(group),

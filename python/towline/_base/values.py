@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 from typing import TypeVar
 
 from towline._base import limits
@@ -45,3 +46,8 @@ def several(values: T) -> T:
     if hasattr(values, "columns") and libraries.owns(type(values)):  # It would give its columns.
         raise TypeError("expected several values, but got one table or frame; put it in a list")
     return values
+
+
+def listed(values: Iterable[T] | None) -> list[T]:
+    """Not by its truth, which for an array is that of its content."""
+    return [] if values is None else list(values)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack
 
 from towline._base import limits
 from towline._base.outcome import GAVE_UP, Reach, explain, explain_unsent, how_to_repeat
-from towline._base.values import random_id, size_of
+from towline._base.values import listed, random_id, size_of
 from towline._base.waiting import deadline_after
 from towline._session.backend import Backend
 from towline._session.publisher import check_topic
@@ -28,11 +28,6 @@ from towline.v1 import event_pb2, group_pb2, queue_pb2, task_pb2
 T = TypeVar("T")
 
 _PAGE_SIZE = 1000
-
-
-def _listed(values: Iterable[Any] | None) -> list[Any]:
-    """Not by its truth, which for an array is that of its content."""
-    return [] if values is None else list(values)
 
 
 def _spans(sizes: Sequence[int]) -> Iterator[slice]:
@@ -70,8 +65,8 @@ class Control:
         if indices is not None and keys is not None:
             raise InvalidArgumentError("ask by indices or by keys, not by both")
         deadline = deadline_after(timeout)
-        wanted: list[Any] = [key.encode() if isinstance(key, str) else key for key in _listed(keys)]
-        wanted += _listed(indices)
+        wanted: list[Any] = [key.encode() if isinstance(key, str) else key for key in listed(keys)]
+        wanted += listed(indices)
         named = indices is not None or keys is not None
         tasks: list[task_pb2.TaskInfo] = []
         while len(tasks) < len(wanted) or not named:
@@ -99,7 +94,7 @@ class Control:
     ) -> int:
         """Cancels some or all unfinished tasks, and returns how many."""
         deadline = deadline_after(timeout)
-        chosen = _listed(indices)
+        chosen = listed(indices)
         if indices is not None and not chosen:
             return 0
         requests = (
@@ -131,9 +126,9 @@ class Control:
         """
         check_names(options, TaskOptions.__annotations__)
         backend, deadline = self.backend, deadline_after(timeout)
-        chosen = _listed(indices)
+        chosen = listed(indices)
         try:
-            payloads = await backend.prepare_all(_listed(inputs), deadline)
+            payloads = await backend.prepare_all(listed(inputs), deadline)
             if shared is not None:
                 shared = await backend.prepare(shared, deadline, limits.MAX_SHARED_BYTES)
         except GAVE_UP as error:

@@ -1,36 +1,19 @@
 #include "server/core/clients/intake.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
-#include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "common/blob_name.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/time.h"
-#include "server/core/base/hash.h"
-#include "server/core/base/submit_inputs.h"
 #include "server/core/validate/validate.h"
 
 namespace towline::core {
 namespace {
 
 constexpr absl::Duration kKeepAnonymous = absl::Minutes(10);
-
-absl::Status Conflict(const Group* group, absl::string_view what) {
-  return absl::AlreadyExistsError(
-      absl::StrCat(group == nullptr ? "the request" : group->Describe(), " already has ", what,
-                   " with another handler, input, shared packet or secret"));
-}
-
-std::string DescribeKey(absl::string_view key) {
-  constexpr size_t kShownKeyBytes = 80;
-  return absl::StrCat("the key `", absl::CHexEscape(key.substr(0, kShownKeyBytes)), "`");
-}
 
 bool NeedsBlobs(const v1::Packet& packet) {
   return packet.has_blob() && !packet.blob().stands_in();
@@ -60,169 +43,10 @@ absl::Status CheckFirstIndex(const v1::SubmitRequest& request, const records::Gr
 
 }  // namespace
 
-// What a request comes to, worked out before anything changes.
-struct Intake::Plan {
-  explicit Plan(const v1::SubmitRequest& request);
-
-  // These sort the inputs into known and new ones, and fill in the response. `group` is null if it
-  // is yet to be made. Its next task has the index `size`.
-  absl::Status MatchIndices(Group* group, uint64_t size, v1::SubmitResponse& response);
-  absl::Status MatchKeys(Group* group, uint64_t size, v1::SubmitResponse& response);
-
-  // Follows MatchKeys.
-  absl::Status ResolveEdgeKeys(const Group* group);
-  absl::Status FindRevived(Group& group, const v1::SubmitResponse& response);
-
-  // Whether a task was submitted with the content of this input.
-  bool IsSame(const TaskHandle& task, int input) const {
-    // No hash of secrets is kept, since it would let a weak one be guessed.
-    const Secrets& had = task.chunk->spec->options.secrets();
-    const Secrets& given = request.options().secrets();
-    return task->fingerprint == fingerprints[input] && SameSecrets(had, given);
-  }
-
-  // The end of the new inputs, from `first` on, that can share a chunk.
-  using Cursor = std::vector<int>::const_iterator;
-  Cursor EndOfAlike(Cursor first, ptrdiff_t most = PTRDIFF_MAX) const {
-    if (pins.size() > 1) return first + 1;
-    const auto end = first + std::min(most, new_inputs.end() - first);
-    if (edges.empty()) return end;
-    return std::find_if(first, end, [&](int i) { return edges[i] != edges[*first]; });
-  }
-
-  const v1::SubmitRequest& request;
-  const SubmitInputs inputs;
-  uint64_t shared_hash;
-  uint64_t content_hash;
-  std::vector<uint32_t> fingerprints;             // One for each input.
-  std::vector<absl::uint128> keys;                // Likewise, or none.
-  std::vector<absl::Span<const uint64_t>> edges;  // Likewise.
-  std::vector<uint64_t> edge_indices;             // What those point into.
-  std::vector<absl::uint128> edge_keys;           // One for each of these, or none.
-  std::vector<int> new_inputs;
-  absl::flat_hash_map<absl::uint128, uint64_t> index_of_new_key;
-  std::vector<Corrections::Target> revived;
-  std::vector<v1::WorkerRef> pins;  // SubmitRequest.workers, each with its incarnation.
-};
-
-Intake::Plan::Plan(const v1::SubmitRequest& request)
-    : request(request),
-      inputs(request),
-      shared_hash(request.has_shared() ? Hash(request.shared(), 1) : 0) {
-  uint64_t common = Hash(request.handler(), shared_hash);
-  for (const v1::TaskRef& dependency : request.dependencies()) {
-    common = Hash(dependency.group_id(), Hash(dependency.index(), common));
-  }
-  content_hash = Hash(request.seal() ? 1 : 0, common);
-  for (const std::string& key : request.edges().keys()) edge_keys.push_back(WideHash(key, 0));
-  edge_indices.assign(request.edges().indices().begin(), request.edges().indices().end());
-  if (!edge_keys.empty()) edge_indices.resize(edge_keys.size());
-  for (const uint64_t* next = edge_indices.data();
-       const uint32_t count : request.edges().counts()) {
-    edges.emplace_back(std::exchange(next, next + count), count);
-  }
-  fingerprints.reserve(inputs.size());
-  size_t edge = 0;
-  for (int i = 0; i < inputs.size(); ++i) {
-    uint64_t hash = inputs.Hash(i, common);
-    for (const size_t end = edges.empty() ? 0 : edge + edges[i].size(); edge < end; ++edge) {
-      hash =
-          Hash(edge_keys.empty() ? edge_indices[edge] : absl::Uint128Low64(edge_keys[edge]), hash);
-    }
-    fingerprints.push_back(static_cast<uint32_t>(hash));
-    if (!request.request_id().empty()) content_hash = Hash(hash, content_hash);
-  }
-  for (const std::string& key : request.keys()) {
-    keys.push_back(WideHash(key, 0));
-    content_hash = Hash(absl::Uint128Low64(keys.back()), content_hash);
-  }
-}
-
-absl::Status Intake::Plan::MatchIndices(Group* group, uint64_t size, v1::SubmitResponse& response) {
-  const uint64_t first = request.has_first_index() ? request.first_index() : size;
-  if (first > size) {
-    return absl::OutOfRangeError(
-        absl::StrCat("`first_index` is ", first, ", but the group has only ", size, " tasks"));
-  }
-  int known = 0;
-  for (; known < inputs.size() && first + known < size; ++known) {
-    const TaskHandle task = group->Find(first + known);
-    if (task && !IsSame(task, known)) {
-      return Conflict(group, absl::StrCat("a task ", task.index));
-    }
-  }
-  new_inputs.resize(inputs.size() - known);
-  std::iota(new_inputs.begin(), new_inputs.end(), known);
-  response.set_first_index(first);
-  return absl::OkStatus();
-}
-
-absl::Status Intake::Plan::MatchKeys(Group* group, uint64_t size, v1::SubmitResponse& response) {
-  for (int i = 0; i < inputs.size(); ++i) {
-    uint64_t index = 0;
-    bool same = false;
-    if (group != nullptr && group->index_of_key.contains(keys[i])) {
-      index = group->index_of_key.at(keys[i]);
-      same = request.match_keys_only() || IsSame(group->Find(index), i);
-    } else {
-      const auto [entry, is_new] = index_of_new_key.emplace(keys[i], size + new_inputs.size());
-      if (is_new) new_inputs.push_back(i);
-      index = entry->second;
-      same = fingerprints[new_inputs[index - size]] == fingerprints[i];
-    }
-    if (!same && !request.match_keys_only()) {
-      return Conflict(index < size ? group : nullptr, DescribeKey(request.keys(i)));
-    }
-    response.add_indices(index);
-  }
-  TOWLINE_RETURN_IF_ERROR(ResolveEdgeKeys(group));
-  return group == nullptr ? absl::OkStatus() : FindRevived(*group, response);
-}
-
-// Only for the new tasks, since the others keep their dependencies.
-absl::Status Intake::Plan::ResolveEdgeKeys(const Group* group) {
-  if (edge_keys.empty()) return absl::OkStatus();
-  for (const int i : new_inputs) {
-    const size_t first = edges[i].data() - edge_indices.data();
-    for (size_t edge = first; edge < first + edges[i].size(); ++edge) {
-      const auto& known = group == nullptr || index_of_new_key.contains(edge_keys[edge])
-                              ? index_of_new_key
-                              : group->index_of_key;
-      const auto found = known.find(edge_keys[edge]);
-      if (found == known.end()) {
-        return absl::NotFoundError(
-            absl::StrCat("`edges` has ", DescribeKey(request.edges().keys(static_cast<int>(edge))),
-                         ", which is that of no task of the group"));
-      }
-      edge_indices[edge] = found->second;
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Intake::Plan::FindRevived(Group& group, const v1::SubmitResponse& response) {
-  if (request.retry_before() == 0 || group.ended.failed() + group.ended.cancelled() == 0) {
-    return absl::OkStatus();
-  }
-  absl::flat_hash_set<uint64_t> seen;
-  for (int i = 0; i < inputs.size(); ++i) {
-    const TaskHandle task = group.Find(response.indices(i));
-    if (!task || task->state != Task::State::kDone || task->position >= request.retry_before() ||
-        task.succeeded() || !seen.insert(task.index).second) {
-      continue;
-    }
-    if (task.chunk->spec->handler != request.handler()) {
-      return Conflict(&group, DescribeKey(request.keys(i)));
-    }
-    revived.push_back({task, i});
-  }
-  return absl::OkStatus();
-}
-
 absl::StatusOr<Group*> Intake::Submit(const std::string& name_space,
                                       const v1::SubmitRequest& request,
                                       v1::SubmitResponse& response) {
-  Plan plan(request);
+  SubmitPlan plan(request);
   const RequestLog::Request call{name_space, request.request_id(), plan.content_hash};
   TOWLINE_ASSIGN_OR_RETURN(const RequestLog::Entry* earlier, requests_.Find(call));
 
@@ -324,7 +148,7 @@ absl::StatusOr<records::Group> Intake::PlanGroup(const std::string& name_space,
   return record;
 }
 
-absl::Status Intake::CheckNewTasks(const std::string& name_space, const Plan& plan) {
+absl::Status Intake::CheckNewTasks(const std::string& name_space, const SubmitPlan& plan) {
   if (tasks_.kept_tasks + plan.new_inputs.size() > context_.options.max_tasks) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the coordinator would keep more than its limit of ",
@@ -350,8 +174,8 @@ absl::Status Intake::CheckRoomAndBlobs(const v1::SubmitRequest& request) const {
 }
 
 // `group` is null if it is yet to be made. Its next task has the index `size`.
-absl::Status Intake::CheckEdges(const std::string& name_space, const Plan& plan, const Group* group,
-                                uint64_t size) {
+absl::Status Intake::CheckEdges(const std::string& name_space, const SubmitPlan& plan,
+                                const Group* group, uint64_t size) {
   if (plan.edges.empty()) return absl::OkStatus();
   size_t chunks = 0;
   for (auto input = plan.new_inputs.begin(); input != plan.new_inputs.end();
@@ -372,7 +196,7 @@ absl::Status Intake::CheckEdges(const std::string& name_space, const Plan& plan,
   return CheckCopies("the graph", plan.request, chunks);
 }
 
-absl::Status Intake::FindWorkers(const std::string& name_space, Plan& plan) const {
+absl::Status Intake::FindWorkers(const std::string& name_space, SubmitPlan& plan) const {
   const v1::SubmitRequest& request = plan.request;
   if (request.workers().empty()) return absl::OkStatus();
   TOWLINE_RETURN_IF_ERROR(CheckCopies("the broadcast", request, request.workers_size()));
@@ -394,7 +218,7 @@ absl::Status Intake::FindWorkers(const std::string& name_space, Plan& plan) cons
   return absl::OkStatus();
 }
 
-absl::Status Intake::CheckQueue(const std::string& name_space, const Plan& plan,
+absl::Status Intake::CheckQueue(const std::string& name_space, const SubmitPlan& plan,
                                 bool durable) const {
   const v1::TaskOptions& options = plan.request.options();
   if (plan.new_inputs.empty() || !options.has_yield_to()) return absl::OkStatus();
@@ -408,7 +232,7 @@ absl::Status Intake::CheckQueue(const std::string& name_space, const Plan& plan,
   return absl::OkStatus();
 }
 
-absl::Status Intake::Revive(Group& group, const Plan& plan) {
+absl::Status Intake::Revive(Group& group, const SubmitPlan& plan) {
   const v1::SubmitRequest& request = plan.request;
   TOWLINE_RETURN_IF_ERROR(CheckRoomAndBlobs(request));
   // To a handler, an empty shared packet is none.
@@ -423,7 +247,7 @@ absl::Status Intake::Revive(Group& group, const Plan& plan) {
                           .blobs = &request.blobs()});
 }
 
-void Intake::AddChunks(Group& group, const Plan& plan) {
+void Intake::AddChunks(Group& group, const SubmitPlan& plan) {
   const v1::SubmitRequest& request = plan.request;
   size_t repeated_bytes = 0;
   for (auto input = plan.new_inputs.begin(), end = input; input != plan.new_inputs.end();) {

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/core/base/context.h"
+#include "server/core/clients/submit_plan.h"
 #include "server/core/queues/queue_table.h"
 #include "server/core/tasks/dependencies.h"
 #include "server/core/tasks/lifecycle.h"
@@ -19,8 +20,8 @@
 
 namespace towline::core {
 
-// Carries out Submit: tells new tasks from repeated ones, stores the new ones as chunks, and has
-// those revived that are to run again.
+// Carries out Submit: checks its SubmitPlan, stores the new tasks as chunks, and has those revived
+// that are to run again.
 class Intake {
  public:
   Intake(Context& context, TaskTables& tasks, const WorkerTable& workers, Scheduler& scheduler,
@@ -41,18 +42,17 @@ class Intake {
                                 v1::SubmitResponse& response);
 
  private:
-  struct Plan;
-
   absl::StatusOr<records::Group> PlanGroup(const std::string& name_space,
                                            const v1::SubmitRequest& request, bool& durable);
-  absl::Status CheckNewTasks(const std::string& name_space, const Plan& plan);
+  absl::Status CheckNewTasks(const std::string& name_space, const SubmitPlan& plan);
   absl::Status CheckRoomAndBlobs(const v1::SubmitRequest& request) const;
-  absl::Status CheckEdges(const std::string& name_space, const Plan& plan, const Group* group,
+  absl::Status CheckEdges(const std::string& name_space, const SubmitPlan& plan, const Group* group,
                           uint64_t size);
-  absl::Status FindWorkers(const std::string& name_space, Plan& plan) const;
-  absl::Status CheckQueue(const std::string& name_space, const Plan& plan, bool durable) const;
-  absl::Status Revive(Group& group, const Plan& plan);
-  void AddChunks(Group& group, const Plan& plan);
+  absl::Status FindWorkers(const std::string& name_space, SubmitPlan& plan) const;
+  absl::Status CheckQueue(const std::string& name_space, const SubmitPlan& plan,
+                          bool durable) const;
+  absl::Status Revive(Group& group, const SubmitPlan& plan);
+  void AddChunks(Group& group, const SubmitPlan& plan);
 
   Context& context_;
   TaskTables& tasks_;

@@ -138,8 +138,8 @@ class MainModule(types.ModuleType):
         return True
 
     def _is_from_sender(self, name: str, definition: Definition) -> bool:
-        senders = map(receiver.counter_of, (self._loaded.get(name, -1), definition.version))
-        return len(set(senders)) == 1
+        loaded = self._loaded.get(name, -1)
+        return receiver.counter_of(loaded) == receiver.counter_of(definition.version)
 
     def _load(self, name: str) -> object:
         definition = self._wanted[name]

@@ -1,4 +1,4 @@
-#include "cli/subcommands/python_calls.h"
+#include "cli/output/python_calls.h"
 
 #include <algorithm>
 #include <optional>

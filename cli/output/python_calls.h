@@ -1,8 +1,8 @@
 // The group of a Python Executor, as `status`, `logs`, `wait` and `retry` see it. Only its script
 // can read the results, and in a data folder only its script runs the calls.
 
-#ifndef TOWLINE_CLI_SUBCOMMANDS_PYTHON_CALLS_H_
-#define TOWLINE_CLI_SUBCOMMANDS_PYTHON_CALLS_H_
+#ifndef TOWLINE_CLI_OUTPUT_PYTHON_CALLS_H_
+#define TOWLINE_CLI_OUTPUT_PYTHON_CALLS_H_
 
 #include <cstdint>
 #include <vector>
@@ -29,4 +29,4 @@ absl::StatusOr<uint64_t> ShowCalls(Connection& connection, const v1::GroupInfo& 
 
 }  // namespace towline::cli
 
-#endif  // TOWLINE_CLI_SUBCOMMANDS_PYTHON_CALLS_H_
+#endif  // TOWLINE_CLI_OUTPUT_PYTHON_CALLS_H_
