@@ -141,6 +141,17 @@ class Contract:
                     self.assertEqual(list(self.pool.map(function, range(20))), [2] * 20)
 
     def test_a_functions_own_state_is_made_anew_too(self):
+        class Forgetful:
+            def __getstate__(self):
+                return True
+
+            def __setstate__(self, _):
+                self.seen = []
+
+            def __call__(self, item):
+                self.seen.append(item)
+                return len(self.seen)
+
         def by_cell(_):
             nonlocal count
             count += 1
@@ -151,7 +162,7 @@ class Contract:
             return len(by_attribute.seen)
 
         count, by_attribute.seen = 0, []
-        for function in by_cell, by_attribute:
+        for function in by_cell, by_attribute, Forgetful():
             self.assertEqual(list(self.pool.map(function, range(20))), [1] * 20)
 
     def test_a_rare_change_to_a_large_object_is_never_seen(self):

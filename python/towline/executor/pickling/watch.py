@@ -1,7 +1,7 @@
 """Finds out whether a call has changed a value that the next call would get too.
 
 Arrays that lie in a mapped file are watched by the kernel. The rest has changed if it pickles
-differently, so what it only caches does not count.
+differently, so what a library only caches does not count.
 """
 
 from __future__ import annotations
@@ -108,6 +108,17 @@ def _rebinds_cells(code: types.CodeType) -> bool:
     )
 
 
+@functools.lru_cache(maxsize=1024)
+def _may_hide_state(kind: type) -> bool:
+    """Whether the user's own code decides what its pickle has. Libraries leave out caches."""
+    return any(
+        not {"__getstate__", "__reduce__", "__reduce_ex__"}.isdisjoint(vars(base))
+        and base.__module__.partition(".")[0] not in sys.stdlib_module_names
+        and "-packages/" not in (getattr(sys.modules.get(base.__module__), "__file__", "") or "")
+        for base in kind.__mro__
+    )
+
+
 class _Digester(pickle.Pickler):
     """Its pickle is only hashed, so a number or a name can stand for what has no state to watch."""
 
@@ -129,7 +140,7 @@ class _Digester(pickle.Pickler):
         return self._hash.digest()
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind: type = type(value)
         if value is str:
             return NotImplemented
         if isinstance(value, NAMED):
@@ -140,6 +151,10 @@ class _Digester(pickle.Pickler):
             with contextlib.suppress(Exception):  # Such as a lock that its unpickling has made.
                 reduce = copyreg.dispatch_table.get(kind)
                 reduced = reduce(value) if reduce else value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-                if not isinstance(reduced, str):
+                if isinstance(reduced, str):
+                    return str, (reduced,)
+                if not _may_hide_state(kind):
                     return reduced
+                state = reduced[2:3], object.__getstate__(value)
+                return *reduced[:2], state, *reduced[3:]
         return str, (kind.__name__,)
